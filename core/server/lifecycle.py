@@ -52,22 +52,40 @@ def _check_certificate(options: ServerOptions) -> None:
 
 
 def _bind(options: ServerOptions) -> socket.socket:
-    """Before the model loads, so that a port that another listens on is found at once.
+    """Before the model loads, so that a port that another has taken is found at once.
 
     It listens only after, or a probe would take a server that is still loading for a ready one.
     """
-    try:
+    with _blaming_the_address(options):
         found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first.
         listener = socket.socket(family, kind, protocol)
+        try:
+            listener.bind(address)
+        except OSError:
+            # A stopped server's connections may linger. Only then, since with this flag a second
+            # server can bind as well until the first listens.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+    return listener
+
+
+def _listen(listener: socket.socket, options: ServerOptions) -> None:
+    with _blaming_the_address(options):
+        # Connections inherit it, and then do not keep the next server from the port.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        listener.listen()
+
+
+@contextlib.contextmanager
+def _blaming_the_address(options: ServerOptions) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ValueError(
             f"Cannot listen on port {options.port} of {options.host}: {error.strerror}; "
             "choose another --port or --host"
         ) from None
-    return listener
 
 
 class _Server(uvicorn.Server):
@@ -93,8 +111,9 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         gc.freeze()  # As in the engine's process.
-        await super().startup(sockets)
         assert sockets
+        _listen(sockets[0], self._options)
+        await super().startup(sockets)
         host, port = sockets[0].getsockname()[:2]
         scheme = "https" if self.config.is_ssl else "http"
         url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -8,6 +8,8 @@ import subprocess
 import pytest
 
 from core.cli import main, serve
+from core.server import lifecycle
+from core.server.options import ServerOptions
 from tests.server.running import Server
 
 VLLMS_LINE = """--gpu-memory-utilization 0.95 --tensor-parallel-size 1 --dtype bfloat16
@@ -72,19 +74,19 @@ def test_a_config_file_fills_in_what_the_command_line_leaves_out(parsed, tmp_pat
     ("words", "config", "message"),
     [
         ([], None, "Name the model"),
-        (["M", "--served-model-nam", "a"], None, "did you mean '--served-model-name'"),
-        (["M", "--kv-cache-dtype", "fp8"], None, "'auto' or 'int8'"),
-        (["M", "--enable-lora"], None, "enable_lora=True is not supported"),
-        (["M", "--api-key", ""], None, "api_key"),
-        (["M", "--tool-call-parser", "hermse"], None, "did you mean 'hermes'"),
-        (["M", "--enable-auto-tool-choice"], None, "needs --tool-call-parser"),
-        (["M", "--ssl-certfile", "nowhere.pem"], None, "--ssl flags cannot be used"),
-        (["M"], "prot: 1", "did you mean '--port'"),
-        (["M"], "api-key:", "api_key"),
-        (["M"], "api-key: []", "empty list"),
-        (["M"], "- port", "lines such as"),
-        (["M"], "a: &a [1]\nb: [*a, *a]", "alias"),
-        (["M"], "a: " + "[" * 2000, "cannot be read as YAML"),
+        (["./M", "--served-model-nam", "a"], None, "did you mean '--served-model-name'"),
+        (["./M", "--kv-cache-dtype", "fp8"], None, "'auto' or 'int8'"),
+        (["./M", "--enable-lora"], None, "enable_lora=True is not supported"),
+        (["./M", "--api-key", ""], None, "api_key"),
+        (["./M", "--tool-call-parser", "hermse"], None, "did you mean 'hermes'"),
+        (["./M", "--enable-auto-tool-choice"], None, "needs --tool-call-parser"),
+        (["./M", "--ssl-certfile", "nowhere.pem"], None, "--ssl flags cannot be used"),
+        (["./M"], "prot: 1", "did you mean '--port'"),
+        (["./M"], "api-key:", "api_key"),
+        (["./M"], "api-key: []", "empty list"),
+        (["./M"], "- port", "lines such as"),
+        (["./M"], "a: &a [1]\nb: [*a, *a]", "alias"),
+        (["./M"], "a: " + "[" * 2000, "cannot be read as YAML"),
     ],
 )
 def test_a_mistake_is_named_before_anything_loads(capsys, tmp_path, words, config, message):
@@ -98,10 +100,36 @@ def test_a_mistake_is_named_before_anything_loads(capsys, tmp_path, words, confi
     assert status in (1, 2) and message in capsys.readouterr().err
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def refuses_the_port(port, capsys):
+    status = main(["serve", "./absent", "--port", str(port)])
+    return status == 1 and "choose another --port" in capsys.readouterr().err
+
+
 def test_a_port_in_use_is_named_before_anything_loads(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert main(["serve", "M", "--port", str(taken.getsockname()[1])]) == 1
-    assert "choose another --port" in capsys.readouterr().err
+        assert refuses_the_port(taken.getsockname()[1], capsys)
+
+
+def test_a_port_is_in_use_while_its_server_still_loads(capsys):
+    with lifecycle._bind(ServerOptions(port=free_port())) as loading:
+        assert refuses_the_port(loading.getsockname()[1], capsys)
+
+
+def test_of_two_servers_that_follow_a_stopped_one_the_later_is_told():
+    options = ServerOptions(port=free_port())
+    with lifecycle._bind(options) as stopped:
+        lifecycle._listen(stopped, options)
+        with socket.create_connection(stopped.getsockname()):
+            stopped.accept()[0].close()  # The side that closes first lingers.
+    with lifecycle._bind(options) as first, lifecycle._bind(options) as second:
+        lifecycle._listen(first, options)
+        with pytest.raises(ValueError, match="choose another --port"):
+            lifecycle._listen(second, options)
 
 
 @pytest.mark.slow
