@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,8 +37,8 @@ class Pretrained:
     """The end token that is reported with no `stop_reason`."""
     end_tokens: frozenset[int]
     generation_defaults: dict[str, Any]
-    commit: str | None = None
-    """If it came from the Hub."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """The options that ask again for the very files that came from the Hub."""
 
 
 def open_pretrained(config: EngineConfig) -> Pretrained:
@@ -50,7 +50,8 @@ def open_pretrained(config: EngineConfig) -> Pretrained:
             f"max_model_len={config.max_model_len} is beyond the model's context of "
             f"{model.context_length} tokens; lower it, or leave it out"
         )
-    tokenizer = _find_tokenizer(config, source, files)
+    tokenizer, tokenizer_commit = _find_tokenizer(config, source, files)
+    commits = {"revision": source.commit_of(files.path), "tokenizer_revision": tokenizer_commit}
     if config.load_format == "dummy":
         graph = model.trace(DummyCheckpoint({}, dtype=files.stored_dtype(settings)))
     else:
@@ -71,7 +72,7 @@ def open_pretrained(config: EngineConfig) -> Pretrained:
             t for t in (*ends, eos) if t is not None and 0 <= t < model.vocab_size
         ),
         generation_defaults=defaults,
-        commit=source.commit_of(files.path),
+        commits={option: commit for option, commit in commits.items() if commit},
     )
 
 
@@ -110,9 +111,10 @@ def _open_files(source: Source) -> _Folder | GgufModel:
 
 def _find_tokenizer(
     config: EngineConfig, model: Source, files: _Folder | GgufModel
-) -> Tokenizer | None:
+) -> tuple[Tokenizer | None, str | None]:
+    """And its commit, if it came from the Hub."""
     if config.skip_tokenizer_init:
-        return None
+        return None, None
     name = config.tokenizer or model.name
     revision = config.tokenizer_revision or (model.revision if name == model.name else None)
     source = replace(model, name=name, revision=revision)
@@ -121,11 +123,11 @@ def _find_tokenizer(
         is_plain = source.is_local and has_tokenizer(source.folder())
         files = _Folder(source) if is_plain else _open_files(source)
     if tokenizer := files.tokenizer(config):
-        return tokenizer
+        return tokenizer, source.commit_of(files.path)
     if name != model.name:
         raise ValueError(f"tokenizer={name!r} holds no tokenizer files; check the name")
     log.warning("%s has no tokenizer: prompts must be token ids, and outputs have no text", name)
-    return None
+    return None, None
 
 
 def _generation_defaults(choice: str, the_models: dict[str, Any]) -> dict[str, Any]:

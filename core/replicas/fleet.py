@@ -43,9 +43,8 @@ class Fleet:
                 replica.stop(0)
             raise
         self.device = ready[0].device
-        # A replica that restarts must get the same weights, wherever the branch has gone.
-        revision = self.model.commit or config.revision
-        self.config = config.model_copy(update={"device": self.device, "revision": revision})
+        # A replica that restarts must get the same files, wherever a branch has gone.
+        self.config = config.model_copy(update={"device": self.device, **self.model.commits})
         self.max_num_seqs = sum(each.max_num_seqs for each in ready)
         capacity = min(each.capacity for each in ready)
         self.admission = Admission(self.model, config, ready[0].max_model_len, capacity)

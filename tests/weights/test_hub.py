@@ -121,9 +121,17 @@ def context(llm):
     return llm.llm_engine.model_config.max_model_len
 
 
-def test_the_commit_is_known_so_that_a_replica_can_restart_on_it(hub, tiny):
-    assert hub.load("some/open", revision="old")._model.commit == COMMITS["old"]
-    assert tiny._model.commit is None
+def test_the_commits_are_known_so_that_a_replica_can_restart_on_them(hub, tiny_folder, smol_folder):
+    def commits(name, **options):
+        return hub.load(name, **options)._model.commits
+
+    main, old = COMMITS["main"], COMMITS["old"]
+    assert commits(tiny_folder) == {}
+    assert commits("some/open", revision="old") == {"revision": old}
+    hub.commits[main] |= {path.name: path.read_bytes() for path in smol_folder.glob("tokenizer*")}
+    assert commits(tiny_folder, tokenizer="some/open") == {"tokenizer_revision": main}
+    apart = {"revision": "old", "tokenizer_revision": "main"}
+    assert commits("some/open", **apart) == {"revision": old, "tokenizer_revision": main}
 
 
 def test_revisions_in_one_format_and_then_offline(hub, monkeypatch):
@@ -139,7 +147,7 @@ def test_revisions_in_one_format_and_then_offline(hub, monkeypatch):
 
 def test_a_mirror_that_announces_a_commit_which_it_lacks(hub, monkeypatch, caplog):
     hub.announced = "c" * 40
-    assert hub.load("some/open")._model.commit == COMMITS["main"]
+    assert hub.load("some/open")._model.commits == {"revision": COMMITS["main"]}
     assert f"Using {COMMITS['main']}" in caplog.text
     with pytest.raises(ValueError, match="has no revision 'ccc"):
         hub.load("some/open", revision=hub.announced)
