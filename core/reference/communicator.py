@@ -8,7 +8,6 @@ import ipaddress
 import os
 import socket
 import urllib.parse
-from collections import deque
 from typing import Any
 
 import psutil
@@ -48,9 +47,6 @@ class TorchCommunicator:
         distributed.init_process_group(
             backend, timeout=TIMEOUT, world_size=rank.size, rank=rank.index, **_meeting(rank)
         )
-        # In torch 2.1, a thread of gloo's needs the GIL to free a tensor that Python has dropped,
-        # and closing holds the GIL while it waits for that thread. So the last few are kept.
-        self._recent: deque[object] = deque(maxlen=4 if self._through_host else 0)
         self._count = len(rank.group)
         self.group: distributed.ProcessGroup | None = None
         """This stage's process group; None if that is all the ranks."""
@@ -81,17 +77,25 @@ class TorchCommunicator:
         return received.to(like.device, like.dtype)
 
     def close(self) -> None:
+        if not distributed.is_initialized():
+            return
+        # Gloo's threads need the GIL to free their last tensors, and torch 2.1 holds it while a
+        # dropped group waits for them. It lets go for a dropped backend, so that must go last.
+        gloo = self._gloo() if self._through_host else None
         self.group = None
-        if distributed.is_initialized():
-            distributed.destroy_process_group()
-        self._recent.clear()
+        distributed.destroy_process_group()
+        del gloo
+
+    def _gloo(self) -> object:
+        """The backend of the one group that runs collectives."""
+        group: Any = self.group or distributed.group.WORLD
+        return group._get_backend(torch.device("cpu"))
 
     def _shares(self, x: Tensor) -> list[Tensor]:
         """Each rank's `x`, in the order of the group."""
         own = self._staged(x)
         shares = [torch.empty_like(own) for _ in range(self._count)]
         distributed.all_gather(shares, own, group=self.group)
-        self._recent.append((own, shares))
         return shares
 
     def _staged(self, x: Tensor) -> Tensor:

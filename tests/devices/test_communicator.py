@@ -1,4 +1,4 @@
-"""Where the default communicator listens, and its order of adding. Conformance tests the rest."""
+"""Where the default communicator listens, how it adds and closes. Conformance tests the rest."""
 
 import contextlib
 import socket
@@ -10,6 +10,7 @@ import torch
 
 from core.plugin import Rank
 from core.reference import TorchCommunicator
+from tests.support import run_python
 
 
 def listening():
@@ -62,3 +63,24 @@ def test_a_devices_own_backend_adds_in_the_order_of_the_ranks_when_asked(monkeyp
     assert communicator.all_reduce(terms[0]).item() == 0
     communicator.in_order = True
     assert communicator.all_reduce(terms[0]).item() == 1
+
+
+CLOSES_WHILE_GLOO_FREES = """
+import sys, time, torch
+from core.plugin import Rank
+from core.reference import TorchCommunicator
+
+communicator = TorchCommunicator(Rank(rendezvous=sys.argv[1]))
+sys.setswitchinterval(1000)  # From here, gloo's threads get the GIL only when it is let go.
+for _ in range(2):
+    torch.distributed.all_gather([torch.empty(1 << 24)], torch.empty(1 << 24), async_op=True)
+until = time.monotonic() + 0.3
+while time.monotonic() < until:
+    pass
+communicator.close()
+"""
+
+
+def test_closing_lets_a_late_thread_of_gloos_free_its_tensors(tmp_path):
+    done = run_python("-c", CLOSES_WHILE_GLOO_FREES, f"file://{tmp_path}/meeting", timeout=60)
+    assert done.returncode == 0, done.stderr
