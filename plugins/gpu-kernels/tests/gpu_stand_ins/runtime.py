@@ -93,4 +93,6 @@ def held_to(real, stand_in):
         signature.bind(*args, **kwargs)
         return stand_in(*args, **kwargs)
 
+    if isinstance(real, type):  # A library that is imported meanwhile may use it in annotations.
+        return type(real.__name__, (), {"__new__": lambda _, *args, **kw: checked(*args, **kw)})
     return checked
