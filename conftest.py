@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -27,6 +28,10 @@ def pytest_collection_modifyitems(items):
         return next((i for i, part in enumerate(LONGEST) if part in path), len(LONGEST))
 
     items.sort(key=rank)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all of torch and transformers.
 
 
 @pytest.fixture(scope="session", autouse=True)
