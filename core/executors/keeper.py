@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import re
 import secrets
@@ -116,9 +117,13 @@ class Keeper:
 
 def _file_in_memory() -> IO[bytes]:
     """A disk that is full or stalled may be the very reason that a rank has to be examined."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("core-stacks"), "r+b")
-    return tempfile.TemporaryFile()
+    libc = ctypes.CDLL(None, use_errno=True)  # Conda's builds of Python have no `os.memfd_create`.
+    if not hasattr(libc, "memfd_create"):
+        return tempfile.TemporaryFile()
+    close_on_exec = 1
+    if (descriptor := libc.memfd_create(b"core-stacks", close_on_exec)) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return open(descriptor, "r+b")
 
 
 def family_of(address: str) -> socket.AddressFamily:
