@@ -1,6 +1,7 @@
 """Helpers that several test modules share."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -46,6 +47,11 @@ def eventually(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "It never came true"
         time.sleep(0.02)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def alive(pid):

@@ -1,7 +1,6 @@
 """Where the default communicator listens, how it adds and closes. Conformance tests the rest."""
 
 import contextlib
-import socket
 import sys
 
 import psutil
@@ -10,7 +9,7 @@ import torch
 
 from core.plugin import Rank
 from core.reference import TorchCommunicator
-from tests.support import run_python
+from tests.support import free_port, run_python
 
 
 def listening():
@@ -21,8 +20,7 @@ def listening():
 def test_local_ranks_listen_only_on_loopback_and_only_until_closed(scheme, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "meant-for-a-cluster")
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # torch replaces it.
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        place = {"file": tmp_path / "meeting", "tcp": f"127.0.0.1:{free.getsockname()[1]}"}[scheme]
+    place = {"file": tmp_path / "meeting", "tcp": f"127.0.0.1:{free_port()}"}[scheme]
     before = listening()
     with contextlib.closing(TorchCommunicator(Rank(rendezvous=f"{scheme}://{place}"))):
         assert {address.ip for address in listening() - before} == {"127.0.0.1"}

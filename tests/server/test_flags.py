@@ -11,6 +11,7 @@ from core.cli import main, serve
 from core.server import lifecycle
 from core.server.options import ServerOptions
 from tests.server.running import Server
+from tests.support import free_port
 
 VLLMS_LINE = """--gpu-memory-utilization 0.95 --tensor-parallel-size 1 --dtype bfloat16
     --kv-cache-dtype auto --swap-space 32 --max-num-seqs 128 --block-size 128 --host 127.0.0.1"""
@@ -98,11 +99,6 @@ def test_a_mistake_is_named_before_anything_loads(capsys, tmp_path, words, confi
     except SystemExit as exit:
         status = exit.code
     assert status in (1, 2) and message in capsys.readouterr().err
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 def refuses_the_port(port, capsys):
