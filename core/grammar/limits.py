@@ -22,10 +22,15 @@ T = TypeVar("T")
 
 MAX_CHARACTERS = 1_000_000
 MAX_NESTING = 100
-"""Of a schema's objects and arrays. llguidance reads no JSON deeper than 128."""
+"""Of a schema's objects and arrays."""
+MAX_RULES = 50_000
+MAX_COMBINATIONS = 200_000
+MAX_PATTERN_TESTS = 2_000
 
 HARMLESS_CHARACTERS = 2_000
 """A grammar of this length needs 1.5 MB of stack at the worst."""
+HARMLESS_RULES = 1_000
+"""That a schema makes. A short one can make many, by intersecting references."""
 TRIAL_SECONDS = 3
 TRIAL_MEMORY = 512 << 20
 TRIAL_STACK = 4 << 20

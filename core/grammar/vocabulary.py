@@ -12,6 +12,16 @@ if TYPE_CHECKING:
 
 SPECIAL = b"\xff"
 """Begins a token that is no text: a grammar allows it only by its name or its id."""
+DISTINCT = "<|core:distinct|>"
+"""A made-up token, which a grammar allows after a bracket whose members must all differ."""
+BYTES = [bytes([byte]) for byte in range(0xF5)]
+"""All that occur in UTF-8."""
+MADE_UP = [*BYTES, SPECIAL + DISTINCT.encode(), *[b""] * (255 - len(BYTES)), SPECIAL + b"<[end]>"]
+"""Tokens that follow the model's, from a whole word of the mask on, and are never drawn.
+
+With the bytes, any text can be tried on a grammar. The last is llguidance's end token: which of the
+model's tokens end a text depends on the request, and a grammar may name those like any other.
+"""
 
 
 def spell_tokens(tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> list[bytes]:
@@ -21,8 +31,7 @@ def spell_tokens(tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) ->
     """
     tokens = [tokenizer.token_bytes(token) for token in range(size)]
     added = tokenizer.added_tokens
-    tags = {token for token in added if added[token][:1] + added[token][-1:] == "<>"}
-    for token in tokenizer.special_ids | end_tokens | tags:
+    for token in tokenizer.special_ids | end_tokens:
         if token < size:
             name = added[token].encode() if token in added else tokens[token]
             tokens[token] = SPECIAL + (name or b"<[%d]>" % token)
@@ -31,24 +40,20 @@ def spell_tokens(tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) ->
 
 def outline(tokens: Sequence[bytes]) -> list[bytes]:
     """Enough of a vocabulary to compile any grammar that the whole can, and quick to index."""
-    return [token if len(token) == 1 or token.startswith(SPECIAL) else b"" for token in tokens]
+    return [token if token.startswith(SPECIAL) else b"" for token in tokens]
 
 
-def index_tokens(tokens: Sequence[bytes]) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Tokens(tokens)))
+def index_tokens(tokens: Sequence[bytes], slices: list[str] | None = None) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Tokens(tokens)), slices=slices)
 
 
 class _Tokens:
-    """What `TokenizerWrapper` reads.
-
-    Which tokens end a text depends on the request. So llguidance's own end token is a made-up one,
-    alone in a last word of each mask, and a grammar may name the real ones like any other.
-    """
+    """What `TokenizerWrapper` reads."""
 
     bos_token_id = None
 
     def __init__(self, tokens: Sequence[bytes]) -> None:
-        self.tokens = [*tokens, *[b""] * (-len(tokens) % 32), SPECIAL + b"<[end]>"]
+        self.tokens = [*tokens, *[b""] * (-len(tokens) % 32), *MADE_UP]
         self.eos_token_id = len(self.tokens) - 1
 
     def __call__(self, text: bytes) -> NoReturn:

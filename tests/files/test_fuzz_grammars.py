@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from core.grammar import Matcher, matcher, to_lark
+from core.grammar import to_lark
 from core.params import StructuredOutputsParams
 from tests.files.fuzzing import ODD_VALUES, altered, fuzz, spliced
+from tests.grammar.walking import start, takes
 
 SCHEMA = {
     "type": "object",
@@ -33,13 +34,11 @@ FRAGMENTS = [
 
 @pytest.fixture(scope="module")
 def follow():
-    compiler = matcher._Compiler([bytes([byte]) for byte in range(255)])
-
     def follow(**form):
-        text = Matcher(compiler.compile(to_lark(StructuredOutputsParams(**form)), False))
+        text = start(**form)
         for _ in range(4):
             if allowed := int.from_bytes(text.allowed, "little"):
-                text.advance(allowed.bit_length() - 1)
+                takes(text, allowed.bit_length() - 1)
 
     return follow
 

@@ -11,6 +11,7 @@ from core.grammar import Grammar, limits, to_lark
 from core.grammar.vocabulary import SPECIAL, spell_tokens
 from core.params import StructuredOutputsParams
 from core.pretrained.tokenizer import Tokenizer
+from tests.grammar.walking import takes
 
 PERSON = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 TREE = {
@@ -35,11 +36,8 @@ def grammar(tokenizer, **form):
 
 def accepts(tokenizer, text, form):
     matcher = grammar(tokenizer, **form).start()
-    for token in tokenizer.encode(text, add_special_tokens=False):
-        if not matcher.allowed[token // 8] >> token % 8 & 1:
-            return False
-        matcher.advance(token)
-    return matcher.complete
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    return all(takes(matcher, token) for token in tokens) and matcher.complete
 
 
 @pytest.mark.parametrize(
@@ -47,6 +45,8 @@ def accepts(tokenizer, text, form):
     [
         ({"regex": r"^\d+/\w$"}, ["12/a"], ["12/", "١/a", "12/ab"]),
         ({"regex": ""}, [""], ["a"]),
+        ({"regex": r"\<[^[\]]{,2}\>{"}, ["<ab>{", "<>{"], ["<[>{", "<abc>{"]),
+        ({"regex": r"[a-z&&[^b]][[:digit:]]"}, ["a1"], ["b1"]),
         ({"choice": ["a", "ab", "", '".*\n🍕\x7f']}, ["a", "ab", "", '".*\n🍕\x7f'], ["b", "aa"]),
         ({"json": PERSON}, ['{\n  "a": 1\n}'], ["{}", '{"a": 1.5}', '{"a": 1, "b": 1}']),
         ({"json": PERSON | {"additionalProperties": True}}, ['{"a": 1, "b": []}'], ["{}"]),
@@ -113,12 +113,19 @@ def circular():
         ({"choice": ["\ud800"]}, "surrogate"),
         ({"json": "{"}, "not valid JSON"),
         ({"json": "[]"}, "must be a JSON object"),
-        ({"json": {"type": "text"}}, "Invalid type"),
+        ({"json": {"type": "text"}}, "type must be among"),
         ({"json": {"const": float("nan")}}, "cannot be written as JSON"),
         ({"json": {"const": {1}}}, "cannot be written as JSON"),
         ({"json": {"x-guidance": 1}}, "x-guidance"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json": {"x-guidance": {"lenint": True}}}, "did you mean 'lenient'"),
+        ({"json": {"contains": {}}}, "contains cannot be enforced.*lenient"),
+        ({"json": {"format": "colour"}}, "'colour' cannot be enforced.*lenient"),
+        ({"json": {"oneOf": [{"type": "integer"}, {"minimum": 2}]}}, "overlap"),
+        ({"json": {"city": "string"}}, "no keyword of JSON Schema"),
+        ({"json": {"pattern": "(?<=a)b"}}, "look-behind"),
+        ({"json": {"type": "string", "pattern": "^aa$", "maxLength": 1}}, "no value can satisfy"),
+        ({"json": {"allOf": [{"anyOf": [{}, {}]}] * 40}}, "combine in more than"),
+        ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "no value can satisfy"),
         ({"json": ENDLESS}, "contains itself"),
         ({"json": {"$ref": "#/$defs/lost"}}, "does not exist"),
         ({"json": {"items": {"$ref": "other.json#/a"}}}, "nothing is fetched"),
@@ -134,6 +141,7 @@ def circular():
         ({"grammar": "root ::= lost"}, "'lost' not found"),
         ({"grammar": "root ::= " + "(" * 1900}, "too deeply"),
         ({"grammar": chain(10_000)}, "chain of rules"),
+        pytest.param({"json": {"multipleOf": 123456789}}, "to compile", marks=pytest.mark.slow),
         pytest.param({"regex": r"(?i)" + r"[\s\S]" * 50_000}, "3 seconds", marks=pytest.mark.slow),
         pytest.param({"regex": r"\pL" * 300_000}, "512 MiB|3 seconds", marks=pytest.mark.slow),
     ],
@@ -181,8 +189,11 @@ def test_tokens_have_the_bytes_that_llguidance_reads(tokenizer, pieces_folder):
         assert ours[size:] == [b"", b""]
         for token, spelling in enumerate(ours[:size]):
             if spelling != SPECIAL:  # The byte 0xFF, which no UTF-8 holds.
-                assert spelling.startswith(SPECIAL) == theirs.is_special_token(token)
-                assert spelling.removeprefix(SPECIAL) == theirs.decode_bytes([token])
+                assert spelling.startswith(SPECIAL) == (token in each.special_ids)
+                text = spelling.removeprefix(SPECIAL).replace(
+                    b" <call>", b"<call>"
+                )  # As it decodes.
+                assert text == theirs.decode_bytes([token])
 
 
 def test_a_model_may_have_fewer_logits_than_its_tokenizer_has_tokens(tokenizer):

@@ -123,7 +123,7 @@ def test_min_tokens_lengthens_a_text_only_as_far_as_its_form_allows(pieces):
     [output] = outputs(pieces, {"regex": "[0-9]+"}, **eager)
     assert re.fullmatch("[0-9]{5}", output.text) and output.token_ids[-1] == 2
     [output] = outputs(pieces, {"regex": "[0-9]{1,2}"}, **eager)
-    assert (len(output.text), len(output.token_ids), output.finish_reason) == (2, 2, "stop")
+    assert (len(output.text), output.token_ids[2:], output.finish_reason) == (2, [2], "stop")
 
 
 def test_ignore_eos_runs_to_the_length_and_keeps_the_form(pieces):
@@ -147,10 +147,56 @@ def test_allowed_tokens_and_bad_words_also_hold(pieces):
 
 def test_stops_that_the_user_asked_for(pieces):
     [output] = outputs(pieces, {"regex": "12;34"}, stop=[";"])
-    assert (output.text, output.stop_reason) == ("12", ";")
+    assert (output.text, output.stop_reason, output.finish_reason) == ("12", ";", "length")
     [colon] = ids(pieces, ":")
     [output] = outputs(pieces, {"regex": "12+"}, stop_token_ids=[colon], logit_bias={colon: 100})
     assert (output.text, output.stop_reason) == ("12", colon)
+
+
+@pytest.mark.parametrize(
+    ("regex", "stop", "text", "reason"),
+    [
+        ("(yes)+", {"stop": "sy"}, "ye", "length"),
+        ("ye(s:)?", {"stop": "s"}, "ye", "stop"),  # Inside the token "yes".
+        ("yes(:yes)?", {"stop": ":", "include_stop_str_in_output": True}, "yes:", "length"),
+        ("yes:yes", {"stop_token_ids": [":"]}, "yes", "length"),
+        ("yes:yes", {"stop_token_ids": [":"], "detokenize": False}, "", "length"),
+    ],
+)
+def test_the_reason_is_stop_only_if_what_a_stop_leaves_is_complete(
+    pieces, regex, stop, text, reason
+):
+    if "stop_token_ids" in stop:
+        stop = stop | {"stop_token_ids": ids(pieces, *stop["stop_token_ids"])}
+    eager = dict.fromkeys(ids(pieces, "yes", ":"), 100)
+    [output] = outputs(pieces, {"regex": regex}, logit_bias=eager, **stop)
+    assert (output.text, output.finish_reason) == (text, reason)
+
+
+def test_a_model_that_would_repeat_an_item_draws_again(pieces):
+    schema = {"type": "array", "items": {"enum": ["a", "b", "yes"]}, "uniqueItems": True}
+    eager = dict(zip(ids(pieces, "a", "<0x2C>"), (100, 100), strict=True))
+    params = sampled({"json": schema | {"minItems": 1}}, n=6, logit_bias=eager, logprobs=0)
+    together = pieces.generate(["a b"] * 3, params)
+    for output in together[0].outputs:
+        assert sorted(json.loads(output.text)) == ["a", "b", "yes"]
+        assert len(output.logprobs) == len(output.token_ids)
+    assert together[2].outputs == pieces.generate("a b", params)[0].outputs
+    assert_idle(pieces)
+
+
+def test_an_added_token_that_is_not_special_is_text(pieces):
+    [call] = ids(pieces, "<call>")
+    for form in {"regex": " <[a-z]+>"}, {"grammar": "root ::= <call>"}:
+        [output] = outputs(pieces, form, logit_bias={call: 100})
+        assert output.token_ids[0] == call
+
+
+def test_options_for_every_request(pieces_folder):
+    compact = {"backend": "guidance", "disable_any_whitespace": True}
+    llm = LLM(pieces_folder, device="cpu", structured_outputs_config=compact)
+    blank = dict.fromkeys(ids(llm, "▁"), 100)
+    assert outputs(llm, {"json": {"const": [1, 2]}}, logit_bias=blank)[0].text == "[1,2]"
 
 
 def test_a_grammar_may_name_special_tokens_and_end_tokens(pieces):
@@ -170,6 +216,17 @@ def test_a_dead_end_fails_only_its_own_request(pieces):
         outputs(pieces, {"grammar": r'start: "1" /[^\s\S]/'})
     assert text + "".join(piece.outputs[0].text for piece in bystander) == expected.text
     assert_idle(pieces)
+
+
+def test_a_dead_end_costs_the_other_prompts_of_its_call_nothing(pieces, caplog):
+    good = sampled({"regex": "[0-9]{9}"})
+    bad = sampled({"regex": "123"}, logit_bias=dict.fromkeys(ids(pieces, "<0x33>"), -math.inf))
+    first, failed, last = (r.outputs[0] for r in pieces.generate(["a b"] * 3, [good, bad, good]))
+    assert first == last == outputs(pieces, {"regex": "[0-9]{9}"})[0]
+    assert (failed.text, failed.finish_reason) == ("12", "error")
+    assert "after token 2" in failed.stop_reason and "the first being prompt 1" in caplog.text
+    streamed = [piece.outputs[0].finish_reason for piece in pieces.stream(["a", "b"], [bad, good])]
+    assert list(filter(None, streamed)) == ["error", "stop"]
 
 
 def test_a_text_that_exhausts_the_lexer_harms_no_other(pieces, monkeypatch):
