@@ -129,7 +129,8 @@ class Group(Divided):
         return pools
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
-        orders = [wire.dumps_with_files(("load", share, settings)) for share in self.divide(graph)]
+        shares = [("load", share, settings) for share in self.divide(graph)]
+        orders = wire.dumps_with_files(shares, self._config.distributed_executor_backend == "ray")
         self.footprints = self._call(orders, "load the model")
         return total_footprint(self.footprints)
 

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
+import functools
 import io
 import operator
 import pickle
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from core.plugin import BIAS, DRAW, Batch, Scores, StepPlan, StepResult
+from core.weights.digests import digest, stamp
 
 RECORDS = (StepPlan, Batch, StepResult, Scores)
 DTYPES = (*map(np.dtype, (np.int32, np.uint32, np.float32)), DRAW, BIAS)
-FINGERPRINT_BYTES = 1 << 16
 
 _RECORD_CODES = {
     kind: (code, operator.attrgetter(*(field.name for field in dataclasses.fields(kind))))
@@ -50,31 +51,29 @@ def restore(flat: list[Any]) -> Any:
     return RECORDS[flat[0]](*fields)
 
 
-def dumps_with_files(message: Any) -> bytes:
-    """A pickle that loads only where every `Path` in it names the same file as it does here."""
-    buffer = io.BytesIO()
-    _FilePickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
-    return buffer.getvalue()
+def dumps_with_files(messages: list[Any], other_hosts: bool) -> list[bytes]:
+    """Pickles that load only where every `Path` in them names the same file as it does here.
+
+    Another host has to compare all of a file: two fine-tunes may differ in a single tensor.
+    """
+    identify = digest if other_hosts else stamp
+    known = functools.cache(identify)
+
+    class FilePickler(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, Path):
+                return _same_file, (str(value.absolute()), identify, known(value))
+            return NotImplemented
+
+    buffers = [io.BytesIO() for _ in messages]
+    for buffer, message in zip(buffers, messages, strict=True):
+        FilePickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
+    return [buffer.getvalue() for buffer in buffers]
 
 
-class _FilePickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Path):
-            return _same_file, (str(value.absolute()), _fingerprint(value))
-        return NotImplemented
-
-
-def _fingerprint(path: Path) -> tuple[int, bytes]:
-    """The size, and a hash of the end: fine-tunes of one model begin with the same header."""
-    with path.open("rb") as file:
-        size = file.seek(0, io.SEEK_END)
-        file.seek(max(size - FINGERPRINT_BYTES, 0))
-        return size, hashlib.sha256(file.read()).digest()
-
-
-def _same_file(name: str, fingerprint: tuple[int, bytes]) -> Path:
+def _same_file(name: str, identify: Callable[[Path], object], expected: object) -> Path:
     path = Path(name)
-    if not path.is_file() or _fingerprint(path) != fingerprint:
+    if not path.is_file() or identify(path) != expected:
         raise ValueError(
             f"The node {socket.gethostname()} has {'a different' if path.is_file() else 'no'} "
             f"{path}; put the model's files at the same path on every node, or on shared storage"

@@ -87,13 +87,10 @@ class Model(BaseModel):
 
 
 def _look_alike(a: Weight, b: Weight) -> bool:
-    """Training a head apart from its embedding changes every row, so the two ends will do."""
-    return all(
-        np.array_equal(
-            a.rows(start, start + 64).read_float32(), b.rows(start, start + 64).read_float32()
-        )
-        for start in (0, max(a.shape[0] - 64, 0))
-    )
+    """In every row, since a fine-tune may have trained only those of a few new tokens."""
+    read = Weight.read if a.dtype == b.dtype else Weight.read_float32
+    pairs = zip(a.strips(), b.strips(), strict=True)
+    return all(np.array_equal(read(one), read(other)) for (_, one), (_, other) in pairs)
 
 
 def dense(x: Node, w: Checkpoint, outputs: int, bias: bool) -> Node:

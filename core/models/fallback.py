@@ -99,6 +99,17 @@ class Fallback:
                 refuse(name, f"its config has {key}={size!r}; give one in hf_overrides")
         return cls(str(folder), given, remote_code, text.to_dict() | outer | sizes)
 
+    @TRANSFORMERS.held()
+    def knows(self, key: str, original: dict[str, Any]) -> bool:
+        """Whether the model may read a key, given config.json as it was before any override."""
+        if key in (*ROPE_KEYS, "head_dim", "model_type"):  # Models ask for these if they are there.
+            return True
+        config = make_config(
+            self.folder, original | {"model_type": self.given["model_type"]}, False
+        )
+        has_it = hasattr(config, key) or hasattr(config.get_text_config(decoder=True), key)
+        return has_it and key not in IGNORED_KEYS
+
     @property
     def vocab_size(self) -> int:
         return int(self.settings["vocab_size"])

@@ -9,13 +9,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
 from core.weights import pickled, safetensors
 from core.weights.weight import STORAGE, DType, Stored, Weight, unstack
 
 log = logging.getLogger(__name__)
 
 # What transformers saves, or once saved, beside the weights.
-STRAY = re.compile(r"(\.attn\.bias|masked_bias|inv_freq|_cached|position_ids)$")
+STRAY = re.compile(r"(\.attn\.bias|masked_bias|inv_freq|_cached|position_ids|attn\.[qkv]_scale)$")
+LAYER = re.compile(r".*?\.\d+\.")
 REMEDY = "check that the config and the weights belong together"
 
 
@@ -32,7 +35,15 @@ class Checkpoint:
         tensors: dict[str, Stored] = {}
         for path in files:
             reader = safetensors if path.suffix == ".safetensors" else pickled
-            tensors |= reader.read_contents(path)
+            more = reader.read_contents(path)
+            for name in more.keys() & tensors.keys():
+                one, other = (_readable(name, each[name]) for each in (tensors, more))
+                if not np.array_equal(one.read_float32(), other.read_float32()):
+                    raise ValueError(
+                        f"{path} and another shard hold different tensors named {name}; "
+                        "download the checkpoint again, into an empty folder"
+                    )
+            tensors |= more
         return cls(tensors)
 
     def __truediv__(self, name: str | int) -> Checkpoint:
@@ -67,7 +78,14 @@ class Checkpoint:
         return weight
 
     def check_leftovers(self) -> None:
-        check_unused([name for name in self.tensors if name not in self.used], self.used)
+        unused = [name for name in self.tensors if name not in self.used and not STRAY.search(name)]
+        layers = {layer[0] for name in self.used if (layer := LAYER.match(name))}
+        check_unused(unused, self.used)
+        for name in unused:  # Such as another family's norm, or an adapter's matrix.
+            if (layer := LAYER.match(name)) and layer[0] in layers:
+                raise ValueError(
+                    f"The checkpoint's layers hold {name}, which this model would not use; {REMEDY}"
+                )
 
 
 def _readable(name: str, stored: Stored) -> Weight:

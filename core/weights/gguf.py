@@ -127,6 +127,10 @@ class _Header:
                 )
             dtype = DTYPES.get(blocks.kind, "float32")
             tensors[name] = Stored(blocks, 0, dtype, shape, packed_strides(shape))
+        if tensors and len(self._data) - start not in (end, end + -end % alignment):
+            raise _Damage(
+                f"it has {len(self._data):,} bytes, but its tensors end at {start + end:,}"
+            )
         return Contents(self._path, metadata, tensors)
 
     def _blocks(self, name: str, offset: int, code: int, shape: tuple[int, ...]) -> Blocks:

@@ -9,12 +9,15 @@ from __future__ import annotations
 import io
 import struct
 import zipfile
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from core import cache
 from core.jsonfile import MAX_BYTES
 from core.weights import unpickler
+from core.weights.digests import pieces, stamp
 from core.weights.safetensors import MAX_AXES
 from core.weights.weight import STORAGE, Stored
 
@@ -102,12 +105,27 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, Extents]:
         info = members[f"data/{key}"]
         if info.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was compressed after torch saved it")
-        file.seek(info.header_offset + 26)  # The lengths of the local header's name and extras.
-        extents[key] = (
-            info.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))),
-            info.file_size,
-        )
+        file.seek(info.header_offset)
+        signature, *lengths = struct.unpack("<4s22xHH", file.read(30))  # Of its name and extras.
+        if signature != b"PK\3\4":
+            raise ValueError("a tensor is not where the archive's index says")
+        extents[key] = info.header_offset + 30 + sum(lengths), info.file_size
+    _check_sums(Path(file.name), {extents[key]: members[f"data/{key}"].CRC for key in storages})
     return state, extents
+
+
+def _check_sums(path: Path, sums: dict[tuple[int, int], int]) -> None:
+    """Once for each version of a file. torch writes zeros if it was told to compute none."""
+    key = str(path.resolve()), stamp(path), path.stat().st_ctime_ns
+    if cache.recall("checked", key):
+        return
+    for extent, expected in sums.items():
+        found = 0
+        for piece in pieces(path, *extent) if expected else ():
+            found = zlib.crc32(piece, found)
+        if found != expected:
+            raise ValueError("a tensor fails its checksum")
+    cache.remember("checked", key, {"sound": True})
 
 
 def _read_flat(file: IO[bytes]) -> tuple[Any, Extents]:
@@ -123,7 +141,12 @@ def _read_flat(file: IO[bytes]) -> tuple[Any, Extents]:
     for key in keys:  # Each storage follows an 8-byte count of its elements.
         storage = storages[key]
         extents[key] = (position + 8, storage.elements * storage.itemsize)
+        file.seek(position)
+        if int.from_bytes(file.read(8), "little") != storage.elements:
+            raise ValueError("a tensor is not where the index says")
         position = sum(extents[key])
+    if position != file.seek(0, io.SEEK_END):
+        raise ValueError("it does not end with its last tensor")
     return state, extents
 
 

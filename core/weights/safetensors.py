@@ -18,6 +18,7 @@ from core.weights.weight import STORAGE, Stored, packed_strides
 
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 MAX_AXES = 16
+AGAIN = "download it again"
 
 Count = Annotated[int, Field(ge=0, le=(1 << 63) - 1)]
 
@@ -56,4 +57,13 @@ def read_contents(path: Path) -> dict[str, Stored]:
         if dtype in STORAGE and end - begin != math.prod(entry.shape) * STORAGE[dtype].itemsize:
             raise ValueError(f"{path} is damaged: {name} has the wrong size; download it again")
         tensors[name] = Stored(path, begin, dtype, entry.shape, packed_strides(entry.shape))
+    end = 0
+    for begin, next_end in sorted(entry.data_offsets for entry in entries.values()):
+        if begin != end:
+            raise ValueError(f"{path} is damaged: its tensors overlap or leave a gap; {AGAIN}")
+        end = next_end
+    if (
+        expected := 8 + length + end
+    ) != size:  # As a download that was resumed too early leaves it.
+        raise ValueError(f"{path} is damaged: it has {size:,} bytes, not {expected:,}; {AGAIN}")
     return tensors

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 
 from core.version import __version__
 from core.weights.blocks import Blocks
+from core.weights.digests import digest, stamp
 from core.weights.progress import count_read
 from core.weights.quantized import ENCODINGS, Encoding, Quantized, each_field
 
@@ -28,7 +27,6 @@ STORAGE: dict[str, np.dtype[Any]] = {
 }
 
 STRIP_ELEMENTS = 1 << 20
-SAMPLED_BYTES = 4096
 
 
 def itemsize(dtype: DType) -> int:
@@ -96,20 +94,20 @@ class Weight:
 
     @property
     def fingerprint(self) -> str | None:
-        """For a cache on disk: it changes with the file and with core. None if it has no file."""
+        """For a cache on disk: it changes with the file and with core. None if it has no file.
+
+        It reads all of the weight's bytes, with the GIL released.
+        """
         source = self._stored.source
         if isinstance(source, bytes):
             return None
-        if isinstance(source, Blocks):
-            path, offset = source.path, source.offset
+        if isinstance(source, Blocks):  # Whole rows, of which a cut or a transpose reads some.
+            path, size = source.path, source.columns // source.block_size * source.block_bytes
+            rows = self._window(source)[0] if len(self.shape) == 2 else range(1)
+            extent = source.offset + rows.start * size, len(rows) * size
         else:
-            path, offset = source, self._stored.offset
-        with path.open("rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            file.seek(offset)
-            # Times miss writes through a mapping, and are all alike in some container images.
-            sample = zlib.crc32(file.read(SAMPLED_BYTES))
-        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, sample
+            path, extent = source, (self._stored.offset, self._stored.span * itemsize(self.dtype))
+        version = stamp(path), digest(path, *extent)
         return repr((__version__, version, self.dtype, self._stored, self._padded))
 
     def __repr__(self) -> str:

@@ -164,6 +164,19 @@ def test_the_context_ends_where_the_rope_would_change(rope, length, tmp_path):
     assert_agrees(llm, model, random_prompts(5, length - 2), new_tokens=2)
 
 
+def test_an_override_that_no_model_reads_is_refused(olmo):
+    with pytest.raises(ValueError, match="did you mean 'rms_norm_eps'"):
+        LLM(olmo[0], device="cpu", hf_overrides={"rms_norm_esp": 1.0})
+
+
+def test_saving_over_the_checkpoint_leaves_a_running_model_alone(olmo, edited):
+    folder = edited(olmo[0])
+    llm = LLM(folder, device="cpu", enable_prefix_caching=False)
+    before = llm.generate([5, 6], GREEDY)[0].outputs
+    np.memmap(folder / "model.safetensors", np.uint8, "r+")[8000:] = 0
+    assert llm.generate([5, 6], GREEDY)[0].outputs == before
+
+
 def test_dummy_weights(olmo, tmp_path):
     (tmp_path / "config.json").write_bytes((olmo[0] / "config.json").read_bytes())
     llm = LLM(tmp_path, device="cpu", load_format="dummy")

@@ -216,7 +216,9 @@ def test_experts_stored_one_by_one_or_stacked(family, tmp_path):
         save_file(stacked, path)
         assert_agrees(LLM(tmp_path, device="cpu"), model, random_prompts(1, 20), 3, 1e-4)
     with pytest.raises(ValueError, match=r"gate.*calls for|calls for.*gate"):
-        graph_of(tmp_path, hf_overrides={"num_local_experts": 4, "num_experts": 4})
+        saved = json.loads((tmp_path / "config.json").read_bytes())
+        keys = saved.keys() & {"num_local_experts", "num_experts"}
+        graph_of(tmp_path, hf_overrides=dict.fromkeys(keys, 4))
 
 
 @pytest.mark.parametrize("tied", [True, False])

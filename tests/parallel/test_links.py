@@ -1,6 +1,7 @@
 """Messages arrive whole, in order and unchanged, and only from who they should."""
 
 import dataclasses
+import os
 import pickle
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -37,12 +38,14 @@ def test_plans_and_results_cross_unchanged():
         assert_equal(wire.restore(pickle.loads(pickle.dumps(wire.flatten(record)))), record)
 
 
-def test_a_file_must_be_the_same_where_a_graph_arrives(tmp_path):
-    path = tmp_path / "model.safetensors"
-    path.write_bytes(b"header, weights")
-    sent = wire.dumps_with_files([path])
+@pytest.mark.parametrize("other_hosts", [True, False])
+def test_a_file_must_be_the_same_where_a_graph_arrives(tmp_path, other_hosts):
+    path, tail = tmp_path / "model.safetensors", bytes(1 << 20)
+    path.write_bytes(b"header, weights" + tail)
+    os.utime(path, (1, 1))
+    (sent,) = wire.dumps_with_files([[path]], other_hosts)
     assert pickle.loads(sent) == [path]
-    path.write_bytes(b"header, tunings")
+    path.write_bytes(b"header, tunings" + tail)
     with pytest.raises(ValueError, match="has a different"):
         pickle.loads(sent)
 

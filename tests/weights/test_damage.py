@@ -7,8 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from core import LLM
+from core import LLM, BackendError
 from core.weights.checkpoint import Checkpoint
+from core.weights.weight import Weight
+from tests.weights.gguf_files import smallest_llama
 
 
 @pytest.fixture
@@ -34,6 +36,68 @@ def test_a_file_cut_anywhere(form, folder):
         os.truncate(path, length)
         with pytest.raises(ValueError, match=f"{path.name} is truncated.*download it again"):
             LLM(folder, device="cpu")
+
+
+@pytest.mark.parametrize("form", ["safetensors", "zip", "flat", "gguf"])
+def test_a_download_that_was_resumed_too_early(form, folder):
+    path = folder / "model.safetensors"
+    if form == "gguf":
+        folder = path = smallest_llama(folder / "m.gguf")
+    elif form != "safetensors":
+        path = folder / "pytorch_model.bin"
+        torch.save(take_state(folder), path, _use_new_zipfile_serialization=form == "zip")
+    data = path.read_bytes()
+    for middle in len(data) // 2, len(data) - 5000:
+        path.write_bytes(data[:middle] + data[middle - 4096 :])
+        with pytest.raises(ValueError, match=f"{path.name} is .*download it again"):
+            LLM(folder, device="cpu")
+
+
+def test_a_changed_byte_in_a_format_with_checksums(folder):
+    torch.save(take_state(folder), path := folder / "pytorch_model.bin")
+    LLM(folder, device="cpu")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="fails its checksum"):
+        LLM(folder, device="cpu")
+
+
+def test_a_checkpoint_that_is_saved_over_while_it_loads(folder, monkeypatch):
+    path, read = folder / "model.safetensors", Weight.read
+    monkeypatch.setattr(Weight, "read", lambda weight: os.utime(path, (1, 1)) or read(weight))
+    with pytest.raises(ValueError, match="changed while the model loaded"):
+        LLM(folder, device="cpu")
+
+
+def test_shards_that_disagree_on_a_tensor(folder):
+    state = take_state(folder)
+    save_file(state, folder / "a.safetensors")
+    save_file({"model.norm.weight": state["model.norm.weight"] + 1}, folder / "b.safetensors")
+    with pytest.raises(ValueError, match=r"different tensors named model\.norm"):
+        Checkpoint.open(sorted(folder.glob("*.safetensors")))
+
+
+def test_what_would_change_the_model_is_not_passed_over(folder):
+    (adapter := folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds an adapter"):
+        LLM(folder, device="cpu")
+    adapter.unlink()
+    extra = {"model.layers.0.self_attn.q_norm.weight": torch.ones(16)}
+    save_file(take_state(folder) | extra, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=r"q_norm\.weight, which this model would not use"):
+        LLM(folder, device="cpu")
+
+
+def test_a_float16_model_that_overflows_fails_and_says_so(folder):
+    state = take_state(folder)
+    state["model.layers.0.self_attn.v_proj.weight"] *= 6e4
+    state["model.layers.0.input_layernorm.weight"] *= 2
+    save_file({name: tensor.half() for name, tensor in state.items()}, folder / "model.safetensors")
+    with pytest.raises(BackendError, match="overflows float16") as failure:
+        LLM(folder, device="cpu").generate([[5, 6], [7]])
+    assert [each.outputs[0].finish_reason for each in failure.value.outputs] == ["error"] * 2
+    assert LLM(folder, device="cpu", dtype="float32").generate([5, 6])[0].outputs[0].token_ids
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
@@ -99,6 +163,7 @@ def test_a_tensor_that_cannot_be_used(name, tensor, message, folder):
 )
 def test_missing_files(shards, message, folder):
     (folder / "model.safetensors").rename(folder / "one.safetensors")
+    (folder / "three.safetensors").touch()
     if shards is not None:
         index = {"weight_map": dict(enumerate(shards))}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -19,6 +19,7 @@ TEMPLATE = (
 )
 TEXTS = ["", " a  b", "ab</s>ba <s>", "é🍕\n", "ab " * 40]
 CHAT = [{"role": "system", "content": "é <b> & 'c'"}, {"role": "user", "content": "ab"}]
+CHANGED = "changed{% for m in messages %}{{ m.content }}{% endfor %}"
 
 
 @pytest.fixture(autouse=True)
@@ -84,22 +85,22 @@ def test_anything_richer_goes_to_transformers_though_the_folder_is_gone(folder):
 
 
 def test_a_template_s_own_error_is_reported(folder):
-    with pytest.raises(ValueError, match="No tools"):
-        render(opened_again(folder), [{"role": "tool", "content": "a"}])
+    with pytest.raises(Exception, match="No tools"):
+        opened_again(folder).apply_template([{"role": "tool", "content": "a"}])
 
 
 def test_changes_to_the_tokenizer_of_transformers_take_effect(folder):
     ours = opened_again(folder)
-    ours.pretrained.chat_template = "changed"
+    ours.pretrained.chat_template = CHANGED
     ours.pretrained.add_tokens(["<new>"])
     (token,) = ours.encode("<new>", add_special_tokens=False)
-    assert (render(ours), ours.decode([token])) == ("changed", "<new>")
+    assert (render(ours)[:7], ours.decode([token])) == ("changed", "<new>")
 
 
 def test_a_changed_file_is_noticed(folder):
     opened_again(folder)
-    (folder / "chat_template.jinja").write_text("changed")
-    assert render(opened(folder)) == render(opened(folder)) == "changed"
+    (folder / "chat_template.jinja").write_text(CHANGED)
+    assert render(opened(folder))[:7] == render(opened(folder))[:7] == "changed"
 
 
 def test_a_tokenizer_that_does_more_than_its_backend_is_not_kept(folder):

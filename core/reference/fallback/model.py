@@ -40,6 +40,9 @@ class HostedModel:
             refuse(model.config.model_type, str(reason))
         except Exception as error:  # A model's code can raise anything.
             refuse(model.config.model_type, f"a trial raised {type(error).__name__}: {error}")
+        if can.device == "cpu":  # Or saving over the checkpoint would change the running model.
+            for tensor in itertools.chain(model.parameters(), model.buffers()):
+                tensor.data = tensor.data.clone()
         with scope():
             self._model = model.to(can.device)
         tensors = itertools.chain(model.parameters(), model.buffers())

@@ -407,11 +407,15 @@ def test_a_position_can_be_written_again(matches_reference, rng, dtype, size):
     matches_reference(attention(rng, 2, 1, size), dtype, steps)
 
 
-def test_a_float16_cache_saturates_instead_of_overflowing(new_worker):
-    x = table(np.full((2, 4), 1000.0))
-    output = apply(Attention(1, 1, 4, 1.0), x, x * x, x * x)
-    values = Harness(new_worker(), output, dtype="float16").values([Chunk([0, 1], [1])])
-    np.testing.assert_allclose(values, np.finfo(np.float16).max, rtol=1e-6)
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("large", ["keys", "values"])
+def test_what_a_float16_cache_cannot_hold_gives_nan(new_worker, large, sign):
+    x, factor = (table(np.array([[1.0] * 4, [last] * 4])) for last in (1000.0, sign * 1000.0))
+    keys, values = (x * factor, x) if large == "keys" else (x, x * factor)
+    harness = Harness(
+        new_worker(), apply(Attention(1, 1, 4, 1.0), x, keys, values), dtype="float16"
+    )
+    assert np.isnan(harness.values([Chunk([0, 1], [1])])[1]).all()
 
 
 @pytest.mark.parametrize("vocabulary", [3, 257, 1999])

@@ -67,7 +67,7 @@ def test_a_change_that_leaves_the_files_times_alone_is_seen(start, model):
     weights = data[8 + int(data[:8].view("<u8")[0]) :].view("<f4")
     weights *= 1.5  # Only the first write to a page sets the times.
     before, _ = start()
-    weights *= 1.5
+    weights[2000:3000] *= 1.5  # Nowhere near the start of a tensor.
     after, packs = start()
     assert packs and after != before
 

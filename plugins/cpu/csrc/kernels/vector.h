@@ -161,9 +161,10 @@ ALWAYS_INLINE Floats fma_in_place(Floats a, Floats b, Floats sum) {
 #endif
 }
 
-// Saturates: an infinity in the cache would turn into NaN.
+// What float16 cannot hold becomes NaN, which fails the request. Saturating would give a wrong
+// answer in silence, and so might an infinite key, whose score can be -inf.
 ALWAYS_INLINE Halves to_f16(Floats x) {
-  return round_to_f16(min(splat(65504), max(splat(-65504), x)));
+  return round_to_f16(max(x, -x) < 65520 ? x : splat(__builtin_nanf("")));
 }
 
 ALWAYS_INLINE Floats from_bf16(Halves h) {

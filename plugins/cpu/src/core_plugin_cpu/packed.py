@@ -10,16 +10,18 @@ import contextlib
 import hashlib
 import logging
 import mmap
+import operator
 import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from core.plugin import Weight, cache_folder
+from core.plugin import Weight, cache_folder, host_cores
 from core_plugin_cpu import native, options
 from core_plugin_cpu.codings import Coding
 
@@ -44,9 +46,12 @@ class PackedCache:
         self._rest: NDArray[np.uint8] | None = None
         """Of the file, while all that was asked for has been there."""
         self._path: Path | None = None
-        self._prints = {weight: weight.fingerprint for weight in codings}
-        is_large = sum(weight.size for weight in codings) >= FEWEST_WEIGHTS
-        if self._limit and is_large and all(self._prints.values()):
+        self._prints: dict[Weight, str | None] = {}
+        if self._limit and sum(weight.size for weight in codings) >= FEWEST_WEIGHTS:
+            with ThreadPoolExecutor(host_cores()) as pool:
+                prints = pool.map(operator.attrgetter("fingerprint"), codings)
+                self._prints = dict(zip(codings, prints, strict=True))
+        if self._prints and all(self._prints.values()):
             build = os.stat(native.library()._name)
             matrices = [(self._prints[weight], coding) for weight, coding in codings.items()]
             name = _digest((build.st_size, build.st_mtime_ns, isa, dtype, matrices))

@@ -1,0 +1,60 @@
+"""Telling whether files hold the same bytes. Times cannot: a write through a map keeps them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import xxhash
+
+PIECE = 1 << 18
+"""Bytes read at once, which stay in the processor's cache until they are hashed."""
+
+
+def pieces(path: Path, start: int = 0, length: int | None = None) -> Iterator[memoryview]:
+    """Part of a file, or all of it. Each piece is valid until the next is asked for."""
+    with path.open("rb", buffering=0) as file:
+        left = os.fstat(file.fileno()).st_size if length is None else length
+        buffer = memoryview(bytearray(min(left, PIECE)))
+        file.seek(start)
+        while left and (count := file.readinto(buffer[:left])):
+            left -= count
+            yield buffer[:count]
+
+
+def digest(path: Path, start: int = 0, length: int | None = None) -> str:
+    """Quick, and proof against accidents, but not against someone who wants a collision."""
+    state = xxhash.xxh3_128()
+    for piece in pieces(path, start, length):
+        state.update(piece)
+    return state.hexdigest()
+
+
+def stamp(path: Path) -> tuple[int, int, int]:
+    """Changes when a file is saved over."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class ModelFiles:
+    """The files that a model is made from, each noted before it is first read."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[Path, tuple[int, int, int]] = {}
+
+    def note(self, paths: Iterable[Path]) -> None:
+        self._stamps = {path: stamp(path) for path in paths if path.is_file()} | self._stamps
+
+    def check_unchanged(self) -> None:
+        for path, noted in self._stamps.items():
+            if not path.is_file() or stamp(path) != noted:
+                raise ValueError(f"{path} changed while the model loaded; start again")
+
+    def digest(self) -> str:
+        """Of their contents now, wherever they are. Batch results store it, so keep the recipe."""
+        with ThreadPoolExecutor(8) as pool:
+            return xxhash.xxh3_128_hexdigest(
+                "".join(sorted(pool.map(digest, self._stamps))).encode()
+            )
