@@ -13,11 +13,12 @@ from core.models.base import Model
 from core.models.fallback import Fallback
 from core.pretrained import configs
 from core.pretrained.gguf.locate import find_gguf
-from core.pretrained.recalled import open_tokenizer
+from core.pretrained.recalled import open_tokenizer, tokenizer_paths
 from core.pretrained.registry import open_model
 from core.pretrained.source import Source
 from core.pretrained.tokenizer import Tokenizer, has_tokenizer
 from core.weights.checkpoint import Checkpoint
+from core.weights.digests import ModelFiles
 from core.weights.dummy import DummyCheckpoint
 from core.weights.weight import DType
 
@@ -37,20 +38,30 @@ class Pretrained:
     """The end token that is reported with no `stop_reason`."""
     end_tokens: frozenset[int]
     generation_defaults: dict[str, Any]
+    output_limit: int | None = None
+    """The most new tokens that the operator lets a request to the server ask for."""
+    files: ModelFiles = field(default_factory=ModelFiles)
     commits: dict[str, str] = field(default_factory=dict)
     """The options that ask again for the very files that came from the Hub."""
 
 
 def open_pretrained(config: EngineConfig) -> Pretrained:
-    source = Source(config.model, config.revision, config.download_dir, config.hf_token)
-    files = _open_files(source)
+    source = Source(
+        config.model,
+        config.revision,
+        config.download_dir,
+        config.hf_token,
+        config.trust_remote_code,
+    )
+    noted = ModelFiles()
+    files = _open_files(source, noted)
     model, settings = files.model(config)
     if config.max_model_len and config.max_model_len > model.context_length:
         raise ValueError(
             f"max_model_len={config.max_model_len} is beyond the model's context of "
             f"{model.context_length} tokens; lower it, or leave it out"
         )
-    tokenizer, tokenizer_commit = _find_tokenizer(config, source, files)
+    tokenizer, tokenizer_commit = _find_tokenizer(config, source, files, noted)
     commits = {"revision": source.commit_of(files.path), "tokenizer_revision": tokenizer_commit}
     if config.load_format == "dummy":
         graph = model.trace(DummyCheckpoint({}, dtype=files.stored_dtype(settings)))
@@ -59,8 +70,13 @@ def open_pretrained(config: EngineConfig) -> Pretrained:
 
     generation = files.generation_config()
     defaults = _generation_defaults(config.generation_config, generation)
-    defaults = defaults | config.override_generation_config
-    ends = configs.end_tokens(generation, defaults) or configs.end_tokens(settings)
+    defaults = configs.overridden_generation(defaults, config.override_generation_config)
+    ends = configs.end_tokens(generation, defaults, config.hf_overrides) or configs.end_tokens(
+        settings
+    )
+    operators = (
+        config.override_generation_config if config.generation_config == "auto" else defaults
+    )
     eos = tokenizer.eos_token if tokenizer else min(ends, default=None)
     return Pretrained(
         graph=graph,
@@ -72,6 +88,8 @@ def open_pretrained(config: EngineConfig) -> Pretrained:
             t for t in (*ends, eos) if t is not None and 0 <= t < model.vocab_size
         ),
         generation_defaults=defaults,
+        output_limit=operators.get("max_new_tokens"),
+        files=noted,
         commits={option: commit for option, commit in commits.items() if commit},
     )
 
@@ -79,8 +97,9 @@ def open_pretrained(config: EngineConfig) -> Pretrained:
 class _Folder:
     """A model as transformers saves it. `GgufModel` has the same methods."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self.path = source, source.folder()
+    def __init__(self, source: Source, noted: ModelFiles) -> None:
+        self._source, self._noted, self.path = source, noted, source.folder()
+        noted.note([self.path / "config.json", self.path / "generation_config.json"])
 
     def model(self, config: EngineConfig) -> tuple[Model | Fallback, dict[str, Any]]:
         return open_model(self.path, config)
@@ -89,7 +108,8 @@ class _Folder:
         return configs.stored_dtype(settings)
 
     def trace(self, model: Model | Fallback) -> Graph:
-        return model.trace(Checkpoint.open(self._source.weight_files(self.path)))
+        self._noted.note(paths := self._source.weight_files(self.path))
+        return model.trace(Checkpoint.open(paths))
 
     def generation_config(self) -> dict[str, Any]:
         return configs.read_generation_config(self.path)
@@ -97,20 +117,22 @@ class _Folder:
     def tokenizer(self, config: EngineConfig) -> Tokenizer | None:
         if not has_tokenizer(self.path):
             return None
+        self._noted.note(tokenizer_paths(self.path))
         slow = config.tokenizer_mode == "slow"
         return open_tokenizer(self.path, slow=slow, trust_remote_code=config.trust_remote_code)
 
 
-def _open_files(source: Source) -> _Folder | GgufModel:
+def _open_files(source: Source, noted: ModelFiles) -> _Folder | GgufModel:
     if not (parts := find_gguf(source)):
-        return _Folder(source)
+        return _Folder(source, noted)
+    noted.note(parts)
     from core.pretrained.gguf.model import GgufModel  # Other models need not import its library.
 
     return GgufModel(parts)
 
 
 def _find_tokenizer(
-    config: EngineConfig, model: Source, files: _Folder | GgufModel
+    config: EngineConfig, model: Source, files: _Folder | GgufModel, noted: ModelFiles
 ) -> tuple[Tokenizer | None, str | None]:
     """And its commit, if it came from the Hub."""
     if config.skip_tokenizer_init:
@@ -121,7 +143,7 @@ def _find_tokenizer(
     if source != model:
         # Tokenizer files in a folder are what was meant, whatever else is in it.
         is_plain = source.is_local and has_tokenizer(source.folder())
-        files = _Folder(source) if is_plain else _open_files(source)
+        files = _Folder(source, noted) if is_plain else _open_files(source, noted)
     if tokenizer := files.tokenizer(config):
         return tokenizer, source.commit_of(files.path)
     if name != model.name:

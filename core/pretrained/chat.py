@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from core.jsonfile import parse_object, read_limited
+from core.jsonfile import read_limited
+from core.locks import TRANSFORMERS
+from core.pretrained.layouts import Calls, CallWriter, Layout, Replies, System, Tools, plain_calls
+from core.pretrained.messages import Message, read_conversation, stray_keys
 from core.pretrained.tokenizer import MAX_TEMPLATE_BYTES, Tokenizer, decode_text_file
+from core.pretrained.tracers import TRACER, TRACERS, Lost, Traced
 from core.validation import Arguments, refuse_unsupported
 
-Message = Mapping[str, Any]
+log = logging.getLogger(__name__)
+
+ContentFormat = Literal["auto", "string", "openai"]
 OPEN_END = "core7c1f0e9aOpenEnd"
 """Marks where the last message ends: its own text may also occur in the markup after it."""
 
@@ -25,13 +34,11 @@ class ChatOptions(Arguments):
     continue_final_message: bool = False
     tools: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default={})
+    chat_template_content_format: ContentFormat = "auto"
 
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        refuse_unsupported(
-            arguments,
-            {"chat_template_content_format": ("auto", "string"), "mm_processor_kwargs": ({},)},
-        )
+        refuse_unsupported(arguments, {"mm_processor_kwargs": ({},)})
         return arguments
 
     @model_validator(mode="after")
@@ -59,29 +66,147 @@ def read_template(template: str | os.PathLike[str] | None) -> str | None:
 
 
 def render(
-    tokenizer: Tokenizer, conversation: Any, template: str | None, options: ChatOptions
+    tokenizer: Tokenizer,
+    conversation: Any,
+    template: str | None,
+    options: ChatOptions,
+    write_calls: CallWriter | None = None,
 ) -> str:
-    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
-        raise ValueError('A conversation is a non-empty list of {"role": ..., "content": ...}')
+    """A prompt that holds every message, tool and document. Raises `ValueError` if there is none.
+
+    With `write_calls`, tools that the template ignores are described in the system prompt.
+    """
+    messages = read_conversation(conversation)
     if template is None and not tokenizer.chat_template:
         raise ValueError("This model has no chat template; pass chat_template, or use generate")
-    messages = [_plain(message) for message in conversation]
-    if "developer" not in str(template or tokenizer.chat_template):
-        for message in messages:  # OpenAI's newer name for the role.
-            message["role"] = "system" if message["role"] == "developer" else message["role"]
-    if options.continue_final_message:
-        messages[-1]["content"] += f"{OPEN_END} "
+    return _Renderer(tokenizer, template, options, write_calls).prompt(messages)
+
+
+class _Renderer:
+    """What a template does with a conversation cannot be told from its text, only by trying it."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str | None,
+        options: ChatOptions,
+        write_calls: CallWriter | None,
+    ) -> None:
+        self._tokenizer, self._template, self._options = tokenizer, template, options
+        self._tools = [_tool(index, tool) for index, tool in enumerate(options.tools or ())]
+        self._write_calls = write_calls
+
+    def prompt(self, messages: list[Message]) -> str:
+        if any(each["role"] == "developer" for each in messages) and not self._knows_developer():
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        layout = self._fitting_layout(messages)
+        if self._options.continue_final_message:
+            *texts, last = messages[-1]["content"]
+            messages[-1] = messages[-1] | {"content": [*texts, f"{last}{OPEN_END} "]}
+        text = self._apply(messages, self._tools, layout)
+        self._check_stray_keys(messages, layout, text)
+        return _left_open(text) if self._options.continue_final_message else text
+
+    def _fitting_layout(self, messages: list[Message]) -> Layout:
+        """The conversation as it is, if all of it arrives; else as little changed as can be."""
+        trial = Traced(messages, self._tools, self._options.chat_template_kwargs)
+        forms = {"auto": [False, True], "string": [False], "openai": [True]}
+        as_parts = forms[self._options.chat_template_content_format]
+        failures: dict[Layout, ValueError | None] = {}
+
+        def works(layout: Layout) -> bool:
+            if layout not in failures:
+                try:
+                    text = self._apply(trial.messages, trial.tools, layout, trial.variables)
+                    trial.check(text, layout.parts)
+                    failures[layout] = None
+                except ValueError as error:
+                    failures[layout] = error
+            return failures[layout] is None
+
+        if works(as_given := Layout(as_parts[0])):
+            return as_given
+        tools = Tools.DESCRIBED if self._tools and self._write_calls else Tools.AS_GIVEN
+        for parts in as_parts:
+            layout = Layout(
+                parts, tools, Calls.RESULTS_FROM_USER, System.FROM_USER, Replies.FILLED_IN
+            )
+            if works(layout):
+                for field in Layout._fields[1:]:
+                    changes = [{field: choice} for choice in type(getattr(layout, field))]
+                    layout = next(filter(works, (layout._replace(**each) for each in changes)))
+                _announce(layout)
+                return layout
+        # What even the plainest layout loses is the cause; what a template raises is its own word.
+        plainest = list(failures.values())[1]
+        raise (plainest if isinstance(plainest, Lost) else failures[as_given]) or AssertionError
+
+    def _apply(
+        self,
+        messages: list[Message],
+        tools: list[Any],
+        layout: Layout,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        arranged = layout.arrange(messages, tools, self._write_calls or plain_calls)
+        try:
+            return self._tokenizer.apply_template(
+                arranged,
+                tools=tools if tools and layout.tools is Tools.AS_GIVEN else None,
+                chat_template=self._template,
+                add_generation_prompt=self._options.add_generation_prompt,
+                **variables or self._options.chat_template_kwargs,
+            )
+        except Exception as error:  # A template can raise anything.
+            raise ValueError(f"The chat template failed on these messages: {error}") from error
+
+    def _knows_developer(self) -> bool:
+        """OpenAI's newer name for the system role. Many templates print any role as it comes."""
+
+        def rendered(role: str) -> str | None:
+            chat = [{"role": name, "content": [TRACER.format(0)]} for name in (role, "user")]
+            for parts in False, True:
+                with contextlib.suppress(ValueError):  # As templates do for a role that they lack.
+                    if len(TRACERS.findall(text := self._apply(chat, [], Layout(parts)))) > 1:
+                        return text.lower().replace(role, "developer")
+            return None
+
+        return rendered("developer") not in (None, rendered("madeuprole"))
+
+    def _check_stray_keys(self, messages: list[Message], layout: Layout, text: str) -> None:
+        places = {key: index for index, each in enumerate(messages) for key in stray_keys(each)}
+        for key, index in places.items():
+            without = [{k: v for k, v in each.items() if k != key} for each in messages]
+            try:
+                is_read = self._apply(without, self._tools, layout) != text
+            except ValueError:
+                is_read = True
+            if not is_read:
+                raise ValueError(
+                    f"messages[{index}] has {key!r:.100}, which the chat template does not read; "
+                    'put text in "content", or leave it out'
+                )
+
+
+def _tool(index: int, tool: Any) -> Mapping[str, Any]:
+    if isinstance(tool, Mapping):
+        return tool
+    with TRANSFORMERS.held():
+        from transformers.utils.chat_template_utils import get_json_schema
+
     try:
-        text = tokenizer.apply_template(
-            messages,
-            tools=options.tools,
-            chat_template=template,
-            add_generation_prompt=options.add_generation_prompt,
-            **options.chat_template_kwargs,
-        )
-    except Exception as error:  # A template can raise anything.
-        raise ValueError(f"The chat template failed on these messages: {error}") from error
-    return _left_open(text) if options.continue_final_message else text
+        return dict(get_json_schema(tool))
+    except Exception as error:  # transformers raises kinds of its own.
+        raise ValueError(
+            f"tools[{index}] must be a JSON schema, or a function with type hints and a docstring "
+            f"({error})"
+        ) from None
+
+
+@functools.cache
+def _announce(layout: Layout) -> None:
+    if changes := [each.value for each in layout[1:] if each.value]:
+        log.warning("To suit the chat template, %s", "; ".join(changes))
 
 
 def _left_open(text: str) -> str:
@@ -93,40 +218,3 @@ def _left_open(text: str) -> str:
         )
     trims = not rest.startswith(" ")
     return kept.rstrip() if trims else kept
-
-
-def _plain(message: Message) -> dict[str, Any]:
-    """The form that templates are written for: text content, and no null or empty extras."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f'A message is a dict with a "role" and "content", not {message!r:.200}')
-    plain = {key: value for key, value in message.items() if value is not None}
-    plain["content"] = _text(message.get("content"))
-    if thoughts := plain.get("reasoning") or plain.get("reasoning_content"):
-        plain["reasoning"] = plain["reasoning_content"] = thoughts  # Templates read either.
-    if calls := plain.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise ValueError(f"A message's tool_calls must be a list, not {calls!r:.200}")
-        plain["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-    return plain
-
-
-def _text(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for part in content if isinstance(content, Sequence) else [content]:
-        is_text = isinstance(part, Mapping) and part.get("type", "text") == "text"
-        text = part.get("text") if is_text else part
-        if not isinstance(text, str):
-            raise ValueError(f"A message's content must be text or text parts, not {part!r:.200}")
-        texts.append(text)
-    return "\n".join(texts)
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's clients give a call's arguments as JSON text, and templates expect an object."""
-    match call:
-        case {"function": {"arguments": str(arguments)} as function}:
-            parsed = parse_object(arguments.encode() or b"{}", "A tool call's arguments")
-            return {**call, "function": {**function, "arguments": parsed}}
-    return call

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from typing import Any, TypeVar
 import importlib_metadata
 
 from core import cache
+from core.errors import suggestion
 from core.jsonfile import read_object
 from core.locks import TRANSFORMERS
 from core.models import FAMILIES
@@ -19,6 +22,8 @@ from core.models.overrides import overridden
 from core.params import SamplingParams
 from core.pretrained.source import GGUF_HINT
 from core.weights.weight import DType
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -54,18 +59,27 @@ SAMPLING_DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "skip_special_tokens": "skip_special_tokens",
     "max_new_tokens": "max_tokens",
+    "stop_strings": "stop",
 }
+NOT_APPLIED = {
+    "num_beams": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "typical_p": 1,
+    "bad_words_ids": [],
+}  # fmt: skip
+"""Settings of transformers' own `generate`, each with the value that asks for nothing."""
 
 
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
+    if (folder / "adapter_config.json").is_file():
+        raise ValueError(
+            f"{folder} holds an adapter, which core cannot apply; merge it into its base model, "
+            "and save that in a folder without adapter_config.json"
+        )
     if path.is_file():
         lowered = _lower_case(given := read_object(path))
         # Another model's keys may have capitals that its code expects.
         is_built_in = str(lowered.get("model_type")) in FAMILIES and "auto_map" not in lowered
         return lowered if is_built_in else given
-    if (folder / "adapter_config.json").is_file():
-        raise ValueError(f"{folder} holds an adapter, not a model; merge it into its base model")
     raise ValueError(
         f"{folder} has no config.json; pass a model saved by transformers. {GGUF_HINT}"
     )
@@ -189,6 +203,35 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
     return _lower_case(read_object(path)) if path.is_file() else {}
 
 
+def overridden_generation(generation: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    known = [*SAMPLING_DEFAULTS, "do_sample", "eos_token_id", "suppress_tokens"]
+    for key in overrides:
+        if key not in known:
+            raise ValueError(
+                f"override_generation_config has {key!r}{suggestion(str(key), known)}, which would "
+                f"do nothing; it takes {', '.join(known)}"
+            )
+    samples = overrides.get("do_sample", True if "temperature" in overrides else None)
+    if not isinstance(samples, bool | None):
+        raise ValueError(f"override_generation_config has do_sample={samples!r}; use true or false")
+    merged = generation | overrides | ({} if samples is None else {"do_sample": samples})
+    filters = overrides.keys() & {"temperature", "top_p", "top_k", "min_p"}
+    if merged.get("do_sample") is False and (idle := [key for key in filters if overrides[key]]):
+        raise ValueError(
+            f"override_generation_config has {min(idle)!r}, which would do nothing while do_sample "
+            'is false; add "do_sample": true'
+        )
+    try:
+        default_sampling(overrides)
+    except ValueError as error:
+        raise ValueError(f"override_generation_config is unusable: {error.__cause__}") from None
+    if unused := [
+        key for key, idle in NOT_APPLIED.items() if generation.get(key) not in (None, idle)
+    ]:
+        log.warning("As in vLLM, these keys of generation_config.json are not applied: %s", unused)
+    return merged
+
+
 def end_tokens(*configs: dict[str, Any]) -> set[int]:
     """Every `eos_token_id`, whether it is given as one id or as a list."""
     tokens = set()
@@ -210,10 +253,14 @@ def default_sampling(generation: dict[str, Any]) -> SamplingParams:
         for theirs, ours in SAMPLING_DEFAULTS.items()
         if generation.get(theirs) is not None
     }
+    if generation.get("do_sample") is False:
+        given["temperature"] = 0
+    if isinstance(suppressed := generation.get("suppress_tokens"), list) and suppressed:
+        given["logit_bias"] = {str(token): -math.inf for token in suppressed}
     try:
         return SamplingParams(**given)
     except ValueError as error:
         raise ValueError(
             f"generation_config.json holds an unusable default ({error}); "
             'pass SamplingParams, or generation_config="vllm" to ignore it'
-        ) from None
+        ) from error

@@ -25,8 +25,9 @@ from core.pretrained.tokenizer import Tokenizer, check_sizes, scratch_folder
 log = logging.getLogger(__name__)
 
 FILES = [
-    "config.json", "*token*.json", "tokenizer*", "vocab*", "merges.txt", "tekken.json",
-    "chat_template.*", "additional_chat_templates/*", "*.model", "*.tiktoken",
+    "config.json", "added_tokens.json", "special_tokens_map.json", "tokenizer*", "vocab*",
+    "merges.txt", "tekken.json", "chat_template.*", "additional_chat_templates/*", "*.model",
+    "*.tiktoken",
 ]  # fmt: skip
 """All that transformers reads to make a tokenizer."""
 
@@ -48,7 +49,7 @@ SAMPLE_CHATS = [
 def open_tokenizer(folder: Path, *, slow: bool, trust_remote_code: bool) -> Tokenizer:
     check_sizes(folder)
     # A huge file that only has such a name, as a data set may, is not worth reading for a key.
-    if slow or any(path.stat().st_size > MAX_BYTES for path in _paths(folder)):
+    if slow or any(path.stat().st_size > MAX_BYTES for path in tokenizer_paths(folder)):
         return Tokenizer.load(folder, slow=slow, trust_remote_code=trust_remote_code)
     return _open(folder, _read_files(folder), trust_remote_code)
 
@@ -108,7 +109,7 @@ class Recalled(Tokenizer):
             try:
                 return self.render(messages, **options)
             except Exception as error:  # A template can raise anything. transformers will tell.
-                log.debug("Leaving the chat template to transformers: %r", error)
+                log.debug("Leaving the chat template to transformers, after %s", type(error))
         return super().apply_template(messages, **options)
 
     def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
@@ -131,12 +132,12 @@ def _load(folder: Path | None, files: dict[str, bytes], trusted: bool) -> Tokeni
         return Tokenizer.load(copy, trust_remote_code=trusted)
 
 
-def _paths(folder: Path) -> list[Path]:
+def tokenizer_paths(folder: Path) -> list[Path]:
     return sorted({path for pattern in FILES for path in folder.glob(pattern) if path.is_file()})
 
 
 def _read_files(folder: Path) -> dict[str, bytes]:
-    return {str(path.relative_to(folder)): path.read_bytes() for path in _paths(folder)}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in tokenizer_paths(folder)}
 
 
 @TRANSFORMERS.held()
@@ -192,7 +193,10 @@ def _same_chats(recalled: Recalled, original: Tokenizer) -> bool:
 def _is_plain_chat(messages: list[dict[str, Any]], options: dict[str, Any]) -> bool:
     """Each version of transformers prepares anything richer in its own way."""
     switches = (name for name in options if options[name] is not None)
-    return all(message.keys() == {"role", "content"} for message in messages) and all(
+    is_text = all(each.keys() == {"role", "content"} for each in messages) and all(
+        isinstance(each["content"], str) for each in messages
+    )
+    return is_text and all(
         name in ("add_generation_prompt", "enable_thinking") for name in switches
     )
 

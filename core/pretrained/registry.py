@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import pkgutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from core.locks import TRANSFORMERS
 from core.models import FAMILIES
 from core.models.base import Model
 from core.models.fallback import Fallback
+from core.models.overrides import ROPE_KEYS
 from core.plugin.backend import hookspec
 from core.pretrained import configs
 from core.validation import explain
@@ -24,6 +26,8 @@ from core.validation import explain
 log = logging.getLogger(__name__)
 
 GROUP = "core.models"
+READ_ELSEWHERE = {"model_type", "eos_token_id", "auto_map", *configs.QUANTISATION_KEYS}
+"""Keys of config.json that matter, though no family has a field for them."""
 
 
 class Hooks:
@@ -49,7 +53,7 @@ def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, di
     if family:
         settings = _settings(given, path, config)
         try:
-            return family.model_validate(settings), settings
+            return _checked(family, given, path, config), settings
         except ValidationError as error:
             # A value that the family has no code for, such as an activation, is no broken config.
             is_variant = all(each["type"] == "literal_error" for each in error.errors())
@@ -80,6 +84,10 @@ def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, di
             f"one of {', '.join(FAMILIES)}"
         )
     fallback = Fallback.open(folder, given, _overrides(config), remote_code=bool(remote))
+    if not remote:  # A model's own code may read any key.
+        for key, value in _override_items(config.hf_overrides):
+            if not fallback.knows(key, given):
+                raise _idle_override(key, value, fallback.settings)
     return fallback, fallback.settings
 
 
@@ -96,7 +104,7 @@ def open_family(
     configs.refuse_huge(given | config.hf_overrides, path)
     settings = _settings(given, path, config)
     try:
-        return _built_in(name).model_validate(settings), settings
+        return _checked(_built_in(name), given, path, config), settings
     except ValidationError as error:
         raise ValueError(f"core cannot run {path}: {explain(error)}") from None
 
@@ -110,6 +118,52 @@ def _overrides(config: EngineConfig) -> list[dict[str, Any]]:
 def _settings(given: dict[str, Any], path: Path, config: EngineConfig) -> dict[str, Any]:
     resolved = configs.resolve(given, _overrides(config), path)
     return resolved | {"max_model_len": config.max_model_len}
+
+
+def _checked(family: type[Model], given: dict[str, Any], path: Path, config: EngineConfig) -> Model:
+    """The model, once each override has been seen to change it, or to restate what holds anyway."""
+    model = family.model_validate(_settings(given, path, config))
+
+    def made(overrides: dict[str, Any]) -> Model | None:
+        try:
+            update = {"hf_overrides": overrides}
+            return family.model_validate(_settings(given, path, config.model_copy(update=update)))
+        except ValueError:
+            return None
+
+    base = {key: value for key, value in config.hf_overrides.items() if key == "model_type"}
+    has_rope = "rope_parameters" in family.model_fields
+    if "text_config" in config.hf_overrides and "text_config" not in given:
+        raise _idle_override("text_config", config.hf_overrides["text_config"], ["text_config"])
+    items = dict(_override_items(config.hf_overrides))
+    for key, value in items.items():
+        if key in READ_ELSEWHERE or (key in ROPE_KEYS and has_rope):
+            continue
+        if made({k: v for k, v in items.items() if k != key}) != model:
+            continue
+        if (plain := made(base)) is None or made(base | {key: value}) != plain:
+            continue
+        usual = configs.resolve(given, [base], path)
+        usual = given | usual | (usual.get("text_config") or {})
+        if value not in (usual.get(key), getattr(plain, key, None)):
+            raise _idle_override(key, value, [*usual, *family.model_fields, *ROPE_KEYS])
+    return model
+
+
+def _override_items(overrides: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Those of a `text_config` too."""
+    nested = overrides.get("text_config")
+    if not isinstance(nested, dict):
+        return list(overrides.items())
+    return [item for item in (overrides | nested).items() if item[0] != "text_config"]
+
+
+def _idle_override(key: str, value: Any, known: Iterable[str]) -> ValueError:
+    hint = suggestion(str(key), set(known) - {key}) if key not in set(known) else ""
+    return ValueError(
+        f"hf_overrides sets {key!r}{hint} to {value!r:.100}, which would do nothing for this "
+        "model; leave it out"
+    )
 
 
 def _remote_class(config: dict[str, Any]) -> str | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,18 @@ from core.jsonfile import read_object
 log = logging.getLogger(__name__)
 
 COMMIT = re.compile("[0-9a-f]{40}")
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+DECISIVE_FILES = [
+    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
+    "chat_template.jinja", "additional_chat_templates/*.jinja",
+]  # fmt: skip
+"""If a model has one of these, it would answer otherwise without it."""
+SMALL_FILES = [
+    *DECISIVE_FILES, "adapter_config.json", "quant*_config.json", "hf_quant_config.json",
+    "*.index.json", "added_tokens.json", "special_tokens_map.json", "vocab.*", "merges.txt",
+    "tekken.json", "chat_template.json", "*.model", "*.tiktoken",
+]  # fmt: skip
+REMOTE_CODE_FILES = ["*.py", "*.json", "*.txt"]
+IN_SUBFOLDERS = ["*/*/*", "*/*.json", "*/*.model", "*/*.py", "*/*.tiktoken", "*/*.txt"]
 BAR_DELAY = 1.0
 GGUF_HINT = "For a GGUF file on the Hub, add its quantisation to the name, as in NAME:Q4_K_M"
 
@@ -28,29 +40,69 @@ class Source:
     revision: str | None = None
     download_dir: str | None = None
     token: str | bool | None = None
+    remote_code: bool = False
 
     def folder(self) -> Path:
         """A local folder that holds the configs and the tokenizer."""
-        return self.fetch(SMALL_FILES)
+        try:
+            return self.fetch(SMALL_FILES + REMOTE_CODE_FILES * self.remote_code, IN_SUBFOLDERS)
+        except ValueError:
+            # Another engine has filled the cache with only the files that it reads.
+            if (cached := self._cached(DECISIVE_FILES)) and (cached / "config.json").is_file():
+                return cached
+            raise
+
+    def listing(self) -> list[str]:
+        """The files of a model on the Hub; none if the Hub does not say, which `fetch` explains."""
+        import huggingface_hub
+
+        try:
+            return huggingface_hub.list_repo_files(
+                self.name, revision=self.revision, token=self.token
+            )
+        except Exception as error:  # The Hub client's errors share no narrower base.
+            log.info("The Hub did not list the files of %s: %s", self.name, type(error).__name__)
+            return []
+
+    def _cached(self, patterns: list[str]) -> Path | None:
+        import huggingface_hub
+
+        with contextlib.suppress(OSError, ValueError):
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, **self._options(), allow_patterns=patterns, local_files_only=True
+                )
+            )
+        return None
 
     def weight_files(self, folder: Path) -> list[Path]:
         """The weight files, in one format only, downloaded if need be."""
-        for name in WEIGHT_FILES:
-            index = folder / f"{name}.index.json"
-            sharded = index.is_file() and not (folder / name).is_file()
-            names = _shards(index) if sharded else [name]
+        for names in self._candidates(folder):
             # By name first: a mirror may list the files of a branch, but not of its commit.
             if _missing(folder, names) and self.fetch(names) != folder:
                 folder = self._at(folder).fetch(names)
             if not (missing := _missing(folder, names)):
                 return [folder / each for each in names]
             if len(missing) < len(names):
-                raise ValueError(f"{index} lists {missing[0]}, which is missing; download it again")
+                raise ValueError(
+                    f"The index in {folder} lists {missing[0]}, which is missing; download it again"
+                )
         offline = "" if self.is_local else ". Offline, only those downloaded earlier are found"
         raise ValueError(
             f"{self.name} has no weights: expected {' or '.join(WEIGHT_FILES)}, "
             f"or an index and the shards that it lists. {GGUF_HINT}{offline}"
         )
+
+    def _candidates(self, folder: Path) -> Iterator[list[str]]:
+        """Sets of weight files, best first. An index may be left over from an earlier save."""
+        for name in WEIGHT_FILES:
+            if (index := folder / f"{name}.index.json").is_file() and not (folder / name).is_file():
+                yield _shards(index)
+            yield [name]
+        present = [path.name for path in folder.iterdir()]
+        names = {*present, *([] if self.is_local else self.listing())}
+        if len(others := [n for n in names if n.endswith(".safetensors") and "/" not in n]) == 1:
+            yield others
 
     @property
     def is_local(self) -> bool:

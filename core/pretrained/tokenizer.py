@@ -7,7 +7,7 @@ import contextlib
 import logging
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ from core.locks import TRANSFORMERS
 log = logging.getLogger(__name__)
 
 JSON_FILES = ["tokenizer_config.json", "special_tokens_map.json", "tokenizer.json", "vocab.json"]
-VOCABULARY_FILES = ["tokenizer.json", "vocab.json", "*.model", "*.tiktoken"]
+VOCABULARY_FILES = ["tokenizer.json", "vocab.json", "tekken.json", "*.model", "*.tiktoken"]
 MAX_TEMPLATE_BYTES = 1 << 20
+SPACED_TEXT = "two words\nand more"
 SCRATCH_PLACES = (None, "/dev/shm")
 """The usual temporary folder, and then memory, for when the disk is full or read-only."""
 BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -93,6 +94,34 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
         yield view
 
 
+def _unless_mislabelled(pretrained: Any, folder: Path) -> Any:
+    """Some transformers rebuild tokenizer.json as the class that the config names, even wrongly."""
+    from transformers import PreTrainedTokenizerFast
+
+    def keeps_text(tokenizer: Any) -> bool:
+        ids = tokenizer.encode(SPACED_TEXT, add_special_tokens=False)
+        return bool(tokenizer.decode(ids).strip() == SPACED_TEXT)
+
+    if keeps_text(pretrained) or not (folder / "tokenizer.json").is_file():
+        return pretrained
+    as_saved = PreTrainedTokenizerFast.from_pretrained(folder)
+    return as_saved if keeps_text(as_saved) else pretrained
+
+
+def _chat_templates(folder: Path, loaded: Any) -> Any:
+    """With those in files of their own, which not every version of transformers looks for."""
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    paths["default"] = folder / "chat_template.jinja"
+    templates = dict(loaded) if isinstance(loaded, dict) else {"default": loaded}
+    for name, path in paths.items():
+        if path.is_file():
+            templates[name] = decode_text_file(read_limited(path, MAX_TEMPLATE_BYTES))
+    if not templates.get("default") and (folder / "chat_template.json").is_file():
+        templates["default"] = read_object(folder / "chat_template.json").get("chat_template")
+    templates = {name: text for name, text in templates.items() if text}
+    return templates.get("default") if templates.keys() <= {"default"} else templates
+
+
 class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
         self._pretrained = pretrained
@@ -135,10 +164,8 @@ class Tokenizer:
                 pretrained = AutoTokenizer.from_pretrained(
                     clean, use_fast=not slow, trust_remote_code=trust_remote_code
                 )
-            # Where transformers 5 saves the template, and the oldest that we support never looks.
-            template = folder / "chat_template.jinja"
-            if template.is_file() and not isinstance(pretrained.chat_template, dict):
-                pretrained.chat_template = decode_text_file(template.read_bytes())
+                pretrained = _unless_mislabelled(pretrained, clean)
+            pretrained.chat_template = _chat_templates(folder, pretrained.chat_template)
             return cls(pretrained)
         except (KeyboardInterrupt, SystemExit):
             raise
@@ -146,8 +173,8 @@ class Tokenizer:
             for path in filter(Path.is_file, map(folder.joinpath, JSON_FILES)):
                 read_object(path)  # Unlike transformers, this names the file that is broken.
             raise ValueError(
-                f"transformers cannot load the tokenizer in {folder} ({error}); "
-                "download it again, or pass another as tokenizer="
+                f"transformers cannot load the tokenizer in {folder} ({error}); upgrade "
+                "transformers and tokenizers, download it again, or pass another as tokenizer="
             ) from error
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -158,6 +185,12 @@ class Tokenizer:
                 f"The text has a lone surrogate at index {error.start}; pass valid Unicode"
             ) from None
         return self._encode(text, add_special_tokens)
+
+    def specials_around(self) -> tuple[list[int], list[int]]:
+        """What `add_special_tokens` puts before a text, and what after it."""
+        whole, size = self.encode("a", add_special_tokens=True), len(self._anchor)
+        at = next((i for i in range(len(whole)) if whole[i : i + size] == self._anchor), None)
+        return ([], []) if at is None else (whole[:at], whole[at + size :])
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         encoded = self.pretrained(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -175,6 +208,15 @@ class Tokenizer:
         if token not in self._token_texts:
             self._token_texts[token] = self._in_mid_text(token)
         return self._token_texts[token]
+
+    def piece(self, token: int, before: Sequence[int]) -> str:
+        """What a token adds after others. A character belongs to the token that completes it."""
+        text = self.token_text(token)
+        if "\ufffd" not in text and not (before and "\ufffd" in self.token_text(before[-1])):
+            return text
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder.decode(b"".join(map(self.token_bytes, before[-3:])))
+        return decoder.decode(self.token_bytes(token))
 
     def token_bytes(self, token: int) -> bytes:
         """The UTF-8 of `token_text`, exact even for a token that holds part of a character."""

@@ -20,15 +20,16 @@ def test_one_conversation_or_many_streamed_or_not(smol):
 def test_a_developer_is_the_system_unless_the_template_knows_better(smol):
     developer, system = ([{"role": role, "content": "Hi"}] for role in ("developer", "system"))
     assert prompt_of(smol, developer) == prompt_of(smol, system)
-    template = "{{ messages[0].role == 'developer' }}"
-    assert prompt_of(smol, developer, chat_template=template) == "True"
+    template = "{% for m in messages %}{{ m.role == 'developer' }} {{ m.content }}{% endfor %}"
+    assert prompt_of(smol, developer, chat_template=template) == "True Hi"
 
 
 def test_rendering_never_reads_a_file(smol, tmp_path):
     path = tmp_path / "other.jinja"
-    path.write_text("Other")
+    path.write_text("{{ messages[0].content }}")
     tokenizer, options = smol._model.tokenizer, ChatOptions()
-    assert render(tokenizer, CHAT, str(path), options) == str(path)
+    with pytest.raises(ValueError, match="leaves out messages"):
+        render(tokenizer, CHAT, str(path), options)
     with pytest.raises(ValueError, match="chat template failed"):
         render(tokenizer, CHAT, f"{{% include '{path}' %}}", options)
 
@@ -53,7 +54,8 @@ def test_continuing_with_a_template_that_trims(smol):
 
 
 def test_tools_keywords_and_tool_calls_reach_the_template(smol):
-    template = "{{ tools[0].name }} {{ mood }} {{ messages[0].tool_calls[0].function.arguments.x }}"
+    template = "{% set f = messages[0].tool_calls[0].function %}"
+    template += "{{ tools[0].name }} {{ mood }} {{ f.name }} {{ f.arguments.x }}"
     call = {"function": {"name": "add", "arguments": '{"x": 7}'}}
     found = prompt_of(
         smol,
@@ -62,7 +64,7 @@ def test_tools_keywords_and_tool_calls_reach_the_template(smol):
         tools=[{"name": "add"}],
         chat_template_kwargs={"mood": "calm"},
     )
-    assert found == "add calm 7"
+    assert found == "add calm add 7"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

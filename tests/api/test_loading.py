@@ -60,13 +60,13 @@ def test_hub_options_reach_the_hub(hub, tiny_folder, smol_folder, tmp_path):
         tokenizer_revision="v2",
         download_dir=tmp_path,
         hf_token="token",
-        chat_template="{{ messages | length }}",
+        chat_template="{{ messages[0].content }}",
     )
     assert [(name, o["revision"], o["cache_dir"], o["token"]) for name, o in hub.calls] == [
         ("some/model", "v1", str(tmp_path), "token"),
         ("some/tokenizer", "v2", str(tmp_path), "token"),
     ]
-    assert llm.chat(CHAT, greedy())[0].prompt == "1"
+    assert llm.chat([{"role": "user", "content": "1"}], greedy())[0].prompt == "1"
 
 
 def test_an_unknown_hub_model(hub):
@@ -77,7 +77,7 @@ def test_an_unknown_hub_model(hub):
 def test_generation_config_applies_only_without_params(tiny, tiny_folder, edited):
     defaults = {"temperature": 0.5, "top_k": 1, "repetition_penalty": 1.2}
     folder = edited(
-        tiny_folder, generation_config=defaults | {"max_new_tokens": 5, "do_sample": False}
+        tiny_folder, generation_config=defaults | {"max_new_tokens": 5, "do_sample": True}
     )
     llm = LLM(folder, device="cpu")
     assert llm.get_default_sampling_params() == SamplingParams(max_tokens=5, **defaults)

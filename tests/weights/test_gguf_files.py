@@ -88,7 +88,12 @@ REFUSALS = {
     "pre-tokenizer 'new'.*tokenizer=": {
         "metadata": under_tokenizer(model="gpt2", pre="new", tokens=["a"])
     },
-    "makes no tokenizer": {"metadata": under_tokenizer(model="gpt2", tokens=["a"], merges=["b c"])},
+    "makes no tokenizer": {
+        "metadata": under_tokenizer(model="gpt2", pre="gpt-2", tokens=["a"], merges=["b c"])
+    },
+    "does not say how its tokenizer splits": {
+        "metadata": under_tokenizer(model="gpt2", tokens=["a"])
+    },
 }
 
 
@@ -202,7 +207,10 @@ def test_a_byte_level_vocabulary(smol_folder, tmp_path):
             )
             assert model.tokenizer.decode([*original.encode(text).ids, size]) == text
         assert model.tokenizer.chat_template == template
-        assert (model.eos_token, model.end_tokens) == (2, {0, 2})
+        assert (model.eos_token, model.end_tokens) == (
+            2,
+            {0, 2, original.token_to_id("<reponame>")},
+        )
         assert model.generation_defaults["temperature"] == 0.6
 
 
@@ -215,7 +223,9 @@ def sentencepiece(path, **keys):
     metadata = under_tokenizer(
         model="llama", tokens=tokens, token_type=kinds, scores=scores, **ids, **keys
     )
-    return smallest_llama(path, metadata | {"tokenizer.chat_template": "{{ bos_token }}ab"})
+    return smallest_llama(
+        path, metadata | {"tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }}"}
+    )
 
 
 def test_sentencepiece_joins_the_best_pair_first(tmp_path):
@@ -236,7 +246,7 @@ def test_a_chat_begins_once_and_another_tokenizer_can_be_named(tmp_path):
     own = sentencepiece(tmp_path / "own.gguf")
     bare = smallest_llama(tmp_path / "bare.gguf", under_tokenizer(model="t5", tokens=["a"]))
     for llm in LLM(own, device="cpu"), LLM(bare, tokenizer=own, device="cpu"):
-        (result,) = llm.chat([{"role": "user", "content": ""}], SamplingParams(max_tokens=2))
+        (result,) = llm.chat([{"role": "user", "content": "ab"}], SamplingParams(max_tokens=2))
         assert result.prompt_token_ids == [1, 14]
 
 

@@ -102,6 +102,8 @@ def hub(tiny_folder, tmp_path, monkeypatch):
         for name in "snapshot_download", "hf_hub_download":
             download = functools.partial(getattr(huggingface_hub, name), endpoint=endpoint)
             monkeypatch.setattr(huggingface_hub, name, download)
+        listing = huggingface_hub.HfApi(endpoint=endpoint).list_repo_files
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", listing)
         # A connection that an earlier test left open would not be resolved again.
         getattr(huggingface_hub, "close_session", lambda: None)()
         monkeypatch.setattr(socket, "getaddrinfo", only(server.server_address))
@@ -170,6 +172,33 @@ def test_dummy_weights_download_none_which_offline_is_then_said(hub, monkeypatch
         hub.load("some/open")
 
 
+def test_offline_a_cache_with_only_what_another_engine_read(hub, tmp_path, monkeypatch):
+    hub.commits[COMMITS["main"]] |= dict.fromkeys(["LICENSE.txt", "vocab.json"], b"unread")
+    read = ["config.json", "generation_config.json", "model.safetensors"]
+    options = {"cache_dir": tmp_path, "allow_patterns": read, "token": "letmein"}
+    huggingface_hub.snapshot_download("some/gated", **options)
+    assert context(hub.load("some/gated")) == 1024
+    go_offline(monkeypatch)
+    assert context(hub.load("some/gated")) == 1024
+
+
+def test_a_template_for_tools_in_a_file_of_its_own(hub, smol_folder):
+    files = hub.commits[COMMITS["main"]]
+    files |= {path.name: path.read_bytes() for path in smol_folder.glob("tokenizer*")}
+    files["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
+    assert hub.load("some/open")._model.tokenizer.chat_template["tool_use"] == "{{ tools }}"
+
+
+def test_weights_beside_a_stale_index_or_under_another_name(hub):
+    stale = json.dumps({"weight_map": {"a": "model-1.safetensors"}}).encode()
+    hub.commits[COMMITS["main"]]["model.safetensors.index.json"] = stale
+    assert context(hub.load("some/open")) == 1024
+    old = hub.commits[COMMITS["old"]]
+    old["mine.safetensors"] = old.pop("model.safetensors")
+    del old["pytorch_model.bin"]
+    assert context(hub.load("some/open", revision="old")) == 64
+
+
 def test_a_gated_model_needs_its_token(hub):
     with pytest.raises(ValueError, match=r"'some/gated' is a gated model.*hf_token"):
         hub.load("some/gated")
@@ -198,7 +227,10 @@ def test_one_gguf_model_of_many_is_downloaded(hub, tmp_path_factory, monkeypatch
     hub.commits[COMMITS["main"]] = parts | {
         "m-Q8_0.gguf": (folder / "m-Q8_0.gguf").read_bytes(),
         **dict.fromkeys(["m-BF16.gguf", "mmproj-F16.gguf", "README.txt"], b"unwanted"),
+        **dict.fromkeys(["a-Q4_0.gguf", "b-Q4_0.gguf"], b"unwanted"),
     }
+    with pytest.raises(ValueError, match="several GGUF models"):
+        hub.load("some/open:Q4_0")
     assert context(hub.load("some/open:F16")) == 64
     assert context(hub.load("some/open/m-Q8_0.gguf")) == 48
     assert hub.fetched == {*parts, "m-Q8_0.gguf"}

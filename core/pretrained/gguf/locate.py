@@ -40,10 +40,11 @@ def find_gguf(source: Source) -> list[Path]:
         return []
     patterns = _patterns(choice)
     source = replace(source, name=place)
+    if not source.is_local and not _is_gguf(choice):  # Before gigabytes of each are downloaded.
+        _refuse_several(place, _matching(source.listing(), patterns))
     folder = source.fetch(patterns, ignore=[VISION_ENCODER])
     present = _models(folder, "**/*")
-    found = [name for name in present if any(fnmatchcase(name, each) for each in patterns)]
-    if not found:
+    if not (found := _matching(present, patterns)):
         others = f", only {', '.join(present)}" if present and source.is_local else ""
         raise ValueError(
             f"{place} has no GGUF file for {choice!r}{others}; check the spelling against its "
@@ -69,14 +70,23 @@ def _models(folder: Path, pattern: str) -> list[str]:
     return sorted(n for n in names if _is_gguf(n) and not fnmatchcase(n, VISION_ENCODER))
 
 
+def _matching(names: list[str], patterns: list[str]) -> list[str]:
+    models = (name for name in names if not fnmatchcase(name, VISION_ENCODER))
+    return [name for name in models if any(fnmatchcase(name, each) for each in patterns)]
+
+
 def _the_one(place: str, folder: Path, names: list[str]) -> list[Path]:
+    _refuse_several(place, names)
+    return _parts(folder / names[0])
+
+
+def _refuse_several(place: str, names: list[str]) -> None:
     firsts = sorted({PART.sub(r"-00001-of-\2\3", name) for name in names})
     if len(firsts) > 1:
         raise ValueError(
             f"{place} has several GGUF models ({', '.join(firsts)}); "
             f"name one, as in {place}/{firsts[0]}"
         )
-    return _parts(folder / firsts[0])
 
 
 def _parts(path: Path) -> list[Path]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
-import logging
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -13,17 +13,20 @@ from core import cache
 from core.pretrained.gguf.metadata import Vocabulary
 from core.weights.gguf import Contents
 
-log = logging.getLogger(__name__)
-
 Json = dict[str, Any]
 SPACE = "\u2581"
 REMEDY = "pass the original model's name as tokenizer="
 
 ENDS_OF_TURNS = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
-    "<end_of_turn>", "<EOT>", "<｜end▁of▁sentence｜>",  # noqa: RUF001
+    "<end_of_turn>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<|eot|>", "<eos>", "<turn|>",
+    "<end_of_utterance>", "<｜end▁of▁sentence｜>",  # noqa: RUF001
+    # Those that end an infill: padding, the next repository and the next file.
+    "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|fim_repo|>", "<|repo_name|>",
+    "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>",
 }  # fmt: skip
-"""A file names one end token where a model may have several. llama.cpp knows these by name."""
+"""A file names one end token where a model may have several. llama.cpp knows these by name, and
+takes them for special tokens whatever type the converter gave them."""
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -54,14 +57,17 @@ class Splitting(NamedTuple):
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2 phi-2": Splitting((_GPT2,)),
-        "smollm starcoder refact": Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": Splitting((_pattern(_WORDS, 3),), True, adds_bos=True),
+        "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4": Splitting((_GPT2,)),
+        "smollm starcoder refact minerva-7b": Splitting((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Splitting(
+            (_pattern(_WORDS, 3),), True, adds_bos=True
+        ),
         "smaug-bpe": Splitting((_pattern(_WORDS, 3),), True),
         "dbrx": Splitting((_pattern(_WORDS, 3),)),
         "qwen2 deepseek-r1-qwen": Splitting((_pattern(_WORDS, 1),), composes=True),
-        "tekken": Splitting((_pattern(_CASED_WORDS, 1, r"\r\n/"),), True, adds_bos=True),
-        "gpt-4o": Splitting(
+        "kormo megrez": Splitting((_pattern(_WORDS, 1),)),
+        "tekken pixtral": Splitting((_pattern(_CASED_WORDS, 1, r"\r\n/"),), True, adds_bos=True),
+        "gpt-4o llama4 kanana2": Splitting(
             (_pattern(tuple(f"{word}{_ENDINGS}?" for word in _CASED_WORDS), 3, r"\r\n/"),)
         ),
     }.items()
@@ -71,10 +77,12 @@ SPLITTINGS = {
 
 def end_tokens(words: Vocabulary) -> list[int]:
     named = [words.eos_token_id, words.eot_token_id, words.eom_token_id]
+    named += [words.fim_pad_token_id, words.fim_rep_token_id, words.fim_sep_token_id]
     known = [
         index
-        for index, (token, kind) in enumerate(zip(words.tokens, words.token_type, strict=False))
-        if token in ENDS_OF_TURNS and kind != TokenType.NORMAL
+        for index, (token, kind) in enumerate(itertools.zip_longest(words.tokens, words.token_type))
+        # In some vocabularies the second is the tag of HTML.
+        if token in ENDS_OF_TURNS or (token == "</s>" and kind == TokenType.CONTROL)
     ]
     return [token for token in named if token is not None] + known
 
@@ -127,12 +135,13 @@ def tokenizer_files(file: Contents, words: Vocabulary) -> dict[str, bytes]:
 
 def _splitting(file: Contents, words: Vocabulary) -> Splitting:
     name = words.pre
-    if name == "default":
-        name = "qwen2" if file.architecture.startswith("qwen") else "gpt-2"
-        log.warning(
-            "%s does not say how its tokenizer splits text; assuming as %s does. To be sure, %s",
-            *(file.path.name, name, REMEDY),
-        )
+    if name == "default":  # From before llama.cpp recorded it.
+        if file.architecture.startswith("qwen") or file.architecture == "gpt2":
+            name = "gpt-2" if file.architecture == "gpt2" else "qwen2"
+        elif "<|begin_of_text|>" in words.tokens:
+            name = "llama3"
+        else:
+            raise ValueError(f"{file.path} does not say how its tokenizer splits text; {REMEDY}")
     if name not in SPLITTINGS:
         raise ValueError(f"{file.path} has the pre-tokenizer {name!r:.40}, unknown here; {REMEDY}")
     return SPLITTINGS[name]
@@ -204,12 +213,12 @@ def _added_tokens(
         for token, kind in zip(words.tokens, words.token_type, strict=False)
         if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     }
-    marked |= dict.fromkeys(named, TokenType.CONTROL)
+    marked |= dict.fromkeys(named | ENDS_OF_TURNS, TokenType.CONTROL)
     return [
         {
             "id": ids[token],
             "content": token,
-            "special": marked[token] != TokenType.USER_DEFINED or token in ENDS_OF_TURNS,
+            "special": marked[token] != TokenType.USER_DEFINED,
             "rstrip": trims and token not in ("<unk>", "<s>", "<|endoftext|>"),
             "lstrip": False,
             "single_word": False,

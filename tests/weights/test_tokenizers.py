@@ -1,0 +1,62 @@
+"""Tokenizers as they are published, against the libraries that made them."""
+
+import io
+import json
+
+import pytest
+import sentencepiece
+import tokenizers
+
+from core.config import EngineConfig
+from core.pretrained.bundle import open_pretrained
+from tests.weights.gguf_files import smallest_llama
+
+TEXT = "two words\nand é"
+
+
+def opened(path):
+    return open_pretrained(EngineConfig(model=path))
+
+
+def encoded(path, text=TEXT):
+    return opened(path).tokenizer.encode(text, add_special_tokens=False)
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tiny_folder, edited):
+    folder, model = edited(tiny_folder), io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["two words and two more words"] * 9),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=280,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(TEXT)
+    assert encoded(folder) == encoded(folder) == expected
+
+
+def test_a_byte_level_tokenizer_under_llamas_name_with_its_template_apart(smol_folder, edited):
+    mislabelled = {"tokenizer_class": "LlamaTokenizerFast", "chat_template": None}
+    folder = edited(smol_folder, tokenizer_config=mislabelled)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 1 }}"}))
+    assert (
+        encoded(folder)
+        == tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    )
+    assert opened(folder).tokenizer.chat_template == "{{ 1 }}"
+
+
+@pytest.mark.parametrize("pre", ["falcon3", "pixtral", "kormo"])
+def test_a_gguf_file_ends_where_llama_cpp_does(tmp_path, pre):
+    tokens = ["a", "b", "ab", "<|im_end|>", "<|file_sep|>", "<eos>", "</s>", "pad"]
+    keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "token_type": [1] * 8, "merges": ["a b"]}
+    keys = {
+        f"tokenizer.ggml.{key}": value for key, value in (keys | {"fim_pad_token_id": 7}).items()
+    }
+    path = smallest_llama(tmp_path / "m.gguf", keys)
+    assert opened(path).end_tokens == {3, 4, 5, 7}
+    assert encoded(path, "ab<|im_end|>") == [2, 3]
