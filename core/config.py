@@ -19,7 +19,8 @@ WITHOUT_EFFECT = frozenset({
     "async_scheduling", "attention_backend", "compilation_config", "cpu_offload_gb",
     "disable_async_output_proc", "disable_cascade_attn", "disable_custom_all_reduce",
     "disable_hybrid_kv_cache_manager", "disable_log_stats", "enable_chunked_prefill",
-    "enable_expert_parallel", "guided_decoding_backend", "limit_mm_per_prompt",
+    "enable_expert_parallel", "guided_decoding_backend", "language_model_only",
+    "limit_mm_per_prompt",
     "long_prefill_token_threshold", "max_context_len_to_capture", "max_cpu_loras",
     "max_long_partial_prefills", "max_lora_rank", "max_loras", "max_num_partial_prefills",
     "max_parallel_loading_workers", "max_seq_len_to_capture", "num_scheduler_steps",
@@ -38,12 +39,15 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 # vLLM's values for what core does anyway.
-AS_THE_DEFAULT = {
+AS_THE_DEFAULT: dict[str, tuple[Any, ...]] = {
     "distributed_executor_backend": ("uni",),
     "load_format": ("safetensors", "pt", "hf", "gguf"),
+    "max_model_len": (-1, "-1", "auto"),
     "quantization": ("gguf",),
+    "tokenizer_mode": ("hf",),
 }
 
+FORM_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -85,6 +89,10 @@ class EngineConfig(Arguments):
     )
     override_generation_config: dict[str, Any] = Field(
         default={}, description="changes to the default sampling"
+    )
+    structured_outputs_config: dict[str, Any] = Field(
+        default={},
+        description="disable_any_whitespace and disable_additional_properties, for every request",
     )
 
     device: str = Field(default="auto", min_length=1, description="a plugin's name, or auto")
@@ -152,6 +160,17 @@ class EngineConfig(Arguments):
         if value:
             SpeculativeConfig(**value)
         return value
+
+    @field_validator("structured_outputs_config")
+    @classmethod
+    def _only_switches(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = {name: value for name, value in given.items() if name != "backend"}
+        refuse_unsupported(given, {"reasoning_parser": ("",), "enable_in_reasoning": (False,)})
+        if given.keys() - FORM_SWITCHES or not all(type(each) is bool for each in given.values()):
+            raise ValueError(
+                f"it takes backend, and true or false for {' and '.join(FORM_SWITCHES)}"
+            )
+        return {name: True for name in given if given[name]}
 
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:

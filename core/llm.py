@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import numbers
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -13,14 +14,17 @@ from core.config import EngineConfig
 from core.engine.admission import Admission
 from core.engine.launch import launch
 from core.engine.request import Request
+from core.errors import BackendError
 from core.outputs import RequestOutput
 from core.params import Prompt, SamplingParams
 from core.pretrained import chat, configs
-from core.pretrained.chat import Message
 from core.progress import Progress
 from core.validation import refuse_unsupported
 
+log = logging.getLogger(__name__)
+
 Params = SamplingParams | Sequence[SamplingParams] | None
+Message = Mapping[str, Any]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 
 
@@ -60,10 +64,10 @@ class LLM:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: None = None,
-        priority: Sequence[int] | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. Returns one result a prompt, in their order."""
-        highest = max(priority or [0], key=abs)
+        highest = max(priority or [0], key=abs) if isinstance(priority, Sequence) else priority
         refuse_unsupported(
             {"lora_request": lora_request, "priority": highest},
             {"lora_request": (), "priority": (0,)},
@@ -128,7 +132,9 @@ class LLM:
         """Free the device now. Dropping the last reference does the same."""
         self._engine.close()
 
-    def _admit(self, prompts: list[Any], params: Params, special: bool = True) -> list[Request]:
+    def _admit(
+        self, prompts: list[Any], params: Params, special: bool | None = True
+    ) -> list[Request]:
         if params is None:
             params = self.get_default_sampling_params()
         each = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
@@ -153,7 +159,7 @@ class LLM:
             chat.render(self._admission.tokenizer, conversation, template, options)
             for conversation in (messages if several else [messages])
         ]
-        return self._admit(texts, params, special=False)  # The template adds its own.
+        return self._admit(texts, params, special=None)
 
     def _complete(
         self, requests: list[Request], use_tqdm: bool | Callable[..., Any]
@@ -168,12 +174,32 @@ class LLM:
                     finished[output.request_id] = output
                 progress.update()
             progress.finish()
-        return [finished[request.id] for request in requests]
+        results = [finished[request.id] for request in requests]
+        _report_failures(requests, results)
+        return results
 
     def _stream(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
         with contextlib.closing(self._engine.run(requests, streamed=True)) as steps:
             for outputs in steps:
                 yield from outputs
+        _report_failures(requests, [])
+
+
+def _report_failures(requests: list[Request], results: list[RequestOutput]) -> None:
+    """A request that its own settings have failed must not cost the others their results."""
+    errors = {index: request.error for index, request in enumerate(requests) if request.error}
+    faults = [index for index, error in errors.items() if isinstance(error, BackendError)]
+    if faults or (errors and len(errors) == len(requests)):
+        index = min(faults or errors)
+        error = type(errors[index])(f"Prompt {index}: " * (len(requests) > 1) + str(errors[index]))
+        vars(error)["outputs"] = results
+        raise error
+    if errors:
+        log.warning(
+            '%d of %d prompts ended with the finish reason "error", the first being prompt %d; '
+            "each one's stop_reason says why",
+            *(len(errors), len(requests), min(errors)),
+        )
 
 
 def _prompt_list(prompts: Any, token_ids: Any) -> list[Any]:

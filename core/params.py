@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import warnings
-from typing import Annotated, Any, ClassVar, TypedDict
+from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -113,12 +113,12 @@ class SamplingParams(Arguments):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=-1)
     min_p: float = Field(default=0.0, ge=0, le=1)
-    seed: int | None = None
+    seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: float = Field(default=1.0, ge=1e-6, le=1e6)
     logit_bias: Biases | None = None
-    allowed_token_ids: TokenIds | None = Field(default=None, min_length=1)
+    allowed_token_ids: TokenIds | None = Field(default=None, min_length=1, max_length=1 << 19)
     bad_words: Phrases = Field(default=[])
     structured_outputs: StructuredOutputsParams | None = None
 
@@ -128,6 +128,7 @@ class SamplingParams(Arguments):
     stop_token_ids: TokenIds = Field(default=[])
     ignore_eos: bool = False
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
 
     logprobs: int | None = Field(default=None, ge=-1)
     prompt_logprobs: int | None = Field(default=None, ge=-1)
@@ -156,6 +157,7 @@ class SamplingParams(Arguments):
                 "best_of": (arguments.get("n") or 1,),
                 "use_beam_search": (False,),
                 "logits_processors": ([],),
+                "flat_logprobs": (False,),
                 # Text is what the tokenizer decodes, which both values give for a fast tokenizer.
                 "spaces_between_special_tokens": (True, False),
             },

@@ -23,6 +23,7 @@ class SpeculativeConfig(Arguments):
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
         refuse_unsupported(arguments, {"draft_tensor_parallel_size": (1,)})
+        arguments.pop("max_model_len", None)  # In vLLM, where speculation stops: only speed.
         arguments = {name: value for name, value in arguments.items() if value is not None}
         if isinstance(model := arguments.get("model"), os.PathLike):
             arguments["model"] = os.fspath(model)

@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, mode
 
 from core.errors import suggestion
 
+SECRETS = ("api_key", "hf_token")
+
 
 def _in_slices(value: Any, validate: Callable[[Any], Any]) -> Any:
     if not isinstance(value, dict) or not value:
@@ -34,6 +36,8 @@ def explain(error: ValidationError) -> str:
         rule = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "missing":
             problems.append(f"{field} is missing")
+        elif field.startswith(SECRETS):
+            problems.append(f"{field}: {rule}")
         elif field:
             problems.append(f"{field}={reprlib.repr(problem['input'])}: {rule}")
         else:

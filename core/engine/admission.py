@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import operator
+import os
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from core.config import EngineConfig
+from core.engine.prompts import PromptEncoder
 from core.engine.request import Request
 from core.engine.rules import Rules, check_token_ids
 from core.params import SamplingParams
 from core.pretrained.bundle import Pretrained
 from core.pretrained.tokenizer import Tokenizer
-
-SLICE = 1 << 16
-"""Characters. A text of many slices is measured in them before it is tokenised whole."""
 
 
 class Admission:
@@ -29,7 +29,7 @@ class Admission:
         self.capacity = capacity
         self._config = config
         self._ids = itertools.count()
-        self._seeds = random.Random(config.seed)
+        self._seeds, self._process = random.Random(config.seed), os.getpid()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -41,16 +41,26 @@ class Admission:
         return self.model.tokenizer
 
     def admit(
-        self, prompts: list[Any], params: list[SamplingParams], *, add_special_tokens: bool = True
+        self,
+        prompts: list[Any],
+        params: list[SamplingParams],
+        *,
+        add_special_tokens: bool | None = True,
     ) -> list[Request]:
-        """All the requests or none: a refused call uses up no id and no seed."""
+        """All the requests or none: a refused call uses up no id and no seed.
+
+        `add_special_tokens` is as for `PromptEncoder`.
+        """
+        if self._process != os.getpid():  # Or every forked child would draw the same samples.
+            self._seeds, self._process = random.Random(), os.getpid()
         distinct = {id(each): each for each in params}
         rules = {key: Rules(each, self.model, self._config) for key, each in distinct.items()}
+        encoder = functools.cache(lambda: PromptEncoder(self.tokenizer, add_special_tokens))
         checked = []
         for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
             own = rules[id(each)]
             try:
-                text, tokens = self._read(prompt, own.params, add_special_tokens)
+                text, tokens = self._read(prompt, own.params, encoder)
                 length = self._max_length(len(tokens), own.params)
                 checked.append((text, tokens, own, length, _salt(prompt)))
             except ValueError as error:
@@ -69,50 +79,43 @@ class Admission:
         return request
 
     def _read(
-        self, prompt: Any, params: SamplingParams, add_special_tokens: bool
+        self, prompt: Any, params: SamplingParams, encoder: Callable[[], PromptEncoder]
     ) -> tuple[str | None, list[int]]:
         text, ids = _text_and_ids(prompt)
-        keep = params.truncate_prompt_tokens
-        if ids is None:
-            assert text is not None
-            if not keep and self._cannot_fit(text):
-                raise ValueError(
-                    f"The prompt has {len(text):,} characters, far more than "
-                    f"max_model_len={self.max_model_len} tokens can hold; shorten it"
-                )
-            ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        if not ids:
-            raise ValueError("The prompt is empty; give it at least one token")
+        keep, context = params.truncate_prompt_tokens, self.max_model_len
         if keep == -1:
-            keep = self.max_model_len - (params.max_tokens or 1)
+            keep = context - (params.max_tokens or 1)
             if keep < 1:
                 raise ValueError(
                     f"truncate_prompt_tokens=-1 leaves no room for a prompt when max_tokens is "
-                    f"max_model_len={self.max_model_len} or more; lower max_tokens"
+                    f"max_model_len={context} or more; lower max_tokens"
                 )
-        if keep:
-            ids = ids[-keep:]
+        if ids is None:
+            assert text is not None
+            if (keep is None or keep > context) and encoder().exceeds(text, context):
+                raise self._too_long(f"{len(text):,} characters, far more than that can hold")
+            ids = encoder().encode(text, keep, params.truncation_side)
+        elif keep:
+            ids = ids[-keep:] if params.truncation_side == "left" else ids[:keep]
+        if not ids:
+            raise ValueError("The prompt is empty; give it at least one token")
         if min(ids) < 0 or max(ids) >= self.model.vocab_size:
             check_token_ids(ids, self.model.vocab_size, "the prompt")
         return text, ids
 
-    def _cannot_fit(self, text: str) -> bool:
-        """Spares the tokenizer most of a huge text. Cuts add only a few tokens to the count."""
-        if len(text) <= max(SLICE, 6 * self.max_model_len):
-            return False
-        slices = (text[start : start + SLICE] for start in range(0, len(text), SLICE))
-        counts = (len(self.tokenizer.encode(each, add_special_tokens=False)) for each in slices)
-        return any(total > 2 * self.max_model_len for total in itertools.accumulate(counts))
+    def _too_long(self, size: str) -> ValueError:
+        """Clients recognise a full context by OpenAI's first sentence."""
+        return ValueError(
+            f"This model's maximum context length is {self.max_model_len} tokens. The prompt has "
+            f"{size}; shorten it, set truncate_prompt_tokens, or raise "
+            f"max_model_len={self.max_model_len} if the model allows"
+        )
 
     def _max_length(self, prompt: int, params: SamplingParams) -> int:
         # The last token chosen is never fed back, so it needs no position and no cache slot.
         context = self.max_model_len + (prompt == self.max_model_len and params.max_tokens == 1)
         if prompt >= context:
-            raise ValueError(
-                f"The prompt has {prompt} tokens, which leaves no room for output in "
-                f"max_model_len={self.max_model_len}; shorten it, set truncate_prompt_tokens, or "
-                "raise max_model_len if the model allows"
-            )
+            raise self._too_long(f"{prompt} tokens, which leaves no room for output")
         fits = self.capacity + 1
         length = min(context, prompt + params.max_tokens if params.max_tokens else fits)
         if not prompt < length <= fits:

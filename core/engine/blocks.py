@@ -21,6 +21,8 @@ class BlockTable:
     """Of its full blocks. Each covers every token up to the block's end."""
     published: int = 0
     """How many of its blocks other sequences have been offered."""
+    shared: int = 0
+    """How many it shares with its request's other choices, even without prefix caching."""
 
 
 class BlockPool:
@@ -58,7 +60,7 @@ class BlockPool:
         Returns how many tokens are already computed, or None if there is no room.
         """
         hits = []
-        for index in range(reusable // self.block_size if self.prefix_caching else 0):
+        for index in range(self._shareable(table, reusable)):
             block = self._block_of.get(self._hash(table, tokens, index))
             if block is None:
                 break
@@ -96,7 +98,7 @@ class BlockPool:
 
     def publish(self, table: BlockTable, tokens: array[int], computed: int) -> None:
         """Offer the blocks that the first `computed` tokens have filled."""
-        while self.prefix_caching and table.published < computed // self.block_size:
+        while table.published < self._shareable(table, computed):
             digest, block = self._hash(table, tokens, table.published), table.ids[table.published]
             if self._block_of.setdefault(digest, block) == block:
                 self._hash_of[block] = digest
@@ -125,6 +127,10 @@ class BlockPool:
         self._kept.clear()
         self._block_of.clear()
         self._hash_of.clear()
+
+    def _shareable(self, table: BlockTable, tokens: int) -> int:
+        full = tokens // self.block_size
+        return full if self.prefix_caching else min(full, table.shared)
 
     def _evict(self) -> int:
         block, _ = self._kept.popitem(last=False)

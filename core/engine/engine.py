@@ -20,8 +20,7 @@ from core.engine.scheduler import Chunk, Scheduler
 from core.engine.speculation.speculator import Speculator
 from core.errors import BackendError
 from core.outputs import FinishReason, Logprob, RequestOutput, TokenLogprobs
-from core.plugin import NO_TOKEN, Scores, StepPlan, StepResult
-from core.pretrained.tokenizer import Tokenizer
+from core.plugin import NO_TOKEN, StepPlan, StepResult
 
 T = TypeVar("T")
 Inbox = dict[Request, None]
@@ -60,16 +59,17 @@ class Engine:
     def run(
         self, requests: list[Request], *, streamed: bool
     ) -> Generator[list[RequestOutput], None, None]:
-        """Yield the news of `requests` after each step. Leaving early aborts them."""
+        """Yield the news of `requests` after each step. Leaving early aborts them.
+
+        One that fails ends with the reason "error", and keeps the cause as `Request.error`.
+        """
         inbox: Inbox = {}
         unfinished = len(requests)
         try:
             self._callers.add(id(inbox))
             self.add(requests, inbox, streamed=streamed)
             while unfinished:
-                outputs, errors = self.take_turn(inbox)
-                if errors:
-                    raise next(iter(errors.values()))
+                outputs, _ = self.take_turn(inbox)
                 if len(self._callers) > 1:
                     time.sleep(1e-4)  # Locks are not fair; let another thread have a turn.
                 for output in outputs:
@@ -135,8 +135,11 @@ class Engine:
         for request in self._requests.values():
             for sequence in request.sequences:
                 sequence.forget_cache()
-                if not sequence.finish_reason:
-                    self.scheduler.add(sequence)
+            self._queue(request)
+
+    def _queue(self, request: Request) -> None:
+        if unfinished := [each for each in request.sequences if not each.finish_reason]:
+            self.scheduler.add(*unfinished)
 
     def _start_afresh(self) -> None:
         for request in self._requests.values():
@@ -155,9 +158,7 @@ class Engine:
             request.inbox, request.streamed = inbox, streamed
             request.start()
             self._requests[request.id] = request
-            for sequence in request.sequences:
-                if not sequence.finish_reason:
-                    self.scheduler.add(sequence)
+            self._queue(request)
             if request.error:  # Its grammar failed as it resumed.
                 self._abort(request)
 
@@ -222,14 +223,8 @@ class Engine:
             if token == NO_TOKEN:
                 self._fail_for_want_of_a_token(sequence)
                 continue
-            if rules.rescoring and not sequence.unscored:
-                from core.engine.rescoring import rescore  # It brings in torch.
-
-                rescore(result, plan, row, rules.rescoring)
             count = rules.prompt_logprobs if sequence.unscored else rules.logprobs
-            logprobs = (
-                None if count < 0 else _logprobs(result.scores, row, token, count, rules.tokenizer)
-            )
+            logprobs = None if count < 0 else _logprobs(plan, result, row, sequence, count)
             if logprobs and sequence.unscored:
                 sequence.score(logprobs)
                 continue
@@ -259,12 +254,14 @@ class Engine:
     def _abort(self, request: Request) -> None:
         for sequence in request.sequences:
             if not sequence.finish_reason:
-                self._finish(sequence, "abort")
+                self._finish(sequence, "error" if request.error else "abort")
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         sequence.finish_reason = reason
         self.scheduler.remove(sequence)
         request = sequence.request
+        if reason == "error":
+            sequence.stop_reason = str(request.error)
         request.unfinished -= 1
         if not request.unfinished:
             request.metrics.finished_time = time.time()
@@ -285,13 +282,20 @@ if hasattr(os, "register_at_fork"):
 
 
 def _logprobs(
-    scores: Scores | None, row: int, token: int, count: int, tokenizer: Tokenizer | None
+    plan: StepPlan, result: StepResult, row: int, sequence: Sequence, count: int
 ) -> TokenLogprobs:
+    rules, scores, token = sequence.request.rules, result.scores, int(result.tokens[row])
     if scores is None:
         raise BackendError("The worker returned no scores, though a draw asked for logprobs")
+    if mode := (rules.prompt_rescoring if sequence.unscored else rules.rescoring):
+        from core.engine.rescoring import rescore  # It brings in torch.
+
+        rescore(result, plan, row, mode)
+    position, tokenizer = sequence.unscored or len(sequence.tokens), rules.tokenizer
+    before = sequence.tokens[max(position - 3, 0) : position]
 
     def entry(token: int, logprob: float, rank: int) -> Logprob:
-        return Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
+        return Logprob(logprob, rank, tokenizer.piece(token, before) if tokenizer else None)
 
     entries = {token: entry(token, float(scores.logprobs[row]), int(scores.ranks[row]))}
     top = scores.top_tokens[row, :count].tolist(), scores.top_logprobs[row, :count].tolist()

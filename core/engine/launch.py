@@ -38,6 +38,10 @@ def launch(config: EngineConfig, replica: int = 0, *, interactive: bool = False)
     shorten = interactive and config.max_num_batched_tokens is None
     caching, speculator = config.enable_prefix_caching, make_speculator(runner, config)
     try:
+        model.files.check_unchanged()
         return Launched(device, model, Engine(runner, caching, shorten, speculator))
+    except BaseException:
+        runner.close()
+        raise
     finally:
         del worker, runner, speculator  # As in `LLM`: a library may have kept this frame.

@@ -121,6 +121,7 @@ def _any_step(
                 owners.append(sequence)
                 target = tokens[position]
                 draws += pack_draw(0, position, target, rules.prompt_logprobs, *UNPROCESSED)
+            return_logits |= bool(rules.prompt_rescoring)
         if stop < len(sequence.tokens):
             continue
 
@@ -136,7 +137,7 @@ def _any_step(
             seen = (base, base + prompt, base + position) if rules.penalised else (0, 0, 0)
             biased = (0, 0)
             if rules.biased:
-                own = rules.biases(tokens[:position], prompt)
+                own = rules.biases(tokens[:position], prompt, sequence.must_end)
                 biased = (len(biases), len(biases) + len(own))
                 biases += own.items()
             rows.append(position + shift)

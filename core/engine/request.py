@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from core.engine.blocks import BlockTable
 from core.engine.rules import Rules
-from core.engine.text import OutputText
+from core.engine.text import ContentFinder, OutputText
 from core.outputs import (
     CompletionOutput,
     FinishReason,
@@ -46,6 +47,8 @@ class Request:
     """For each sequence, what an engine that has since been lost gave."""
     salt: bytes = b""
     """Of its blocks' hashes."""
+    content_finder: Callable[[], ContentFinder] | None = None
+    """For a reply that may begin with reasoning."""
     sequences: list[Sequence] = field(default_factory=list)
     unfinished: int = 0
     prompt_logprobs: list[TokenLogprobs | None] | None = None
@@ -92,8 +95,8 @@ class Sequence:
 
     __slots__ = (
         "__weakref__", "_cumulative", "_end_reported", "_logprobs", "_matcher", "_text",
-        "_text_taken", "_tokens_taken", "blocks", "cached", "draw", "finish_reason", "index",
-        "mask", "request", "seed", "stop_reason", "tokens", "unscored",
+        "_tokens_taken", "blocks", "cached", "draw", "finish_reason", "index", "mask", "must_end",
+        "request", "seed", "stop_reason", "tokens", "unscored",
     )  # fmt: skip
 
     def __init__(self, request: Request, index: int, seed: int) -> None:
@@ -105,6 +108,8 @@ class Sequence:
         self.blocks = BlockTable(request.salt)
         self.mask = request.rules.mask
         """The tokens that may come next."""
+        self.must_end = False
+        """Whether its grammar has left it nothing but an end token, whatever `min_tokens` says."""
         self.draw = b""
         """Its last draw, if the next differs only in its position."""
         self._matcher = request.rules.grammar.start() if request.rules.grammar else None
@@ -117,7 +122,6 @@ class Sequence:
         self._logprobs: list[TokenLogprobs] = []
         self._cumulative = 0.0
         self._tokens_taken = len(self.tokens)
-        self._text_taken = 0
         self._end_reported = False
 
     @property
@@ -146,43 +150,64 @@ class Sequence:
         self.unscored = (self.unscored + 1) % len(self.request.prompt_tokens)
 
     def append(self, token: int, logprobs: TokenLogprobs | None) -> FinishReason | None:
-        """Record a chosen token. Returns the reason if it is the last; "abort" with an error."""
-        rules = self.request.rules
+        """Record a chosen token. Returns the reason if it is the last."""
+        rules, matcher = self.request.rules, self._matcher
+        if matcher and matcher.complete and token in rules.endings:
+            matcher = None  # The token is no part of the grammar's text.
+        if matcher and not matcher.admit(token):
+            self.cached = len(self.tokens) - 1  # The next step draws again, with a smaller mask.
+            return self._follow_grammar(None)
         self.tokens.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)
             self._cumulative += logprobs[token].logprob
         if token in rules.stop_reasons:
             self.stop_reason = rules.stop_reasons[token]
-            return "stop"
+            return self._stopped(matcher)
         # Without stop strings, text waits until someone reads it: in one go it costs far less.
-        if rules.params.stop and (stop := self._decode()) is not None:
+        if rules.stops and (stop := self._decode()) is not None:
             self.stop_reason = stop
-            return "stop"
+            return self._stopped(matcher)
         if len(self.tokens) >= self.request.max_length:
             return "length"
-        return self._follow_grammar(self._matcher, token) if self._matcher else None
+        return self._follow_grammar(token if matcher else None) if self._matcher else None
 
-    def _follow_grammar(self, matcher: Matcher, token: int) -> FinishReason | None:
+    def _stopped(self, matcher: Matcher | None) -> FinishReason:
+        """The reason "stop" promises a text that satisfies its grammar, not one cut short."""
+        if matcher is None:
+            return "stop"
+        self._decode()
+        text = self._text.text if self._text else None
+        return "stop" if matcher.accepts(text, self.tokens[-1]) else "length"
+
+    def _follow_grammar(self, token: int | None) -> FinishReason | None:
         """Done as a token is recorded, so that planning a step changes nothing."""
-        request, rules = self.request, self.request.rules
+        request, rules, matcher = self.request, self.request.rules, self._matcher
+        assert matcher is not None
         try:
-            if not (matcher.complete and token in rules.endings):
+            if token is not None:
                 matcher.advance(token)
         except ValueError as error:
             cause = str(error)
         else:
-            self.mask = rules.mask_after(matcher, self.tokens, len(request.prompt_tokens))
+            prompt = len(request.prompt_tokens)
+            self.mask = rules.mask_after(matcher, self.tokens, prompt)
+            self.must_end = self.mask is None and matcher.complete
+            if self.must_end:
+                self.mask = rules.mask_after(matcher, self.tokens, prompt, may_end=True)
             if self.mask is not None:
                 return None
             if matcher.complete:  # Even the end token is banned, but the text is whole.
                 return "stop"
-            cause = "allowed_token_ids, bad_words or logit_bias ban every token that fits"
+            cause = (
+                "every token that fits would repeat a key or an item, or is banned by "
+                "allowed_token_ids, bad_words or logit_bias"
+            )
         generated = len(self.tokens) - len(request.prompt_tokens)
         request.error = ValueError(
             f"structured_outputs cannot go on after token {generated} of the output: {cause}"
         )
-        return "abort"
+        return "error"
 
     @property
     def has_news(self) -> bool:
@@ -191,10 +216,7 @@ class Sequence:
 
     def take_output(self) -> CompletionOutput:
         self._decode()
-        text = ""
-        if self._text is not None:
-            end = len(self._text.text) if self.finish_reason else self._text.settled()
-            text, self._text_taken = self._text.text[self._text_taken : end], end
+        text = self._text.take(last=self.finish_reason is not None) if self._text else ""
         tokens, self._tokens_taken = self.tokens[self._tokens_taken :].tolist(), len(self.tokens)
         logprobs, self._logprobs = self._logprobs, []
         self._end_reported = self.finish_reason is not None
@@ -215,7 +237,8 @@ class Sequence:
         if rules.tokenizer is None or len(self.tokens) == len(prompt):
             return None
         if self._text is None:
-            self._text = OutputText(rules.tokenizer, prompt, rules.params)
+            finder = self.request.content_finder() if self.request.content_finder else None
+            self._text = OutputText(rules.tokenizer, prompt, rules.params, rules.stops, finder)
         hidden = (
             self.tokens[-1] in rules.stop_reasons and not rules.params.include_stop_str_in_output
         )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.config import EngineConfig
+from core.engine.stop_strings import StopStrings
 from core.params import SamplingParams
 from core.pretrained.bundle import Pretrained
 
@@ -24,7 +25,7 @@ def check_token_ids(tokens: Iterable[int], vocab_size: int, where: str) -> None:
         if not 0 <= token < vocab_size:
             raise ValueError(
                 f"Token id {token} in {where} is out of range; "
-                f"this model's ids run from 0 to {vocab_size - 1}"
+                f"this model's vocabulary has {vocab_size} ids, from 0 to {vocab_size - 1}"
             )
 
 
@@ -41,6 +42,8 @@ class Rules:
         if model.tokenizer is None and (params.stop or params.bad_words):
             raise ValueError("stop and bad_words need a tokenizer, and this LLM has none")
 
+        self.stops = _stop_strings(params, model)
+
         max_logprobs = config.max_logprobs
         self.logprobs = _logprob_count("logprobs", params.logprobs, max_logprobs, vocab)
         self.prompt_logprobs = _logprob_count(
@@ -49,6 +52,8 @@ class Rules:
         rescored = self.logprobs >= 0 and config.logprobs_mode != "raw_logprobs"
         self.rescoring = config.logprobs_mode if rescored else None
         """What the output's logprobs report, if not what workers compute."""
+        self.prompt_rescoring = "raw_logits" if config.logprobs_mode.endswith("logits") else None
+        """The same for the prompt's, which no sampling setting touches."""
         self.stop_reasons: dict[int, int | None] = {token: token for token in params.stop_token_ids}
         """The tokens that end a sequence."""
         if not params.ignore_eos:
@@ -78,7 +83,7 @@ class Rules:
         if error := self.dead_end([], 0):
             raise error
 
-        self.grammar = _grammar(params, model)
+        self.grammar = _grammar(params, model, config)
         self.reads_tokens = bool(self.grammar or self._bad_words or self.rescoring)
         """Whether a step can be planned only once the token before it is known."""
         if self.grammar is not None:
@@ -106,28 +111,39 @@ class Rules:
         )
 
     def mask_after(
-        self, matcher: Matcher, tokens: Sequence[int], prompt_length: int
+        self, matcher: Matcher, tokens: Sequence[int], prompt_length: int, may_end: bool = False
     ) -> Mask | None:
         """The tokens that the grammar and all other rules allow next; None if there is none."""
         mask = np.frombuffer(matcher.allowed, "<u4")
         mask = (mask | self._endings if matcher.complete else mask) & self._allowed
         if self.biased:
-            for token, bias in self.biases(tokens, prompt_length).items():
+            for token, bias in self.biases(tokens, prompt_length, may_end).items():
                 if bias == -math.inf:
                     mask[token // 32] &= ~np.uint32(1 << token % 32)
         return mask if mask.any() else None
 
-    def biases(self, tokens: Sequence[int], prompt_length: int) -> dict[int, float]:
-        """What to add to the logits of the token after `tokens`."""
+    def biases(
+        self, tokens: Sequence[int], prompt_length: int, may_end: bool = False
+    ) -> dict[int, float]:
+        """What to add to the logits of the token after `tokens`. `may_end` lifts `min_tokens`."""
         generated = len(tokens) - prompt_length
-        biases = self._bias | (self._too_early if generated < self.params.min_tokens else {})
+        too_early = generated < self.params.min_tokens and not may_end
+        biases = self._bias | (self._too_early if too_early else {})
         for *start, last in self._bad_words:
             if len(start) <= generated and list(tokens[len(tokens) - len(start) :]) == start:
                 biases[last] = -math.inf
         return biases
 
 
-def _grammar(params: SamplingParams, model: Pretrained) -> Grammar | None:
+def _stop_strings(params: SamplingParams, model: Pretrained) -> StopStrings | None:
+    if not params.stop or (tokenizer := model.tokenizer) is None:
+        return None
+    skipped = tokenizer.special_ids if params.skip_special_tokens else ()
+    names = {token: name for token in skipped if (name := tokenizer.added_tokens.get(token))}
+    return StopStrings(params.stop, names)
+
+
+def _grammar(params: SamplingParams, model: Pretrained, config: EngineConfig) -> Grammar | None:
     if params.structured_outputs is None:
         return None
     if model.tokenizer is None:
@@ -135,9 +151,8 @@ def _grammar(params: SamplingParams, model: Pretrained) -> Grammar | None:
 
     from core.grammar import Grammar
 
-    return Grammar.of(
-        params.structured_outputs, model.tokenizer, model.vocab_size, model.end_tokens
-    )
+    form = params.structured_outputs.model_copy(update=config.structured_outputs_config)
+    return Grammar.of(form, model.tokenizer, model.vocab_size, model.end_tokens)
 
 
 def _logprob_count(name: str, wanted: int | None, limit: int, vocab: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections import OrderedDict
 from collections.abc import Iterator
 
@@ -40,18 +41,34 @@ class Scheduler:
         # Ordered sets, oldest first.
         self.running: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.followers: dict[Sequence, list[Sequence]] = {}
+        """The other choices of a request, which queue once the first has prefilled the prompt."""
         self.preemptions = 0
         self._scored_rows = 0
         self._steps = itertools.count(1)
         self._turns = itertools.cycle(["long", "decoding", "shorter"])
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+    @property
+    def queued(self) -> int:
+        return len(self.waiting) + sum(map(len, self.followers.values()))
+
+    def add(self, first: Sequence, *others: Sequence) -> None:
+        """Queue the choices of one request. They share the full blocks of its prompt."""
+        self.waiting[first] = None
+        shared = (len(first.request.prompt_tokens) - 1) // self.pool.block_size
+        if not (others and shared):
+            self.waiting.update(dict.fromkeys(others))
+            return
+        salt = first.blocks.salt if self.pool.prefix_caching else os.urandom(32)
+        for sequence in first, *others:
+            sequence.blocks.salt, sequence.blocks.shared = salt, shared
+        self.followers[first] = list(others)
 
     def remove(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)
         self.waiting.pop(sequence, None)
         self.pool.release(sequence.blocks)
+        self._queue_followers(sequence)
 
     def schedule(self, may_preempt: bool = True) -> list[Chunk]:
         """The next step. Until `advance` is called, scheduling again loses nothing."""
@@ -78,6 +95,15 @@ class Scheduler:
             cached = sequence.cached = sequence.cached + count
             if cached % size < count and not sequence.finish_reason:  # A block has filled.
                 self.pool.publish(sequence.blocks, sequence.tokens, cached)
+                if sequence.blocks.published >= sequence.blocks.shared:
+                    self._queue_followers(sequence)
+
+    def _queue_followers(self, sequence: Sequence) -> None:
+        """At the front, which is where their request has got to."""
+        for follower in reversed(self.followers.pop(sequence, ())):
+            if not follower.finish_reason:
+                self.waiting[follower] = None
+                self.waiting.move_to_end(follower, last=False)
 
     def _share(self, tokens: int, prompts: list[Sequence], below: float) -> list[Chunk]:
         """Spend `tokens` on prompts in order. A long one offers half to much shorter ones."""
@@ -162,4 +188,6 @@ class Scheduler:
         del self.waiting[sequence]
         self.running[sequence] = None
         sequence.request.note_scheduled(cached)
+        if sequence.blocks.published >= sequence.blocks.shared:
+            self._queue_followers(sequence)
         return True

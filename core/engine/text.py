@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
+from typing import Protocol
 
+from core.engine.stop_strings import StopStrings
 from core.params import SamplingParams
 from core.pretrained.tokenizer import Tokenizer
 
@@ -64,47 +67,81 @@ class Detokenizer:
         self._given = text[: len(text) - held_back]
 
 
+class ContentFinder(Protocol):
+    """Follows a reply that may begin with reasoning, to which stop strings do not apply."""
+
+    @property
+    def undecided(self) -> int:
+        """How many of the last characters may yet turn out to be content."""
+
+    def push(self, text: str) -> str | None:
+        """None until the content begins; then as much of it as has come."""
+
+
 class OutputText:
     """A sequence's text, cut at the first stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        stops: StopStrings | None,
+        finder: ContentFinder | None = None,
+    ) -> None:
         self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens)
-        self._params = params
+        self._params, self._stops, self._finder = params, stops, finder
+        self._state = stops.start if stops else None
+        self._shown: deque[bool] = deque(maxlen=stops.longest if stops else 0)
+        """Whether each of the last characters searched is in the text. A special token's is not."""
         self._tokens = 0
-        self.text = ""
+        self._taken: list[str] = []
+        self._untaken: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._taken + self._untaken)
 
     def catch_up(self, output: Sequence[int], start: int, stop: int) -> str | None:
         """Decode what is new in `output[start:stop]`. Returns the stop string that it completes."""
         for token in output[start + self._tokens : stop]:
-            searched = len(self.text)
-            self.text += self._detokenizer.push(token)
+            self._untaken.append(piece := self._detokenizer.push(token))
             self._tokens += 1
-            if self._params.stop and self._tokens > self._params.min_tokens:
-                match = self._cut_at_stop(searched)
-                if match is not None:
-                    return match
+            if self._stops and (match := self._search(self._stops, token, piece)):
+                return match
         return None
 
-    def settled(self) -> int:
-        """How much of the text is final: the rest may turn out to begin a stop string."""
-        text, length = self.text, len(self.text)
-        for stop in () if self._params.include_stop_str_in_output else self._params.stop:
-            start = text.find(stop[0], max(len(text) - len(stop) + 1, 0), length)
-            while start >= 0 and not stop.startswith(text[start:]):
-                start = text.find(stop[0], start + 1, length)
-            if start >= 0:
-                length = start
-        return length
+    def take(self, last: bool) -> str:
+        """The text that is new, but for an end that may turn out to begin a stop string."""
+        text, held = "".join(self._untaken), 0
+        if self._state and not last:
+            held = self._finder.undecided if self._finder else 0
+            held += 0 if self._params.include_stop_str_in_output else self._state.length
+        end = max(len(text) - held, 0)
+        self._taken.append(text[:end])
+        self._untaken = [text[end:]]
+        return text[:end]
 
-    def _cut_at_stop(self, searched: int) -> str | None:
-        ends = {}
-        for stop in self._params.stop:
-            start = self.text.find(stop, max(searched - len(stop) + 1, 0))
-            if start >= 0:
-                ends[stop] = start + len(stop)
-        if not ends:
-            return None
-        first = min(ends, key=ends.__getitem__)  # Among equals, min keeps the list's order.
-        kept = self._params.include_stop_str_in_output
-        self.text = self.text[: ends[first] if kept else ends[first] - len(first)]
-        return first
+    def _search(self, stops: StopStrings, token: int, piece: str) -> str | None:
+        if self._finder:
+            if (content := self._finder.push(piece)) is None:
+                return None
+            piece, self._finder = content, None
+        state, shown = self._state or stops.start, token not in stops.hidden_tokens
+        piece = piece if shown else stops.hidden_tokens[token]
+        for done, character in enumerate(piece, 1):
+            state = state.after.get(character) or stops.step(state, character)
+            if state.match and self._tokens > self._params.min_tokens:
+                self._shown.extend([shown] * done)
+                self._cut(state.match, (len(piece) - done) * shown)
+                return state.match
+        self._state = state
+        self._shown.extend([shown] * len(piece))
+        return None
+
+    def _cut(self, stop: str, beyond: int) -> None:
+        """`beyond` characters of the text follow the stop string."""
+        if not self._params.include_stop_str_in_output:
+            beyond += sum(list(self._shown)[-len(stop) :])
+        text = "".join(self._untaken)
+        self._untaken = [text[: len(text) - beyond]]

@@ -28,6 +28,7 @@ class Expected:
     parallel: bool
     name_first: bool
     """A grammar takes hold of a bare call at its name, so arguments before it went unchecked."""
+    forced: bool
 
 
 @dataclass

@@ -29,7 +29,9 @@ class Delta:
 class DeltaWriter:
     """Gathers what the parser finds, until it is flushed."""
 
-    def __init__(self, *, parallel: bool, short_ids: bool, separator: str) -> None:
+    def __init__(self, *, parallel: bool, short_ids: bool, separator: str, silent: bool) -> None:
+        """With `silent`, only calls may come, so other text is the start of one, cut short."""
+        self._silent = silent
         self._parallel = parallel
         self._short_ids = short_ids
         self._separator = separator
@@ -47,6 +49,8 @@ class DeltaWriter:
         self._gap = []
 
     def content(self, text: str) -> None:
+        if self._silent:
+            return
         if self._gap is not None:
             if not text.strip(" \t\r\n" + (self._separator if self._count else "")):
                 self._gap.append(text)

@@ -15,14 +15,16 @@ class Vocabulary:
         added = tokenizer.pretrained.added_tokens_decoder
         self.ids: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special = {text for text, index in self.ids.items() if index in tokenizer.special_ids}
-        self.atomic = self.special | {text for text in self.ids if text[:1] + text[-1:] == "<>"}
-        """The tokens that llguidance matches only by id, never by their text."""
+        spaced = {text for text, index in self.ids.items() if tokenizer.token_text(index) != text}
+        self.by_id = self.special | spaced
+        """The tokens that their names do not match in a grammar. Some decode with a first space."""
         self.inline_calls = ARGS in self.ids
         """Mistral's tokenizers gained this token when their models stopped writing arrays."""
-        self._turns = Markers(self.atomic - {THINK, END_THINK})
+        tags = {text for text in self.ids if text[:1] + text[-1:] == "<>"}
+        self._turns = Markers((self.special | tags) - {THINK, END_THINK})
 
     def thinking_after(self, prompt: str, default: Thinking) -> Thinking:
-        """Markers count only in the prompt's last turn, which no other atomic token follows."""
+        """Markers count only in the prompt's last turn, which no special token or tag follows."""
         opened, closed = prompt.rfind(THINK), prompt.rfind(END_THINK)
         last = max(opened, closed)
         if last < 0 or self._turns.pattern.search(prompt, last):
@@ -43,6 +45,6 @@ class Dialect:
         hidden = vocabulary.special if self.needs_special_tokens else set()
         self.openers = {calls.opener, "{" if calls.bare else ""} - {""} if calls else set()
         self.hidden = Markers(hidden)
-        self.in_reasoning = Markers([END_THINK, *hidden])
+        self.in_reasoning = Markers([END_THINK, calls.opener if calls else "", *hidden])
         self.in_content = Markers([*self.openers, *hidden])
         self.in_value = Markers([*NESTING, *(calls.markers if calls else ()), *hidden])

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import json
 import re
 from dataclasses import dataclass
+from typing import Any
 
 THINK, END_THINK = "<think>", "</think>"
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
@@ -33,6 +35,20 @@ class CallFormat:
     def markers(self) -> tuple[str, ...]:
         inline = (ARGS, CALL_ID) if self.listed else ()
         return tuple(filter(None, (self.opener, self.closer, *inline)))
+
+    def write(self, calls: list[tuple[str, Any]], inline: bool) -> str:
+        """Calls, each a name and its arguments, as a model of this format writes them."""
+
+        def dump(value: Any) -> str:
+            return json.dumps(value, ensure_ascii=False, default=str)
+
+        if self.listed and inline:
+            return "".join(f"{self.opener}{name}{ARGS}{dump(values)}" for name, values in calls)
+        objects = [dump({"name": name, self.arguments_key: values}) for name, values in calls]
+        if self.closer:
+            objects = [self.padding.join([self.opener, each, self.closer]) for each in objects]
+        joined = self.separator.join(objects)
+        return f"{self.opener}[{joined}]" if self.listed else joined
 
 
 LLAMA = CallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", bare=True)

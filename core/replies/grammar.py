@@ -9,6 +9,7 @@ import json
 from collections.abc import Sequence
 
 from core.grammar import json_expression, to_lark
+from core.grammar.schemas import OWNER
 from core.params import StructuredOutputsParams
 from core.replies.dialect import Vocabulary
 from core.replies.formats import ARGS, END_THINK, THINK, CallFormat, Thinking
@@ -40,9 +41,9 @@ class ReplyGrammar:
             if self._thinking is Thinking.IF_OPENED:
                 # Lazy, or a lexeme of the answer that also matches it would carry on instead.
                 self._rules["think[lazy]"] = _literal(THINK)
-                opened = self._marker(THINK) if THINK in self._vocabulary.atomic else "think"
+                opened = self._marker(THINK) if THINK in self._vocabulary.by_id else "think"
                 reasoning = f"({opened} {reasoning})?"
-            elif THINK in self._vocabulary.atomic:
+            elif THINK in self._vocabulary.by_id:
                 reasoning = f"{self._marker(THINK)}? {reasoning}"
             answer = f"{reasoning} ({answer})"
         return "".join(
@@ -74,8 +75,8 @@ class ReplyGrammar:
         self._rules["begun"] = f"{self._text_through('opened', form.opener)} {rest}"
         aside = self._bare_calls([tool for tool in tools if tool.strict]) if form.bare else ""
         if parallel:
-            return f"({aside} begun)* {aside} {self._text()}"
-        return f"{aside} (begun | {self._text()})"
+            return f"({aside} begun)* {aside} TEXT"
+        return f"{aside} (begun | TEXT)"
 
     def _after_opener(self, tools: Sequence[Tool], parallel: bool, chosen: bool) -> str:
         form = self._format
@@ -110,7 +111,9 @@ class ReplyGrammar:
         if name not in self._argument_rules:
             rule = self._argument_rules[name] = f"arguments_{len(self._argument_rules)}"
             try:
-                self._rules[rule] = json_expression(arguments_schema(tool) if tool else ANY_OBJECT)
+                owner = {OWNER: f"the parameters of the tool {name!r}"}
+                schema = arguments_schema(tool) | owner if tool else ANY_OBJECT
+                self._rules[rule] = json_expression(schema)
             except ValueError as error:
                 raise ValueError(f"The parameters of the tool {name!r}: {error}") from None
         return self._argument_rules[name]
@@ -133,31 +136,15 @@ class ReplyGrammar:
         for tool in tools:
             names = " | ".join(_literal(spelling[1:]) for spelling in spellings(tool.name))
             calls.append(f"({names}) {key} {self._object_end(self._arguments(tool))}")
-        self._rules["begun"] += f" | {self._lead()} keyed ({' | '.join(calls)})"
-        return f"({self._lead()} keyed NO_TOOL)*"
+        self._rules["begun"] += f" | keyed ({' | '.join(calls)})"
+        return "(keyed NO_TOOL)*"
 
     def _marker(self, text: str) -> str:
-        atomic = text in self._vocabulary.atomic
-        return f"<[{self._vocabulary.ids[text]}]>" if atomic else _literal(text)
+        by_id = text in self._vocabulary.by_id
+        return f"<[{self._vocabulary.ids[text]}]>" if by_id else _literal(text)
 
     def _text_through(self, rule: str, marker: str) -> str:
         """Text up to the first `marker`. The parser cannot tell its token from its spelling."""
         self._rules[f"{rule}[lazy]"] = f"TEXT {_literal(marker)}"
-        if marker in self._vocabulary.atomic:
-            return f"{self._lead()} ({rule} | TEXT {self._marker(marker)})"
-        return f"{self._lead()} {rule}"
-
-    def _text(self) -> str:
-        return f"{self._lead()} TEXT"
-
-    def _lead(self) -> str:
-        """Text that ends in an added token which is not special, yet which `TEXT` cannot match."""
-        vocabulary = self._vocabulary
-        tokens = vocabulary.atomic - vocabulary.special - set(self._format.markers)
-        if self._thinking is not Thinking.NO:
-            tokens -= {THINK, END_THINK}
-        if not tokens:
-            return ""
-        ids = ",".join(map(str, sorted(vocabulary.ids[token] for token in tokens)))
-        self._rules["lead"] = f"TEXT <[{ids}]>"
-        return "lead*"
+        by_id = marker in self._vocabulary.by_id
+        return f"({rule} | TEXT {self._marker(marker)})" if by_id else rule

@@ -9,6 +9,9 @@ from core.replies.formats import END_THINK, PLAIN, THINK, Thinking
 from core.replies.reader import Markers, Read, Reader
 
 NOTHING = Markers(())
+ONLY_THE_END = Markers([END_THINK])
+GAPS = "\n\n", "\n"
+"""After the reasoning. The templates put these there themselves."""
 
 
 class ReplyParser:
@@ -27,14 +30,17 @@ class ReplyParser:
             parallel=expected is None or expected.parallel,
             short_ids=form.short_ids,
             separator=form.separator,
+            silent=expected is not None and expected.forced,
         )
+        self._cut_short = False
         plain = thinking is Thinking.NO and expected is None and not dialect.needs_special_tokens
         self._steps = None if plain else self._reply(thinking, expected, constrained)
 
-    def push(self, text: str, last: bool) -> Delta:
+    def push(self, text: str, last: bool, cut_short: bool = False) -> Delta:
         """What `text` adds. Anything that may yet prove to be markup waits for a later push."""
         if self._steps is None:
             return Delta(content=text)
+        self._cut_short = cut_short
         self._reader.feed(text, last)
         next(self._steps, None)
         return self._writer.flush(last)
@@ -67,6 +73,47 @@ class ReplyParser:
                 return
             writer.reasoning(blanks)
         while marker := (yield from reader.until(self._dialect.in_reasoning, writer.reasoning)):
-            if reader.take(len(marker)) == END_THINK:
-                yield from reader.accept("\n\n", "\n")  # The templates put these here themselves.
+            if marker in self._dialect.openers:
+                yield from self._call_in_reasoning()
                 return
+            if reader.take(len(marker)) == END_THINK:
+                yield from reader.accept(*GAPS)
+                return
+
+    def _call_in_reasoning(self) -> Read[None]:
+        """It is a call if the model says nothing after the reasoning, and else only a thought."""
+        reader, held = self._reader, list[str]()
+        reader.take(len((yield from reader.until(ONLY_THE_END, held.append))))
+        yield from reader.accept(*GAPS)
+        blanks = yield from reader.span()
+        if (yield from reader.ahead()) or self._cut_short:
+            self._writer.reasoning(self._dialect.hidden.pattern.sub("", "".join(held)))
+            reader.put_back(blanks)
+        else:
+            reader.put_back("".join(held))
+
+
+class ReasoningEnd:
+    """Tells the engine where a reply's content begins, as `ReplyParser` will find it."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self._opened = thinking is Thinking.YES
+        self._tail = ""
+
+    @property
+    def undecided(self) -> int:
+        return 0 if self._opened else len(self._tail)
+
+    def push(self, text: str) -> str | None:
+        self._tail += text
+        if not self._opened:
+            start = self._tail.lstrip(" \t\r\n")[: len(THINK)]
+            if start != THINK:
+                return None if THINK.startswith(start) else self._tail
+            self._opened = True
+        _, ended, content = self._tail.partition(END_THINK)
+        if not ended:
+            self._tail = self._tail[-len(END_THINK) :]
+        elif content not in ("", "\n"):
+            return content.removeprefix("\n").removeprefix("\n")
+        return None

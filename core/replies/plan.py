@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from core.errors import suggestion
 from core.params import StructuredOutputsParams
@@ -14,7 +14,7 @@ from core.replies.calls import Expected
 from core.replies.dialect import Dialect, Vocabulary
 from core.replies.formats import INLINE_NAME, PLAIN, REASONING_FORMATS, TOOL_FORMATS, Thinking
 from core.replies.grammar import ReplyGrammar
-from core.replies.parser import ReplyParser
+from core.replies.parser import ReasoningEnd, ReplyParser
 from core.replies.tools import Tool, distinct, spellings
 
 T = TypeVar("T")
@@ -28,6 +28,8 @@ class ReplyPlan:
     """Whether to decode with `skip_special_tokens=False`. The parser then drops them itself."""
     parser: Callable[[], ReplyParser]
     """Makes the parser for one choice."""
+    content_finder: Callable[[], ReasoningEnd] | None
+    """For the request, if its reply may begin with reasoning."""
 
 
 class ReplyFormat:
@@ -45,6 +47,9 @@ class ReplyFormat:
         self._with_calls = Dialect(self._vocabulary, self._format, reasons)
         self._without_calls = Dialect(self._vocabulary, None, reasons)
 
+    def write_calls(self, calls: list[tuple[str, Any]]) -> str:
+        return self._format.write(calls, self._vocabulary.inline_calls)
+
     def plan(
         self,
         prompt: str,
@@ -52,14 +57,20 @@ class ReplyFormat:
         choice: Literal["none", "auto", "required"] | Tool,
         parallel: bool,
         structured: StructuredOutputsParams | None,
+        continued: bool = False,
     ) -> ReplyPlan:
-        """`prompt` is the rendered template; `structured` is the user's constraint on content."""
+        """`prompt` is the rendered template; `structured` is the user's constraint on content.
+
+        A reply is `continued` if the prompt already holds the start of it.
+        """
         tools = self._callable(tools, choice)
         parallel = parallel and not isinstance(choice, Tool)
         forced = choice not in ("none", "auto")
         thinking = self._thinking
         if thinking is not Thinking.NO:
-            thinking = self._vocabulary.thinking_after(prompt, thinking)
+            thinking = self._vocabulary.thinking_after(
+                prompt, Thinking.NO if continued else thinking
+            )
         strict = any(tool.strict for tool in tools)
 
         grammar = ReplyGrammar(self._vocabulary, self._format, thinking)
@@ -75,13 +86,14 @@ class ReplyFormat:
             lark = grammar.lark(grammar.text_and_calls(tools, parallel), free=True)
 
         names = {spelling: tool.name for tool in tools for spelling in spellings(tool.name)}
-        expected = Expected(self._format, names, parallel, name_first=strict) if tools else None
+        expected = Expected(self._format, names, parallel, strict, forced) if tools else None
         dialect = self._with_calls if tools else self._without_calls
         constrained = structured is not None and not forced
         return ReplyPlan(
             structured if lark is None else StructuredOutputsParams(grammar=lark),
             dialect.needs_special_tokens,
             functools.partial(ReplyParser, dialect, thinking, expected, constrained),
+            None if thinking is Thinking.NO else functools.partial(ReasoningEnd, thinking),
         )
 
     def _callable(self, offered: Sequence[Tool], choice: str | Tool) -> list[Tool]:

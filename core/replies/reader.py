@@ -57,6 +57,10 @@ class Reader:
         self._taken.append(text)
         return text
 
+    def put_back(self, text: str) -> None:
+        """Make `text` the next to be read. A reply needs this at most once."""
+        self._text, self._at = text + self._text[self._at :], 0
+
     def release(self) -> str:
         """All that was consumed since the last release."""
         text = "".join(self._taken)

@@ -52,6 +52,21 @@ assert generate(llm) == expected
     run(script, tiny_folder)
 
 
+def test_forked_children_draw_samples_of_their_own(tiny_folder):
+    script = """
+llm, (readable, writable) = LLM(sys.argv[1]), os.pipe()
+
+def sample():
+    params = SamplingParams(ignore_eos=True)
+    return b"%a\\n" % llm.generate([5], params)[0].outputs[0].token_ids
+
+for _ in range(3):
+    in_a_fork(lambda: os.write(writable, sample()))
+assert len({*os.read(readable, 9999).splitlines(True), sample()}) == 4
+"""
+    run(script, tiny_folder)
+
+
 def test_a_child_keeps_neither_the_lock_nor_the_requests_of_its_parent(tiny_folder):
     llm = LLM(tiny_folder, device="cpu")
     stream = llm.stream([5], SamplingParams(max_tokens=500, ignore_eos=True))

@@ -53,7 +53,11 @@ def test_logprobs_mode_against_transformers(mode, tiny_folder, tiny, oracle):
     for result, plain, (_, processors) in zip(results, usual, cases, strict=True):
         output = result.outputs[0]
         assert output.token_ids == plain.outputs[0].token_ids
-        assert result.prompt_logprobs == plain.prompt_logprobs
+        values = oracle(torch.tensor([PROMPT])).logits[0].detach()
+        values = values.log_softmax(-1) if mode.endswith("logprobs") else values
+        for position, entries in enumerate(result.prompt_logprobs[1:]):
+            for token, entry in entries.items():
+                assert entry.logprob == pytest.approx(values[position, token].item(), abs=2e-3)
         for step, entries in enumerate(output.logprobs):
             tokens = torch.tensor([PROMPT + output.token_ids[:step]])
             values = oracle(tokens).logits[:, -1].detach()

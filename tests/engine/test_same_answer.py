@@ -41,7 +41,7 @@ def random_params(rng):
     }
     return SamplingParams(
         temperature=0 if greedy else rng.uniform(0.3, 2),
-        seed=rng.getrandbits(70),
+        seed=rng.getrandbits(70) % 2**64,
         max_tokens=rng.choice([1, 5, 40, 70, 70]),
         ignore_eos=rng.random() < 0.8,
         logprobs=-1,

@@ -8,6 +8,7 @@ from tokenizers import decoders, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from core import SamplingParams
+from core.engine.stop_strings import StopStrings
 from core.engine.text import Detokenizer, OutputText
 from core.pretrained.tokenizer import Tokenizer
 
@@ -139,13 +140,41 @@ def test_stop_strings_against_a_plain_search(tokenizer, include):
             (None, whole),
         )
         params = SamplingParams(stop=stops, include_stop_str_in_output=include)
-        text = OutputText(tokenizer, prompt, params)
+        text, sent = OutputText(tokenizer, prompt, params, StopStrings(stops, {})), ""
         for count in range(1, len(output) + 1):
             if match := text.catch_up(output, 0, count):
                 break
-            sent, held = text.text[: text.settled()], text.text[text.settled() :]
-            assert expected[1].startswith(sent)
-            assert any(stop.startswith(held) for stop in stops)
-        assert (match, text.text) == expected
+            sent += text.take(last=False)
+            assert any(stop.startswith(text.text[len(sent) :]) for stop in stops)
+        assert (match, sent + text.take(last=True)) == expected
         stopped += match is not None
     assert 50 < stopped < 350
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [("<|im_start|>", "one\n"), ("\n<|im_start|>us", "one"), ("er", "one\nus")]
+)
+def test_a_stop_string_may_name_a_special_token_that_the_text_leaves_out(byte_level, stop, text):
+    output = encode(byte_level, "one\n<|im_start|>user")
+    stops = StopStrings([stop], {1: "<|im_start|>"})
+    found = OutputText(byte_level, output[:1], SamplingParams(stop=stop), stops)
+    assert (found.catch_up(output, 0, len(output)), found.take(last=True)) == (stop, text)
+
+
+def test_the_search_for_stop_strings_makes_a_state_for_each_character_at_most(monkeypatch):
+    size, searches = 2000, []
+    stops = StopStrings([("a" * (size // 2) + f"b{i}").ljust(size, "c") for i in range(100)], {})
+    monkeypatch.setattr(
+        stops, "_going_on", lambda *a, f=stops._going_on: searches.append(1) or f(*a)
+    )
+    state = stops.start
+    for character in "a" * size + "b" + "a" * size:
+        state = stops.step(state, character)
+    assert state.length == size // 2 and len(searches) <= 2 * size
+
+
+def test_pieces_join_to_the_text(tokenizer):
+    text = "a💡 日本é\ufffd."
+    tokens = encode(tokenizer, text)
+    pieces = [tokenizer.piece(token, tokens[:at]) for at, token in enumerate(tokens)]
+    assert "".join(pieces).removeprefix(" ") == text and "💡" in pieces

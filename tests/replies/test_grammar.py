@@ -1,16 +1,17 @@
-"""The grammars are run by llguidance itself, and what they allow is judged by jsonschema."""
+"""What the grammars allow is judged by jsonschema."""
 
 import functools
 import json
 import random
 
 import jsonschema
-import llguidance.hf
 import numpy as np
 import pytest
 
+from core.grammar import Grammar
 from core.params import StructuredOutputsParams
 from core.replies import ReplyFormat, Tool
+from tests.grammar.walking import takes
 from tests.replies.messages import parse
 
 
@@ -39,7 +40,6 @@ TOOLS = [
 ]
 LOOSE = Tool("loose", {"type": "object", "properties": {"a": {"not": {"type": "null"}}}})
 TURN = "<|im_start|>assistant\n"
-QUIET = llguidance.LLParserLimits(verbose_errors=False)
 KINDS = ["text", "added", "special"]
 FORMS = ["hermes", "llama3_json", "mistral"]
 DIALECTS = [*((form, kind) for form in FORMS for kind in KINDS), ("mistral", "inline")]
@@ -48,7 +48,6 @@ DIALECTS = [*((form, kind) for form in FORMS for kind in KINDS), ("mistral", "in
 class Model:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
-        self.vocabulary = llguidance.hf.from_tokenizer(tokenizer.pretrained)
 
     def plan(self, form, choice, tools=TOOLS, parallel=True, reasoning=None, **changes):
         request = {"prompt": TURN, "structured": None} | changes
@@ -56,32 +55,26 @@ class Model:
         return formats.plan(tools=tools, choice=choice, parallel=parallel, **request)
 
     def matcher(self, plan):
-        lark = plan.structured_outputs.grammar + '%llguidance {"no_forcing": true}'
-        matcher = llguidance.LLMatcher(self.vocabulary, lark, log_level=0, limits=QUIET)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher
+        size = len(self.tokenizer.pretrained)
+        return Grammar.of(plan.structured_outputs, self.tokenizer, size, frozenset()).start()
 
     def encode(self, *pieces):
         return [t for p in pieces for t in self.tokenizer.encode(p, add_special_tokens=False)]
 
     def allows(self, plan, *pieces):
         """Each piece is encoded apart, so a marker that is cut in two is spelled out."""
-        matcher, tokens = self.matcher(plan), self.encode(*pieces)
-        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+        matcher = self.matcher(plan)
+        return all(takes(matcher, token) for token in self.encode(*pieces)) and matcher.complete
 
     def walk(self, plan, rng, start=""):
         """The message of a model that goes on from `start` at random, and stops when it can."""
         matcher, tokens = self.matcher(plan), self.encode(start)
-        assert matcher.consume_tokens(tokens), matcher.get_error()
-        while not matcher.is_stopped() and not (matcher.is_accepting() and rng.random() < 0.7):
-            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0)
-            token = int(rng.choice(allowed))
-            if token == self.vocabulary.eos_token:
-                break
-            assert matcher.consume_token(token), matcher.get_error()
-            tokens.append(token)
+        assert all(takes(matcher, token) for token in tokens)
+        while not (matcher.complete and (rng.random() < 0.7 or not any(matcher.allowed))):
+            bits = np.unpackbits(np.frombuffer(matcher.allowed, np.uint8), bitorder="little")
+            if takes(matcher, token := int(rng.choice(np.flatnonzero(bits)))):
+                tokens.append(token)
             assert len(tokens) < 2000
-        assert not matcher.is_error(), matcher.get_error()
         return self.read(plan, tokens)
 
     def read(self, plan, tokens):

@@ -228,6 +228,36 @@ def test_a_call_within_reasoning_is_not_made(planner):
     assert read(planner("hermes", "qwen3"), text) == Message("", (F,), hermes(JSON_G))
 
 
+@pytest.mark.parametrize("end", ["", "</think>", "</think>\n\n"])
+def test_a_call_within_reasoning_is_made_if_nothing_follows(planner, end):
+    plan, text = planner("hermes", "qwen3"), f"<think>Hm {hermes(JSON_F)}{end}"
+    assert read(plan, text) == Message("", (F,), "Hm ")
+    assert not plan.parser().push(text, last=True, cut_short=True).calls
+
+
+def test_a_forced_call_that_is_cut_short_leaves_no_content(planner):
+    for length in range(20):
+        assert not read(planner("hermes", choice="required"), hermes(JSON_F)[:length]).content
+
+
+def test_a_reply_that_the_client_began_goes_on_as_it_began(planner):
+    begun = planner(None, "deepseek_r1", prompt=f"{TURN}The tide is", continued=True)
+    assert read(begun, " high.") == Message(" high.")
+    thinking = planner(None, "deepseek_r1", prompt=f"{TURN}<think>So", continued=True)
+    assert read(thinking, " far</think>High.") == Message("High.", (), " far")
+
+
+@pytest.mark.parametrize("form", ["qwen3", "deepseek_r1"])
+def test_stop_strings_are_searched_in_just_the_content(planner, form):
+    plan, rng = planner(None, form), random.Random(0)
+    for _ in range(300):
+        pieces = [*rng.choices(["<think>", "</think>", "\n", " ", "a", "</", "think>"], k=6), "z"]
+        finder, content = plan.content_finder(), None
+        for piece in pieces:
+            content = finder.push(piece) if content is None else content + piece
+        assert (content or "") == parse(plan, pieces).content, pieces
+
+
 def test_special_tokens_are_asked_for_only_if_a_marker_is_one(planner):
     assert planner("mistral", kind="special").needs_special_tokens
     assert planner(None, "qwen3", kind="special").needs_special_tokens

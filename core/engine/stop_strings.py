@@ -1,0 +1,67 @@
+"""Searching a text for stop strings as it grows, in time linear in the text (Aho-Corasick)."""
+
+from __future__ import annotations
+
+import bisect
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True, eq=False)
+class State:
+    """The longest end of the text that begins some stop string."""
+
+    length: int
+    candidates: range
+    """The stop strings that it begins, by their places in sorted order."""
+    fallback: State | None = None
+    """The next longest such end."""
+    match: str | None = None
+    """The stop string that the text ends in; of several, the first that the user listed."""
+    after: dict[str, State] = field(default_factory=dict)
+    """The steps taken from here so far."""
+
+
+class StopStrings:
+    """States are made as texts reach them, so thousands of long stop strings cost only a sort.
+
+    Args:
+        skipped: The special tokens that are left out of the text, with their names.
+    """
+
+    def __init__(self, stops: list[str], skipped: Mapping[int, str]) -> None:
+        self._places = {stop: place for place, stop in reversed(list(enumerate(stops)))}
+        self._sorted = sorted(self._places)
+        self.start = State(0, range(len(self._sorted)))
+        self.longest = max(map(len, stops))
+        joined = "\0".join(stops)
+        self.hidden_tokens = {token: name for token, name in skipped.items() if name in joined}
+        """Those that a stop string names. They are searched, though the text lacks them."""
+
+    def step(self, state: State, character: str) -> State:
+        unknown, current = [], state
+        while character not in current.after:
+            unknown.append(current)
+            if current.fallback is None:
+                break
+            current = current.fallback
+        reached = current.after.get(character, self.start)
+        for each in reversed(unknown):
+            if candidates := self._going_on(each, character):
+                shortest, length = self._sorted[candidates[0]], each.length + 1
+                matches = filter(
+                    None, [shortest if len(shortest) == length else None, reached.match]
+                )
+                match = min(matches, key=self._places.__getitem__, default=None)
+                reached = State(length, candidates, reached, match)
+            each.after[character] = reached
+        return reached
+
+    def _going_on(self, state: State, character: str) -> range:
+        ends = state.candidates.start, state.candidates.stop
+        key = operator.itemgetter(slice(state.length, state.length + 1))
+        return range(
+            bisect.bisect_left(self._sorted, character, *ends, key=key),
+            bisect.bisect_right(self._sorted, character, *ends, key=key),
+        )
