@@ -35,8 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("core").setLevel(logging.INFO if arguments.verbose else logging.WARNING)
     try:
-        if getattr(arguments, "config", None):
-            _fill_in_from_file(parser, arguments)
+        for path in reversed(getattr(arguments, "config", None) or []):
+            _fill_in_from_file(parser, arguments, Path(path))
         return int(_module(name).run(arguments) or 0)
     except KeyboardInterrupt:
         return 130
@@ -80,10 +80,12 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namesp
     return arguments
 
 
-def _fill_in_from_file(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+def _fill_in_from_file(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, path: Path
+) -> None:
     from core.cli.config_file import words_from
 
-    words = words_from(Path(arguments.config), parser._option_string_actions)
+    words = words_from(path, parser._option_string_actions)
     for name, value in vars(_parse(parser, words)).items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, value)

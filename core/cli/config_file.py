@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from core.errors import suggestion
 from core.jsonfile import read_limited
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 10_000
 MAX_NESTING = 20
+REMEDY = "write it like `port: 8000`, with any odd text in quotes"
 
 
 def words_from(path: Path, known: Collection[str]) -> list[str]:
@@ -22,6 +25,9 @@ def words_from(path: Path, known: Collection[str]) -> list[str]:
     try:
         _check_limits(data)
         root = yaml.compose(data, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+        line = (mark.line + 1) if (mark := error.problem_mark or error.context_mark) else 1
+        raise ValueError(f"{path} cannot be read as YAML at line {line}; {REMEDY}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two, for an escape.
         raise ValueError(f"{path} cannot be read as YAML: {error}") from None
     if root is None or not root.value:
@@ -36,8 +42,16 @@ def words_from(path: Path, known: Collection[str]) -> list[str]:
         except Exception as error:  # PyYAML raises many kinds for a value that belies its type.
             raise ValueError(
                 f"Line {key.start_mark.line + 1} of {path} is not a flag and its value "
-                f"({error!s:.200}); write it like `port: 8000`, with any odd text in quotes"
+                f"({type(error).__name__}); {REMEDY}"
             ) from None
+        if f"--{name}" not in known:  # argparse would take one with a space for the model's name.
+            flag = "--" + re.split("[^a-z-]", name)[0]  # What follows may be a key.
+            raise ValueError(
+                f"Line {key.start_mark.line + 1} of {path} has the unknown flag "
+                f"{flag}{suggestion(flag, known)}; {REMEDY}"
+            )
+        if name == "config":
+            raise ValueError(f"{path} names another config; give --config once for each file")
     return words
 
 

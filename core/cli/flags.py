@@ -43,7 +43,7 @@ SHORT_FLAGS = {
     "optimization_level": "-O",
 }
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"}
-SWITCH_PREFIXES = ("enable_", "disable_", "use_", "worker_use_", "async_")
+SWITCH_PREFIXES = ("enable_", "disable_", "use_", "worker_use_", "async_", "language_model_only")
 
 A = TypeVar("A", bound=Arguments)
 
@@ -140,8 +140,6 @@ def engine_config(arguments: argparse.Namespace, ignored: Iterable[str] = ()) ->
         log.warning("These flags have no effect in core: %s", flags)
     if not given.setdefault("model", given.get("model_flag")):
         raise ValueError("Name the model: a Hugging Face name, or a folder")
-    if given.get("max_model_len") in ("auto", "-1"):
-        del given["max_model_len"]
     options = given.keys() & {*EngineConfig.model_fields, *UNSUPPORTED}
     return EngineConfig(**{name: given[name] for name in options})
 

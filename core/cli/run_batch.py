@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import codecs
 import contextlib
+import io
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from core.cli import flags
-from core.server.batch import Batch
+from core.server.batch import Batch, check_requests
 from core.server.batch_files import Results, numbered_lines
 from core.server.options import ServiceOptions
 from core.server.service import Service
@@ -23,16 +29,46 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ]:
         spellings = f"-{letter}", f"--{name}-file", f"--{name}_file"
         parser.add_argument(*spellings, type=Path, required=True, metavar="FILE", help=help)
+    parser.add_argument(
+        "--keep-earlier-results",
+        action="store_true",
+        help="go on from results of other or unknown weights and settings, or of other requests",
+    )
     flags.add_fields(parser.add_argument_group("the API"), ServiceOptions)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     config, options = flags.engine_config(arguments), flags.read_fields(ServiceOptions, arguments)
-    with (
-        arguments.input_file.open("rb") as requests,
-        contextlib.closing(Results(arguments.output_file)) as results,
-        contextlib.closing(Service(config, options)) as service,
-    ):
-        batch = Batch(service, results)
+    source, target, keep_all = (
+        arguments.input_file,
+        arguments.output_file,
+        arguments.keep_earlier_results,
+    )
+    if source.is_file() and target.exists() and source.samefile(target):
+        raise ValueError(f"{target} is the input too; name another output file")
+    with contextlib.ExitStack() as stack:
+        requests = stack.enter_context(source.open("rb"))
+        if requests.peek().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+            raise ValueError(f"{source} is a JSON array; save it with one request on each line")
+        results = stack.enter_context(contextlib.closing(Results(target)))
+        if results.earlier:
+            requests = stack.enter_context(_seekable(requests))
+            name = (options.served_model_name or [config.model])[0]
+            check_requests(results, numbered_lines(requests), name, keep_all)
+            requests.seek(0)
+        service = stack.enter_context(contextlib.closing(Service(config, options, verified=True)))
+        batch = Batch(service, results, keep_all)
         asyncio.run(batch.run(numbered_lines(requests)))
     print(", ".join(f"{count} {kind}" for kind, count in batch.counts.items()), file=sys.stderr)
+    return int(batch.counts["failed"] > 0)
+
+
+@contextlib.contextmanager
+def _seekable(file: io.BufferedReader) -> Iterator[Any]:
+    if file.seekable():
+        yield file
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)
+        copy.seek(0)
+        yield copy

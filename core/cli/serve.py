@@ -19,21 +19,20 @@ WITHOUT_EFFECT = frozenset({
 
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, also_as_flag=True)
-    parser.add_argument("--config", metavar="FILE", help="more flags in YAML; these ones win")
+    help = "more flags, in YAML; the command line wins, and then the later file"
+    parser.add_argument("--config", action="append", metavar="FILE", help=help)
     flags.add_fields(parser.add_argument_group("the server"), ServerOptions)
     flags.add_unlisted(parser, WITHOUT_EFFECT)
-    for flag in "--chat-template-content-format", "--chat_template_content_format":
-        parser.add_argument(flag, choices=["auto", "string"], help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # A deployment that sets vLLM's variable must not come up unguarded.
-    key = os.environ.get("CORE_API_KEY") or os.environ.get("VLLM_API_KEY")
     if arguments.api_key == []:
         raise ValueError("--api-key is an empty list; give a key, or leave it out")
-    if key and not arguments.api_key:
-        arguments.api_key = [key]
+    # A deployment that sets vLLM's variable must not come up unguarded.
+    variable = next((name for name in ("CORE_API_KEY", "VLLM_API_KEY") if name in os.environ), None)
+    if variable and not arguments.api_key:
+        arguments.api_key = [os.environ[variable].strip()]
+        if not arguments.api_key[0]:
+            raise ValueError(f"{variable} is empty; give it a key, or unset it to serve with none")
     options = flags.read_fields(ServerOptions, arguments)
-    serve(
-        flags.engine_config(arguments, [*WITHOUT_EFFECT, "chat_template_content_format"]), options
-    )
+    serve(flags.engine_config(arguments, WITHOUT_EFFECT), options)

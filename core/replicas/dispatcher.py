@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections import defaultdict
@@ -39,6 +40,7 @@ class Dispatcher:
         self._routed, self._owner = routed, os.getpid()
         self._stations: dict[int, Station] = {}
         self._tickets: dict[str, Ticket] = {}
+        self._pauses = itertools.count()
         # Re-entrant, since the garbage collector may close a stream on any thread at any time.
         self._lock = threading.RLock()
 
@@ -54,7 +56,7 @@ class Dispatcher:
     def submit(self, requests: list[Request]) -> Stream:
         """From a coroutine, whose event loop the stream then belongs to."""
         self.check()
-        stream = Stream(len(requests))
+        stream = Stream(len(requests), sum(r.rules.params.n for r in requests), self._resume)
         tickets = [Ticket.issue(request, stream) for request in requests]
         for ticket in tickets if self._routed else ():
             ticket.keys = routing.prefix_keys(ticket.request.prompt_tokens, ticket.request.salt)
@@ -78,7 +80,7 @@ class Dispatcher:
         with self._lock:
             tickets = [ticket for id in ids if (ticket := self._tickets.get(id))]
             for index, own in _by_replica(tickets).items():
-                self._stations[index].replica.send(Abort([each.request.id for each in own]))
+                self._stations[index].replica.send(Abort([each.name for each in own]))
             for ticket in tickets:
                 self._deliver(ticket, ticket.aborted(), error)
         wake(ticket.stream for ticket in tickets)
@@ -97,7 +99,8 @@ class Dispatcher:
     def replica_up(self, index: int, station: Station) -> None:
         with self._lock:
             self._stations[index] = station
-            self._send([ticket for ticket in self._tickets.values() if ticket.replica is None])
+            waiting = [ticket for ticket in self._tickets.values() if ticket.replica is None]
+            self._send([ticket for ticket in waiting if not ticket.stream.paused])
 
     def replica_down(self, index: int, error: Exception) -> None:
         """Its requests go on elsewhere, or wait for a replica to come up."""
@@ -117,13 +120,40 @@ class Dispatcher:
         streams = []
         with self._lock:
             self._stations[index].metrics.note_load(report.load)
-            for id, error in report.errors.items():
-                self.abort([id], error)
+            for name, error in report.errors.items():
+                if ticket := self._named(name):
+                    self.abort([ticket.request.id], error)
             for output in report.outputs:
-                if ticket := self._tickets.get(output.request_id):  # Else it was aborted.
+                if ticket := self._named(output.request_id):
                     self._deliver(ticket, output)
                     streams.append(ticket.stream)
+            for stream in streams:
+                if stream.is_full and not stream.paused:
+                    self._pause(stream)
         wake(streams)
+
+    def _named(self, name: str) -> Ticket | None:
+        """None if the request has been aborted or paused since the engine was given it."""
+        ticket = self._tickets.get(name.partition("/")[0])
+        return ticket if ticket and ticket.name == name else None
+
+    def _pause(self, stream: Stream) -> None:
+        """Take the requests of a reader that has fallen behind off their engines."""
+        stream.paused = True
+        tickets = [ticket for ticket in self._tickets.values() if ticket.stream is stream]
+        for index, own in _by_replica(tickets).items():
+            station = self._stations[index]
+            station.replica.send(Abort([ticket.name for ticket in own]))
+            for ticket in own:
+                station.backlog.work -= ticket.work
+                station.backlog.sequences -= len(ticket.delivered)
+                ticket.name = f"{ticket.request.id}/{next(self._pauses)}"
+                ticket.replica, ticket.moved = None, True
+
+    def _resume(self, stream: Stream) -> None:
+        with self._lock:
+            stream.paused = False
+            self._send([ticket for ticket in self._tickets.values() if ticket.stream is stream])
 
     def _deliver(
         self, ticket: Ticket, output: RequestOutput, error: Exception | None = None
@@ -138,7 +168,7 @@ class Dispatcher:
             ticket.work = work
         if output.finished:
             self._tickets.pop(ticket.request.id, None)
-        ticket.stream.pending.append(error or output)
+        ticket.stream.add(error or output)
 
     def _send(self, tickets: list[Ticket]) -> None:
         for ticket in tickets if self._stations else ():

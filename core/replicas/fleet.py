@@ -25,7 +25,11 @@ LONGEST_PAUSE = 60
 class Fleet:
     """A lone replica is not restarted: whoever runs the server has to learn that it is gone."""
 
-    def __init__(self, config: EngineConfig, name: str | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, name: str | None = None, verified: bool = False
+    ) -> None:
+        """With `verified` or several replicas, every engine must show the `digest` of the files."""
+        verified |= config.data_parallel_size > 1
         self.chat_template = chat.read_template(config.chat_template)
         self.dispatcher = Dispatcher(routed=config.data_parallel_size > 1)
         self.metrics = Metrics(name or config.model)
@@ -33,16 +37,21 @@ class Fleet:
         self._threads: list[threading.Thread] = []
         self._replicas: list[Replica] = []
         try:
-            self._replicas.extend(Replica(config, i) for i in range(config.data_parallel_size))
+            count = config.data_parallel_size
+            self._replicas.extend(Replica(config, index, verified) for index in range(count))
             self.model = open_pretrained(config)
             if self.model.tokenizer:  # Now, since importing transformers later would stall streams.
                 _ = self.model.tokenizer.pretrained
+            self.digest = self.model.files.digest() if verified else None
             ready = [replica.ready() for replica in self._replicas]
+            self.model.files.check_unchanged()
+            for each in ready:
+                self._check_digest(each.digest)
         except BaseException:
             for replica in self._replicas:
                 replica.stop(0)
             raise
-        self.device = ready[0].device
+        self.device, self.dtype = ready[0].device, ready[0].dtype
         # A replica that restarts must get the same files, wherever a branch has gone.
         self.config = config.model_copy(update={"device": self.device, **self.model.commits})
         self.max_num_seqs = sum(each.max_num_seqs for each in ready)
@@ -99,10 +108,12 @@ class Fleet:
         pause, name = 1, self._replicas[index].name
         while not self.dispatcher.error:
             try:
-                self._replicas[index] = Replica(self.config, index)
+                self._check_digest(self.model.files.digest())
+                self._replicas[index] = Replica(self.config, index, verified=True)
                 if self._closed.is_set():
                     self._replicas[index].interrupt()
                 ready = self._replicas[index].ready(again=True)
+                self._check_digest(ready.digest)
                 self._check_room(ready.capacity)
             except Exception as error:
                 self._replicas[index].stop()
@@ -117,6 +128,13 @@ class Fleet:
                 self._enlist(index, ready)
                 return True
         return False
+
+    def _check_digest(self, digest: str | None) -> None:
+        if digest != self.digest:
+            raise ValueError(
+                "The model's files have changed since the start, and replicas must not serve two "
+                "sets of weights; put the files back, or start again"
+            )
 
     def _check_room(self, tokens: int) -> None:
         """Free memory varies, and a request that was admitted must fit wherever it goes."""

@@ -47,7 +47,9 @@ def main(channel: Channel) -> None:
             sizes = settings.max_model_len, settings.max_num_seqs, settings.block_size
             gc.freeze()  # A full collection would pause to walk all of transformers.
             atexit.register(gc.unfreeze)  # Native libraries report what is left as leaked.
-            channel.send(Ready(device, *sizes, runner.blocks))
+            digest = model.files.digest() if start.verified else None
+            model.files.check_unchanged()
+            channel.send(Ready(device, *sizes, runner.blocks, settings.dtype, digest))
             Host(engine, model.tokenizer, channel).serve()
     except Exception as error:
         with contextlib.suppress(ConnectionError):  # The parent may have gone, and that be why.
@@ -148,7 +150,7 @@ class Host:
         totals = (scheduler.preemptions, self._engine.runner.compilations, *guesses)
         load = Load(
             len(scheduler.running),
-            len(scheduler.waiting) + len(self._unpacking),
+            scheduler.queued + len(self._unpacking),
             1 - pool.free / pool.size,
             *map(operator.sub, totals, self._totals),
         )

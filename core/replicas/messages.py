@@ -22,6 +22,8 @@ class Start(NamedTuple):
     config: EngineConfig
     replica: int
     log_level: int
+    verified: bool
+    """Whether `Ready` is to give the digest of the model's files."""
 
 
 class Submit(NamedTuple):
@@ -46,6 +48,8 @@ class Ready(NamedTuple):
     max_num_seqs: int
     block_size: int
     blocks: int
+    dtype: str = ""
+    digest: str | None = None
 
     @property
     def capacity(self) -> int:

@@ -24,7 +24,7 @@ RELOADING = 40
 class Replica:
     """Any thread may `send` or `interrupt`. One calls `ready`, then `reports`, then `stop`."""
 
-    def __init__(self, config: EngineConfig, index: int) -> None:
+    def __init__(self, config: EngineConfig, index: int, verified: bool) -> None:
         self.name = f"Replica {index}" if config.data_parallel_size > 1 else "The engine"
         self._patience = config.distributed_timeout_seconds + GRACE
         self._child = Child("core.replicas.host:main", {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
@@ -32,7 +32,7 @@ class Replica:
         threading.Thread(target=self._write, name="core-commands", daemon=True).start()
         # The others would only repeat the first.
         level = logging.ERROR if index else logging.getLogger("core").getEffectiveLevel()
-        self.send(Start(config, index, level))
+        self.send(Start(config, index, level, verified))
 
     def send(self, command: Any) -> None:
         """Never waits."""

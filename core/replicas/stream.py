@@ -5,21 +5,44 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from core.outputs import RequestOutput
 
+UNREAD = 1 << 15
+UNREAD_PER_CHOICE = 256
+"""With more entries than these unread, a stream's requests are paused."""
+OUTPUT_COST = 4
+"""The entries that take as much memory as a `RequestOutput` itself."""
+
 
 class Stream:
-    """The outputs of some requests. It never makes the sender wait, however slowly it is read."""
+    """The outputs of some requests. It never makes the sender wait, however slowly it is read.
 
-    def __init__(self, requests: int) -> None:
+    Args:
+        emptied: Called when a reader that had fallen behind has caught up.
+    """
+
+    def __init__(self, requests: int, choices: int, emptied: Callable[[Stream], None]) -> None:
+        self._limit, self._emptied = UNREAD + UNREAD_PER_CHOICE * choices, emptied
+        self._added = self._read = 0
+        """Entries. Each has one writer, so they need no lock."""
+        self.paused = False
         self.loop = asyncio.get_running_loop()
         self.pending: deque[RequestOutput | Exception] = deque()
-        """Whoever adds to this then calls `wake`."""
         self._unfinished = requests
         self._arrived = asyncio.Event()
+
+    @property
+    def is_full(self) -> bool:
+        return self._added - self._read > self._limit
+
+    def add(self, output: RequestOutput | Exception) -> None:
+        """Then call `wake`."""
+        if isinstance(output, RequestOutput):
+            self._added += OUTPUT_COST + entries(output)
+        self.pending.append(output)
 
     def __aiter__(self) -> Stream:
         return self
@@ -30,6 +53,8 @@ class Stream:
             raise StopAsyncIteration
         while not self.pending:
             self._arrived.clear()
+            if self.paused:
+                self._emptied(self)
             await self._arrived.wait()
         if isinstance(self.pending[0], Exception):
             raise self.pending[0]
@@ -37,8 +62,14 @@ class Stream:
         while self.pending and isinstance(output := self.pending[0], RequestOutput):
             outputs.append(output)
             self._unfinished -= output.finished
+            self._read += OUTPUT_COST + entries(output)
             self.pending.popleft()
         return outputs
+
+
+def entries(output: RequestOutput) -> int:
+    """Its tokens and their logprobs, each of which takes some 130 bytes."""
+    return sum([len(o.token_ids) + sum(map(len, o.logprobs or ())) for o in output.outputs])
 
 
 def wake(streams: Iterable[Stream]) -> None:

@@ -15,10 +15,12 @@ class Ticket:
     request: Request
     stream: Stream
     delivered: list[Delivered]
+    name: str
+    """Its id for the engine. A pause changes it, so that no earlier output is taken for new."""
     keys: list[int] = field(default_factory=list)
     """Of its prompt, for routing."""
     replica: int | None = None
-    """None while no replica is up."""
+    """None while no replica is up, or it is paused."""
     work: int = 0
     """Its part of that replica's backlog."""
     losses: int = 0
@@ -28,11 +30,14 @@ class Ticket:
 
     @classmethod
     def issue(cls, request: Request, stream: Stream) -> Ticket:
-        return cls(request, stream, [Delivered() for _ in range(request.rules.params.n)])
+        return cls(
+            request, stream, [Delivered() for _ in range(request.rules.params.n)], request.id
+        )
 
     def record(self, output: RequestOutput) -> None:
         """Note an output that is about to be delivered, and give it back its prompt."""
         request = self.request
+        output.request_id = request.id
         output.prompt, output.prompt_token_ids = request.prompt, request.prompt_tokens
         if request.metrics.first_token_time is None:
             request.num_cached_tokens = output.num_cached_tokens
@@ -49,7 +54,9 @@ class Ticket:
 
     def remainder(self) -> Request:
         """The request, to go on from where its caller has got to."""
-        return replace(self.request, earlier=self.delivered) if self.moved else self.request
+        if not self.moved:
+            return self.request
+        return replace(self.request, id=self.name, earlier=self.delivered)
 
     def aborted(self) -> RequestOutput:
         """The last output of a request that is given up."""

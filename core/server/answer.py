@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import hashlib
+import math
 import time
 import uuid
 from collections.abc import Iterator
@@ -11,11 +13,22 @@ from typing import Any, ClassVar
 
 from core.engine.request import Request
 from core.outputs import CompletionOutput, RequestOutput
-from core.replicas.stream import join
+from core.params import SamplingParams
+from core.replicas.stream import entries, join
+from core.server.errors import Refusal
 from core.server.logprobs import Spelling
-from core.server.protocol import MAX_PROMPT_ENTRIES, MAX_WATCHED, Generation, StreamOptions
+from core.server.protocol import (
+    MAX_OUTPUT_ENTRIES,
+    MAX_PROMPT_ENTRIES,
+    MAX_WATCHED,
+    Generation,
+    StreamOptions,
+)
 
 Json = dict[str, Any]
+
+NULLS = ("service_tier", "system_fingerprint", "kv_transfer_params")
+"""vLLM sends what does not apply as null, unless it streams, and its clients read those keys."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,28 @@ class Style:
     model: str
     spelling: Spelling
     cache_details: bool
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the model and the operator say about sampling."""
+
+    sampling: dict[str, Any]
+    output_limit: int | None
+
+    def params(self, given: dict[str, Any], prompts: int = 1) -> SamplingParams:
+        bias = (self.sampling.get("logit_bias") or {}) | (given.get("logit_bias") or {})
+        params = SamplingParams(**given | {"logit_bias": bias or None})
+        if self.output_limit and (params.max_tokens or math.inf) > self.output_limit:
+            if params.min_tokens > self.output_limit:
+                raise Refusal(
+                    400,
+                    f"min_tokens is above this server's limit of {self.output_limit} new tokens",
+                    "min_tokens",
+                )
+            params.max_tokens = self.output_limit
+        _check_watched(params, params.n * prompts)
+        return params
 
 
 class Answer(abc.ABC):
@@ -38,7 +73,7 @@ class Answer(abc.ABC):
     chunk_kind: ClassVar[str]
 
     def __init__(self, asked: Generation, requests: list[Request], style: Style) -> None:
-        _check_size(requests)
+        _check_size(requests, asked.stream)
         self.requests = requests
         self.streamed = asked.stream
         self.style = style
@@ -56,7 +91,7 @@ class Answer(abc.ABC):
         self._begun: set[int] = set()
         self._cached: dict[str, int] = {}
         self._prompt_tokens = sum(len(request.prompt_tokens) for request in requests)
-        self._generated = 0
+        self._generated = self._held = 0
         self._scored = requests[0].rules.prompt_logprobs >= 0
         self._has_logprobs = self._scored or requests[0].rules.logprobs >= 0
 
@@ -90,7 +125,18 @@ class Answer(abc.ABC):
         """Fields for the top of the body, or of the first chunk."""
         return {}
 
+    def for_client(self, request_id: str | None, salt: bytes | None) -> None:
+        """Take the id that a header gives, and share cached prefixes only under one `salt`."""
+        if request_id:
+            self._head["id"] = f"{self.prefix}-{request_id}"
+        for request in self.requests if salt else ():
+            request.salt = hashlib.blake2s(request.salt, key=salt or b"").digest()
+
     def take(self, outputs: list[RequestOutput]) -> None:
+        if not self.streamed:
+            self._held += sum(map(entries, outputs))
+            if self._held > MAX_OUTPUT_ENTRIES:
+                raise _too_much_output()
         for output in outputs:
             id = output.request_id
             self._unsent[id] = join(self._unsent.get(id), output)
@@ -102,7 +148,8 @@ class Answer(abc.ABC):
         results = [self._unsent[request.id] for request in self.requests]
         choices = [choice for result in results for choice in self._choices(result)]
         extra = self.about_the_prompt(results[0])
-        return {**self._head, "choices": choices, "usage": self._usage(), **extra}
+        usage = {"prompt_tokens_details": None} | self._usage()
+        return {**self._head, "choices": choices, "usage": usage, **dict.fromkeys(NULLS), **extra}
 
     def chunks(self) -> list[Json]:
         chunks = []
@@ -153,17 +200,31 @@ def _prompt_entries(request: Request) -> int:
     return len(request.prompt_tokens) * (1 + max(request.rules.prompt_logprobs, 0))
 
 
-def _check_size(requests: list[Request]) -> None:
+def _check_size(requests: list[Request], streamed: bool) -> None:
     """A few bytes of a request can ask for much, since everything is done for each choice."""
-    params = requests[0].rules.params
-    if (entries := params.n * sum(map(_prompt_entries, requests))) > MAX_PROMPT_ENTRIES:
+    rules, n = requests[0].rules, requests[0].rules.params.n
+    if (count := n * sum(map(_prompt_entries, requests))) > MAX_PROMPT_ENTRIES:
         raise ValueError(
-            f"The prompts' tokens and their logprobs, times n, come to {entries:,}, above the "
+            f"The prompts' tokens and their logprobs, times n, come to {count:,}, above the "
             f"limit of {MAX_PROMPT_ENTRIES:,}; split the request, or ask for fewer logprobs"
         )
+    if rules.params.max_tokens and not streamed:  # Otherwise, `take` counts what really comes.
+        tokens = n * sum(each.max_length - len(each.prompt_tokens) for each in requests)
+        if tokens * rules.logprobs > MAX_OUTPUT_ENTRIES:
+            raise _too_much_output()
+
+
+def _too_much_output() -> ValueError:
+    return ValueError(
+        f"The output's tokens and their logprobs go beyond the limit of {MAX_OUTPUT_ENTRIES:,}; "
+        "stream it, split the request, or lower max_tokens or the logprobs"
+    )
+
+
+def _check_watched(params: SamplingParams, choices: int) -> None:
     phrases = sum(1 + len(phrase) // 32 for phrase in (*params.stop, *params.bad_words))
     each = phrases + len(params.stop_token_ids) + len(params.logit_bias or ())
-    if (watched := params.n * len(requests) * each) > MAX_WATCHED:
+    if (watched := choices * each) > MAX_WATCHED:
         raise ValueError(
             f"stop, stop_token_ids, bad_words and logit_bias, times the choices, come to "
             f"{watched:,} entries, above the limit of {MAX_WATCHED:,}; split the request"

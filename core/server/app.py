@@ -12,7 +12,8 @@ from starlette.exceptions import HTTPException
 from core.server import protocol
 from core.server.errors import Refusal
 from core.server.generation import Generations
-from core.server.http import KeyGuard, error_response, json_response, read_body
+from core.server.guards import Guard
+from core.server.http import Bodies, error_response, json_response
 from core.server.openapi import add_schemas, takes
 from core.server.options import ServerOptions
 from core.server.service import Service
@@ -28,7 +29,8 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    generations = Generations(service, options.max_num_queued_reqs)
+    bodies = Bodies()
+    generations = Generations(service, bodies, options.max_num_queued_reqs)
 
     @app.post("/v1/completions", openapi_extra=takes(protocol.Completion))
     async def completions(request: Request) -> Response:
@@ -40,11 +42,13 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
 
     @app.post("/tokenize", openapi_extra=takes(protocol.Tokenize, protocol.Conversation))
     async def tokenize(request: Request) -> Response:
-        return json_response(await service.prepare(service.tokenize, await read_body(request)))
+        async with bodies.held(request) as data:
+            return json_response(await service.prepare(service.tokenize, data))
 
     @app.post("/detokenize", openapi_extra=takes(protocol.Detokenize))
     async def detokenize(request: Request) -> Response:
-        return json_response(await service.prepare(service.detokenize, await read_body(request)))
+        async with bodies.held(request) as data:
+            return json_response(await service.prepare(service.detokenize, data))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -91,8 +95,7 @@ def _add_guards(app: FastAPI, options: ServerOptions) -> None:
 
     for kind in HTTPException, ValueError, Exception:
         app.add_exception_handler(kind, refuse)
-    if options.api_key:
-        app.add_middleware(KeyGuard, keys=options.api_key)
+    app.add_middleware(Guard, options=options)
     if options.allowed_origins:  # Outermost: a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware,

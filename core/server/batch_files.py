@@ -11,19 +11,18 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from pydantic_core import to_json
 
 from core.server.protocol import MAX_BODY_BYTES
 
 RESULT_START = b'{"id":"batch_req_'
-
-
-class Stale(ValueError):
-    """The output file belongs to another batch."""
+RESULT_ID = re.compile("batch_req_([0-9a-f]{32})")
+REMEDY = "name another output file, or remove this one"
 
 
 def digest_of(*request: Any) -> str:
@@ -45,36 +44,57 @@ def numbered_lines(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
             rest = text.readline(MAX_BODY_BYTES + 1)
         if line.strip() or len(line) > MAX_BODY_BYTES:
             yield number, line.encode(errors="surrogateescape")
+    text.detach()
+
+
+class Success(NamedTuple):
+    request: str
+    """The digest of what it answers."""
+    fingerprint: str | None
+    """Of the weights and settings that answered. Release 0.1.0 recorded none."""
 
 
 class Results:
-    """The output file, which is also the only record of what has been done."""
+    """The output file, which is also the only record of what has been done.
+
+    Opening it changes nothing, and raises if any line is not one that core wrote.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._done: dict[str, Any] = {}
-        """The id of each result that succeeded in an earlier run, by its `custom_id`."""
-        self._path = path
+        self.path = path
+        self.earlier: dict[str, Success] = {}
+        """What has succeeded in earlier runs, by `custom_id`."""
+        self._kept: list[bool] = []
+        self._is_clean = True
         if path.exists() and not path.is_file():  # A pipe or a terminal.
             self._file: BinaryIO = path.open("wb")
             return
         self._file = _locked(path)
         try:
-            self._keep_successes()
+            self._kept = [self._is_success(n, line) for n, line in enumerate(self._lines(), 1)]
         except BaseException:
             self.close()
             raise
 
-    def has(self, custom_id: str, digest: str) -> bool:
-        """Whether an earlier run has answered the request. Raises if it answered another."""
-        if custom_id not in self._done:
-            return False
-        earlier = re.fullmatch("batch_req_([0-9a-f]{32})", str(self._done[custom_id]))
-        if earlier and earlier[1] != digest:
-            raise Stale(
-                f"{self._path} answers {custom_id!r:.100} for another request or model; "
-                "name another output file, or remove this one"
-            )
-        return True
+    def drop_failures(self) -> None:
+        """They are tried again. So is a last line that a crash cut short."""
+        if all(self._kept) and self._is_clean:
+            return
+        path = self.path.resolve()
+        descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+        os.close(descriptor)
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.unlink, name)
+            fresh = undo.enter_context(_locked(Path(name)))
+            kept = (line for line, keep in zip(self._lines(), self._kept, strict=True) if keep)
+            fresh.writelines(line.removesuffix(b"\n") + b"\n" for line in kept)
+            fresh.flush()
+            os.fsync(fresh.fileno())
+            shutil.copymode(path, name)
+            os.replace(name, path)
+            undo.pop_all()
+        self._file.close()
+        self._file = fresh
 
     def write(self, custom_id: str | None, id: str, status: int, body: dict[str, Any]) -> None:
         error = body.get("error")
@@ -90,30 +110,9 @@ class Results:
     def close(self) -> None:
         self._file.close()
 
-    def _keep_successes(self) -> None:
-        """Drop failures, which are tried again, and a last line that a crash cut short."""
-        self._file.seek(0)
-        kept = [self._is_success(number, line) for number, line in enumerate(self._lines(), 1)]
-        if all(kept):
-            return
-        path = self._path.resolve()
-        scratch = path.with_name(f".{path.name}.new")
-        with contextlib.ExitStack() as undo:
-            fresh = undo.enter_context(_locked(scratch))
-            undo.callback(scratch.unlink)
-            fresh.truncate(0)
-            self._file.seek(0)
-            fresh.writelines(line for line, keep in zip(self._lines(), kept, strict=True) if keep)
-            fresh.flush()
-            os.fsync(fresh.fileno())
-            shutil.copymode(path, scratch)
-            scratch.replace(path)
-            undo.pop_all()
-        self._file.close()
-        self._file = fresh
-
     def _lines(self) -> Iterator[bytes]:
         """Only a result is read past the limit: the file may be anything, named by mistake."""
+        self._file.seek(0)
         while line := self._file.readline(MAX_BODY_BYTES):
             is_cut = not line.endswith(b"\n") and line.startswith(RESULT_START)
             yield line + self._file.readline() if is_cut else line
@@ -122,22 +121,28 @@ class Results:
         try:
             result = json.loads(line)
         except (ValueError, RecursionError):
+            # What a crash leaves. A power cut can also leave zeros after earlier results.
+            begun = line.strip(b" \t\r\n\0" if self.earlier else b" \t\r\n")
+            if begun.startswith(RESULT_START) or not begun:
+                return False
+            if RESULT_START.startswith(begun) and not line.endswith(b"\n"):
+                return False
             result = None
         match result:
-            case {"custom_id": str(custom_id), "response": {"status_code": 200}}:
-                if not line.endswith(b"\n"):
+            case {
+                "id": str(id),
+                "custom_id": str() | None as custom_id,
+                "response": {"status_code": status, "request_id": request_id, "body": dict(body)},
+                "error": _,
+                **others,
+            } if (own := RESULT_ID.fullmatch(id)) and request_id == body.get("id", own[1]):
+                if status == 200 and custom_id is not None:
+                    self.earlier[custom_id] = Success(own[1], body.get("system_fingerprint"))
+                    self._is_clean &= line.endswith(b"\n")
+                    return True
+                if not others:  # Anything more is someone's note, which would be lost.
                     return False
-                self._done[custom_id] = result.get("id")
-                return True
-            case {"custom_id": _, "response": _}:
-                return False
-        begun = line.strip(b" \t\r\n\0")[: len(RESULT_START)]  # A power cut can leave zeros.
-        if result is None and RESULT_START.startswith(begun):
-            return False
-        raise ValueError(
-            f"Line {number} of {self._path} is not a batch result; name another output file, "
-            "or remove this one"
-        )
+        raise ValueError(f"Line {number} of {self.path} is not a batch result of core's; {REMEDY}")
 
 
 def _locked(path: Path) -> BinaryIO:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
 from core.engine.admission import Admission
 from core.outputs import CompletionOutput, RequestOutput
-from core.params import SamplingParams
 from core.replies import CallDelta, ReplyFormat, ReplyParser, Tool
 from core.server import logprobs
-from core.server.answer import Answer, Json, Style
+from core.server.answer import Answer, Defaults, Json, Style
 from core.server.errors import Refusal
-from core.server.protocol import Chat, FunctionTool
+from core.server.protocol import AllowedTools, Chat, FunctionTool
 
 
 class ChatAnswer(Answer):
@@ -25,22 +25,24 @@ class ChatAnswer(Answer):
         prompt: str,
         format: ReplyFormat,
         admission: Admission,
-        defaults: dict[str, Any],
+        defaults: Defaults,
         style: Style,
     ) -> None:
-        given = defaults | asked.sampling()
-        given["max_tokens"] = asked.max_tokens or defaults.get("max_tokens")
+        given = defaults.sampling | asked.sampling()
+        given["max_tokens"] = asked.max_tokens or defaults.sampling.get("max_tokens")
         given["logprobs"] = asked.top_logprobs if asked.logprobs else None
-        params = SamplingParams(**given)
+        params = defaults.params(given)
         tools, choice = _tools_and_choice(asked)
+        continued = asked.continue_final_message and bool(asked.messages[-1].get("content"))
         self._plan = format.plan(
-            prompt, tools, choice, asked.parallel_tool_calls, params.structured_outputs
+            prompt, tools, choice, asked.parallel_tool_calls, params.structured_outputs, continued
         )
         params.structured_outputs = self._plan.structured_outputs
         params.skip_special_tokens &= not self._plan.needs_special_tokens
         requests = admission.admit(
             [asked.prompt_for(prompt)], [params], add_special_tokens=asked.add_special_tokens
         )
+        requests[0].content_finder = self._plan.content_finder
         super().__init__(asked, requests, style)
         self._asked = asked
         self._named = isinstance(choice, Tool)
@@ -48,7 +50,9 @@ class ChatAnswer(Answer):
         self._calling: set[int] = set()
 
     def about_the_prompt(self, result: RequestOutput) -> Json:
-        fields: Json = {}
+        fields: Json = (
+            {} if self.streamed else dict.fromkeys(["prompt_logprobs", "prompt_token_ids"])
+        )
         if result.prompt_logprobs is not None:
             fields["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs)
         if self._asked.return_token_ids:
@@ -71,7 +75,8 @@ class ChatAnswer(Answer):
             reason = "tool_calls"
         if not self.streamed:
             silence = None if index in self._calling else ""
-            message = {"role": "assistant", "content": silence, **message}
+            nulls = dict.fromkeys(["reasoning", "refusal"])
+            message = {"role": "assistant", "content": silence, **nulls, **message}
         choice: Json = {
             "index": index,
             "delta" if self.streamed else "message": message,
@@ -83,14 +88,16 @@ class ChatAnswer(Answer):
             choice["logprobs"] = logprobs.for_chat(
                 self.style.spelling, output.token_ids, output.logprobs, asked.top_logprobs
             )
-        if asked.return_token_ids:
-            choice["token_ids"] = output.token_ids
+        if asked.return_token_ids or not self.streamed:
+            choice["token_ids"] = output.token_ids if asked.return_token_ids else None
         return choice
 
     def _message(self, index: int, output: CompletionOutput) -> Json:
         if index not in self._parsers:
             self._parsers[index] = self._plan.parser()
-        delta = self._parsers[index].push(output.text, output.finished())
+        delta = self._parsers[index].push(
+            output.text, output.finished(), output.finish_reason != "stop"
+        )
         message: Json = {}
         if delta.reasoning and self._asked.include_reasoning:
             message["reasoning"] = delta.reasoning
@@ -114,12 +121,23 @@ def _tools_and_choice(asked: Chat) -> tuple[list[Tool], Literal["none", "auto", 
     try:
         functions = [FunctionTool.read(tool).function for tool in asked.tools]
     except ValueError as error:
-        raise Refusal(400, f"One of the tools is not a function: {error}", "tools") from None
+        raise Refusal(
+            400, f"One of the tools is not a function as OpenAI defines it: {error}", "tools"
+        ) from None
     tools = [Tool(each.name, each.parameters, each.strict) for each in functions]
-    if not isinstance(asked.tool_choice, FunctionTool):
-        return tools, asked.tool_choice or ("auto" if tools else "none")
-    name = asked.tool_choice.function.name
-    for tool in tools:
-        if tool.name == name:
-            return tools, tool
-    raise Refusal(400, f"tool_choice names {name!r:.100}, which is not in tools", "tool_choice")
+    by_name = {tool.name: tool for tool in tools}
+
+    def named(choice: FunctionTool) -> Tool:
+        if (name := choice.function.name) not in by_name:
+            message = f"tool_choice names {name!r:.100}, which is not in tools"
+            raise Refusal(400, message, "tool_choice")
+        return by_name[name]
+
+    match asked.tool_choice:
+        case FunctionTool() as choice:
+            return tools, named(choice)
+        case AllowedTools(allowed_tools=subset):
+            # A grammar holds a strict tool's calls, and so keeps the model from the others.
+            return [replace(named(each), strict=True) for each in subset.tools], subset.mode
+        case choice:
+            return tools, choice or ("auto" if tools else "none")

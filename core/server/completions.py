@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from core.engine.admission import Admission
+from core.engine.request import Request
 from core.outputs import CompletionOutput, RequestOutput, TokenLogprobs
-from core.params import SamplingParams
 from core.server import logprobs
-from core.server.answer import Answer, Json, Style
+from core.server.answer import Answer, Defaults, Json, Style
 from core.server.errors import Refusal
 from core.server.protocol import Completion
 
@@ -20,20 +20,20 @@ class CompletionAnswer(Answer):
     kind = chunk_kind = "text_completion"
 
     def __init__(
-        self, asked: Completion, admission: Admission, defaults: dict[str, Any], style: Style
+        self, asked: Completion, admission: Admission, defaults: Defaults, style: Style
     ) -> None:
         if asked.max_tokens == 0 and not asked.echo:
             raise Refusal(400, "max_tokens=0 needs echo=true; else ask for 1 or more", "max_tokens")
-        given: Json = defaults | asked.sampling() | {"logprobs": asked.logprobs}
+        given: Json = defaults.sampling | asked.sampling() | {"logprobs": asked.logprobs}
         self._shows_prompt_logprobs = "prompt_logprobs" in given
         if asked.echo and asked.logprobs is not None:
             given["prompt_logprobs"] = _most(asked.logprobs, given.get("prompt_logprobs"))
         if asked.max_tokens is None:
-            given["max_tokens"] = min(defaults.get("max_tokens", MAX_TOKENS), MAX_TOKENS)
+            given["max_tokens"] = min(defaults.sampling.get("max_tokens", MAX_TOKENS), MAX_TOKENS)
         else:  # An engine always chooses a token; `choice` drops the one that is not wanted.
             given["max_tokens"] = asked.max_tokens or 1
-        params = SamplingParams(**given)
         prompts = [asked.prompt_for(prompt) for prompt in asked.prompts()]
+        params = defaults.params(given, len(prompts))
         requests = admission.admit(
             prompts, [params] * len(prompts), add_special_tokens=asked.add_special_tokens
         )
@@ -41,12 +41,7 @@ class CompletionAnswer(Answer):
         self._asked = asked
         self._skip_special = params.skip_special_tokens
         self._offsets: dict[int, logprobs.Offsets] = {}
-        self._echoes = {
-            request.id: request.prompt
-            if request.prompt is not None and not params.truncate_prompt_tokens
-            else admission.tokenizer.decode(request.prompt_tokens)
-            for request in (requests if asked.echo else ())
-        }
+        self._echoes = {each.id: _echo(each, admission) for each in requests if asked.echo}
 
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, first: bool
@@ -63,6 +58,8 @@ class CompletionAnswer(Answer):
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
         }
+        if not self.streamed:
+            choice |= dict.fromkeys(["prompt_logprobs", "token_ids", "prompt_token_ids"])
         if first and self._shows_prompt_logprobs:
             choice["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs)
         if asked.return_token_ids:
@@ -88,6 +85,13 @@ class CompletionAnswer(Answer):
             offsets = self._offsets[index].of_prompt(result.prompt_token_ids, echo)
         offsets += self._offsets[index].of_output(output.token_ids)
         return logprobs.for_completion(spelling, tokens, positions, offsets, self._asked.logprobs)
+
+
+def _echo(request: Request, admission: Admission) -> str:
+    if request.prompt is not None and not request.rules.params.truncate_prompt_tokens:
+        return request.prompt
+    tokenizer = admission.model.tokenizer
+    return tokenizer.decode(request.prompt_tokens) if tokenizer else ""
 
 
 def _most(count: int, other: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import traceback
 from http import HTTPStatus
 from typing import Any
 
@@ -12,7 +13,7 @@ from core.errors import BackendError
 
 log = logging.getLogger(__name__)
 
-TYPES = {401: "AuthenticationError", 429: "RateLimitError"}
+TYPES = {401: "AuthenticationError", 403: "PermissionDeniedError", 429: "RateLimitError"}
 MAX_MESSAGE = 2000
 """Characters. A message may quote a request, which can be huge."""
 
@@ -34,7 +35,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, BackendError):
         status = 500
     else:
-        log.error("A request met a fault in core", exc_info=error)
+        frames = "".join(traceback.format_tb(error.__traceback__))  # Its words may quote a prompt.
+        log.error("A request met a fault in core. Traceback:\n%s%s", frames, type(error).__name__)
         status, message = 500, "A fault in core; the server's log has the traceback"
     kind = (
         TYPES.get(status)

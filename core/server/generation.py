@@ -8,12 +8,14 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from core.errors import BackendError
 from core.server.answer import Answer
 from core.server.errors import Refusal, describe
-from core.server.http import WhileConnected, error_response, events, json_response, read_body
+from core.server.guards import CACHE_SALT
+from core.server.http import Bodies, WhileConnected, error_response, events, json_response
+from core.server.protocol import MAX_ID
 from core.server.service import Service
 
 EVENT_HEADERS = [
@@ -25,21 +27,36 @@ DONE = b"data: [DONE]\n\n"
 
 
 class Generations:
-    def __init__(self, service: Service, most_open: int) -> None:
-        self._service = service
+    def __init__(self, service: Service, bodies: Bodies, most_open: int) -> None:
+        self._service, self._bodies = service, bodies
         self._most_open = most_open
         self._open = 0
         """Choices, from when their request has been read to when their client has them."""
 
     async def respond(self, request: Request, reader: Callable[[Any], Answer]) -> Response:
-        data = await read_body(request)
+        request_id = request.headers.get("x-request-id")
+        if len(request_id or "") > MAX_ID:
+            raise Refusal(400, f"X-Request-Id has more than {MAX_ID} characters; shorten it")
+        resources = contextlib.AsyncExitStack()
+        data = await resources.enter_async_context(self._bodies.held(request))
+
+        def read(value: Any) -> Answer:
+            answer = reader(value)
+            answer.for_client(request_id, request.scope.get(CACHE_SALT))
+            return answer
 
         async def work(scope: Scope, receive: Receive, send: Send) -> None:
-            response = await self._answer(reader, data, send)
-            if response is not None:
-                await response(scope, receive, send)
+            async def send_with_id(message: Message) -> None:
+                if request_id and "headers" in message:
+                    header = b"x-request-id", request_id.encode("latin-1")
+                    message["headers"] = [*message["headers"], header]
+                await send(message)
 
-        return WhileConnected(work)
+            response = await self._answer(read, data, send_with_id if request_id else send)
+            if response is not None:
+                await response(scope, receive, send_with_id)
+
+        return WhileConnected(work, resources)
 
     async def _answer(
         self, reader: Callable[[Any], Answer], data: bytes, send: Send

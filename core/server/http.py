@@ -1,14 +1,13 @@
-"""What HTTP adds to a request: a limited body, a key, a client that may leave, and events."""
+"""What HTTP adds to a request: a limited body, a client that may leave, and events."""
 
 from __future__ import annotations
 
 import asyncio
-import hmac
-from collections.abc import Iterable
+import contextlib
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from pydantic_core import to_json
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -16,13 +15,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from core.server.errors import Refusal, describe
 from core.server.protocol import MAX_BODY_BYTES, too_large
 
-OPEN_PATHS = {"/health", "/metrics"}
+JSON = "application/json"
+SMALL_BODY_BYTES = 64 << 10
+MAX_HELD_BYTES = 256 << 20
 BODY_SECONDS = 120
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def json_response(value: Any, status: int = 200) -> Response:
-    return Response(to_json(value), status, HEADERS.get(status), "application/json")
+    return Response(to_json(value), status, HEADERS.get(status), JSON)
 
 
 def error_response(error: Exception) -> Response:
@@ -34,29 +35,56 @@ def events(values: Iterable[Any]) -> bytes:
     return b"".join([b"data: %b\n\n" % to_json(value) for value in values])
 
 
-async def read_body(request: Request) -> bytes:
-    async def gather() -> bytes:
-        body = bytearray()
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large()
-        return bytes(body)
+class Bodies:
+    """Reads requests' bodies, and limits the memory that the large ones take together."""
 
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large()
-    try:
-        return await asyncio.wait_for(gather(), BODY_SECONDS)
-    except (asyncio.TimeoutError, ClientDisconnect):
-        raise Refusal(408, f"The body did not all come within {BODY_SECONDS} seconds") from None
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    @contextlib.asynccontextmanager
+    async def held(self, request: Request) -> AsyncIterator[bytes]:
+        """A body, which counts towards the limit until its request has been answered."""
+        kind = request.headers.get("content-type", JSON).partition(";")[0].strip().lower()
+        if kind != JSON:  # A page can send any other kind without the browser asking first.
+            raise Refusal(415, f'Send the header "Content-Type: {JSON}", not {kind!r:.100}')
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large()
+        counted = 0
+
+        async def gather() -> bytes:
+            nonlocal counted
+            body = bytearray()
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large()
+                if len(body) > SMALL_BODY_BYTES:
+                    self._bytes, counted = self._bytes + len(body) - counted, len(body)
+                    if self._bytes > MAX_HELD_BYTES:
+                        raise Refusal(
+                            429,
+                            f"The open requests' bodies fill the limit of {MAX_HELD_BYTES >> 20} "
+                            "MiB; try again shortly",
+                        )
+            return bytes(body)
+
+        try:
+            try:
+                data = await asyncio.wait_for(gather(), BODY_SECONDS)
+            except (asyncio.TimeoutError, ClientDisconnect):
+                message = f"The body did not all come within {BODY_SECONDS} seconds"
+                raise Refusal(408, message) from None
+            yield data
+        finally:
+            self._bytes -= counted
 
 
 class WhileConnected(Response):
     """A response that is still to be worked out. The work is cancelled when the client leaves."""
 
-    def __init__(self, respond: ASGIApp) -> None:
+    def __init__(self, respond: ASGIApp, resources: contextlib.AsyncExitStack) -> None:
         super().__init__()
-        self._respond = respond
+        self._respond, self._resources = respond, resources
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_leaving() -> None:
@@ -71,26 +99,6 @@ class WhileConnected(Response):
         finally:
             watch.cancel()
             work.cancel()
+            await self._resources.aclose()
         if not work.cancelled():
             work.result()
-
-
-class KeyGuard:
-    """Middleware that lets through only requests with a key, but for those that probes make."""
-
-    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
-        self._app = app
-        self._keys = [key.encode() for key in keys]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        allowed = scope["type"] != "http" or self._allows(scope)
-        refusal = Refusal(401, 'Send a valid key, in the header "Authorization: Bearer KEY"')
-        await (self._app if allowed else error_response(refusal))(scope, receive, send)
-
-    def _allows(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS:
-            return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1")
-        matches = [hmac.compare_digest(given, known) for known in self._keys]
-        return scheme.lower() == "bearer" and any(matches)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
+import os
 import signal
 import socket
 import ssl
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -18,6 +20,7 @@ import uvicorn
 from core.config import EngineConfig
 from core.errors import BackendError
 from core.server.app import create_app
+from core.server.connections import keep_queries_out_of_logs, limited_protocol
 from core.server.options import ServerOptions
 from core.server.service import Service
 
@@ -32,11 +35,19 @@ KEEP_ALIVE = 75
 def serve(config: EngineConfig, options: ServerOptions) -> None:
     """Returns after a signal. Raises what the engine died of."""
     _check_certificate(options)
-    with _bind(options) as listener, contextlib.closing(Service(config, options)) as service:
+    label = _metrics_label(config, options)
+    with _bind(options) as listener, contextlib.closing(Service(config, options, label)) as service:
         server = _Server(service, options)
         server.run([listener])
         if server.failure:
             raise BackendError(f"The server stops, since its engine is lost. {server.failure}")
+
+
+def _metrics_label(config: EngineConfig, options: ServerOptions) -> str | None:
+    """/metrics needs no key, and must not show a path of this machine to those without one."""
+    path = Path(config.model).expanduser()
+    is_private = options.api_key and not options.served_model_name and path.exists()
+    return Path(os.path.abspath(path)).name if is_private else None
 
 
 def _check_certificate(options: ServerOptions) -> None:
@@ -92,6 +103,7 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service, options: ServerOptions) -> None:
         config = uvicorn.Config(
             create_app(service, options),
+            http=limited_protocol(options.max_num_queued_reqs),
             lifespan="off",
             ws="none",
             log_level=options.uvicorn_log_level,
@@ -103,6 +115,7 @@ class _Server(uvicorn.Server):
             ssl_cert_reqs=options.ssl_cert_reqs,
         )
         config.ssl_ciphers = options.ssl_ciphers or config.ssl_ciphers
+        keep_queries_out_of_logs()
         super().__init__(config)
         self.failure: Exception | None = None
         self._service = service

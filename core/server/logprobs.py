@@ -25,10 +25,11 @@ class Spelling:
         self._tokenizer = tokenizer
         self._as_ids = as_ids
 
-    def text(self, token: int) -> str:
+    def text(self, token: int, entries: TokenLogprobs | None) -> str:
+        """`entries` are those of the token's position, which a prompt's first has not."""
         if self._as_ids or self._tokenizer is None:
             return f"token_id:{token}"
-        return self._tokenizer.token_text(token)
+        return (entries[token].decoded_token or "") if entries else self._tokenizer.piece(token, [])
 
     def bytes(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) if self._tokenizer else b""
@@ -78,13 +79,13 @@ def for_completion(
         best: dict[str, float] = {}
         for other, entry in entries.items():
             if other == token or count < 0 or entry.rank <= count:
-                text = spelling.text(other)  # Of two that read alike, the likelier is shown.
+                text = spelling.text(other, entries)  # Of two alike, the likelier is shown.
                 best[text] = max(finite(entry.logprob), best.get(text, FLOOR))
         return best
 
     pairs = list(zip(tokens, positions, strict=True))
     return {
-        "tokens": [spelling.text(token) for token in tokens],
+        "tokens": [spelling.text(token, entries) for token, entries in pairs],
         "token_logprobs": [entries and finite(entries[token].logprob) for token, entries in pairs],
         "top_logprobs": [entries and top(token, entries) for token, entries in pairs],
         "text_offset": offsets,
@@ -96,7 +97,7 @@ def for_chat(
 ) -> dict[str, Any]:
     def shown(token: int, entries: TokenLogprobs) -> dict[str, Any]:
         return {
-            "token": spelling.text(token),
+            "token": spelling.text(token, entries),
             "logprob": finite(entries[token].logprob),
             "bytes": list(spelling.bytes(token)),
         }

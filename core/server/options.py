@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from core.errors import suggestion
+from core.pretrained.chat import ContentFormat
 from core.replies import REASONING_FORMATS, TOOL_FORMATS
 from core.validation import Arguments
 
@@ -26,6 +27,10 @@ class ServiceOptions(Arguments):
     reasoning_parser: str | None = Field(default=None, description="the format of its reasoning")
     default_chat_template_kwargs: dict[str, Any] = Field(
         default={}, description="variables for the chat template"
+    )
+    chat_template_content_format: ContentFormat = Field(
+        default="auto",
+        description="content as a string, as openai's parts, or as the template reads",
     )
     trust_request_chat_template: bool = Field(
         default=False, description="let a request bring its own chat template"
@@ -55,7 +60,7 @@ class ServiceOptions(Arguments):
 class ServerOptions(ServiceOptions):
     host: Name = Field(default="127.0.0.1", description="0.0.0.0 opens the server to the network")
     port: int = Field(default=8000, ge=0, le=65535, description="0 takes any that is free")
-    api_key: list[Name] = Field(default=[], repr=False, description="keys that clients may use")
+    api_key: list[str] = Field(default=[], repr=False, description="keys that clients may use")
     max_num_queued_reqs: int = Field(
         default=4096, ge=1, description="the most choices open at once; then the answer is 429"
     )
@@ -64,7 +69,10 @@ class ServerOptions(ServiceOptions):
     )
     enable_tokenizer_info_endpoint: bool = Field(default=False, description="add /tokenizer_info")
     root_path: str = Field(default="", description="the path under which a proxy shows the server")
-    allowed_origins: list[str] = Field(default=[], description="for CORS; none by default")
+    allowed_hosts: list[Name] = Field(
+        default=[], description="more names by which a proxy on this machine reaches the server"
+    )
+    allowed_origins: list[str] = Field(default=[], description="web pages that may use the server")
     allowed_methods: list[str] = Field(default=["*"], description="for CORS")
     allowed_headers: list[str] = Field(default=["*"], description="for CORS")
     allow_credentials: bool = Field(default=False, description="for CORS")
@@ -79,6 +87,12 @@ class ServerOptions(ServiceOptions):
         default="info", description="how much the HTTP server logs"
     )
     disable_uvicorn_access_log: bool = Field(default=False, description="log no line a request")
+
+    @model_validator(mode="after")
+    def _has_usable_keys(self) -> ServerOptions:
+        if not all(key and key == key.strip() for key in self.api_key):
+            raise ValueError("a key for --api-key is empty, or has blanks around it; correct it")
+        return self
 
     @field_validator("root_path")
     @classmethod

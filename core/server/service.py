@@ -7,15 +7,16 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from core.config import EngineConfig
+from core.engine.prompts import PromptEncoder
 from core.engine.rules import check_token_ids
 from core.pretrained import chat, configs
 from core.replicas.fleet import Fleet
 from core.replies import ReplyFormat
 from core.server import protocol
-from core.server.answer import Answer, Json, Style
+from core.server.answer import Answer, Defaults, Json, Style
 from core.server.chat import ChatAnswer
 from core.server.completions import CompletionAnswer
 from core.server.errors import Refusal
@@ -37,17 +38,27 @@ class Service:
     """Tokenizers, templates and grammars run on threads. Long jobs have their own, so that however
     many there are, a short one never waits for them."""
 
-    def __init__(self, config: EngineConfig, options: ServiceOptions) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        options: ServiceOptions,
+        metrics_label: str | None = None,
+        *,
+        verified: bool = False,
+    ) -> None:
+        """`verified` is as for `Fleet`."""
         self.options = options
         self.names = options.served_model_name or [config.model]
-        self.fleet = fleet = Fleet(config, self.names[0])
+        self.fleet = fleet = Fleet(config, metrics_label or self.names[0], verified)
         self._light = ThreadPoolExecutor(2, "light")
         self._heavy = ThreadPoolExecutor(2, "heavy")
         self._huge = ThreadPoolExecutor(1, "huge")
         self._created = int(time.time())
         try:
             defaults = configs.default_sampling(fleet.model.generation_defaults)
-            self._defaults = defaults.model_dump(exclude_unset=True)
+            self._defaults = Defaults(
+                defaults.model_dump(exclude_unset=True), fleet.model.output_limit
+            )
             self._format = fleet.model.tokenizer and ReplyFormat(
                 fleet.model.tokenizer, options.tool_call_parser, options.reasoning_parser
             )
@@ -106,11 +117,18 @@ class Service:
 
     def tokenize(self, value: Any) -> Json:
         asked, admission = self._read(protocol.Tokenize, value), self.fleet.admission
-        text, special = asked.prompt, asked.add_special_tokens
+        text, special = asked.prompt, cast(bool | None, asked.add_special_tokens)
         if text is None:
-            conversation = protocol.Conversation.read(value)
+            own = value.keys() & protocol.Conversation.names()
+            conversation = protocol.Conversation.read({name: value[name] for name in own})
             text, special = self._render(conversation), conversation.add_special_tokens
-        tokens = admission.tokenizer.encode(text, add_special_tokens=special)
+        elif value.get("messages"):
+            raise Refusal(400, "Give prompt or messages, not both", "messages")
+        if len(text) > (limit := max(protocol.MAX_TOKENIZED, 8 * admission.max_model_len)):
+            raise Refusal(
+                400, f"The text has more than the limit of {limit:,} characters; split it"
+            )
+        tokens = PromptEncoder(admission.tokenizer, special).encode(text)
         spell = admission.tokenizer.pretrained.convert_ids_to_tokens
         return {
             "count": len(tokens),
@@ -171,7 +189,10 @@ class Service:
                 "chat_template",
             )
         extras = asked.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)
+        if asked.reasoning_effort:
+            extras["enable_thinking"] = asked.reasoning_effort != "none"
         options = chat.ChatOptions(
+            chat_template_content_format=self.options.chat_template_content_format,
             add_generation_prompt=asked.add_generation_prompt,
             continue_final_message=asked.continue_final_message,
             tools=asked.tools or None,
@@ -180,4 +201,6 @@ class Service:
             | asked.chat_template_kwargs,
         )
         template = asked.chat_template or self.fleet.chat_template
-        return chat.render(self.fleet.admission.tokenizer, asked.messages, template, options)
+        tokenizer = self.fleet.admission.tokenizer
+        assert self._format, "It has the same tokenizer"
+        return chat.render(tokenizer, asked.messages, template, options, self._format.write_calls)

@@ -28,13 +28,13 @@ def strict_json(data):
 
 
 class Server:
-    def __init__(self, *flags, command=("-m", "core", "serve"), env=None, wait=True):
+    def __init__(self, *flags, command=("-m", "core", "serve"), env=None, wait=True, key=KEY):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, *command, "--port=0", *map(str, flags)],
-                env=os.environ | {"CORE_API_KEY": KEY} | (env or {}),
+                env=os.environ | ({"CORE_API_KEY": key} if key else {}) | (env or {}),
                 stdout=log,
                 stderr=log,
             )

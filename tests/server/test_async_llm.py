@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from core import LLM, AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, BackendError, SamplingParams
+from core.replicas import stream
 from core.replicas.routing import SPAN, Backlog, choose, prefix_keys
 from core.sampling_params import RequestOutputKind
 from tests.support import alive, eventually
@@ -77,6 +78,26 @@ def test_abort_and_cancelling_end_a_request_and_bad_input_only_its_own(llm):
     assert not llm._open and not llm._fleet.dispatcher._tickets
 
 
+def test_a_reader_that_falls_behind_pauses_its_request_and_loses_nothing(llm, offline, monkeypatch):
+    monkeypatch.setattr(stream, "UNREAD", 0)
+    settings = {"n": 2, "seed": 1, "logprobs": 9, "max_tokens": 150, "ignore_eos": True}
+    params = SamplingParams(**settings, stop="never said", output_kind=RequestOutputKind.CUMULATIVE)
+
+    async def scenario():
+        outputs = llm.generate("Once upon", params)
+        for _ in range(2):
+            await anext(outputs)
+            (ticket,) = llm._fleet.dispatcher._tickets.values()
+            await asyncio.to_thread(eventually, lambda own=ticket: own.stream.paused)
+            held = len(ticket.stream.pending)
+            await gather(llm.generate("Another", SamplingParams(max_tokens=5)))
+            assert len(ticket.stream.pending) == held < 50
+            await anext(outputs)
+        return (await gather(outputs))[-1]
+
+    assert asyncio.run(scenario()).outputs == offline.generate("Once upon", params)[0].outputs
+
+
 def test_what_stops_the_engine_from_starting_is_raised_here(tiny_folder):
     with pytest.raises(ValueError, match="core-plugin-abacus"):
         AsyncLLM(tiny_folder, device="abacus")
@@ -127,11 +148,27 @@ def pair(wordy_folder):
 
 
 @pytest.mark.slow
+def test_a_replica_does_not_restart_on_other_weights(tiny_folder, edited, caplog):
+    folder = edited(tiny_folder)
+    llm, path = AsyncLLM(folder, device="cpu", data_parallel_size=2), folder / "model.safetensors"
+    try:
+        weights = path.read_bytes()
+        path.write_bytes(weights[:-9000] + bytes(4) + weights[-8996:])
+        processes(llm)[0].kill()
+        eventually(lambda: "two sets of weights" in caplog.text)
+        assert llm._fleet.dispatcher.stations == 1
+        path.write_bytes(weights)
+        eventually(lambda: llm._fleet.dispatcher.stations == 2)
+    finally:
+        llm.shutdown()
+
+
+@pytest.mark.slow
 def test_replicas_share_the_load_and_a_prefix_goes_where_it_is_cached(pair):
     async def scenario():
         streams = [pair.generate([token] * 640, ENDLESS) for token in range(4)]
-        for stream in streams:
-            await anext(stream)
+        for each in streams:
+            await anext(each)
         assert sorted(t.replica for t in pair._fleet.dispatcher._tickets.values()) == [0, 0, 1, 1]
         for token in 3, 1, 0, 2:
             outputs = await gather(pair.generate([token] * 640 + [9], SamplingParams(max_tokens=1)))

@@ -11,20 +11,20 @@ import sys
 
 import pytest
 
-from core.cli import main
+from core.cli import main, run_batch
 from core.config import EngineConfig
-from core.server import batch_files
-from core.server.batch import Batch
+from core.server import answer, batch_files
+from core.server.batch import Batch, check_requests
 from core.server.batch_files import Results, numbered_lines
 from core.server.options import ServiceOptions
 from core.server.service import Service
 from tests.api.cases import CHAT
 from tests.files.fuzzing import altered, fuzz, memory_cap, spliced
-from tests.support import eventually
+from tests.support import ROOT, eventually
 
 
 def line(custom_id, url="/v1/completions", **body):
-    body = {"prompt": "é", "max_tokens": 3, "seed": 1} | body
+    body = {"prompt": None if "messages" in body else "é", "max_tokens": 3, "seed": 1} | body
     request = {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
     return json.dumps(request, ensure_ascii=False)
 
@@ -36,29 +36,35 @@ def results_in(path):
 @pytest.fixture(scope="module")
 def service(wordy_folder):
     config = EngineConfig(model=wordy_folder, device="cpu", max_num_seqs=2, max_model_len=96)
-    with contextlib.closing(Service(config, ServiceOptions())) as service:
+    with contextlib.closing(
+        Service(config, ServiceOptions(served_model_name=["M"]), verified=True)
+    ) as service:
         yield service
 
 
 @pytest.fixture
 def run(service, tmp_path):
-    def run(data, output=tmp_path / "out.jsonl"):
+    def run(data, output=tmp_path / "out.jsonl", keep_all=False):
+        def lines():
+            return numbered_lines(io.BufferedReader(io.BytesIO(data)))
+
         with contextlib.closing(Results(output)) as results:
-            batch = Batch(service, results)
-            asyncio.run(batch.run(numbered_lines(io.BufferedReader(io.BytesIO(data)))))
+            check_requests(results, lines(), service.names[0], keep_all)
+            batch = Batch(service, results, keep_all)
+            asyncio.run(batch.run(lines()))
         return results_in(output), batch.counts
 
     return run
 
 
-def test_a_bad_line_is_reported_and_stops_nothing(run, monkeypatch):
+def test_a_bad_line_is_reported_and_stops_nothing(run, monkeypatch, caplog):
     monkeypatch.setattr(batch_files, "MAX_BODY_BYTES", 5000)
     lines = [
         line("a", stream=True).encode(),
         b"{oops",
         line("b", "/v1/embeddings").encode(),
         line("a").encode(),
-        line("c", temperature=9).encode(),
+        line("c", "/v1/chat/completions", messages=[{"content": "PRIVATE"}]).encode(),
         line("d").encode("latin-1"),
         line("e", prompt="x" * 20_000).encode(),
         b"[" * 4000,
@@ -71,6 +77,7 @@ def test_a_bad_line_is_reported_and_stops_nothing(run, monkeypatch):
     assert good == {"a": "text_completion", "7": "chat.completion"}
     places = sorted(r["error"]["message"].split(":")[0] for r in results if r["error"])
     assert places == [f"Line {number}" for number in range(2, 10)]
+    assert "Line 5 failed" in caplog.text and "PRIVATE" not in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -108,7 +115,7 @@ def test_only_a_result_is_read_past_the_limit_of_a_line(run, tmp_path, monkeypat
     before, _ = run(line("a").encode())
     monkeypatch.setattr(batch_files, "MAX_BODY_BYTES", 200)
     assert run(line("a").encode()) == (before, {"succeeded": 0, "failed": 0, "done earlier": 1})
-    assert run(b" " * 300 + line("b").encode())[1]["failed"] == 1
+    assert run(b" " * 300 + line("b").encode(), keep_all=True)[1]["failed"] == 1
     with (huge := tmp_path / "huge").open("wb") as file:
         file.write(b"Something else")
         file.truncate(1 << 30)
@@ -124,7 +131,8 @@ def test_a_rerun_keeps_successes_and_redoes_the_rest(run, tmp_path, cut):
     assert [r["custom_id"] for r in before] == ["a", "b", "c"]
     output.write_bytes(output.read_bytes()[:-cut])
     after, counts = run("\n".join(map(line, "abc")).encode())
-    assert counts == {"done earlier": 1, "succeeded": 2, "failed": 0}
+    whole = 1 + (cut == 1)  # A result that lacks only its newline stays.
+    assert counts == {"done earlier": whole, "succeeded": 3 - whole, "failed": 0}
     assert after[0] == before[0] and sorted(r["custom_id"] for r in after) == ["a", "b", "c"]
     assert list(tmp_path.iterdir()) == [output]
 
@@ -133,7 +141,105 @@ def test_results_of_another_batch_with_the_same_ids_are_not_passed_off(run, tmp_
     before, _ = run(line("a").encode())
     with pytest.raises(ValueError, match="another request or model"):
         run(line("a", prompt="other").encode())
+    with pytest.raises(ValueError, match="'a', which the input does not ask for"):
+        run(line("b").encode())
     assert results_in(tmp_path / "out.jsonl") == before
+    assert run(line("b").encode(), keep_all=True)[0][0] == before[0]
+
+
+def test_unseeded_lines_get_the_same_distinct_samples_however_the_run_is_cut(run, tmp_path):
+    def samples(results):
+        choices = {r["custom_id"]: r["response"]["body"]["choices"] for r in results}
+        return [each["text"] for _, own in sorted(choices.items()) for each in own]
+
+    lines = [line(n, seed=None, prompt=["a", "a"], max_tokens=6) for n in range(6)]
+    run("\n".join(lines[:3]).encode())
+    resumed = samples(run("\n".join(lines).encode())[0])
+    assert len(set(resumed)) == 12
+    assert resumed == samples(run("\n".join(lines).encode(), tmp_path / "at once")[0])
+
+
+def test_results_of_other_weights_or_settings_are_not_resumed(run, service, tmp_path, monkeypatch):
+    data, output, fleet = (
+        f"{line('a')}\n{line('b', n=0)}".encode(),
+        tmp_path / "out.jsonl",
+        service.fleet,
+    )
+    run(data)
+    before = output.read_bytes()
+    for owner, name, value in [
+        (fleet, "digest", "retrained"),
+        (fleet, "dtype", "float16"),
+        (fleet, "chat_template", "{{ messages }}"),
+        (fleet.config, "quantization", "int4"),
+        (fleet.config, "override_generation_config", {"temperature": 0.5}),
+        (service.options, "reasoning_parser", "qwen3"),
+    ]:
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(ValueError, match="other weights or set"),
+        ):
+            patch.setattr(owner, name, value)
+            run(data)
+        assert output.read_bytes() == before
+    monkeypatch.setattr(fleet.config, "max_num_seqs", 7)
+    assert run(data)[1]["done earlier"] == 1
+
+
+def test_results_of_the_first_release_stay_whole_and_resume_when_asked(run, service, tmp_path):
+    output, stored = (
+        tmp_path / "out.jsonl",
+        (ROOT / "tests/server/results-0.1.0.jsonl").read_bytes(),
+    )
+    output.write_bytes(stored)
+    data = "\n".join(map(line, "abc")).encode()
+    with pytest.raises(ValueError, match=r"do not record.*--keep-earlier-results"):
+        run(data)
+    assert output.read_bytes() == stored
+    assert run(data, keep_all=True)[1] == {"done earlier": 1, "succeeded": 2, "failed": 0}
+    assert output.read_bytes().startswith(stored.splitlines(keepends=True)[0])
+
+
+FAILURE = {"status_code": 400, "request_id": "req_1", "body": {}}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"custom_id": "a", "prompt": "why?", "response": "labelled"},
+        {
+            "id": "vllm-1",
+            "custom_id": "a",
+            "response": FAILURE | {"status_code": 200},
+            "error": None,
+        },
+        {"id": "batch_req_" + "0" * 32, "custom_id": "a", "response": FAILURE, "error": None},
+        b"\0" * 100,
+        b"{\n",
+    ],
+    ids=["data", "vLLM's", "OpenAI's", "zeros", "indented"],
+)
+def test_a_file_that_core_did_not_write_is_left_alone(tmp_path, content):
+    data = content if isinstance(content, bytes) else json.dumps(content).encode() + b"\n"
+    (path := tmp_path / "out").write_bytes(data)
+    with pytest.raises(ValueError, match="not a batch result"):
+        Results(path)
+    assert path.read_bytes() == data
+
+
+def test_an_answer_that_grows_past_the_limit_fails_alone(run, monkeypatch):
+    monkeypatch.setattr(answer, "MAX_OUTPUT_ENTRIES", 20)
+    results, _ = run(f"{line('a')}\n{line('b', max_tokens=30, ignore_eos=True)}".encode())
+    assert [each["response"]["status_code"] for each in results] == [200, 400]
+
+
+def test_the_status_is_1_if_a_line_failed(service, tmp_path, monkeypatch):
+    monkeypatch.setattr(run_batch, "Service", lambda *_, **__: service)
+    monkeypatch.setattr(service, "close", lambda: None)
+    command = ["run-batch", "M", "-i", str(source := tmp_path / "in"), "-o", str(tmp_path / "out")]
+    for text, status in (line("a", n=0), 1), (f"[{line('a')}]", 1), (line("a"), 0), (line("a"), 0):
+        source.write_text(text)
+        assert main(command) == status
 
 
 def test_the_digest_in_stored_results_keeps_its_recipe():
@@ -145,7 +251,7 @@ def test_the_digest_in_stored_results_keeps_its_recipe():
 def test_an_output_that_is_something_else_or_in_use_is_left_alone(tmp_path, capsys):
     (path := tmp_path / "in.jsonl").write_text(line("a"))
     assert main(["run-batch", "--model", "M", "-i", str(path), "-o", str(path)]) == 1
-    assert "not a batch result" in capsys.readouterr().err and path.read_text() == line("a")
+    assert "is the input too" in capsys.readouterr().err and path.read_text() == line("a")
     output = tmp_path / "out.jsonl"
     with contextlib.closing(Results(output)), pytest.raises(ValueError, match="Another run"):
         Results(output)

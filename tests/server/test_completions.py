@@ -103,11 +103,11 @@ def test_an_end_token_keeps_its_entry_and_parts_of_a_character_share_an_offset(s
     (choice,) = server.complete([*PIZZA, *PIZZA, 504], **fields)["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("🍕🍕The", "stop")
     assert choice["logprobs"]["text_offset"] == [0, 0, 0, 1, 1, 1, 2, 5]
-    # Many of the likeliest are parts of characters, and all read alike: the likeliest is shown.
     named = server.complete(PIZZA * 2, **fields, return_tokens_as_token_ids=True)["choices"][0]
     assert named["logprobs"]["tokens"][:3] == [f"token_id:{token}" for token in PIZZA]
     best = max(named["logprobs"]["top_logprobs"][5].values())
-    assert choice["logprobs"]["top_logprobs"][5]["\ufffd"] == best
+    assert choice["logprobs"]["top_logprobs"][5]["🍕"] == best
+    assert choice["logprobs"]["tokens"][:7] == ["", "", "🍕", "", "", "🍕", "The"]
 
 
 def test_vllms_extras(server):

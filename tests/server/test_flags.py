@@ -52,6 +52,39 @@ def test_the_key_may_come_from_the_environment(parsed, monkeypatch, variable):
     assert parsed("M")[1].api_key == ["secret"]
 
 
+@pytest.mark.parametrize("variable", ["CORE_API_KEY", "VLLM_API_KEY"])
+@pytest.mark.parametrize("value", ["", " \n"])
+def test_an_empty_variable_stops_the_start(parsed, monkeypatch, capsys, variable, value):
+    monkeypatch.setenv(variable, value)
+    assert main(["serve", "M"]) == 1 and f"{variable} is empty" in capsys.readouterr().err
+
+
+def test_several_config_files_add_up(parsed, tmp_path):
+    (tmp_path / "a").write_text("api-key: ONE\nport: 1")
+    (tmp_path / "b").write_text("port: 2")
+    options = parsed("M", "--config", tmp_path / "a", "--config", tmp_path / "b")[1]
+    assert (options.api_key, options.port) == (["ONE"], 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "api-key: @PRIVATE",
+        "api-key: 'PRIVATE",
+        "api-key:PRIVATE\nport: 1",
+        "api-key PRIVATE: 1",
+        "apikey: PRIVATE",
+        "api-key: [[PRIVATE]]",
+        "api-key: {a: !!int PRIVATE}",
+    ],
+)
+def test_no_error_shows_a_key(parsed, tmp_path, capsys, text):
+    (tmp_path / "c").write_text(text)
+    with pytest.raises((SystemExit, AssertionError)):
+        parsed("M", "--config", tmp_path / "c")
+    assert "private" not in capsys.readouterr().err.lower()
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_fills_in_what_the_command_line_leaves_out(parsed, tmp_path, encoding):
     lines = [
@@ -78,13 +111,14 @@ def test_a_config_file_fills_in_what_the_command_line_leaves_out(parsed, tmp_pat
         (["./M", "--served-model-nam", "a"], None, "did you mean '--served-model-name'"),
         (["./M", "--kv-cache-dtype", "fp8"], None, "'auto' or 'int8'"),
         (["./M", "--enable-lora"], None, "enable_lora=True is not supported"),
-        (["./M", "--api-key", ""], None, "api_key"),
+        (["./M", "--api-key", ""], None, "--api-key is empty"),
         (["./M", "--tool-call-parser", "hermse"], None, "did you mean 'hermes'"),
         (["./M", "--enable-auto-tool-choice"], None, "needs --tool-call-parser"),
         (["./M", "--ssl-certfile", "nowhere.pem"], None, "--ssl flags cannot be used"),
         (["./M"], "prot: 1", "did you mean '--port'"),
-        (["./M"], "api-key:", "api_key"),
+        (["./M"], "api-key:", "--api-key is empty"),
         (["./M"], "api-key: []", "empty list"),
+        (["./M"], "config: other.yaml", "once for each file"),
         (["./M"], "- port", "lines such as"),
         (["./M"], "a: &a [1]\nb: [*a, *a]", "alias"),
         (["./M"], "a: " + "[" * 2000, "cannot be read as YAML"),
@@ -137,7 +171,7 @@ def test_vllms_module_and_line_work_and_over_https(tiny_folder, tmp_path):
     subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True)
     flags = [*VLLMS_LINE.split(), "--ssl-keyfile", key, "--ssl-certfile", certificate]
     module = "-m", "core.entrypoints.openai.api_server"
-    with Server("--model", tiny_folder, *flags, command=module, env={"CORE_API_KEY": ""}) as server:
+    with Server("--model", tiny_folder, *flags, command=module, key=None) as server:
         trust = ssl.create_default_context(cafile=certificate)
         connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=trust)
         connection.request("POST", "/v1/completions", '{"prompt": [5], "logprobs": 1}')

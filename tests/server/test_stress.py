@@ -75,20 +75,29 @@ def test_short_requests_finish_while_huge_prompts_are_still_being_read(small):
 def test_a_requests_template_is_sandboxed_and_never_a_path(small, tmp_path):
     def render(template):
         messages = [{"role": "user", "content": "{{ 6 * 7 }}"}]
-        status, answer = small.call("/tokenize", {"messages": messages, "chat_template": template})
+        body = {"messages": messages, "chat_template": template, "add_special_tokens": False}
+        status, answer = small.call("/tokenize", body)
         return small.call("/detokenize", answer)[1]["prompt"] if status == 200 else status
 
-    (tmp_path / "secret").write_text("{{ 'secret' }}")
+    (tmp_path / "secret").write_text("{{ messages[0].content }}")
     assert render("{{ messages[0].content }}") == "{{ 6 * 7 }}"
-    assert render(str(tmp_path / "secret")) == str(tmp_path / "secret")
+    assert render(str(tmp_path / "secret")) == 400
     assert render("{{ ''.__class__.__mro__ }}") == render("{{ messages.append(1) }}") == 400
     assert render(f"{{% include '{tmp_path}/secret' %}}") == 400
 
 
 def test_reasoning_that_is_sent_back_reaches_the_template_under_both_names(small):
-    body = {"messages": [{"role": "assistant", "reasoning": "Hm"}]}
+    body = {"messages": [{"role": "assistant", "reasoning": "Hm"}], "add_special_tokens": False}
     body["chat_template"] = "{{ messages[0].reasoning_content }}"
     assert small.call("/detokenize", small.call("/tokenize", body)[1])[1] == {"prompt": "Hm"}
+
+
+@pytest.mark.parametrize(("effort", "thinks"), [("none", "False"), ("high", "True"), (None, "")])
+def test_reasoning_effort_switches_thinking(small, effort, thinks):
+    body = {"messages": [{"role": "user", "content": "A"}], "reasoning_effort": effort}
+    body["chat_template"] = "{{ messages[0].content }}{{ enable_thinking }}"
+    text = small.call("/detokenize", small.call("/tokenize", body)[1])[1]["prompt"]
+    assert text == f"<|im_start|>A{thinks}"
 
 
 def test_a_start_token_is_added_to_a_completion_and_not_again_to_a_chat(small):

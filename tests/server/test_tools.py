@@ -54,6 +54,12 @@ def two_calls(city):
     return f"<tool_call>\n{first}\n</tool_call>\n<tool_call>\n{second}\n</tool_call>"
 
 
+def test_allowed_tools_narrow_the_choice(server):
+    subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CLOCK]}}
+    ((name, _),) = calls(choice_of(server, tool_choice=subset, max_tokens=30))
+    assert name == "clock"
+
+
 def test_required_gives_a_call_that_fits_its_schema(server):
     choice = choice_of(server, tool_choice="required", parallel_tool_calls=False)
     ((name, arguments),) = calls(choice)
@@ -70,8 +76,11 @@ def test_a_named_call_and_its_result_can_be_sent_back(server):
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 17 degrees in Paris."}
     again = {"role": "user", "content": "How many degrees is it?"}
-    choice = choice_of(server, [*ASK, choice.message.model_dump(), result, again], max_tokens=20)
-    assert "17" in choice.message.content and choice.message.tool_calls is None
+    body = request(server, [*ASK, choice.message.model_dump(), result, again])
+    prompt = server.call("/detokenize", server.call("/tokenize", body)[1])[1]["prompt"]
+    assert re.search(
+        r'"clock".*<tool_call>\n{"name": "weather".*"Paris".*17 deg', prompt, re.DOTALL
+    )
 
 
 def test_calls_that_the_model_chooses_stream_as_they_come_whole(server):
@@ -141,6 +150,9 @@ def test_reasoning_comes_before_whatever_is_enforced(smol_folder):
     with Server(smol_folder, *flags) as server:
         message = choice_of(server, messages, tools=None).message
         assert (message.reasoning, message.content) == (reasoning, "Sunny.")
+
+        message = choice_of(server, messages, tools=None, stop=["\n", "Paris", "ny"]).message
+        assert (message.reasoning, message.content) == (reasoning, "Sun")
 
         extra = {"structured_outputs": {"choice": ["Rainy", "Cold"]}}
         fields = request(server, messages, tools=None, extra_body=extra, stream=True)
