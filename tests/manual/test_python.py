@@ -61,7 +61,7 @@ def test_the_examples_run(page, stand_in, tmp_path, monkeypatch, request):
         with contextlib.ExitStack() as stack:
             if ":8000" in code:
                 flags = model, "--served-model-name", SMOLLM
-                server = stack.enter_context(Server(*flags, env={"CORE_API_KEY": ""}))
+                server = stack.enter_context(Server(*flags, key=None))
                 code = code.replace(":8000", f":{server.port}")
             for name in re.findall(r'"([\w.-]+\.gguf)"', code):
                 sentencepiece(tmp_path / name)
