@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 WHOLE_ESCAPE = re.compile(rb"\\(?:[^u]|u(?![dD][89abAB])....|u....\\u....)", re.DOTALL)
 BLANKS = b" \t\r\n"
+ZERO_TO_ANY_POWER = re.compile(rb"-?0(?:\.0+)?[eE]")
 MAX_SEARCH = 1000
 """Positions to try in the search for a way on. After that, one is assumed."""
 
@@ -82,6 +83,9 @@ class DistinctMembers(NamedTuple):
         if not containers:
             return self
         if byte not in b",]}" + BLANKS:
+            seen, member = containers[-1]
+            if member and ZERO_TO_ANY_POWER.fullmatch(member + byte) and b"0" in (seen or ()):
+                return None
             return DistinctMembers(_extended(containers, byte), b"" if byte == b'"' else None)
         if (inner := containers[-1].finished()) is None:
             return None

@@ -205,10 +205,18 @@ def _characters(token: str, flags: str, wide: bool) -> Charset:
     if token[0] != "[" and (len(token) == 1 or not token[1].isalnum()):
         cases = [token[-1].lower(), token[-1].upper()] if "i" in flags else []
         return charsets.of_characters("".join(c for c in [token[-1], *cases] if len(c) == 1))
+    if re.search(r"&&|--\[", re.sub(r"\\.", "_", token)):
+        raise ValueError(f"validators disagree on {token:.100}; list the class's members")
     in_unicode = re.sub(ESCAPE, _python_escape, token if token[0] == "[" else f"[{token}]")
-    in_ascii = re.sub(r"\\.", lambda escape: ASCII_CLASSES.get(escape[0], escape[0]), in_unicode)
+    in_ascii = re.sub(r"(-?)(\\.)", _ascii_class, in_unicode)
     one, other = _scan(in_ascii, "i" in flags), _scan(in_unicode, "i" in flags)
     return charsets.charset(one + other) if wide else charsets.intersection(one, other)
+
+
+def _ascii_class(escape: re.Match[str]) -> str:
+    """A hyphen before a class is itself, and must not begin a range."""
+    members = ASCII_CLASSES.get(escape[2])
+    return escape[0] if members is None else re.escape(escape[1]) + members
 
 
 def _python_escape(escape: re.Match[str]) -> str:

@@ -102,6 +102,7 @@ def json_expression(
     """
     root = _unwrapped(_own_copy(schema))
     parts = [part for part, _ in _subschemas(root)]
+    _gather_required(parts)
     if closed or not any(map(_is_combined, parts)):
         for part in parts:
             lists = "properties" in part or "patternProperties" in part
@@ -119,6 +120,20 @@ def json_expression(
         own = {"whitespace_pattern": WHITESPACE} | own
     root["x-guidance"] = own | dict(options or {})
     return "%json " + json.dumps(root, separators=(",", ":"))
+
+
+def _gather_required(parts: list[Schema]) -> None:
+    """Draft 3 has a flag on each property, and people still write it so. Parents come first."""
+    for part in parts:
+        if isinstance(part.get("required"), bool):
+            del part["required"]
+        listed, required = part.get("properties"), part.get("required", [])
+        if isinstance(listed, dict) and isinstance(required, list):
+            flagged = [
+                k for k, v in listed.items() if isinstance(v, dict) and v.get("required") is True
+            ]
+            if flagged:
+                part["required"] = required + flagged
 
 
 def _unwrapped(root: Schema) -> Schema:

@@ -229,18 +229,30 @@ class Shapes:
                 yield self._alternatives(self._references.target(schema))
             elif keyword == "allOf":
                 yield from map(self._alternatives, value)
-            elif keyword == "oneOf" and not (self._loose or _are_distinct_constants(value)):
-                self._spend(len(value) ** 2)
-                rivals = [{"not": branch} for branch in value]
-                yield [
-                    [*parts, *rivals[:index], *rivals[index + 1 :]]
-                    for index, branch in enumerate(value)
-                    for parts in self._alternatives(branch)
-                ]
             elif keyword in ("anyOf", "oneOf"):
-                yield [parts for branch in value for parts in self._alternatives(branch)]
+                yield self._union(schema, value, keyword == "oneOf" and not self._loose)
         if (KEYWORDS.keys() & schema.keys()) - COMBINATORS:
             yield [[schema]]
+
+    def _union(
+        self, schema: Schema, branches: list[Subschema], exclusive: bool
+    ) -> list[list[Schema]]:
+        tag: list[Schema] = []
+        match schema:
+            case {"discriminator": {"propertyName": str(name)}}:
+                tag = [
+                    {"required": [name]}
+                ]  # As OpenAPI and pydantic do, even if it has a default.
+        options = [[[*parts, *tag] for parts in self._alternatives(each)] for each in branches]
+        if not exclusive or _differ_in_a_constant(options):
+            return list(itertools.chain(*options))
+        self._spend(len(branches) ** 2)
+        rivals = [{"not": branch} for branch in branches]
+        return [
+            [*parts, *rivals[:index], *rivals[index + 1 :]]
+            for index, own in enumerate(options)
+            for parts in own
+        ]
 
     def _product(self, factors: Iterable[list[list[Schema]]]) -> list[list[Schema]]:
         products: list[list[Schema]] = [[]]
@@ -258,7 +270,23 @@ class Shapes:
             )
 
 
-def _are_distinct_constants(branches: list[Subschema]) -> bool:
-    """How an enum is written when its values have titles. It may have thousands."""
-    constants = [each["const"] for each in branches if isinstance(each, dict) and "const" in each]
-    return len(set(map(identity, constants))) == len(branches)
+def _differ_in_a_constant(branches: list[list[list[Schema]]]) -> bool:
+    """As those of a tagged union do, or of an enum with titles. Either may have thousands."""
+    shapes = [(index, Shape(parts)) for index, own in enumerate(branches) for parts in own]
+
+    def tag(shape: Shape, name: str) -> Shape:
+        listed = [each.get(name) for each in shape.each("properties")]
+        parts = [each for each in listed if isinstance(each, dict) and name in shape.required]
+        for part in parts:
+            check_keywords(part)
+        return Shape(parts if shape.kinds == ["object"] else [])
+
+    def differ_in(name: str | None) -> bool:
+        branch_of: dict[bytes, int] = {}
+        for index, shape in shapes:
+            values = (shape if name is None else tag(shape, name)).values
+            if values is None or any(branch_of.setdefault(v, index) != index for v in values):
+                return False
+        return True
+
+    return differ_in(None) or any(map(differ_in, shapes[0][1].required))

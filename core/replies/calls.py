@@ -26,8 +26,8 @@ class Expected:
     names: Mapping[str, str]
     """Each tool's name, by its spellings as a JSON string."""
     parallel: bool
-    name_first: bool
-    """A grammar takes hold of a bare call at its name, so arguments before it went unchecked."""
+    strict: bool
+    """A grammar checks calls: not in the reasoning, and a bare call only from its name on."""
     forced: bool
 
 
@@ -135,7 +135,7 @@ class CallReader:
         unsure = bare and not call.announced
         yield from reader.span()
         if unsure:  # Give up at the first character that no call could have.
-            late = self._expected.name_first and call.name is None
+            late = self._expected.strict and call.name is None
             keys = ("name", "type", *(() if late else ARGUMENT_KEYS))
             key = (yield from reader.accept(*(f'"{key}"' for key in keys))).strip('"')
         else:

@@ -24,7 +24,7 @@ class ReplyParser:
         self, dialect: Dialect, thinking: Thinking, expected: Expected | None, constrained: bool
     ) -> None:
         form = expected.format if expected else PLAIN
-        self._dialect = dialect
+        self._dialect, self._expected = dialect, expected
         self._reader = Reader()
         self._writer = DeltaWriter(
             parallel=expected is None or expected.parallel,
@@ -81,16 +81,24 @@ class ReplyParser:
                 return
 
     def _call_in_reasoning(self) -> Read[None]:
-        """It is a call if the model says nothing after the reasoning, and else only a thought."""
+        """It is a call if the model says nothing after it, and else only a thought."""
         reader, held = self._reader, list[str]()
         reader.take(len((yield from reader.until(ONLY_THE_END, held.append))))
         yield from reader.accept(*GAPS)
         blanks = yield from reader.span()
-        if (yield from reader.ahead()) or self._cut_short:
-            self._writer.reasoning(self._dialect.hidden.pattern.sub("", "".join(held)))
+        text = "".join(held)
+        if (yield from reader.ahead()) or self._cut_short or not self._is_only_calls(text):
+            self._writer.reasoning(self._dialect.hidden.pattern.sub("", text))
             reader.put_back(blanks)
         else:
-            reader.put_back("".join(held))
+            reader.put_back(text)
+
+    def _is_only_calls(self, text: str) -> bool:
+        if not self._expected or self._expected.strict:
+            return False
+        trial = ReplyParser(self._dialect, Thinking.NO, self._expected, constrained=False)
+        delta = trial.push(text, last=True)
+        return bool(delta.calls) and not delta.content.strip()
 
 
 class ReasoningEnd:

@@ -95,5 +95,5 @@ def test_a_string_stays_one_lexeme_beside_keys_that_begin_alike():
     string ::= "\"" [^"]* "\"" ws
     ws ::= [ \n]*
     """
-    rules = [line for line in to_lark(StructuredOutputsParams(grammar=grammar)).splitlines()]
+    rules = to_lark(StructuredOutputsParams(grammar=grammar)).splitlines()
     assert len([line for line in rules if line.startswith("r")]) <= 4  # Masks would be slow else.

@@ -142,6 +142,26 @@ def test_pydantics_everyday_types(name):
             adapter.validate_json(text)
 
 
+def test_the_tag_of_a_union_is_written_though_it_has_a_default():
+    kinds = [
+        pydantic.create_model(name, kind=(typing.Literal[name], name), fins=(bool, ...))
+        for name in ("cod", "tuna")
+    ]
+    adapter = pydantic.TypeAdapter(field(kinds[0] | kinds[1], discriminator="kind"))
+    rng, schema = random.Random(0), adapter.json_schema()
+    assert {type(adapter.validate_json(walk(rng, json=schema))) for _ in range(12)} == set(kinds)
+
+
+def test_a_tag_that_two_branches_share_does_not_tell_them_apart():
+    with pytest.raises(ValueError, match="branches overlap"):
+        start(json={"oneOf": [holding(a={"enum": [1, 2]}), holding(a={"enum": [2, 3]})]})
+
+
+def test_a_class_that_validators_read_differently_is_refused():
+    with pytest.raises(ValueError, match="validators disagree"):
+        start(json={"pattern": "^[a-z&&[^b]]$"})
+
+
 def holding(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
@@ -182,6 +202,17 @@ EITHER = {"type": "object", "properties": {"a": {}, "b": {}}}
             ["{}", '{"a":1,"b":1}'],
         ),
         ({"oneOf": [{"const": n, "title": "A"} for n in range(2000)]}, ["1999"], ["2000"]),
+        (
+            {"oneOf": [holding(kind={"const": n}) for n in range(300)]},
+            ['{"kind":299}'],
+            ['{"kind":300}', "{}"],
+        ),
+        (
+            {"properties": {"a": {"required": True}, "b": {"required": False}}},
+            ['{"a":1}'],
+            ["{}", '{"b":1}'],
+        ),
+        ({"pattern": "^[+-\\d]+$"}, ['"+1-"'], ['"."', '","']),
         ({"multipleOf": 0.01, "minimum": 0}, ["12.5", "3", "0.070"], ["0.001", "-1"]),
         ({"multipleOf": 0.25}, ["-1.5", "2.0", "0.750"], ["0.2", "1.55"]),
         ({"multipleOf": 3, "exclusiveMinimum": 0}, ["3", "12.0"], ["0", "10", "3.5"]),
@@ -219,6 +250,7 @@ def test_what_a_schema_allows(schema, good, bad):
             "items": {"type": "integer", "minimum": 0, "maximum": 11},
             "uniqueItems": True,
         },
+        {"type": "array", "items": {"type": "number"}, "uniqueItems": True},
         {"type": "array", "items": holding(a={"type": "boolean"}), "uniqueItems": True},
     ],
 )

@@ -235,6 +235,17 @@ def test_a_call_within_reasoning_is_made_if_nothing_follows(planner, end):
     assert not plan.parser().push(text, last=True, cut_short=True).calls
 
 
+@pytest.mark.parametrize("thought", ["No <tool_call> here.", f"{hermes(JSON_F)} would be wrong."])
+def test_reasoning_that_only_speaks_of_a_call_stays_reasoning(planner, thought):
+    message = read(planner("hermes", "qwen3"), f"<think>{thought}</think>\n\n")
+    assert message == Message("", (), thought)
+
+
+def test_a_call_that_no_grammar_checked_is_not_made_for_a_strict_tool(planner):
+    plan = planner("hermes", "qwen3", tools=[Tool("f", {"properties": {}}, strict=True)])
+    assert read(plan, f"<think>{hermes(JSON_F)}</think>") == Message("", (), hermes(JSON_F))
+
+
 def test_a_forced_call_that_is_cut_short_leaves_no_content(planner):
     for length in range(20):
         assert not read(planner("hermes", choice="required"), hermes(JSON_F)[:length]).content
