@@ -87,7 +87,7 @@ def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, di
     if not remote:  # A model's own code may read any key.
         for key, value in _override_items(config.hf_overrides):
             if not fallback.knows(key, given):
-                raise _idle_override(key, value, fallback.settings)
+                raise _idle_override(key, value, fallback.settings.keys() - {key})
     return fallback, fallback.settings
 
 

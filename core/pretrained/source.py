@@ -15,13 +15,14 @@ from core.jsonfile import read_object
 log = logging.getLogger(__name__)
 
 COMMIT = re.compile("[0-9a-f]{40}")
+FIRST_SHARD = re.compile(r"(?:model|pytorch_model)-00001-of-(\d{5})\.(?:safetensors|bin)")
 DECISIVE_FILES = [
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-    "chat_template.jinja", "additional_chat_templates/*.jinja",
+    "chat_template.jinja", "additional_chat_templates/*.jinja", "adapter_config.json",
 ]  # fmt: skip
 """If a model has one of these, it would answer otherwise without it."""
 SMALL_FILES = [
-    *DECISIVE_FILES, "adapter_config.json", "quant*_config.json", "hf_quant_config.json",
+    *DECISIVE_FILES, "quant*_config.json", "hf_quant_config.json",
     "*.index.json", "added_tokens.json", "special_tokens_map.json", "vocab.*", "merges.txt",
     "tekken.json", "chat_template.json", "*.model", "*.tiktoken",
 ]  # fmt: skip
@@ -49,6 +50,7 @@ class Source:
         except ValueError:
             # Another engine has filled the cache with only the files that it reads.
             if (cached := self._cached(DECISIVE_FILES)) and (cached / "config.json").is_file():
+                log.warning("Using the files of %s that were downloaded earlier", self.name)
                 return cached
             raise
 
@@ -85,7 +87,8 @@ class Source:
                 return [folder / each for each in names]
             if len(missing) < len(names):
                 raise ValueError(
-                    f"The index in {folder} lists {missing[0]}, which is missing; download it again"
+                    f"The checkpoint in {folder} lists {missing[0]}, which is missing; "
+                    "download it again"
                 )
         offline = "" if self.is_local else ". Offline, only those downloaded earlier are found"
         raise ValueError(
@@ -100,6 +103,10 @@ class Source:
                 yield _shards(index)
             yield [name]
         present = [path.name for path in folder.iterdir()]
+        if len(firsts := list(filter(None, map(FIRST_SHARD.fullmatch, present)))) == 1:
+            # Another engine has cached the shards without their index.
+            first, numbers = firsts[0][0], range(1, int(firsts[0][1]) + 1)
+            yield [first.replace("00001", f"{number:05}", 1) for number in numbers]
         names = {*present, *([] if self.is_local else self.listing())}
         if len(others := [n for n in names if n.endswith(".safetensors") and "/" not in n]) == 1:
             yield others

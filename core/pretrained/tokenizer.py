@@ -20,6 +20,7 @@ JSON_FILES = ["tokenizer_config.json", "special_tokens_map.json", "tokenizer.jso
 VOCABULARY_FILES = ["tokenizer.json", "vocab.json", "tekken.json", "*.model", "*.tiktoken"]
 MAX_TEMPLATE_BYTES = 1 << 20
 SPACED_TEXT = "two words\nand more"
+TELLING_TEXT = " two words  and \ufb01ve more\nwordy, caf\xe9 1234"
 SCRATCH_PLACES = (None, "/dev/shm")
 """The usual temporary folder, and then memory, for when the disk is full or read-only."""
 BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -95,17 +96,44 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
 
 
 def _unless_mislabelled(pretrained: Any, folder: Path) -> Any:
-    """Some transformers rebuild tokenizer.json as the class that the config names, even wrongly."""
+    """Some transformers rebuild a tokenizer as the class that the config names, even wrongly."""
     from transformers import PreTrainedTokenizerFast
+
+    if not (folder / "tokenizer.json").is_file():
+        is_llamas = type(pretrained).__name__.startswith("LlamaTokenizer")
+        has_model = (folder / "tokenizer.model").is_file()
+        return _like_sentencepiece(pretrained, folder) if is_llamas and has_model else pretrained
 
     def keeps_text(tokenizer: Any) -> bool:
         ids = tokenizer.encode(SPACED_TEXT, add_special_tokens=False)
         return bool(tokenizer.decode(ids).strip() == SPACED_TEXT)
 
-    if keeps_text(pretrained) or not (folder / "tokenizer.json").is_file():
+    if keeps_text(pretrained):
         return pretrained
     as_saved = PreTrainedTokenizerFast.from_pretrained(folder)
     return as_saved if keeps_text(as_saved) else pretrained
+
+
+def _like_sentencepiece(pretrained: Any, folder: Path) -> Any:
+    """Llama's class is borrowed for any SentencePiece model, but assumes Llama's own settings."""
+    import sentencepiece
+    import transformers
+
+    original = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    # The first word is left out, since a config may choose whether it gets a space.
+    expected = original.encode("a" + TELLING_TEXT)[len(original.encode("a")) :]
+
+    def agrees(tokenizer: Any) -> bool:
+        ids = tokenizer.encode("a" + TELLING_TEXT, add_special_tokens=False)
+        return bool(ids[-len(expected) :] == expected)
+
+    if agrees(pretrained):
+        return pretrained
+    if transformers.__version__.startswith("4."):
+        generic = transformers.AutoTokenizer.from_pretrained(folder, use_fast=False)
+    else:
+        generic = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    return generic if agrees(generic) else pretrained  # Then the config's added tokens differ.
 
 
 def _chat_templates(folder: Path, loaded: Any) -> Any:

@@ -11,7 +11,7 @@ from core.pretrained.messages import Message
 TRACER = "core7c1f0e9a{}z"
 """Added to each part of a conversation in a trial rendering, to see whether that part arrives."""
 TRACERS = re.compile(TRACER.format(r"(\d+)"), re.IGNORECASE)
-PRINTED_PART = re.compile(TRACER.format(r"\d+") + r"'\}\]")
+PRINTED_PART = re.compile(TRACER.format(r"\d+") + r"""['"]\}\]""")
 """The end of a list of parts, which a template has printed in place of their text."""
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
@@ -17,7 +17,9 @@ from core.weights.weight import STORAGE, DType, Stored, Weight, unstack
 log = logging.getLogger(__name__)
 
 # What transformers saves, or once saved, beside the weights.
-STRAY = re.compile(r"(\.attn\.bias|masked_bias|inv_freq|_cached|position_ids|attn\.[qkv]_scale)$")
+STRAY = re.compile(
+    r"(\.attn\.bias|masked_bias|inv_freq|_cached|position_ids|attn\.(?:[qkv]|kv)_scale|_extra_state)$"
+)
 LAYER = re.compile(r".*?\.\d+\.")
 REMEDY = "check that the config and the weights belong together"
 
@@ -78,14 +80,8 @@ class Checkpoint:
         return weight
 
     def check_leftovers(self) -> None:
-        unused = [name for name in self.tensors if name not in self.used and not STRAY.search(name)]
         layers = {layer[0] for name in self.used if (layer := LAYER.match(name))}
-        check_unused(unused, self.used)
-        for name in unused:  # Such as another family's norm, or an adapter's matrix.
-            if (layer := LAYER.match(name)) and layer[0] in layers:
-                raise ValueError(
-                    f"The checkpoint's layers hold {name}, which this model would not use; {REMEDY}"
-                )
+        check_unused([name for name in self.tensors if name not in self.used], self.used, layers)
 
 
 def _readable(name: str, stored: Stored) -> Weight:
@@ -116,8 +112,8 @@ def misshapen_tensor(name: str, found: Iterable[int], wanted: Iterable[int]) -> 
     )
 
 
-def check_unused(unused: Iterable[str], used: Iterable[str]) -> None:
-    """Refuse layers and biases that the model left out, and mention anything else."""
+def check_unused(unused: Iterable[str], used: Iterable[str], layers: Container[str] = ()) -> None:
+    """Refuse layers and biases that the model left out, and any part of `layers`. Log the rest."""
 
     def role(name: str) -> str:
         return re.sub(r"\.\d+\.", ".*.", name).rpartition(".")[0]
@@ -129,5 +125,10 @@ def check_unused(unused: Iterable[str], used: Iterable[str]) -> None:
             f"The checkpoint holds {len(skipped)} tensors that config.json has no place for, "
             f"such as {skipped[0]}; {REMEDY}"
         )
+    for name in unused:  # Such as another family's norm, or an adapter's matrix.
+        if (layer := LAYER.match(name)) and layer[0] in layers:
+            raise ValueError(
+                f"The checkpoint's layers hold {name}, which this model would not use; {REMEDY}"
+            )
     if unused:
         log.warning("Ignoring %d tensors of the checkpoint, such as %s", len(unused), unused[0])

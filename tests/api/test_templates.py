@@ -32,11 +32,12 @@ TEMPLATES = {
     "mentions a developer": "The developer's rules."
     + loop(TEXT, "messages if m.role in ['system', 'user', 'assistant']"),
     "drops the system": loop(TEXT, "messages if m.role != 'system'"),
-    "only the first system": loop(f"{{% if m.role != 'system' or loop.first %}}{TEXT}{{% endif %}}"),
+    "first system": loop(f"{{% if m.role != 'system' or loop.first %}}{TEXT}{{% endif %}}"),
     "takes turns": loop(refusing("m.role != ['user', 'assistant'][loop.index0 % 2]") + TEXT),
     "calls or text": TOOLS + loop(f"{{% if m.tool_calls %}}{CALLS}{{% else %}}{TEXT}{{% endif %}}"),
     "one call": TOOLS + loop(refusing("m.tool_calls and m.tool_calls | length > 1") + TEXT + CALLS),
-    "short ids": TOOLS + loop(refusing("m.tool_call_id and m.tool_call_id | length != 9") + TEXT + CALLS),
+    "short ids": TOOLS
+    + loop(refusing("m.tool_call_id and m.tool_call_id | length != 9") + TEXT + CALLS),
     "arguments as text": TOOLS + loop(TEXT + CALLS.replace("arguments | tojson", "arguments + ''")),
     "no empty reply": loop(refusing("not m.content") + TEXT),
     "cuts reasoning": loop("{{ m.content.split('</think>')[-1] }}"),
@@ -163,6 +164,12 @@ def test_documents_and_other_keys_pass_if_the_template_reads_them(prompt):
         ),
         ([USER], loop(PARTS), {"chat_template_content_format": "string"}, "leaves out"),
         ([USER], loop(TEXT), {"chat_template_content_format": "openai"}, "reads content as a str"),
+        (
+            [USER | {"content": "What's up?"}],
+            loop(TEXT),
+            {"chat_template_content_format": "openai"},
+            "reads content as a str",
+        ),
         ([USER, USER], TEMPLATES["takes turns"], {}, "failed on these messages: No"),
     ],
 )

@@ -83,6 +83,11 @@ def test_what_would_change_the_model_is_not_passed_over(folder):
     with pytest.raises(ValueError, match="holds an adapter"):
         LLM(folder, device="cpu")
     adapter.unlink()
+    harmless = {
+        f"model.layers.0.{n}": torch.ones(1) for n in ("self_attn.kv_scale", "_extra_state")
+    }
+    save_file(take_state(folder) | harmless, folder / "model.safetensors")
+    LLM(folder, device="cpu")
     extra = {"model.layers.0.self_attn.q_norm.weight": torch.ones(16)}
     save_file(take_state(folder) | extra, folder / "model.safetensors")
     with pytest.raises(ValueError, match=r"q_norm\.weight, which this model would not use"):

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import io
 import json
 import re
 import socket
@@ -11,6 +12,8 @@ from urllib.parse import urlparse
 
 import huggingface_hub
 import pytest
+import safetensors.torch
+import torch
 
 from core import LLM
 from tests.weights.gguf_files import smallest_llama
@@ -180,6 +183,19 @@ def test_offline_a_cache_with_only_what_another_engine_read(hub, tmp_path, monke
     assert context(hub.load("some/gated")) == 1024
     go_offline(monkeypatch)
     assert context(hub.load("some/gated")) == 1024
+
+
+def test_offline_shards_that_another_engine_cached_without_their_index(hub, tmp_path, monkeypatch):
+    files = hub.commits[COMMITS["main"]]
+    tensors = list(safetensors.torch.load(files.pop("model.safetensors")).items())
+    del files["pytorch_model.bin"]
+    for number, part in enumerate([tensors[:5], tensors[5:]], 1):
+        torch.save(dict(part), shard := io.BytesIO())
+        files[f"pytorch_model-{number:05}-of-00002.bin"] = shard.getvalue()
+    read = ["config.json", "generation_config.json", "pytorch_model-*.bin"]
+    huggingface_hub.snapshot_download("some/open", cache_dir=tmp_path, allow_patterns=read)
+    go_offline(monkeypatch)
+    assert context(hub.load("some/open")) == 1024
 
 
 def test_a_template_for_tools_in_a_file_of_its_own(hub, smol_folder):

@@ -11,7 +11,7 @@ from core.config import EngineConfig
 from core.pretrained.bundle import open_pretrained
 from tests.weights.gguf_files import smallest_llama
 
-TEXT = "two words\nand é"
+TEXT = "two words\nand  é \ufb01ne story"
 
 
 def opened(path):
@@ -22,15 +22,20 @@ def encoded(path, text=TEXT):
     return opened(path).tokenizer.encode(text, add_special_tokens=False)
 
 
-def test_a_folder_with_only_a_sentencepiece_model(tiny_folder, edited):
+@pytest.mark.parametrize(
+    ("kind", "rule"), [("bpe", "identity"), ("bpe", "nmt_nfkc"), ("unigram", "identity")]
+)
+def test_a_folder_with_only_a_sentencepiece_model(tiny_folder, edited, kind, rule):
     folder, model = edited(tiny_folder), io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["two words and two more words"] * 9),
+        sentence_iterator=iter(["two words and two more words", "a wordy and handy story"] * 9),
         model_writer=model,
-        model_type="bpe",
-        vocab_size=280,
+        model_type=kind,
+        vocab_size=290,
+        hard_vocab_limit=False,
         byte_fallback=True,
-        normalization_rule_name="identity",
+        normalization_rule_name=rule,
+        remove_extra_whitespaces=rule != "identity",
         minloglevel=2,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
