@@ -103,8 +103,9 @@ class Crowd:
         return sum(s.value for each in families for s in each.samples if s.name == f"vllm:{name}")
 
     def _choices(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
-        data = json.dumps(body).encode()
-        with self._direct.open(self._url + path, data, PATIENCE) as response:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self._url + path, json.dumps(body).encode(), headers)
+        with self._direct.open(request, timeout=PATIENCE) as response:
             for line in response:
                 if line.startswith((b"{", b"data: {")):
                     yield from json.loads(line.removeprefix(b"data: "))["choices"]

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import bisect
 import operator
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+SYMBOLS = range(0xD800, 0xE000)
+"""Surrogates, which no decoded text holds. Each can stand for one special token."""
 
 
 @dataclass(slots=True, eq=False)
@@ -18,7 +22,7 @@ class State:
     fallback: State | None = None
     """The next longest such end."""
     match: str | None = None
-    """The stop string that the text ends in; of several, the first that the user listed."""
+    """The spelling that the text ends in; of several, the first that the user listed."""
     after: dict[str, State] = field(default_factory=dict)
     """The steps taken from here so far."""
 
@@ -31,13 +35,21 @@ class StopStrings:
     """
 
     def __init__(self, stops: list[str], skipped: Mapping[int, str]) -> None:
-        self._places = {stop: place for place, stop in reversed(list(enumerate(stops)))}
+        joined = "\0".join(stops)
+        named = {token: name for token, name in skipped.items() if name in joined}
+        if len(named) > len(SYMBOLS):
+            raise ValueError(f"stop names more than {len(SYMBOLS)} special tokens; name fewer")
+        self.symbols = dict(zip(named, map(chr, SYMBOLS), strict=False))
+        """What is searched in place of each skipped token that a stop string names."""
+        symbol_of = {name: self.symbols[token] for token, name in named.items()}
+        names = re.compile("|".join(map(re.escape, sorted(symbol_of, key=len)[::-1])) or "(?!)")
+        self.spellings: dict[str, str] = {}
+        """Each stop string, by its own text and by that text with symbols for the tokens."""
+        for stop in stops:
+            self.spellings |= {stop: stop, names.sub(lambda m: symbol_of[m[0]], stop): stop}
+        self._places = {spelling: place for place, spelling in enumerate(self.spellings)}
         self._sorted = sorted(self._places)
         self.start = State(0, range(len(self._sorted)))
-        self.longest = max(map(len, stops))
-        joined = "\0".join(stops)
-        self.hidden_tokens = {token: name for token, name in skipped.items() if name in joined}
-        """Those that a stop string names. They are searched, though the text lacks them."""
 
     def step(self, state: State, character: str) -> State:
         unknown, current = [], state
@@ -57,6 +69,10 @@ class StopStrings:
                 reached = State(length, candidates, reached, match)
             each.after[character] = reached
         return reached
+
+    def shown(self, spelling: str) -> int:
+        """How many of its characters are in the text."""
+        return sum(ord(character) not in SYMBOLS for character in spelling)
 
     def _going_on(self, state: State, character: str) -> range:
         ends = state.candidates.start, state.candidates.stop

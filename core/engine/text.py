@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -92,8 +91,6 @@ class OutputText:
         self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens)
         self._params, self._stops, self._finder = params, stops, finder
         self._state = stops.start if stops else None
-        self._shown: deque[bool] = deque(maxlen=stops.longest if stops else 0)
-        """Whether each of the last characters searched is in the text. A special token's is not."""
         self._tokens = 0
         self._taken: list[str] = []
         self._untaken: list[str] = []
@@ -127,21 +124,17 @@ class OutputText:
             if (content := self._finder.push(piece)) is None:
                 return None
             piece, self._finder = content, None
-        state, shown = self._state or stops.start, token not in stops.hidden_tokens
-        piece = piece if shown else stops.hidden_tokens[token]
+        state = self._state or stops.start
+        piece = stops.symbols.get(token, piece)
         for done, character in enumerate(piece, 1):
             state = state.after.get(character) or stops.step(state, character)
             if state.match and self._tokens > self._params.min_tokens:
-                self._shown.extend([shown] * done)
-                self._cut(state.match, (len(piece) - done) * shown)
-                return state.match
+                kept = self._params.include_stop_str_in_output
+                self._cut(len(piece) - done + (0 if kept else stops.shown(state.match)))
+                return stops.spellings[state.match]
         self._state = state
-        self._shown.extend([shown] * len(piece))
         return None
 
-    def _cut(self, stop: str, beyond: int) -> None:
-        """`beyond` characters of the text follow the stop string."""
-        if not self._params.include_stop_str_in_output:
-            beyond += sum(list(self._shown)[-len(stop) :])
+    def _cut(self, characters: int) -> None:
         text = "".join(self._untaken)
-        self._untaken = [text[: len(text) - beyond]]
+        self._untaken = [text[: len(text) - characters]]

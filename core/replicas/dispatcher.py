@@ -117,7 +117,7 @@ class Dispatcher:
             self._send([ticket for ticket in orphans if ticket.losses < MAX_LOSSES])
 
     def report(self, index: int, report: Report) -> None:
-        streams = []
+        streams: dict[Stream, bool] = {}  # Whether each was full already, so its reader is behind.
         with self._lock:
             self._stations[index].metrics.note_load(report.load)
             for name, error in report.errors.items():
@@ -125,10 +125,10 @@ class Dispatcher:
                     self.abort([ticket.request.id], error)
             for output in report.outputs:
                 if ticket := self._named(output.request_id):
+                    streams.setdefault(ticket.stream, ticket.stream.is_full)
                     self._deliver(ticket, output)
-                    streams.append(ticket.stream)
-            for stream in streams:
-                if stream.is_full and not stream.paused:
+            for stream, is_behind in streams.items():
+                if is_behind and not stream.paused:
                     self._pause(stream)
         wake(streams)
 

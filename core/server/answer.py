@@ -49,7 +49,8 @@ class Defaults:
 
     def params(self, given: dict[str, Any], prompts: int = 1) -> SamplingParams:
         bias = (self.sampling.get("logit_bias") or {}) | (given.get("logit_bias") or {})
-        params = SamplingParams(**given | {"logit_bias": bias or None})
+        given = given | {"logit_bias": bias or None}
+        params = SamplingParams(**given)
         if self.output_limit and (params.max_tokens or math.inf) > self.output_limit:
             if params.min_tokens > self.output_limit:
                 raise Refusal(

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 from tqdm.auto import tqdm
 
-from core.server import protocol
+from core.server import fields, protocol
 from core.server.batch_files import REMEDY, Results, digest_of
 from core.server.errors import describe
 from core.server.service import Service
@@ -124,6 +124,7 @@ class Batch:
             line, id = _read(value, custom_id, service.names[0])
             if custom_id in self._results.earlier:
                 return "done earlier"
+            _check_other_keys(value, line)
             status, result = 200, await self._answer(line, id, data)
         except Exception as error:
             if service.fleet.dispatcher.error:
@@ -151,6 +152,14 @@ def _read(value: dict[str, Any], custom_id: str, model: str) -> tuple[Line, str]
     own = {name: value.get(name) for name in Line.model_fields}
     line = Line.read(own | {"body": _lower_keys(own["body"])})
     return line, digest_of(model, custom_id, line.url, line.body)
+
+
+def _check_other_keys(value: dict[str, Any], line: Line) -> None:
+    """A line may carry its author's own columns, but a setting there would have no effect."""
+    for name in sorted(value.keys() - {"custom_id", *Line.model_fields, *line.body}):
+        if name in protocol.SAMPLING_FIELDS and value[name] is not None:
+            raise ValueError(f'{name} stands beside "body", where it would do nothing; move it in')
+        fields.log_once(name)
 
 
 def _lower_keys(value: Any) -> Any:

@@ -121,11 +121,8 @@ class Results:
         try:
             result = json.loads(line)
         except (ValueError, RecursionError):
-            # What a crash leaves. A power cut can also leave zeros after earlier results.
-            begun = line.strip(b" \t\r\n\0" if self.earlier else b" \t\r\n")
-            if begun.startswith(RESULT_START) or not begun:
-                return False
-            if RESULT_START.startswith(begun) and not line.endswith(b"\n"):
+            # A power cut can leave zeros after earlier results.
+            if _is_debris(line.rstrip(b"\0") if self.earlier else line):
                 return False
             result = None
         match result:
@@ -143,6 +140,19 @@ class Results:
                 if not others:  # Anything more is someone's note, which would be lost.
                     return False
         raise ValueError(f"Line {number} of {self.path} is not a batch result of core's; {REMEDY}")
+
+
+def _is_debris(line: bytes) -> bool:
+    """Whether a line is blank, or a result that a crash cut short, which can only be the last."""
+    if not line.strip():
+        return True
+    if line.endswith(b"\n") or not RESULT_START.startswith(line[: len(RESULT_START)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return True
+    return False  # A whole result, with someone's text after it.
 
 
 def _locked(path: Path) -> BinaryIO:

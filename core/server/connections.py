@@ -1,4 +1,4 @@
-"""Limits on connections and their headers, which uvicorn lacks, and a log without query strings."""
+"""Limits that uvicorn lacks, on connections and what they hold; a log without query strings."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ SPARE_CONNECTIONS = 1024
 """Beyond one for each request that may be queued."""
 SPARE_FILES = 128
 MAX_HEAD_BYTES = 64 << 10
+MAX_UNREAD_BYTES = 256 << 20
+UNREAD_SECONDS = 30
+"""A finished answer that has waited this long is dropped, if all such answers exceed the limit."""
 
 
 def limited_protocol(queued: int) -> type[asyncio.Protocol]:
     """At the limit, a new connection takes the place of the one that has been idle longest."""
     most = _open_files(queued + SPARE_CONNECTIONS + SPARE_FILES) - SPARE_FILES
     idle: dict[HttpToolsProtocol, None] = {}
+    unread: dict[HttpToolsProtocol, asyncio.TimerHandle] = {}
 
     class Limited(HttpToolsProtocol):
         _head_bytes = 0
@@ -33,11 +37,13 @@ def limited_protocol(queued: int) -> type[asyncio.Protocol]:
                     self._refuse(503, f"All {most} connections are busy; try again shortly")
                     return
                 del idle[oldest := next(iter(idle))]
-                oldest.transport.close()
+                oldest.transport.abort()  # Closing would wait for a client that never reads.
             idle[self] = None
 
         def connection_lost(self, exc: Exception | None) -> None:
             idle.pop(self, None)
+            if timer := unread.pop(self, None):
+                timer.cancel()
             super().connection_lost(exc)
 
         def data_received(self, data: bytes) -> None:
@@ -59,9 +65,26 @@ def limited_protocol(queued: int) -> type[asyncio.Protocol]:
             super().on_message_complete()
 
         def on_response_complete(self) -> None:
-            if not (self.pipeline or self.transport.is_closing()):
-                idle[self] = None
+            if not self.transport.get_write_buffer_size():
+                self._note_if_idle()
+            elif self not in unread:
+                unread[self] = self.loop.call_later(UNREAD_SECONDS, self._check_unread)
             super().on_response_complete()
+
+        def _note_if_idle(self) -> None:
+            if self.cycle.response_complete and self in self.connections:
+                idle[self] = None
+
+        def _check_unread(self) -> None:
+            total = sum(each.transport.get_write_buffer_size() for each in unread)
+            del unread[self]
+            self._note_if_idle()
+            if not self.transport.get_write_buffer_size():
+                return
+            if total > MAX_UNREAD_BYTES:
+                self.transport.abort()
+            else:
+                unread[self] = self.loop.call_later(UNREAD_SECONDS, self._check_unread)
 
         def _refuse(self, status: int, message: str) -> None:
             body = json.dumps(describe(Refusal(status, message))[1])

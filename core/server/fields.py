@@ -13,6 +13,7 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from core.errors import suggestion
 from core.server.errors import Refusal
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ MAX_UNKNOWN = 256
 """In one object of a request, and in the log."""
 FIELD_NAME = re.compile(r"[A-Za-z_][A-Za-z_.-]{0,40}\d{0,2}")
 """Any other key may be a prompt or a secret that a client misplaced, and is not logged."""
+KINDRED = re.compile(r"^(?:guided_|stop_|top_|m(?:ax|in)_.*token)|_penalty$")
+"""The marks of a name that could only be a setting, however far it is from any known one."""
 
 
 class Unsupported(NamedTuple):
@@ -50,6 +53,7 @@ IN_GENERATION: dict[str, Unsupported] = {
     **each("text", use="response_format"),
     # vLLM
     **each("ec_transfer_params kv_transfer_params logits_processors logprob_token_ids"),
+    **each("prompt_logprob_token_ids"),
     **each("multi_modal_data prompt_embeds repetition_detection structural_tag vllm_xargs"),
     **each("lora lora_path lora_request adapter_id images image_data"),
     **each("early_stopping return_prompt_text return_weight_versions", False),
@@ -59,6 +63,7 @@ IN_GENERATION: dict[str, Unsupported] = {
     **each("priority", 0),
     **each("length_penalty num_beams", 1),
     **each("thinking_token_budget thinking_budget_tokens reasoning_budget_tokens", -1),
+    **each("reasoning_budget thinking_budget", -1),
     **each("prompt_token_ids", use="prompt"),
     **each("extra_body options parameters sampling_params generation_config",
             use="its fields at the top of the body"),
@@ -66,15 +71,16 @@ IN_GENERATION: dict[str, Unsupported] = {
     # llama.cpp
     **each("ebnf grammar", use='"structured_outputs": {"grammar": ...}'),
     **each("regex", use='"structured_outputs": {"regex": ...}'),
-    **each("format json_schema schema", use="response_format"),
+    **each("format json_schema response_schema schema", use="response_format"),
     **each("n_predict num_predict", -1, use="max_tokens"),
     **each("n_cmpl num_return_sequences", 1, use="n"),
     **each("n_probs", 0, use="logprobs"),
     **each("repeat_penalty rep_pen", 1, use="repetition_penalty"),
     **each("repeat_last_n", -1),
     **each("return_tokens", False, use="return_token_ids"),
-    **each("dry_multiplier dynatemp_range mirostat n_indent xtc_probability", 0),
-    **each("cfg_scale tfs_z typical_p", 1),
+    **each("dry_multiplier dynatemp_range mirostat mirostat_mode n_indent xtc_probability", 0),
+    **each("cfg_scale tfs_z typ_p typical_p", 1),
+    **each("logit_bias_type", "input_ids"),
     **each("adaptive_target", -1),
     **each("t_max_predict_ms t_max_prompt_ms top_n_sigma", -1, 0),
     **each("grammar_lazy post_sampling_probs raw_prompt reasoning_control", False),
@@ -82,12 +88,15 @@ IN_GENERATION: dict[str, Unsupported] = {
     **each("response_fields samplers"),
     **each("reasoning_format", "auto"),
     # transformers, and others
-    **each("max_length max_new_tokens", use="max_tokens"),
+    **each("max_gen_len max_len max_length max_new_tokens max_tokens_to_sample", use="max_tokens"),
     **each("min_length min_new_tokens", 0, use="min_tokens"),
-    **each("do_sample temp", use="temperature"),
+    **each("temp", use="temperature"),
+    **each("streaming", False, use="stream"),
+    **each("truncate", False, use="truncate_prompt_tokens"),
     **each("random_seed", use="seed"),
     **each("stop_sequences stop_strings stopping_strings stop_regex", use="stop"),
-    **each("eos_token_id", use="stop_token_ids"),
+    **each("stop_str stop_words", use="stop"),
+    **each("eos_token_id stop_ids", use="stop_token_ids"),
     **each("bad_words_ids suppress_tokens", use="bad_words, or logit_bias"),
     **each("no_repeat_ngram_size top_a", 0),
     **each("enable_thinking reasoning think thinking", use="reasoning_effort"),
@@ -134,8 +143,11 @@ def check_unknown(
             if meant in unsupported:
                 remedy = f"nor is {meant} supported, so {unsupported[meant].remedy}"
             raise Refusal(400, f"There is no field {name!r:.100}; {remedy}", name[:100])
+        elif value and KINDRED.search(name[:64]):
+            hint = suggestion(name[:64], own)
+            raise Refusal(400, f"There is no field {name!r:.100}{hint}; leave it out", name[:100])
         else:
-            _log_once(name if FIELD_NAME.fullmatch(name) else "with an unusual name")
+            log_once(name)
 
 
 @functools.lru_cache(MAX_UNKNOWN)
@@ -152,7 +164,8 @@ def _near_miss(name: str, known: tuple[str, ...]) -> str | None:
 _logged: set[str] = set()
 
 
-def _log_once(name: str) -> None:
+def log_once(name: str) -> None:
+    name = name if FIELD_NAME.fullmatch(name) else "with an unusual name"
     if name not in _logged and len(_logged) < MAX_UNKNOWN:
         _logged.add(name)
         log.warning("Ignoring the unknown request field %s", name)

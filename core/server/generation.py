@@ -31,7 +31,7 @@ class Generations:
         self._service, self._bodies = service, bodies
         self._most_open = most_open
         self._open = 0
-        """Choices, from when their request has been read to when their client has them."""
+        """Choices, from when their request has been read to when their answer has been written."""
 
     async def respond(self, request: Request, reader: Callable[[Any], Answer]) -> Response:
         request_id = request.headers.get("x-request-id")

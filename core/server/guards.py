@@ -17,6 +17,7 @@ from core.server.http import error_response
 from core.server.options import ServerOptions
 
 PATHS_WITHOUT_KEY = {"/health", "/metrics"}
+PROBES = {"/health", "/ping"}
 CACHE_SALT = "core.cache_salt"
 """In a request's scope: what keeps its key's prefix cache apart from the other keys'."""
 
@@ -34,6 +35,7 @@ class Guard:
         self._origins = options.allowed_origins
         own = ["localhost", "*.localhost", "host.*.internal", options.host, socket.gethostname()]
         self._hosts = [host.lower() for host in (*own, *options.allowed_hosts)]
+        self._knows_all_names = bool(options.allowed_hosts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -53,7 +55,7 @@ class Guard:
             scope[CACHE_SALT] = hashlib.sha256(key).digest()
         elif self._keys and path not in PATHS_WITHOUT_KEY:
             raise Refusal(401, 'Send a valid key, in the header "Authorization: Bearer KEY"')
-        elif path != "/health" and not self._is_own(host := headers.get("host", ""), scope):
+        elif path not in PROBES and not self._is_own(host := headers.get("host", ""), scope):
             raise Refusal(403, f"The host {host!r:.200} is not among --allowed-hosts; add it")
 
     def _key(self, headers: Headers) -> bytes | None:
@@ -63,10 +65,11 @@ class Guard:
         return given if scheme.lower() == "bearer" and any(matches) else None
 
     def _is_own(self, host: str, scope: Scope) -> bool:
-        """Over the network the server may go by any name, which it cannot know."""
+        """Over the network the server may go by any name, unless it has been told its names."""
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         local = _address(scope["server"][0])
-        if not name or _address(name) or not (local and local.is_loopback):
+        is_checked = self._knows_all_names or (local and local.is_loopback)
+        if not name or _address(name) or not is_checked:
             return True
         return any(fnmatchcase(name.lower().rstrip("."), pattern) for pattern in self._hosts)
 

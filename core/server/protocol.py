@@ -35,6 +35,8 @@ MAX_WATCHED = 1 << 14
 MAX_MESSAGES = 16384
 MAX_TOKENIZED = 1 << 21
 """Characters for /tokenize, unless eight for each token of the context are more."""
+MAX_DETOKENIZED = 1 << 20
+"""Tokens for /detokenize, unless the context has more."""
 MAX_BIAS = 100
 MAX_ID = 256
 
@@ -111,14 +113,24 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Body):
+class SchemaHolder(Body):
+    @model_validator(mode="before")
+    @classmethod
+    def _no_stray_schema(cls, given: Any) -> Any:
+        for name, value in given.items() if isinstance(given, dict) else ():
+            if isinstance(value, dict) and name not in cls.names():
+                raise Refusal(400, f'{name!r:.100} is not read; put a schema under "schema"')
+        return given
+
+
+class JsonSchema(SchemaHolder):
     harmless = frozenset({"name", "description", "strict"})
     unsupported = fields.each("type properties $ref anyOf oneOf allOf enum", use='it in "schema"')
 
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
-class ResponseFormat(Body):
+class ResponseFormat(SchemaHolder):
     harmless = JsonSchema.harmless
     unsupported = fields.each("grammar regex value", use="structured_outputs")
 
@@ -158,6 +170,7 @@ class Generation(ForModel):
     harmless = fields.HARMLESS_IN_GENERATION
 
     n: int = Field(default=1, ge=1, le=MAX_N)
+    do_sample: bool | None = None
     logit_bias: Annotated[dict[int, float], FailFastDict] | None = None
     response_format: ResponseFormat | None = None
     stream: bool = False
@@ -179,6 +192,10 @@ class Generation(ForModel):
         if extra.get("best_of", self.n) != self.n:
             raise Refusal(400, "best_of is not supported; leave it out, or equal to n", "best_of")
         given = {name: value for name, value in extra.items() if name in SAMPLING_FIELDS}
+        if self.do_sample is False:
+            given["temperature"] = 0
+        elif self.do_sample and not given.get("temperature"):
+            raise Refusal(400, "do_sample=true needs a temperature above 0", "do_sample")
         forms = [
             given.get("structured_outputs"),
             {name: extra[f"guided_{name}"] for name in GUIDES if f"guided_{name}" in extra} or None,
@@ -293,6 +310,7 @@ class Chat(Generation, Conversation):
 class Tokenize(ForModel):
     """Or the fields of a conversation, in place of the prompt."""
 
+    also_takes = Conversation.names()
     # Clients count the tokens of the very body that they are about to send.
     harmless = (Chat.names() | Chat.harmless) - {"truncate_prompt_tokens"}
     unsupported = fields.each("truncate_prompt_tokens") | fields.each("content text", use="prompt")

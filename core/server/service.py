@@ -139,6 +139,10 @@ class Service:
 
     def detokenize(self, value: Any) -> Json:
         tokens = self._read(protocol.Detokenize, value).tokens
+        if len(tokens) > (
+            limit := max(protocol.MAX_DETOKENIZED, self.fleet.admission.max_model_len)
+        ):
+            raise Refusal(400, f"There are more than the limit of {limit:,} tokens; split them")
         check_token_ids(tokens, self.fleet.model.vocab_size, "tokens")
         return {"prompt": self.fleet.admission.tokenizer.decode(tokens)}
 

@@ -156,7 +156,7 @@ def test_stop_strings_against_a_plain_search(tokenizer, include):
 )
 def test_a_stop_string_may_name_a_special_token_that_the_text_leaves_out(byte_level, stop, text):
     output = encode(byte_level, "one\n<|im_start|>user")
-    stops = StopStrings([stop], {1: "<|im_start|>"})
+    stops = StopStrings(["start", "|>u", "<|im_start|>!", stop], {1: "<|im_start|>"})
     found = OutputText(byte_level, output[:1], SamplingParams(stop=stop), stops)
     assert (found.catch_up(output, 0, len(output)), found.take(last=True)) == (stop, text)
 

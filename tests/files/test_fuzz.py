@@ -161,6 +161,7 @@ def test_a_file_of_flags(tmp_path):
 
     def read(data):
         (tmp_path / "c.yaml").write_bytes(data)
-        words_from(tmp_path / "c.yaml", ["--no-enforce-eager"])
+        known = "--port --api-key --hf-overrides --enforce-eager --no-enforce-eager --seed"
+        words_from(tmp_path / "c.yaml", known.split())
 
     fuzz(250, lambda rng: spliced(rng, data, fragments), read)

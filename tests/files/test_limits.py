@@ -131,12 +131,13 @@ def test_a_pickle_that_goes_on_and_on(tmp_path, monkeypatch):
 )
 def test_a_file_of_flags(text, message, tmp_path):
     (path := tmp_path / "c.yaml").write_text(text)
-    refused(message, words_from, path, [])
+    refused(message, words_from, path, ["--port", "--hf-overrides"])
 
 
 def test_each_flag_in_a_file_keeps_its_own_value(tmp_path):
     (path := tmp_path / "c.yaml").write_text("revision: 2020-13-45\nseed: 1\nseed: 2\nx: no")
-    assert words_from(path, []) == ["--revision=2020-13-45", "--seed=1", "--seed=2", "--x=no"]
+    known = ["--revision", "--seed", "--x"]
+    assert words_from(path, known) == ["--revision=2020-13-45", "--seed=1", "--seed=2", "--x=no"]
 
 
 def test_deep_json_in_a_flag(capsys):

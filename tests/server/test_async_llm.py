@@ -98,6 +98,14 @@ def test_a_reader_that_falls_behind_pauses_its_request_and_loses_nothing(llm, of
     assert asyncio.run(scenario()).outputs == offline.generate("Once upon", params)[0].outputs
 
 
+def test_one_output_above_the_limit_does_not_pause_its_request(llm, monkeypatch):
+    monkeypatch.setattr(stream, "UNREAD", 0)
+    monkeypatch.setattr(stream, "UNREAD_PER_CHOICE", 0)
+    monkeypatch.setattr(llm._fleet.dispatcher, "_pause", (paused := []).append)
+    asyncio.run(gather(llm.generate("Once upon", SamplingParams(max_tokens=1))))
+    assert not paused
+
+
 def test_what_stops_the_engine_from_starting_is_raised_here(tiny_folder):
     with pytest.raises(ValueError, match="core-plugin-abacus"):
         AsyncLLM(tiny_folder, device="abacus")

@@ -216,8 +216,10 @@ FAILURE = {"status_code": 400, "request_id": "req_1", "body": {}}
         {"id": "batch_req_" + "0" * 32, "custom_id": "a", "response": FAILURE, "error": None},
         b"\0" * 100,
         b"{\n",
+        b'{"id":"batch_req_1"}\ta label\n',
+        b'{"id":"batch_req_1"}\ta label',
     ],
-    ids=["data", "vLLM's", "OpenAI's", "zeros", "indented"],
+    ids=["data", "vLLM's", "OpenAI's", "zeros", "indented", "labelled", "labelled, last"],
 )
 def test_a_file_that_core_did_not_write_is_left_alone(tmp_path, content):
     data = content if isinstance(content, bytes) else json.dumps(content).encode() + b"\n"
@@ -225,6 +227,13 @@ def test_a_file_that_core_did_not_write_is_left_alone(tmp_path, content):
     with pytest.raises(ValueError, match="not a batch result"):
         Results(path)
     assert path.read_bytes() == data
+
+
+def test_a_setting_beside_the_body_fails_its_line_and_a_label_does_not(run):
+    lines = [json.loads(line("a")) | {"topic": 1}, json.loads(line("b")) | {"temperature": 0}]
+    results, _ = run("\n".join(map(json.dumps, lines)).encode())
+    errors = {each["custom_id"]: each["error"] for each in results}
+    assert errors["a"] is None and 'temperature stands beside "body"' in errors["b"]["message"]
 
 
 def test_an_answer_that_grows_past_the_limit_fails_alone(run, monkeypatch):

@@ -6,7 +6,9 @@ import re
 import socket
 
 import pytest
+import uvicorn
 from starlette.requests import Request
+from starlette.responses import Response
 
 from core.server import connections, http
 from core.server.errors import Refusal
@@ -59,7 +61,8 @@ def test_a_name_that_a_page_has_pointed_at_this_machine_is_refused():
         assert status_of({"host": host}) == status_of({"host": host}, "::ffff:127.0.0.1") == 403
     named = {"host": "llm.example"}
     assert status_of(named, path="/metrics", api_key=["k"]) == 403
-    assert status_of(named, "192.0.2.1") == status_of(named, path="/health") == 200
+    assert status_of(named, "192.0.2.1") == status_of(named, path="/ping") == 200
+    assert status_of(named, "192.0.2.1", allowed_hosts=["other.example"]) == 403
     assert status_of(named, allowed_hosts=["*.example"]) == 200
     assert status_of(named | {"authorization": "Bearer k"}, api_key=["k"]) == 200
 
@@ -118,6 +121,30 @@ def test_idle_connections_make_way_for_new_ones(bare):
         assert bare.call(COMPLETE, BODY)[0] == 200
         links[0].settimeout(60)
         assert links[0].recv(1) == b""
+
+
+@pytest.mark.parametrize(("limit", "is_whole"), [(1 << 30, True), (0, False)])
+def test_an_answer_that_nobody_reads_is_dropped_only_above_the_limit(monkeypatch, limit, is_whole):
+    monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "MAX_UNREAD_BYTES", limit)
+    size, protocol = 32 << 20, connections.limited_protocol(1)
+    config = uvicorn.Config(Response(bytes(size)), http=protocol, lifespan="off", log_config=None)
+
+    async def scenario(listener):
+        server = uvicorn.Server(config)
+        serving = asyncio.create_task(server.serve([listener]))
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        writer.write(b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
+        await reader.readline()
+        await asyncio.sleep(0.1)  # On the server's own loop, so its earlier timer fires first.
+        received = await reader.read()
+        writer.close()
+        server.should_exit = True
+        await serving
+        return len(received)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert (asyncio.run(scenario(listener)) > size) == is_whole
 
 
 def test_large_bodies_share_a_limit_that_small_ones_are_not_held_to(monkeypatch):

@@ -31,6 +31,10 @@ def read(kind=protocol.Completion, **given):
         {"lora_request": {"name": "a"}}, {"logprob_token_ids": [5]}, {"thinking_token_budget": 9},
         {"repetition_detection": {"min_count": 2}}, {"kv_transfer_params": {"a": 1}},
         {"vllm_xargs": {"a": 1}}, {"n_predict": 3}, {"detokenize": False}, {"best_of": 2},
+        {"mirostat_mode": 2}, {"stop_words": ["a"]}, {"freq_penalty": 1}, {"do_sample": True},
+        {"guided_json_schema": SCHEMA}, {"max_reply_tokens": 3}, {"response_schema": SCHEMA},
+        {"response_format": {"type": "json_object", "response_schema": SCHEMA}},
+        {"response_format": {"type": "json_schema", "json_schema": {"parameters": SCHEMA}}},
         {"response_format": {"type": "text", "schema": SCHEMA}},
         {"response_format": {"type": "json_object", "shema": SCHEMA}},
         {"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}},
@@ -76,8 +80,15 @@ def test_what_asks_for_nothing_passes_and_an_unknown_field_is_logged_once(caplog
     ]
 
 
+def test_a_near_miss_is_not_counted_as_another_prompt():
+    with pytest.raises(ValueError, match="did you mean 'add_generation_prompt'"):
+        protocol.Tokenize.read({"messages": CHAT, "add_generation_promt": False})
+
+
 def test_other_spellings_that_are_honoured():
     assert read(max_completion_tokens=3)[0].max_tokens == 3
+    assert read(do_sample=False, temperature=0.7)[1]["temperature"] == 0
+    assert read(do_sample=True, temperature=0.7)[1]["temperature"] == 0.7
     for form, expected in [
         ({"type": "json_object", "schema": SCHEMA}, {"json": SCHEMA}),
         ({"type": "json_schema", "schema": SCHEMA}, {"json": SCHEMA}),
