@@ -1,6 +1,7 @@
 """What the grammars allow is judged by jsonschema."""
 
 import functools
+import itertools
 import json
 import random
 
@@ -54,21 +55,21 @@ class Model:
         formats = ReplyFormat(self.tokenizer, form, reasoning)
         return formats.plan(tools=tools, choice=choice, parallel=parallel, **request)
 
-    def matcher(self, plan):
+    def grammar(self, plan):
         size = len(self.tokenizer.pretrained)
-        return Grammar.of(plan.structured_outputs, self.tokenizer, size, frozenset()).start()
+        return Grammar.of(plan.structured_outputs, self.tokenizer, size, frozenset())
 
     def encode(self, *pieces):
         return [t for p in pieces for t in self.tokenizer.encode(p, add_special_tokens=False)]
 
     def allows(self, plan, *pieces):
         """Each piece is encoded apart, so a marker that is cut in two is spelled out."""
-        matcher = self.matcher(plan)
+        matcher = self.grammar(plan).start()
         return all(takes(matcher, token) for token in self.encode(*pieces)) and matcher.complete
 
     def walk(self, plan, rng, start=""):
         """The message of a model that goes on from `start` at random, and stops when it can."""
-        matcher, tokens = self.matcher(plan), self.encode(start)
+        matcher, tokens = self.grammar(plan).start(), self.encode(start)
         assert all(takes(matcher, token) for token in tokens)
         while not (matcher.complete and (rng.random() < 0.7 or not any(matcher.allowed))):
             bits = np.unpackbits(np.frombuffer(matcher.allowed, np.uint8), bitorder="little")
@@ -293,10 +294,6 @@ def test_the_most_tools_that_a_request_may_offer(models, form, choice):
     tools = [Tool(rng.randbytes(32).hex(), GET.parameters, strict=True) for _ in range(1024)]
     start = written(form, "special", (tools[-1].name, {"city": ""})).partition("city")[0]
     plan = model.plan(form, choice, tools, parallel=False)
-    matcher = model.matcher(plan)
-    for token in model.encode(start):
-        assert matcher.compute_logit_bias()[token], matcher.get_error()
-        matcher.consume_token(token)
     check_calls(model.walk(plan, rng, start), tools)
 
 
@@ -308,14 +305,14 @@ def test_no_call_that_the_parser_finds_escapes_a_strict_schema(models, form, kin
     plan = model.plan(form, "auto", reasoning="qwen3")
     calls = [written(form, kind, call) for call in (GOOD, BAD)]
     others = ["<think>", "</think>", "<|python_tag|>", '{"type": "function", ', *'{}"[\\ \n;']
-    start, found = model.matcher(plan), 0
+    grammar, found = model.grammar(plan), 0
     for _ in range(300):
-        matcher, tokens = start.deep_copy(), []
+        matcher, tokens = grammar.start(), []
         for _ in range(rng.randrange(1, 8)):
             call, cut = rng.choice(calls), rng.randrange(50)
             tried = model.encode(rng.choice([call, call[:cut], call[cut:], rng.choice(others)]))
-            tokens += tried[: matcher.try_consume_tokens(tried)]
-            if matcher.is_accepting() and (message := model.read(plan, tokens)).calls:
+            tokens += itertools.takewhile(functools.partial(takes, matcher), tried)
+            if matcher.complete and (message := model.read(plan, tokens)).calls:
                 check_calls(message)
                 found += 1
     assert found > 30

@@ -17,8 +17,8 @@ from tests.support import eventually, run_python
 
 pytestmark = pytest.mark.slow
 
-# Not those that a start token mends, nor the one that is found only as it runs.
-OTHER_CAUSES = "empty", "No token"
+# Not those that a start token or the cap on new tokens mends, nor the one found only as it runs.
+OTHER_CAUSES = "empty", "4,194,304; stream", "No token"
 SMALL_BAD = [
     (path, body)
     for path, body, cause in BAD

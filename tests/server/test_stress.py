@@ -141,7 +141,8 @@ def test_sigterm_drains_until_the_timeout(wordy_folder):
 def test_a_second_signal_ends_the_draining_even_for_a_client_that_reads_nothing(wordy_folder):
     with Server(wordy_folder, *FLAGS, env=ONE_THREAD) as server:
         with contextlib.closing(server.endless(stream=True, logprobs=20, n=3)):
-            eventually(lambda: server.metric("generation_tokens_total") > 9000)
+            eventually(lambda: server.metric("generation_tokens_total"))
+            wait_for(server, running=0)  # It is paused once the socket's buffers are full.
             server.process.send_signal(signal.SIGINT)
             eventually(lambda: not server.listens())
             assert server.process.poll() is None
