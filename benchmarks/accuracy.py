@@ -17,8 +17,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.peers import MODEL
 from core.config import EngineConfig
-from core.devices.discovery import open_device
-from core.pretrained.bundle import open_pretrained
+from core.executor.discovery import open_device
+from core.loader.load import open_pretrained
 from core.testing import Chunk, Harness
 
 WINDOW = 512

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.contenders import Contender, LlamaEngine, PythonEngine
-from core.jsonfile import read_object
-from core.workloads import WORKLOADS, Workload
+from core.cli.workloads import WORKLOADS, Workload
+from core.utils.json_files import read_object
 
 TARGETS = {"smollm2": 1.3, "1b": 1.15}
 CLOSE = 1.2

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from core.workloads import Workload
+from core.cli.workloads import Workload
 
 WARM_UP_TOKENS = 1024
 """A workload with more prompt tokens than this gets a shortened warm-up."""

@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.config import EngineConfig
-from core.executors import open_worker
+from core.executor.factory import open_worker
 from core.plugin import Backend, Batch, Parts, Rank, StepPlan, StepResult, Worker, hookimpl
 from core.plugin.step import greedy_plan
 

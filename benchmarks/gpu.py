@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from core.workloads import WORKLOADS, Workload
+from core.cli.workloads import WORKLOADS, Workload
 
 TORCH_DEVICES = {"cuda": "cuda", "rocm": "cuda", "xpu": "xpu"}
 ENGINES = ["core", "transformers", "vllm"]

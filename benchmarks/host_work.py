@@ -23,9 +23,9 @@ from torch import Tensor
 
 from benchmarks.peers import MODEL
 from core import LLM, SamplingParams
+from core.cli.workloads import Workload
 from core.plugin import Parts, Rank, Shape, StepPlan, StepResult
 from core.reference import KERNELS
-from core.workloads import Workload
 from core_gpu_kernels.attention import PagedAttention
 from core_gpu_kernels.generator import GpuGenerator
 from core_gpu_kernels.gpu import Gpu

@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarks.overheads import peak_bytes
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.pretrained.bundle import open_pretrained
+from core.loader.load import open_pretrained
 
 GIB = 2**30
 LIMIT = 20 * GIB

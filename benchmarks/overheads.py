@@ -19,7 +19,7 @@ from typing import Any
 
 from benchmarks.peers import MODEL
 from core import LLM, SamplingParams
-from core.workloads import WORKLOADS, Workload
+from core.cli.workloads import WORKLOADS, Workload
 
 MIB = 2**20
 WEIGHTS_FACTOR = 1.25

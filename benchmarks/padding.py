@@ -21,8 +21,8 @@ from unittest import mock
 import numpy as np
 
 from core import LLM, SamplingParams
+from core.cli.workloads import WORKLOADS
 from core.plugin import Capabilities, Footprint, Graph, Memory, Settings, StepPlan, StepResult
-from core.workloads import WORKLOADS
 
 PLUGINS = {
     "hpu": "core_plugin_hpu.capabilities:capabilities",

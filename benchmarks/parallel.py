@@ -21,7 +21,7 @@ import psutil
 
 from benchmarks.peers import SHAPE_1B
 from core import LLM, SamplingParams
-from core.workloads import WORKLOADS, Workload
+from core.cli.workloads import WORKLOADS, Workload
 
 SPEED = 0.85
 SHARE = 0.6

@@ -15,8 +15,8 @@ from typing import Any
 from benchmarks.paired import Ratio, seconds, speed_ratio
 from benchmarks.peers import MODEL
 from core import LLM, SamplingParams
+from core.cli.workloads import WORKLOADS, Workload
 from core.testing import tiny_model
-from core.workloads import WORKLOADS, Workload
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
 RNG = random.Random(0)

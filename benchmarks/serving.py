@@ -22,8 +22,8 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.clients import Figures, stream_all
 from benchmarks.contenders import PythonEngine
-from core.jsonfile import read_object
-from core.workloads import WORKLOADS
+from core.cli.workloads import WORKLOADS
+from core.utils.json_files import read_object
 
 WORKLOAD = WORKLOADS["batch"]
 OFFLINE_SHARE = 0.95

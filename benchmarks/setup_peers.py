@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.peers import GGUF_WEIGHTS, MODEL, NO_TELEMETRY, gguf_of, model_of, python_of
-from core.pretrained.source import Source
+from core.loader.hub import Source
 
 TORCH = "torch==2.13.0"
 LLAMA_SDIST = "llama-cpp-python==0.3.36"

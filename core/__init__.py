@@ -10,9 +10,9 @@ from core.outputs import CompletionOutput, Logprob, RequestOutput
 from core.version import __version__
 
 if TYPE_CHECKING:
-    from core.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
-    from core.llm import LLM
-    from core.params import SamplingParams, TextPrompt, TokensPrompt
+    from core.entrypoints.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
+    from core.entrypoints.llm import LLM
+    from core.sampling_params import SamplingParams, TextPrompt, TokensPrompt
 
 __all__ = [
     "LLM",
@@ -31,13 +31,13 @@ __all__ = [
 
 # Imported on first use, so that a plugin or a worker process pays only for what it needs.
 _LAZY = {
-    "AsyncEngineArgs": "core.async_llm",
-    "AsyncLLM": "core.async_llm",
-    "AsyncLLMEngine": "core.async_llm",
-    "LLM": "core.llm",
-    "SamplingParams": "core.params",
-    "TextPrompt": "core.params",
-    "TokensPrompt": "core.params",
+    "AsyncEngineArgs": "core.entrypoints.async_llm",
+    "AsyncLLM": "core.entrypoints.async_llm",
+    "AsyncLLMEngine": "core.entrypoints.async_llm",
+    "LLM": "core.entrypoints.llm",
+    "SamplingParams": "core.sampling_params",
+    "TextPrompt": "core.sampling_params",
+    "TokensPrompt": "core.sampling_params",
 }
 
 

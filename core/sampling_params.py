@@ -1,10 +1,215 @@
-"""Where scripts written for vLLM look for these names."""
+"""What a request asks for: its prompt and how to sample."""
 
-from core.params import (
-    GuidedDecodingParams,
-    RequestOutputKind,
-    SamplingParams,
-    StructuredOutputsParams,
-)
+from __future__ import annotations
+
+import enum
+import math
+import warnings
+from typing import Annotated, Any, ClassVar, Literal, TypedDict
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from core.utils.validation import Arguments, FailFastDict, refuse_unsupported
 
 __all__ = ["GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+
+MIN_TEMPERATURE = 0.01
+MAX_BIAS = 1e30
+
+Phrase = Annotated[str, Field(min_length=1, max_length=4096)]
+Phrases = Annotated[list[Phrase], Field(max_length=4096, fail_fast=True)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Biases = Annotated[dict[int, Annotated[float, Field(allow_inf_nan=True)]], FailFastDict]
+
+
+class _Salted(TypedDict, total=False):
+    cache_salt: str
+    """Only prompts with the same salt share the KV cache of a prefix."""
+
+
+class TextPrompt(_Salted):
+    prompt: str
+
+
+class TokensPrompt(_Salted):
+    prompt_token_ids: list[int]
+
+
+Prompt = str | TextPrompt | TokensPrompt | list[int]
+
+
+class RequestOutputKind(enum.Enum):
+    """What each result of `AsyncLLM.generate` holds: all so far, what is new, or the whole."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+with warnings.catch_warnings():
+    # vLLM's name for the field is also that of a method that pydantic has retired.
+    warnings.filterwarnings("ignore", 'Field name "json"')
+
+    class StructuredOutputsParams(Arguments):
+        """The form that the output must have. `docs/structured-output.md` describes each field."""
+
+        model_config = ConfigDict(revalidate_instances="always")
+        label: ClassVar[str] = "StructuredOutputsParams"
+
+        json: dict[str, Any] | str | None = None  # type: ignore[assignment]
+        regex: str | None = None
+        choice: Annotated[list[str], Field(fail_fast=True)] | None = Field(
+            default=None, min_length=1
+        )
+        grammar: str | None = None
+        json_object: bool = False
+
+        disable_any_whitespace: bool = False
+        disable_additional_properties: bool = False
+        whitespace_pattern: str | None = None
+
+        @classmethod
+        def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+            refuse_unsupported(arguments, {"structural_tag": ()})
+            for name in "backend", "disable_fallback":  # They choose among vLLM's libraries.
+                arguments.pop(name, None)
+            return arguments
+
+        @field_validator("json", mode="before")
+        @classmethod
+        def _schema_of_a_class(cls, value: Any) -> Any:
+            if isinstance(value, type) and issubclass(value, BaseModel):
+                return value.model_json_schema()
+            if not isinstance(value, dict | str):
+                raise ValueError("pass a JSON schema as a dict or as text, or a pydantic class")
+            return value
+
+        @model_validator(mode="after")
+        def _one_form(self) -> StructuredOutputsParams:
+            forms = ["json", "regex", "choice", "grammar", "json_object"]
+            given = [name for name in forms if getattr(self, name) not in (None, False)]
+            if len(given) != 1:
+                raise ValueError(
+                    f"give exactly one of {', '.join(forms)}, not {' and '.join(given) or 'none'}"
+                )
+            if self.disable_any_whitespace and self.whitespace_pattern is not None:
+                raise ValueError("give disable_any_whitespace or whitespace_pattern, not both")
+            return self
+
+
+GuidedDecodingParams = StructuredOutputsParams
+"""Its name in old vLLM."""
+
+
+class SamplingParams(Arguments):
+    """How to choose tokens and when to stop. `docs/usage.md` describes each field.
+
+    Fields may be assigned in any order: they are checked again, as a whole, when a call uses them.
+    """
+
+    label: ClassVar[str] = "SamplingParams"
+    nullable: ClassVar[frozenset[str]] = frozenset({"max_tokens"})
+
+    n: int = Field(default=1, ge=1, le=16384)
+    temperature: float = Field(default=1.0, ge=0, le=2)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1.0, ge=1e-6, le=1e6)
+    logit_bias: Biases | None = None
+    allowed_token_ids: TokenIds | None = Field(default=None, min_length=1, max_length=1 << 19)
+    bad_words: Phrases = Field(default=[])
+    structured_outputs: StructuredOutputsParams | None = None
+
+    max_tokens: int | None = Field(default=16, ge=1)
+    min_tokens: int = Field(default=0, ge=0)
+    stop: Phrases = Field(default=[])
+    stop_token_ids: TokenIds = Field(default=[])
+    ignore_eos: bool = False
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
+
+    logprobs: int | None = Field(default=None, ge=-1)
+    prompt_logprobs: int | None = Field(default=None, ge=-1)
+    detokenize: bool = True
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    @property
+    def guided_decoding(self) -> StructuredOutputsParams | None:
+        """Old vLLM's name for `structured_outputs`."""
+        return self.structured_outputs
+
+    @guided_decoding.setter
+    def guided_decoding(self, value: StructuredOutputsParams | None) -> None:
+        self.structured_outputs = value
+
+    def clone(self) -> SamplingParams:
+        return self.model_copy(deep=True)
+
+    @classmethod
+    def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        refuse_unsupported(
+            arguments,
+            {
+                "best_of": (arguments.get("n") or 1,),
+                "use_beam_search": (False,),
+                "logits_processors": ([],),
+                "flat_logprobs": (False,),
+                # Text is what the tokenizer decodes, which both values give for a fast tokenizer.
+                "spaces_between_special_tokens": (True, False),
+            },
+        )
+        if (guided := arguments.pop("guided_decoding", None)) is not None:
+            if arguments.get("structured_outputs") is not None:
+                raise ValueError("give structured_outputs or guided_decoding, not both")
+            arguments["structured_outputs"] = guided
+        return arguments
+
+    @field_validator("stop", "bad_words", "stop_token_ids", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
+    @field_validator("temperature")
+    @classmethod
+    def _not_tiny(cls, value: float) -> float:
+        return max(value, MIN_TEMPERATURE) if value else 0.0
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_is_none(cls, value: int | None) -> int | None:
+        return None if value == -1 else value
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_something(cls, value: int | None) -> int | None:
+        if value == 0:
+            raise ValueError("keep at least 1 token, or pass -1 for as many as fit")
+        return value
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _usable_bias(cls, bias: dict[int, float] | None) -> dict[int, float] | None:
+        if bias and not all(abs(v) <= MAX_BIAS or v == -math.inf for v in bias.values()):
+            raise ValueError(f"each bias must lie within ±{MAX_BIAS:g}, or be -inf")
+        return bias
+
+    @model_validator(mode="after")
+    def _consistent(self) -> SamplingParams:
+        if self.n > 1 and self.temperature == 0:
+            raise ValueError(
+                f"n={self.n} needs a temperature above 0: greedy choices are all alike"
+            )
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}; "
+                "raise max_tokens"
+            )
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True; or use stop_token_ids")
+        return self

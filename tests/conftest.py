@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from core import LLM
-from core.pretrained.source import Source
+from core.loader.hub import Source
 from core.testing.models import tiny_model
 from tests.support import SMOLLM
 

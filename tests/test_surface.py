@@ -13,14 +13,14 @@ import re
 import pydantic
 
 from core import cli, config, plugin
+from core.config import SpeculativeConfig
+from core.engine.client.messages import Ready
+from core.engine.client.metrics import EngineMetrics, Metrics
+from core.entrypoints.http.app import create_app
+from core.entrypoints.openai.options import ServerOptions
 from core.outputs import RequestMetrics
 from core.reference import KERNELS
 from core.reference.fusion import FUSED, ROPE_ATTEND
-from core.replicas.messages import Ready
-from core.replicas.metrics import EngineMetrics, Metrics
-from core.server.app import create_app
-from core.server.options import ServerOptions
-from core.speculative_config import SpeculativeConfig
 from tests.support import ROOT
 
 MODULES = [

@@ -15,10 +15,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from core.cli import flags
-from core.llm import LLM
-from core.params import SamplingParams
+from core.cli.workloads import WORKLOADS, Workload
+from core.entrypoints.llm import LLM
 from core.plugin import Profile, Usage
-from core.workloads import WORKLOADS, Workload
+from core.sampling_params import SamplingParams
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ import sys
 
 from core.cli import flags
 from core.cli.terminal import show
-from core.llm import LLM
-from core.params import SamplingParams
+from core.entrypoints.llm import LLM
+from core.sampling_params import SamplingParams
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

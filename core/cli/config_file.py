@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from core.errors import suggestion
-from core.jsonfile import read_limited
+from core.utils.json_files import read_limited
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 10_000

@@ -9,8 +9,8 @@ import json
 import sys
 import textwrap
 
-from core.devices.diagnosis import Diagnosis, diagnose
-from core.devices.discovery import NO_PLUGIN
+from core.executor.diagnosis import Diagnosis, diagnose
+from core.executor.discovery import NO_PLUGIN
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

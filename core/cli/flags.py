@@ -15,10 +15,10 @@ from decimal import Decimal
 from typing import Any, TypeVar
 
 from core.config import UNSUPPORTED, WITHOUT_EFFECT, EngineConfig
-from core.jsonfile import parse_object
-from core.llm import LLM
-from core.params import SamplingParams
-from core.validation import Arguments
+from core.entrypoints.llm import LLM
+from core.sampling_params import SamplingParams
+from core.utils.json_files import parse_object
+from core.utils.validation import Arguments
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import sys
 
 from core.cli import flags
 from core.cli.terminal import show
-from core.pretrained.tokenizer import decode_text_file
+from core.loader.tokenizer import decode_text_file
 
 MAX_TOKENS = 128
 MAX_INPUT_BYTES = 64 << 20

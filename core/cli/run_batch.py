@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from core.cli import flags
-from core.server.batch import Batch, check_requests
-from core.server.batch_files import Results, numbered_lines
-from core.server.options import ServiceOptions
-from core.server.service import Service
+from core.entrypoints.openai.batch import Batch, check_requests
+from core.entrypoints.openai.batch_files import Results, numbered_lines
+from core.entrypoints.openai.options import ServiceOptions
+from core.entrypoints.openai.service import Service
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

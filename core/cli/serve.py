@@ -6,8 +6,8 @@ import argparse
 import os
 
 from core.cli import flags
-from core.server.lifecycle import serve
-from core.server.options import ServerOptions
+from core.entrypoints.http.server import serve
+from core.entrypoints.openai.options import ServerOptions
 
 # vLLM's flags that change only its logs, its processes or its choice of library.
 WITHOUT_EFFECT = frozenset({

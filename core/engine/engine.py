@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
-from core.devices.runner import Runner, mixes
-from core.engine.blocks import BlockPool
+from core.engine.kv_cache import BlockPool
 from core.engine.overlap import Overlap
-from core.engine.planner import Guesses, plan_step
+from core.engine.plan_builder import Guesses, plan_step
 from core.engine.request import Request, Sequence
 from core.engine.scheduler import Chunk, Scheduler
-from core.engine.speculation.speculator import Speculator
+from core.engine.spec_decode.speculator import Speculator
 from core.errors import BackendError
+from core.executor.model_runner import Runner, mixes
 from core.outputs import FinishReason, Logprob, RequestOutput, TokenLogprobs
 from core.plugin import NO_TOKEN, StepPlan, StepResult
 
@@ -288,7 +288,7 @@ def _logprobs(
     if scores is None:
         raise BackendError("The worker returned no scores, though a draw asked for logprobs")
     if mode := (rules.prompt_rescoring if sequence.unscored else rules.rescoring):
-        from core.engine.rescoring import rescore  # It brings in torch.
+        from core.engine.logprobs_mode import rescore  # It brings in torch.
 
         rescore(result, plan, row, mode)
     position, tokenizer = sequence.unscored or len(sequence.tokens), rules.tokenizer

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from core.config import EngineConfig
-from core.devices.runner import Runner
 from core.engine.engine import Engine
-from core.engine.fallback import fallback_worker
-from core.engine.speculation.setup import make_speculator, with_draft_model
-from core.executors import open_worker
-from core.models.fallback import fallback_op
-from core.pretrained.bundle import Pretrained, open_pretrained
+from core.engine.spec_decode.setup import make_speculator, with_draft_model
+from core.engine.transformers_fallback import fallback_worker
+from core.executor.factory import open_worker
+from core.executor.model_runner import Runner
+from core.loader.load import Pretrained, open_pretrained
+from core.models.transformers_config import fallback_op
 from core.weights.progress import loading
 
 

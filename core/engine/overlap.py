@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from core.devices.runner import Runner
-from core.engine.planner import plan_step
+from core.engine.plan_builder import plan_step
 from core.engine.request import Sequence
 from core.engine.scheduler import Chunk, Scheduler
+from core.executor.model_runner import Runner
 from core.plugin import StepPlan, StepResult
 
 

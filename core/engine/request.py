@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from core.engine.blocks import BlockTable
-from core.engine.rules import Rules
-from core.engine.text import ContentFinder, OutputText
+from core.engine.detokenizer import ContentFinder, OutputText
+from core.engine.kv_cache import BlockTable
+from core.engine.resolved_params import Rules
 from core.outputs import (
     CompletionOutput,
     FinishReason,
@@ -20,7 +20,7 @@ from core.outputs import (
 )
 
 if TYPE_CHECKING:
-    from core.grammar import Matcher
+    from core.engine.structured_output import Matcher
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from core.engine.blocks import BlockPool
+from core.engine.kv_cache import BlockPool
 from core.engine.request import Sequence
 from core.plugin import Settings
 

@@ -1,1 +1,1 @@
-"""Only the module path by which scripts written for vLLM start a server."""
+"""The ways in which requests come in: `LLM`, `AsyncLLM`, HTTP and batch files."""

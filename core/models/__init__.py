@@ -35,12 +35,12 @@ FAMILIES = {
     "gpt2": "core.models.gpt2:Gpt2",
     "llama": "core.models.llama:Llama",
     "mistral": "core.models.mistral:Mistral",
-    "mixtral": "core.models.mixtures:Mixtral",
+    "mixtral": "core.models.moe:Mixtral",
     "opt": "core.models.opt:Opt",
     "phi3": "core.models.phi3:Phi3",
     "qwen2": "core.models.qwen:Qwen2",
     "qwen3": "core.models.qwen:Qwen3",
-    "qwen3_moe": "core.models.mixtures:Qwen3Moe",
+    "qwen3_moe": "core.models.moe:Qwen3Moe",
     "smollm3": "core.models.smollm3:SmolLm3",
 }
 """By the `model_type` of config.json. Each is imported only when it is used."""

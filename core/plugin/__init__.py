@@ -3,7 +3,6 @@
 Importing it loads neither torch nor transformers.
 """
 
-from core.cache import cache_folder
 from core.errors import BackendError
 from core.graph.nodes import Graph, Node
 from core.graph.ops import (
@@ -51,6 +50,7 @@ from core.plugin.step import (
     StepPlan,
     StepResult,
 )
+from core.utils.disk_cache import cache_folder
 from core.weights.quantized import Encoding, Quantized
 from core.weights.weight import DType, Weight
 

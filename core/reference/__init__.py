@@ -5,9 +5,9 @@ Everything here keeps to what torch 2.1 and XLA accept.
 
 from core.reference.attention import TorchAttention
 from core.reference.communicator import TorchCommunicator
+from core.reference.kernel_trials import check_attention
 from core.reference.ops import KERNELS
 from core.reference.sampler import sample
-from core.reference.trials import check_attention
 from core.reference.worker import TorchWorker
 
 __all__ = [

@@ -23,7 +23,7 @@ from core.plugin import (
     Rope,
     Send,
 )
-from core.reference.constants import Constants
+from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR, ROPE_ATTEND, Call, calls_of
 from core.reference.ops import Kernel
 

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from core.graph.ops import Transformers
-from core.locks import TRANSFORMERS
 from core.plugin import (
     Capabilities,
     Experts,
@@ -32,17 +31,18 @@ from core.plugin import (
     host_memory,
 )
 from core.reference.attention import TorchAttention
-from core.reference.checks import checked_kernels
 from core.reference.communicator import TorchCommunicator, prove
-from core.reference.constants import Constants
+from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR
+from core.reference.kernel_checks import checked_kernels
 from core.reference.ops import Kernel, experts_working_bytes
 from core.reference.program import Forward, Program, Values
 from core.reference.sampler import sample
+from core.utils.locks import TRANSFORMERS
 from core.weights.weight import itemsize
 
 if TYPE_CHECKING:
-    from core.reference.fallback import HostedModel
+    from core.reference.transformers import HostedModel
 
 
 @functools.cache
@@ -105,7 +105,7 @@ class TorchWorker:
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         if isinstance(graph.output.op, Transformers):
             with TRANSFORMERS.held():  # Another thread's load would change torch's default dtype.
-                from core.reference.fallback import HostedModel  # It imports transformers.
+                from core.reference.transformers import HostedModel  # It imports transformers.
 
                 self._hosted = HostedModel(graph.output, settings, self._capabilities, self.scope)
             graph = self._hosted.outline

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.config import EngineConfig
-from core.devices.runner import Runner
+from core.executor.model_runner import Runner
 from core.graph.functions import embed_tokens
 from core.plugin import SPARE_BLOCK, Batch, Graph, Node, StepPlan, StepResult, Weight, Worker
 from core.plugin.step import Floats, greedy_plan

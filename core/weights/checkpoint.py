@@ -11,7 +11,7 @@ from typing import cast
 
 import numpy as np
 
-from core.weights import pickled, safetensors
+from core.weights import safetensors, torch_bin
 from core.weights.weight import STORAGE, DType, Stored, Weight, unstack
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Checkpoint:
     def open(cls, files: Iterable[Path]) -> Checkpoint:
         tensors: dict[str, Stored] = {}
         for path in files:
-            reader = safetensors if path.suffix == ".safetensors" else pickled
+            reader = safetensors if path.suffix == ".safetensors" else torch_bin
             more = reader.read_contents(path)
             for name in more.keys() & tensors.keys():
                 one, other = (_readable(name, each[name]) for each in (tensors, more))

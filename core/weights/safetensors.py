@@ -12,8 +12,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from core.jsonfile import MAX_BYTES, parse_object
-from core.validation import FailFastDict, explain
+from core.utils.json_files import MAX_BYTES, parse_object
+from core.utils.validation import FailFastDict, explain
 from core.weights.weight import STORAGE, Stored, packed_strides
 
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}

@@ -1,6 +1,6 @@
 import pytest
 
-from core.pretrained.chat import ChatOptions, render
+from core.loader.chat_template import ChatOptions, render
 from tests.api.cases import ANSWER, CHAT, QUESTION, assert_chat, greedy
 
 

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from core import LLM, SamplingParams
-from core.locks import ProcessLock
 from core.testing import tiny_model
+from core.utils.locks import ProcessLock
 from tests.support import run_python
 
 PRELUDE = """

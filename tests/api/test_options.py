@@ -7,7 +7,7 @@ import transformers
 
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.pretrained.bundle import open_pretrained
+from core.loader.load import open_pretrained
 from core.testing.models import tiny_model
 from tests.api.cases import complete, greedy
 

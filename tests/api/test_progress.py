@@ -4,7 +4,7 @@ import io
 import pytest
 from tqdm import tqdm
 
-from core import progress
+from core.entrypoints import progress
 from tests.api.cases import greedy
 
 PROMPTS = [[5] * 10, [6] * 20]

@@ -5,7 +5,7 @@ import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from core import LLM, SamplingParams
-from core.engine import prompts
+from core.engine import prompt_encoder
 from core.testing import tiny_model
 
 TEXT = "One two three four five six"
@@ -45,7 +45,7 @@ def test_a_chat_has_one_start_token_whatever_its_template_prints(llm, start):
 def test_truncation_is_that_of_transformers(llm, side, keep, monkeypatch):
     tokenizer, long = llm.get_tokenizer(), " ".join(map(str, range(3000)))
     tokenizer.truncation_side = side
-    monkeypatch.setattr(prompts, "SLICE", 256)
+    monkeypatch.setattr(prompt_encoder, "SLICE", 256)
     for text in TEXT, long:
         expected = tokenizer.encode(text, truncation=True, max_length=keep)
         for prompt in text, f"<|im_start|>{text}":
@@ -65,4 +65,4 @@ def test_only_a_slice_of_a_huge_text_is_tokenised(llm, keep, monkeypatch):
     else:
         with pytest.raises(ValueError, match=r"^This model's maximum context length is 256 tokens"):
             ids(llm, "ab " * 10**6, truncate_prompt_tokens=keep)
-    assert sum(lengths) < 3 * prompts.SLICE
+    assert sum(lengths) < 3 * prompt_encoder.SLICE

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from core.pretrained.chat import ChatOptions, render
-from core.replies import ReplyFormat
+from core.entrypoints.parsers import ReplyFormat
+from core.loader.chat_template import ChatOptions, render
 
 CALLS = """{% for c in m.tool_calls or [] %}
 <call>{{ c.function.name }} {{ c.function.arguments | tojson }}</call>{% endfor %}"""

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from core.engine.blocks import BlockPool
+from core.engine.kv_cache import BlockPool
 from core.engine.request import Request, Sequence
 from core.engine.scheduler import Scheduler
 from core.plugin import Settings

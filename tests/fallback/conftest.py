@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from core.models.fallback import OLDEST_TRANSFORMERS
+from core.models.transformers_config import OLDEST_TRANSFORMERS
 
 # An older transformers refuses every model, which tests/weights/test_registry.py covers.
 if int(transformers.__version__.partition(".")[0]) < OLDEST_TRANSFORMERS:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from core import cache
 from core.config import EngineConfig
-from core.pretrained.bundle import open_pretrained
+from core.loader.load import open_pretrained
+from core.utils import disk_cache
 from tests.files.fuzzing import spliced
 from tests.support import run_python
 from tests.weights.test_gguf_files import sentencepiece
@@ -53,13 +53,13 @@ def test_a_cache_that_cannot_be_written(start, folder, monkeypatch):
 
 
 def test_a_damaged_entry_is_never_believed(folder):
-    cache.remember("kernels", "key", value := {"passed": False, "reason": "off by 0.25"})
+    disk_cache.remember("kernels", "key", value := {"passed": False, "reason": "off by 0.25"})
     (path,), rng = entries(folder), random.Random(0)
     sound = path.read_bytes()
-    assert cache.recall("kernels", "key") == value
+    assert disk_cache.recall("kernels", "key") == value
     for _ in range(100):
         path.write_bytes(data := spliced(rng, sound))
-        assert cache.recall("kernels", "key") == (value if data == sound else {})
+        assert disk_cache.recall("kernels", "key") == (value if data == sound else {})
 
 
 def test_a_changed_digit_in_the_cache_changes_no_start(start, folder):
@@ -73,10 +73,10 @@ def test_a_write_that_fails_half_way_leaves_nothing(folder):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
     try:
-        cache.remember("kernels", "key", {"reason": "x" * 1000})
+        disk_cache.remember("kernels", "key", {"reason": "x" * 1000})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert cache.recall("kernels", "key") == {} and not entries(folder)
+    assert disk_cache.recall("kernels", "key") == {} and not entries(folder)
 
 
 def test_a_full_disk_that_also_holds_the_temporary_folder(start, tmp_path, monkeypatch):
@@ -95,7 +95,7 @@ def test_a_full_disk_that_also_holds_the_temporary_folder(start, tmp_path, monke
 
 WRITERS = """
 import os
-from core import cache
+from core.utils import disk_cache
 
 child = os.fork()
 for turn in range(40):

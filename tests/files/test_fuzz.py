@@ -12,10 +12,10 @@ from safetensors.torch import save
 
 from core.cli.config_file import words_from
 from core.config import EngineConfig
+from core.loader import hf_config
+from core.loader.hub import Source
+from core.loader.load import open_pretrained
 from core.models import FAMILIES
-from core.pretrained import configs
-from core.pretrained.bundle import open_pretrained
-from core.pretrained.source import Source
 from core.testing.models import tiny_config
 from core.weights import gguf
 from core.weights.checkpoint import Checkpoint
@@ -92,7 +92,7 @@ def test_gguf_metadata_and_vocabulary(model, tmp_path):
     odd = [0, 1, -1, 5, 2**31, 2**63, 0.5, 1e300, float("nan"), True, "", "a", "a a", " ", [], [1]]
 
     def read(metadata):
-        with mock.patch("core.pretrained.gguf.model.read_contents") as contents:
+        with mock.patch("core.loader.gguf.model.read_contents") as contents:
             contents.return_value = replace(file, metadata=metadata)
             opened = open_pretrained(EngineConfig(model=path))
         if opened.tokenizer:
@@ -118,7 +118,7 @@ def test_a_config(family, tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(given))
         open_pretrained(options)
 
-    if not configs.is_known(family):  # As the newer ones are to the oldest transformers.
+    if not hf_config.is_known(family):  # As the newer ones are to the oldest transformers.
         with pytest.raises(ValueError, match="upgrade transformers"):
             read(config)
         return
@@ -127,7 +127,7 @@ def test_a_config(family, tmp_path):
 
 
 def test_a_generation_config(tmp_path):
-    given = dict.fromkeys(configs.SAMPLING_DEFAULTS, 1) | {"eos_token_id": [1, 2]}
+    given = dict.fromkeys(hf_config.SAMPLING_DEFAULTS, 1) | {"eos_token_id": [1, 2]}
 
     def make(rng):
         data = json.dumps(altered(rng, given)).encode()
@@ -135,8 +135,8 @@ def test_a_generation_config(tmp_path):
 
     def read(data):
         (tmp_path / "generation_config.json").write_bytes(data)
-        generation = configs.read_generation_config(tmp_path)
-        configs.end_tokens(generation), configs.default_sampling(generation)
+        generation = hf_config.read_generation_config(tmp_path)
+        hf_config.end_tokens(generation), hf_config.default_sampling(generation)
 
     fuzz(200, make, read)
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from core.grammar import to_lark
-from core.params import StructuredOutputsParams
+from core.engine.structured_output import to_lark
+from core.sampling_params import StructuredOutputsParams
 from tests.files.fuzzing import ODD_VALUES, altered, fuzz, spliced
-from tests.grammar.walking import start, takes
+from tests.structured_output.walking import start, takes
 
 SCHEMA = {
     "type": "object",

@@ -10,9 +10,9 @@ from core import LLM
 from core.cli import main
 from core.cli.config_file import words_from
 from core.config import EngineConfig
-from core.pretrained import chat, configs
-from core.pretrained.bundle import open_pretrained
-from core.weights import pickled, unpickler
+from core.loader import chat_template, hf_config
+from core.loader.load import open_pretrained
+from core.weights import torch_bin, unpickler
 from core.weights.checkpoint import Checkpoint
 from tests.files.fuzzing import memory_cap
 from tests.weights.gguf_files import smallest_llama
@@ -54,7 +54,7 @@ def test_a_huge_file_in_a_models_folder(name, tiny_folder, edited):
 def test_a_huge_template_or_file_of_flags(tmp_path):
     (path := tmp_path / "huge").touch()
     os.truncate(path, 1 << 30)
-    refused("limit of 1 MiB", chat.read_template, path)
+    refused("limit of 1 MiB", chat_template.read_template, path)
     refused("limit of 1 MiB", words_from, path, [])
 
 
@@ -110,13 +110,13 @@ def test_a_vocabulary_of_the_wrong_type_is_refused_at_its_first_item(tmp_path):
 )
 def test_pickles_that_pythons_own_reader_does_not_survive(data, message, tmp_path):
     (path := tmp_path / "m.bin").write_bytes(data)
-    refused(message, pickled.read_contents, path)
+    refused(message, torch_bin.read_contents, path)
 
 
 def test_a_pickle_that_goes_on_and_on(tmp_path, monkeypatch):
     monkeypatch.setattr(unpickler, "MAX_STEPS", 1000)
     (path := tmp_path / "m.bin").write_bytes(pickle.dumps([0] * 1000))
-    refused("limit of 1,000 instructions", pickled.read_contents, path)
+    refused("limit of 1,000 instructions", torch_bin.read_contents, path)
 
 
 @pytest.mark.parametrize(
@@ -149,19 +149,19 @@ def test_deep_json_in_a_flag(capsys):
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])
 def test_a_template_with_other_line_endings_or_nothing_else(ending, tmp_path):
     (path := tmp_path / "t.jinja").write_bytes(f"a{ending}{ending}b".encode())
-    assert chat.read_template(path) == "a\n\nb"
+    assert chat_template.read_template(path) == "a\n\nb"
     path.write_bytes(ending.encode())
-    refused("t.jinja is empty", chat.read_template, path)
+    refused("t.jinja is empty", chat_template.read_template, path)
 
 
 def test_configs_in_another_letter_case_read_as_clean_ones(tiny_folder, edited):
     folder = edited(tiny_folder, generation_config={"temperature": 0.25})
-    clean = configs.read_config(folder), configs.read_generation_config(folder)
+    clean = hf_config.read_config(folder), hf_config.read_generation_config(folder)
     for path in folder / "config.json", folder / "generation_config.json":
         text = path.read_text()
         for word in "llama", "silu", "rope_theta", "rms_norm_eps", "model_type", "temperature":
             text = text.replace(f'"{word}"', f'"{word.title()}"')
         path.write_text(text)
-    assert (configs.read_config(folder), configs.read_generation_config(folder)) == clean
+    assert (hf_config.read_config(folder), hf_config.read_generation_config(folder)) == clean
     (folder / "config.json").write_text(json.dumps(other := {"model_type": "Own", "N": 1}))
-    assert configs.read_config(folder) == other
+    assert hf_config.read_config(folder) == other

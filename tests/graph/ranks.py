@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from core.config import EngineConfig
-from core.devices.runner import Runner
+from core.executor.model_runner import Runner
 from core.graph.sharding import shard
 from core.plugin import Batch, Parts, PhiloxGenerator, Rank
 from core.plugin.step import greedy_plan

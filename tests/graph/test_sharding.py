@@ -14,8 +14,8 @@ import torch
 from core.config import EngineConfig
 from core.graph import functions as f
 from core.graph.sharding import shard
+from core.loader.load import open_pretrained
 from core.plugin import Graph, Linear
-from core.pretrained.bundle import open_pretrained
 from core.testing import tiny_model
 from core.testing.conformance import maths
 from core.testing.conformance.graphs import Graphs, rotary

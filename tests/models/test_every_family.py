@@ -8,14 +8,14 @@ import torch
 
 from core import LLM, models
 from core.config import EngineConfig
-from core.devices.discovery import find_plugin
+from core.executor.discovery import find_plugin
+from core.loader.load import open_pretrained
 from core.plugin import Buckets, Capabilities
-from core.pretrained.bundle import open_pretrained
 from core.reference import TorchWorker
 from core.testing import Chunk, Harness, tiny_model
 from core.testing.simulated import SimulatedDevice, static_worker
 from core_plugin_cpu import native
-from tests.devices.parts import default_parts
+from tests.executor.parts import default_parts
 from tests.graph.ranks import logits_of
 from tests.models.oracle import assert_agrees
 from tests.models.variants import FAMILIES, is_known

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from core import LLM
 from core.config import EngineConfig
-from core.pretrained.bundle import open_pretrained
+from core.loader.load import open_pretrained
 from core.testing import tiny_model
 from core.testing.conformance import maths
 from core.testing.models import tiny_config

@@ -6,9 +6,9 @@ import pytest
 
 from core import LLM
 from core.config import EngineConfig
+from core.loader.load import open_pretrained
+from core.loader.registry import open_model
 from core.models.overrides import overridden
-from core.pretrained.bundle import open_pretrained
-from core.pretrained.registry import open_model
 from core.testing import tiny_model
 from core.testing.models import tiny_config
 from tests.models.oracle import assert_agrees, random_prompts

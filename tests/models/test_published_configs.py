@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.pretrained.bundle import open_pretrained
+from core.loader.load import open_pretrained
 from tests.graph.ranks import logits_of
 from tests.models.oracle import logprobs_of
 from tests.models.published_configs import PUBLISHED

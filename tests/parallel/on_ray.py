@@ -91,7 +91,9 @@ class TestCluster:
     def all_is_given_back(self, far):
         yield
         gc.collect(1)
-        eventually(lambda: not running("core.executors.rank") and not running("ray::Agent"))
+        eventually(
+            lambda: not running("core.executor.distributed.rank_main") and not running("ray::Agent")
+        )
         groups = ray.util.placement_group_table
         eventually(lambda: all(group["state"] == "REMOVED" for group in groups().values()))
 
@@ -154,7 +156,7 @@ class TestCluster:
         with pytest.raises(BackendError, match="'acme', which no node"):
             split(tiny_folder, device="absent")
         holder = split(tiny_folder, 1, 1, "pair")
-        monkeypatch.setattr("core.executors.cluster.PLACEMENT_SECONDS", 1)
+        monkeypatch.setattr("core.executor.distributed.ray.executor.PLACEMENT_SECONDS", 1)
         with pytest.raises(ValueError, match="of the cluster's 2 are free"):
             split(tiny_folder, device="pair")
         holder.close()

@@ -7,9 +7,9 @@ import pytest
 
 from core import LLM, BackendError, SamplingParams
 from core.config import EngineConfig
-from core.devices import microbatches, sizing
-from core.devices.divided import common_capabilities
-from core.devices.shapes import enumerate_shapes
+from core.executor import memory, microbatches
+from core.executor.buckets import enumerate_shapes
+from core.executor.distributed_worker import common_capabilities
 from core.plugin import Batch, Buckets, Capabilities, Footprint, Memory, Settings
 from core.plugin.step import greedy_plan
 
@@ -89,17 +89,17 @@ def test_ranks_can_do_what_each_of_them_can():
 
 def blocks(*pools, fixed=100):
     costs = [Footprint(fixed=fixed, per_block=1)] * len(pools)
-    return sizing.cache_blocks(EngineConfig(model="any"), SETTINGS, pools, costs)
+    return memory.cache_blocks(EngineConfig(model="any"), SETTINGS, pools, costs)
 
 
 def test_the_cache_fits_the_tightest_device():
-    roomy, tight = (sizing.Pool(Memory(total=size, free=size)) for size in (2000, 1000))
+    roomy, tight = (memory.Pool(Memory(total=size, free=size)) for size in (2000, 1000))
     assert blocks(roomy, tight) == 900 - 100 - 1
 
 
 def test_replicas_fit_when_they_start_together_and_when_one_restarts():
     def replica(free):
-        return sizing.Pool(Memory(total=10_000, free=free, shared=True), replicas=4)
+        return memory.Pool(Memory(total=10_000, free=free, shared=True), replicas=4)
 
     used = 1000 + blocks(replica(6000), fixed=1000)
     assert 5000 < 4 * used < 6000

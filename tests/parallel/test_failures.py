@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from core import BackendError
-from core.executors import group
+from core.executor.distributed import worker_group
 from tests.parallel import plugins
 from tests.parallel.cases import GREEDY, set_off, split, tokens
 from tests.support import alive, eventually
@@ -113,7 +113,7 @@ def test_a_rank_that_fails_to_load(tiny_folder, when, fault, message):
 @slow
 def test_a_rank_that_hangs_while_loading(tiny_folder, monkeypatch):
     plugins.direct(rank=1, when="load", fault="hang")
-    monkeypatch.setattr(group, "MIN_LOADING_SECONDS", 0)
+    monkeypatch.setattr(worker_group, "MIN_LOADING_SECONDS", 0)
     with fails("Rank 1 did not load the model within 5 s.*spin_without_a_word"):
         split(tiny_folder, distributed_timeout_seconds=0.5)
 

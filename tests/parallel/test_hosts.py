@@ -157,6 +157,8 @@ def test_a_ray_whose_probes_cannot_be_switched_off_is_not_started(monkeypatch, m
     ray = SimpleNamespace(__version__="9", is_initialized=lambda: False, _private=private)
     monkeypatch.setitem(sys.modules, "ray", ray)
     monkeypatch.setenv("RAY_ADDRESS", "local")
-    session = runpy.run_module("core.executors.session")["ray_session"](EngineConfig(model="any"))
+    session = runpy.run_module("core.executor.distributed.ray.session")["ray_session"](
+        EngineConfig(model="any")
+    )
     with pytest.raises(BackendError, match=f"Ray 9 .*{missing}.*ray start --head"), session:
         pass

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from core.executors import tcp, wire
-from core.executors.links import LOST, Links
+from core.executor.distributed import serialization, tcp
+from core.executor.distributed.sockets import LOST, Links
 from core.plugin import BIAS, Batch, Shape, StepResult
 from core.plugin.step import blank_scores, greedy_plan
-from core.processes import HEADER, Channel
+from core.utils.processes import HEADER, Channel
 
 
 def assert_equal(found, wanted):
@@ -35,7 +35,9 @@ def test_plans_and_results_cross_unchanged():
     plan.draws["logprobs"], plan.biases = 2, np.array([(3, -np.inf)], BIAS)
     scored = StepResult(ints.astype(np.int64), blank_scores(plan.draws), np.ones((3, 5), "f4"))
     for record in plan, scored, StepResult(ints[:0]):
-        assert_equal(wire.restore(pickle.loads(pickle.dumps(wire.flatten(record)))), record)
+        assert_equal(
+            serialization.restore(pickle.loads(pickle.dumps(serialization.flatten(record)))), record
+        )
 
 
 @pytest.mark.parametrize("other_hosts", [True, False])
@@ -43,7 +45,7 @@ def test_a_file_must_be_the_same_where_a_graph_arrives(tmp_path, other_hosts):
     path, tail = tmp_path / "model.safetensors", bytes(1 << 20)
     path.write_bytes(b"header, weights" + tail)
     os.utime(path, (1, 1))
-    (sent,) = wire.dumps_with_files([[path]], other_hosts)
+    (sent,) = serialization.dumps_with_files([[path]], other_hosts)
     assert pickle.loads(sent) == [path]
     path.write_bytes(b"header, tunings" + tail)
     with pytest.raises(ValueError, match="has a different"):

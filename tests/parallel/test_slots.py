@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from core import BackendError
-from core.executors import slots
+from core.executor.distributed.ray import slots
 
 
 def test_each_claim_gets_the_lowest_free_slot_of_its_resource(monkeypatch):

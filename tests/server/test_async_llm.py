@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from core import LLM, AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, BackendError, SamplingParams
-from core.replicas import stream
-from core.replicas.routing import SPAN, Backlog, choose, prefix_keys
+from core.engine.client import stream
+from core.engine.client.load_balancing import SPAN, Backlog, choose, prefix_keys
 from core.sampling_params import RequestOutputKind
 from tests.support import alive, eventually
 
@@ -224,7 +224,7 @@ def test_when_no_replica_can_be_started_again_requests_fail(pair, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr("core.replicas.replica.Child", refuse)
+    monkeypatch.setattr("core.engine.client.replica.Child", refuse)
     for process in processes(pair):
         process.kill()
     with pytest.raises(BackendError, match="Too many open files"):

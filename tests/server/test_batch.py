@@ -13,11 +13,11 @@ import pytest
 
 from core.cli import main, run_batch
 from core.config import EngineConfig
-from core.server import answer, batch_files
-from core.server.batch import Batch, check_requests
-from core.server.batch_files import Results, numbered_lines
-from core.server.options import ServiceOptions
-from core.server.service import Service
+from core.entrypoints.openai import batch_files, response
+from core.entrypoints.openai.batch import Batch, check_requests
+from core.entrypoints.openai.batch_files import Results, numbered_lines
+from core.entrypoints.openai.options import ServiceOptions
+from core.entrypoints.openai.service import Service
 from tests.api.cases import CHAT
 from tests.files.fuzzing import altered, fuzz, memory_cap, spliced
 from tests.support import ROOT, eventually
@@ -237,7 +237,7 @@ def test_a_setting_beside_the_body_fails_its_line_and_a_label_does_not(run):
 
 
 def test_an_answer_that_grows_past_the_limit_fails_alone(run, monkeypatch):
-    monkeypatch.setattr(answer, "MAX_OUTPUT_ENTRIES", 20)
+    monkeypatch.setattr(response, "MAX_OUTPUT_ENTRIES", 20)
     results, _ = run(f"{line('a')}\n{line('b', max_tokens=30, ignore_eos=True)}".encode())
     assert [each["response"]["status_code"] for each in results] == [200, 400]
 

@@ -10,10 +10,10 @@ import uvicorn
 from starlette.requests import Request
 from starlette.responses import Response
 
-from core.server import connections, http
-from core.server.errors import Refusal
-from core.server.guards import Guard
-from core.server.options import ServerOptions
+from core.entrypoints.http import connections, transport
+from core.entrypoints.http.auth import Guard
+from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.options import ServerOptions
 from tests.server.running import KEY, Server
 from tests.support import eventually
 
@@ -148,7 +148,7 @@ def test_an_answer_that_nobody_reads_is_dropped_only_above_the_limit(monkeypatch
 
 
 def test_large_bodies_share_a_limit_that_small_ones_are_not_held_to(monkeypatch):
-    monkeypatch.setattr(http, "MAX_HELD_BYTES", 3 * http.SMALL_BODY_BYTES)
+    monkeypatch.setattr(transport, "MAX_HELD_BYTES", 3 * transport.SMALL_BODY_BYTES)
 
     def request(size):
         async def receive():
@@ -156,13 +156,13 @@ def test_large_bodies_share_a_limit_that_small_ones_are_not_held_to(monkeypatch)
 
         return Request({"type": "http", "headers": []}, receive)
 
-    async def scenario(bodies, large=2 * http.SMALL_BODY_BYTES):
+    async def scenario(bodies, large=2 * transport.SMALL_BODY_BYTES):
         async with bodies.held(request(large)):
             with pytest.raises(Refusal, match="try again"):
                 await bodies.held(request(large)).__aenter__()
-            async with bodies.held(request(http.SMALL_BODY_BYTES)):
+            async with bodies.held(request(transport.SMALL_BODY_BYTES)):
                 pass
         async with bodies.held(request(large)) as data:
             assert len(data) == large
 
-    asyncio.run(scenario(http.Bodies()))
+    asyncio.run(scenario(transport.Bodies()))

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from core.cli import main, serve
-from core.server import lifecycle
-from core.server.options import ServerOptions
+from core.entrypoints.http import server
+from core.entrypoints.openai.options import ServerOptions
 from tests.server.running import Server
 from tests.support import free_port
 
@@ -146,20 +146,20 @@ def test_a_port_in_use_is_named_before_anything_loads(capsys):
 
 
 def test_a_port_is_in_use_while_its_server_still_loads(capsys):
-    with lifecycle._bind(ServerOptions(port=free_port())) as loading:
+    with server._bind(ServerOptions(port=free_port())) as loading:
         assert refuses_the_port(loading.getsockname()[1], capsys)
 
 
 def test_of_two_servers_that_follow_a_stopped_one_the_later_is_told():
     options = ServerOptions(port=free_port())
-    with lifecycle._bind(options) as stopped:
-        lifecycle._listen(stopped, options)
+    with server._bind(options) as stopped:
+        server._listen(stopped, options)
         with socket.create_connection(stopped.getsockname()):
             stopped.accept()[0].close()  # The side that closes first lingers.
-    with lifecycle._bind(options) as first, lifecycle._bind(options) as second:
-        lifecycle._listen(first, options)
+    with server._bind(options) as first, server._bind(options) as second:
+        server._listen(first, options)
         with pytest.raises(ValueError, match="choose another --port"):
-            lifecycle._listen(second, options)
+            server._listen(second, options)
 
 
 @pytest.mark.slow

@@ -10,10 +10,10 @@ import tokenizers
 
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.pretrained.bundle import open_pretrained
-from core.pretrained.gguf.config import read_config
-from core.pretrained.gguf.metadata import Hyperparameters
-from core.pretrained.recalled import Recalled
+from core.loader.gguf.config import read_config
+from core.loader.gguf.metadata import Hyperparameters
+from core.loader.load import open_pretrained
+from core.loader.tokenizer_cache import Recalled
 from core.weights.gguf import read_contents
 from tests.weights.gguf_files import random_blocks, smallest_llama
 

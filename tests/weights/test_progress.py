@@ -1,7 +1,7 @@
 import pytest
 
 from core import LLM
-from core.devices.discovery import create_worker
+from core.executor.discovery import create_worker
 from core.plugin import Backend, Rank
 from core.weights import progress
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from core import LLM, BackendError
-from core.pretrained.configs import QUANTISATION_FILES
+from core.loader.hf_config import QUANTISATION_FILES
 from tests.models.oracle import assert_agrees, random_prompts
 from tests.support import write_plugin
 

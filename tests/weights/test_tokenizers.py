@@ -8,7 +8,7 @@ import sentencepiece
 import tokenizers
 
 from core.config import EngineConfig
-from core.pretrained.bundle import open_pretrained
+from core.loader.load import open_pretrained
 from tests.weights.gguf_files import smallest_llama
 
 TEXT = "two words\nand  é \ufb01ne story"

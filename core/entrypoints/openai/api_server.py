@@ -1,8 +1,8 @@
 """`python -m core.entrypoints.openai.api_server` is `core serve`."""
 
+import runpy
 import sys
 
-from core.cli import main
-
 if __name__ == "__main__":
-    sys.exit(main(["serve", *sys.argv[1:]]))
+    sys.argv.insert(1, "serve")
+    runpy.run_module("core", run_name="__main__")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, get_args
 
-from core.devices.discovery import find_plugin
+from core.executor.discovery import find_plugin
 from core.plugin import DType, Graph, Worker
 from core.testing.conformance.check import Skip
 

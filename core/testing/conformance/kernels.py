@@ -51,7 +51,7 @@ def rejected_kernels() -> Iterator[list[Rejection]]:
         rejections.append(Rejection(*cast(tuple[str, str, str], record.args)))
         return False
 
-    log = logging.getLogger("core.reference.checks")
+    log = logging.getLogger("core.reference.kernel_checks")
     level = log.level
     log.setLevel(logging.WARNING)
     log.filters.insert(0, intercept)  # When these contexts nest, the innermost one collects.

@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from core.devices.discovery import create_worker, find_plugin
+from core.executor.discovery import create_worker, find_plugin
 from core.plugin import Backend, Rank
 from core.testing.conformance.ranks import DEADLINE, Outputs, Trial, outputs_file
 from core.testing.conformance.steps import split

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from core.devices import shapes
+from core.executor import buckets
 from core.plugin import StepPlan
 from core.testing.conformance.bench import Bench
 from core.testing.conformance.check import Group, blamed, expect
@@ -29,8 +29,8 @@ def _bench(device: Device, about: str, seed: int = 0) -> Bench:
 def _padded(bench: Bench, plan: StepPlan) -> StepPlan:
     """The plan as the worker itself is given it."""
     known = bench.settings.shapes
-    shape = shapes.smallest_shape(plan, known)
-    return shapes.pad(plan, shape) if shape else plan
+    shape = buckets.smallest_shape(plan, known)
+    return buckets.pad(plan, shape) if shape else plan
 
 
 def _arrays(plan: StepPlan) -> dict[str, Any]:

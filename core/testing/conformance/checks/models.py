@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from core.config import EngineConfig
-from core.llm import LLM
+from core.entrypoints.llm import LLM
+from core.loader.load import open_pretrained
 from core.outputs import RequestOutput
-from core.params import SamplingParams
 from core.plugin import DType
-from core.pretrained.bundle import open_pretrained
+from core.sampling_params import SamplingParams
 from core.testing.conformance.check import Group, expect
 from core.testing.conformance.device import DTYPES, Device
 from core.testing.models import TINY, tiny_config, tiny_model

@@ -1,0 +1,145 @@
+"""The replicas of one model: started together, listened to, and restarted when they die."""
+
+from __future__ import annotations
+
+import logging
+import threading
+
+from core.config import EngineConfig
+from core.engine.client.load_balancing import Backlog
+from core.engine.client.messages import Ready
+from core.engine.client.metrics import EngineMetrics, Metrics
+from core.engine.client.replica import Replica
+from core.engine.client.router import Dispatcher, Station
+from core.engine.input_processor import Admission
+from core.errors import BackendError
+from core.loader import chat_template
+from core.loader.load import open_pretrained
+
+log = logging.getLogger(__name__)
+
+LONGEST_PAUSE = 60
+"""Seconds between attempts to restart a replica, which begin at one and double."""
+
+
+class Fleet:
+    """A lone replica is not restarted: whoever runs the server has to learn that it is gone."""
+
+    def __init__(
+        self, config: EngineConfig, name: str | None = None, verified: bool = False
+    ) -> None:
+        """With `verified` or several replicas, every engine must show the `digest` of the files."""
+        verified |= config.data_parallel_size > 1
+        self.chat_template = chat_template.read_template(config.chat_template)
+        self.dispatcher = Dispatcher(routed=config.data_parallel_size > 1)
+        self.metrics = Metrics(name or config.model)
+        self._closed = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._replicas: list[Replica] = []
+        try:
+            count = config.data_parallel_size
+            self._replicas.extend(Replica(config, index, verified) for index in range(count))
+            self.model = open_pretrained(config)
+            if self.model.tokenizer:  # Now, since importing transformers later would stall streams.
+                _ = self.model.tokenizer.pretrained
+            self.digest = self.model.files.digest() if verified else None
+            ready = [replica.ready() for replica in self._replicas]
+            self.model.files.check_unchanged()
+            for each in ready:
+                self._check_digest(each.digest)
+        except BaseException:
+            for replica in self._replicas:
+                replica.stop(0)
+            raise
+        self.device, self.dtype = ready[0].device, ready[0].dtype
+        # A replica that restarts must get the same files, wherever a branch has gone.
+        self.config = config.model_copy(update={"device": self.device, **self.model.commits})
+        self.max_num_seqs = sum(each.max_num_seqs for each in ready)
+        capacity = min(each.capacity for each in ready)
+        self.admission = Admission(self.model, config, ready[0].max_model_len, capacity)
+        for index, each in enumerate(ready):
+            self._enlist(index, each)
+            self._threads.append(
+                threading.Thread(target=self._tend, args=[index], name="core-reports", daemon=True)
+            )
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """Fail what is open, and ask the engines to end. Safe on any thread, at any time."""
+        if self.dispatcher.is_inherited:
+            return
+        self._closed.set()
+        self.dispatcher.shut(BackendError("The engine has been shut down"))
+        for replica in self._replicas:
+            replica.interrupt()
+
+    def close(self) -> None:
+        """Stop, and wait until the engines have ended."""
+        self.stop()
+        for thread in self._threads:
+            thread.join()
+
+    def _enlist(self, index: int, ready: Ready) -> None:
+        metrics = EngineMetrics(self.metrics, index, self.config, ready)
+        cached = ready.capacity * self.config.enable_prefix_caching
+        self.dispatcher.replica_up(index, Station(self._replicas[index], metrics, Backlog(cached)))
+
+    def _tend(self, index: int) -> None:
+        while True:
+            try:
+                for report in self._replicas[index].reports():
+                    self.dispatcher.report(index, report)
+            except Exception as error:
+                self._lose(index, error)
+            if len(self._replicas) == 1 or not self._restart(index):
+                return
+
+    def _lose(self, index: int, error: Exception) -> None:
+        if not self._closed.is_set():
+            log.error("%s has stopped: %s", self._replicas[index].name, error.__cause__ or error)
+        if len(self._replicas) == 1:
+            self.dispatcher.shut(error)
+        self.dispatcher.replica_down(index, error)
+        self._replicas[index].stop()
+
+    def _restart(self, index: int) -> bool:
+        """Try until it works. With no other replica up, one failure is the end."""
+        pause, name = 1, self._replicas[index].name
+        while not self.dispatcher.error:
+            try:
+                self._check_digest(self.model.files.digest())
+                self._replicas[index] = Replica(self.config, index, verified=True)
+                if self._closed.is_set():
+                    self._replicas[index].interrupt()
+                ready = self._replicas[index].ready(again=True)
+                self._check_digest(ready.digest)
+                self._check_room(ready.capacity)
+            except Exception as error:
+                self._replicas[index].stop()
+                if not self.dispatcher.stations or self._closed.is_set():
+                    self.dispatcher.shut(error)
+                    break
+                log.error("%s failed to start again; next try in %d s: %s", name, pause, error)
+                self._closed.wait(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+            else:
+                log.warning("%s is up again", name)
+                self._enlist(index, ready)
+                return True
+        return False
+
+    def _check_digest(self, digest: str | None) -> None:
+        if digest != self.digest:
+            raise ValueError(
+                "The model's files have changed since the start, and replicas must not serve two "
+                "sets of weights; put the files back, or start again"
+            )
+
+    def _check_room(self, tokens: int) -> None:
+        """Free memory varies, and a request that was admitted must fit wherever it goes."""
+        if tokens < min(self.admission.capacity, self.admission.max_model_len):
+            raise ValueError(
+                f"Its KV cache now holds only {tokens} tokens; free some memory, "
+                "or set kv_cache_memory_bytes"
+            )

@@ -1,0 +1,158 @@
+"""An engine's own process: take commands, run a step, report, and again."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import logging
+import operator
+import queue
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from core.engine.client.messages import (
+    HEARTBEAT,
+    Abort,
+    Failed,
+    Load,
+    Ready,
+    Report,
+    ResetPrefixCache,
+    Start,
+    Submit,
+    dump_report,
+    unpack,
+)
+from core.engine.engine import Engine, Inbox
+from core.engine.launch import launch
+from core.engine.request import Request
+from core.errors import BackendError
+from core.loader.tokenizer import Tokenizer
+from core.outputs import RequestOutput
+from core.utils.processes import Channel
+
+
+def main(channel: Channel) -> None:
+    start: Start = channel.receive()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("core").setLevel(start.log_level)
+    logging.getLogger("core.loader").setLevel(logging.ERROR)  # The parent opens it too.
+    try:
+        device, model, engine = launch(start.config, start.replica, interactive=True)
+        with contextlib.closing(engine):
+            runner, settings = engine.runner, engine.runner.settings
+            sizes = settings.max_model_len, settings.max_num_seqs, settings.block_size
+            gc.freeze()  # A full collection would pause to walk all of transformers.
+            atexit.register(gc.unfreeze)  # Native libraries report what is left as leaked.
+            digest = model.files.digest() if start.verified else None
+            model.files.check_unchanged()
+            channel.send(Ready(device, *sizes, runner.blocks, settings.dtype, digest))
+            Host(engine, model.tokenizer, channel).serve()
+    except Exception as error:
+        with contextlib.suppress(ConnectionError):  # The parent may have gone, and that be why.
+            channel.send(Failed(_portable(error), traceback.format_exc()))
+
+
+def _portable(error: Exception) -> Exception:
+    """As a class that the parent can load without importing a device's libraries."""
+    for kind in ValueError, BackendError:
+        if isinstance(error, kind):
+            return kind(str(error))
+    return BackendError(f"{type(error).__name__}: {error}")
+
+
+class Unpacked(NamedTuple):
+    ids: list[str]
+    requests: list[Request] | Exception
+
+
+class Host:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, channel: Channel) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._channel = channel
+        self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._inbox: Inbox = {}
+        self._unpacking: set[str] = set()
+        """Ids on their way to the engine. An abort can overtake them, and takes them out."""
+        self._totals = (0, 0, 0, 0)
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, name="commands", daemon=True).start()
+        while self._obey():
+            self._report(*(self._engine.take_turn(self._inbox) if self._busy else ([], {})))
+
+    def _listen(self) -> None:
+        with ThreadPoolExecutor(2, "grammars") as slow_lane:
+            try:
+                while True:
+                    command = self._channel.receive()
+                    self._commands.put(command)
+                    if isinstance(command, Submit) and command.slow:
+                        slow_lane.submit(self._unpack, command)
+                    elif isinstance(command, Submit):
+                        self._unpack(command)
+            except EOFError:
+                pass
+            finally:
+                self._commands.put(None)
+
+    def _unpack(self, command: Submit) -> None:
+        try:
+            self._commands.put(Unpacked(command.ids, unpack(command.requests, self._tokenizer)))
+        except Exception as error:  # Whatever it is, it is these requests' alone.
+            self._commands.put(Unpacked(command.ids, error))
+
+    @property
+    def _busy(self) -> bool:
+        scheduler = self._engine.scheduler
+        return bool(scheduler.running or scheduler.waiting or self._inbox)
+
+    def _obey(self) -> bool:
+        """Carry out the commands that have come, waiting for one if idle. False means stop."""
+        wait = not self._busy
+        while wait or not self._commands.empty():
+            wait = False
+            try:
+                command = self._commands.get(timeout=HEARTBEAT)
+            except queue.Empty:
+                self._engine.runner.check()
+                break
+            match command:
+                case None:
+                    return False
+                case Submit(ids):
+                    self._unpacking.update(ids)
+                case Unpacked(ids, Exception() as error):
+                    self._unpacking.difference_update(ids)
+                    self._report([], dict.fromkeys(ids, error))
+                case Unpacked(ids, list(requests)):
+                    wanted = [request for request in requests if request.id in self._unpacking]
+                    self._unpacking.difference_update(ids)
+                    self._engine.add(wanted, self._inbox, streamed=True)
+                case Abort(ids):
+                    self._unpacking.difference_update(ids)
+                    self._engine.abort(ids)
+                case ResetPrefixCache():
+                    self._engine.reset_prefix_cache()
+        return True
+
+    def _report(self, outputs: list[RequestOutput], errors: dict[str, Exception]) -> None:
+        for output in outputs:
+            output.prompt, output.prompt_token_ids = None, []
+        errors = {id: _portable(error) for id, error in errors.items()}
+        scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
+        speculator = self._engine.speculator
+        guesses = (speculator.guessed, speculator.accepted) if speculator else (0, 0)
+        totals = (scheduler.preemptions, self._engine.runner.compilations, *guesses)
+        load = Load(
+            len(scheduler.running),
+            scheduler.queued + len(self._unpacking),
+            1 - pool.free / pool.size,
+            *map(operator.sub, totals, self._totals),
+        )
+        self._totals = totals
+        self._channel.send_bytes(dump_report(Report(outputs, errors, load)))

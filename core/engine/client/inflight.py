@@ -1,0 +1,79 @@
+"""A request that is out with an engine, and enough of its history to move it to another."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field, replace
+
+from core.engine.client.stream import Stream
+from core.engine.request import Delivered, Request
+from core.outputs import CompletionOutput, RequestOutput
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    request: Request
+    stream: Stream
+    delivered: list[Delivered]
+    name: str
+    """Its id for the engine. A pause changes it, so that no earlier output is taken for new."""
+    keys: list[int] = field(default_factory=list)
+    """Of its prompt, for routing."""
+    replica: int | None = None
+    """None while no replica is up, or it is paused."""
+    work: int = 0
+    """Its part of that replica's backlog."""
+    losses: int = 0
+    """Engines that have died while they had it, since its last token."""
+    moved: bool = False
+    last_token_time: float | None = None
+
+    @classmethod
+    def issue(cls, request: Request, stream: Stream) -> Ticket:
+        return cls(
+            request, stream, [Delivered() for _ in range(request.rules.params.n)], request.id
+        )
+
+    def record(self, output: RequestOutput) -> None:
+        """Note an output that is about to be delivered, and give it back its prompt."""
+        request = self.request
+        output.request_id = request.id
+        output.prompt, output.prompt_token_ids = request.prompt, request.prompt_tokens
+        if request.metrics.first_token_time is None:
+            request.num_cached_tokens = output.num_cached_tokens
+        output.num_cached_tokens = request.num_cached_tokens
+        request.metrics = output.metrics
+        if output.prompt_logprobs is not None:
+            request.prompt_logprobs = None
+        for each in output.outputs:
+            delivered = self.delivered[each.index]
+            delivered.tokens.extend(each.token_ids)
+            self.losses = 0 if each.token_ids else self.losses
+            delivered.cumulative_logprob = each.cumulative_logprob or 0.0
+            delivered.finish_reason = each.finish_reason
+
+    def remainder(self) -> Request:
+        """The request, to go on from where its caller has got to."""
+        if not self.moved:
+            return self.request
+        return replace(self.request, id=self.name, earlier=self.delivered)
+
+    def aborted(self) -> RequestOutput:
+        """The last output of a request that is given up."""
+        request = self.request
+        scored = request.rules.logprobs >= 0
+        outputs = [
+            CompletionOutput(
+                index=index,
+                text="",
+                token_ids=[],
+                cumulative_logprob=delivered.cumulative_logprob if scored else None,
+                logprobs=[] if scored else None,
+                finish_reason="abort",
+                stop_reason=None,
+            )
+            for index, delivered in enumerate(self.delivered)
+            if not delivered.finish_reason
+        ]
+        metrics = replace(request.metrics, finished_time=time.time())
+        return RequestOutput(request.id, None, [], None, outputs, True, 0, metrics)

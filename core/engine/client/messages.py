@@ -1,0 +1,129 @@
+"""What passes between an engine's process and the process that gives it requests."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import operator
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from core.config import EngineConfig
+from core.engine.request import Request
+from core.loader.tokenizer import Tokenizer
+from core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+
+HEARTBEAT = 1.0
+"""Seconds between the reports of an engine that has nothing to do."""
+
+
+class Start(NamedTuple):
+    config: EngineConfig
+    replica: int
+    log_level: int
+    verified: bool
+    """Whether `Ready` is to give the digest of the model's files."""
+
+
+class Submit(NamedTuple):
+    ids: list[str]
+    requests: bytes
+    """From `pack`."""
+    slow: bool
+    """Whether unpacking has a grammar to compile."""
+
+
+class Abort(NamedTuple):
+    ids: list[str]
+
+
+class ResetPrefixCache(NamedTuple):
+    pass
+
+
+class Ready(NamedTuple):
+    device: str
+    max_model_len: int
+    max_num_seqs: int
+    block_size: int
+    blocks: int
+    dtype: str = ""
+    digest: str | None = None
+
+    @property
+    def capacity(self) -> int:
+        return self.blocks * self.block_size
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    preemptions: int = 0
+    """This and the rest count from the last report."""
+    compilations: int = 0
+    guessed: int = 0
+    accepted: int = 0
+
+
+class Report(NamedTuple):
+    """Follows every step."""
+
+    outputs: list[RequestOutput]
+    """Without their prompts, which the other side has."""
+    errors: dict[str, Exception]
+    load: Load
+
+
+class Failed(NamedTuple):
+    """An engine's last words."""
+
+    error: Exception
+    traceback: str
+
+
+def _by_position(kind: Any) -> Callable[[Any], Any]:
+    values = operator.attrgetter(*(field.name for field in dataclasses.fields(kind)))
+    return lambda record: (kind, values(record))
+
+
+class _ReportPickler(pickle.Pickler):
+    """The engine waits for this, and the usual way with slots takes several times as long."""
+
+    dispatch_table = {  # noqa: RUF012
+        kind: _by_position(kind)
+        for kind in (RequestOutput, CompletionOutput, RequestMetrics, Logprob)
+    }
+
+
+def dump_report(report: Report) -> bytes:
+    dumped = io.BytesIO()
+    _ReportPickler(dumped, pickle.HIGHEST_PROTOCOL).dump(report)
+    return dumped.getvalue()
+
+
+def pack(requests: list[Request]) -> bytes:
+    """Leaves out the tokenizer: each process has its own."""
+
+    class Packer(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            return (_own_tokenizer, ()) if isinstance(value, Tokenizer) else NotImplemented
+
+    packed = io.BytesIO()
+    Packer(packed, pickle.HIGHEST_PROTOCOL).dump(requests)
+    return packed.getvalue()
+
+
+def unpack(packed: bytes, tokenizer: Tokenizer | None) -> list[Request]:
+    class Unpacker(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return (lambda: tokenizer) if found is _own_tokenizer else found
+
+    requests: list[Request] = Unpacker(io.BytesIO(packed)).load()
+    return requests
+
+
+def _own_tokenizer() -> Tokenizer:
+    raise pickle.UnpicklingError("Only `unpack` has a tokenizer to give")

@@ -1,0 +1,134 @@
+"""Prometheus metrics, under the names that dashboards made for vLLM read."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+
+from core.config import EngineConfig
+from core.engine.client.inflight import Ticket
+from core.engine.client.messages import Load, Ready
+from core.outputs import RequestOutput
+
+LABELS = ["model_name", "engine"]
+OLD_NAMES = {
+    "kv_cache_usage_perc": "gpu_cache_usage_perc",
+    "inter_token_latency_seconds": "time_per_output_token_seconds",
+}
+SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2.5, 5, 7.5)]
+TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
+
+
+class Metrics:
+    """Has a registry of its own, so that a process can hold several."""
+
+    def __init__(self, model_name: str) -> None:
+        self.registry = CollectorRegistry()
+        self.model_name = model_name
+        self._families: dict[str, Any] = {}
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """Copies under the old names, made only when someone asks."""
+        for name, old in OLD_NAMES.items():
+            for family in self._families[name].collect() if name in self._families else ():
+                copy = Metric(f"vllm:{old}", family.documentation, family.type)
+                copy.samples = [s._replace(name=s.name.replace(name, old)) for s in family.samples]
+                yield copy
+
+    def series(
+        self, kind: Any, name: str, meaning: str, engine: int, *, buckets: Sequence[float] = (),
+        **labels: object,
+    ) -> Any:  # fmt: skip
+        if name not in self._families:
+            options = {"buckets": [round(edge, 6) for edge in buckets]} if buckets else {}
+            whole_name = name if ":" in name else f"vllm:{name}"
+            self._families[name] = kind(
+                whole_name, meaning, [*LABELS, *labels], registry=self.registry, **options
+            )
+        return self._families[name].labels(self.model_name, engine, *labels.values())
+
+
+class EngineMetrics:
+    """The series of one replica."""
+
+    def __init__(self, metrics: Metrics, engine: int, config: EngineConfig, ready: Ready) -> None:
+        def gauge(name: str, meaning: str, **labels: Any) -> Any:
+            return metrics.series(Gauge, name, meaning, engine, **labels)
+
+        def counter(name: str, meaning: str, **labels: Any) -> Any:
+            return metrics.series(Counter, name, meaning, engine, **labels)
+
+        def histogram(name: str, meaning: str) -> Any:
+            buckets = SECONDS if name.endswith("seconds") else TOKENS
+            return metrics.series(Histogram, name, meaning, engine, buckets=buckets)
+
+        self._running = gauge("num_requests_running", "Sequences that hold KV cache")
+        self._waiting = gauge("num_requests_waiting", "Sequences in the queue")
+        self._usage = gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1")
+        self._preemptions = counter("num_preemptions", "Sequences put back in the queue")
+        self._compilations = counter("core:compilations", "Graphs compiled after warm-up")
+        self._guessed = counter("spec_decode_num_draft_tokens", "Tokens guessed")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Tokens guessed right")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens taken in")
+        self._generated = counter("generation_tokens", "Tokens generated")
+        self._queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache")
+        self._hits = counter("prefix_cache_hits", "Tokens found in the prefix cache")
+        self._finished = {
+            reason: counter("request_success", "Sequences ended", finished_reason=reason)
+            for reason in ("stop", "length", "abort", "error")
+        }
+        self._first = histogram("time_to_first_token_seconds", "From arrival to the first token")
+        self._gap = histogram("inter_token_latency_seconds", "From one token to the next")
+        self._whole = histogram("e2e_request_latency_seconds", "From arrival to the end")
+        self._queue = histogram("request_queue_time_seconds", "From arrival to the first step")
+        self._prefill = histogram("request_prefill_time_seconds", "From then to the first token")
+        self._decode = histogram("request_decode_time_seconds", "From then to the end")
+        self._prompt_sizes = histogram("request_prompt_tokens", "Tokens in a prompt")
+        self._output_sizes = histogram("request_generation_tokens", "Tokens in an output")
+        self._caching = config.enable_prefix_caching
+        gauge(
+            "cache_config_info",
+            "The KV cache, in labels",
+            block_size=ready.block_size,
+            num_gpu_blocks=ready.blocks,
+            enable_prefix_caching=config.enable_prefix_caching,
+            gpu_memory_utilization=config.gpu_memory_utilization,
+        ).set(1)
+
+    def note_load(self, load: Load) -> None:
+        self._running.set(load.running)
+        self._waiting.set(load.waiting)
+        self._preemptions.inc(load.preemptions)
+        self._compilations.inc(load.compilations)
+        self._guessed.inc(load.guessed)
+        self._accepted.inc(load.accepted)
+        self._usage.set(load.cache_usage)
+
+    def note_output(self, ticket: Ticket, output: RequestOutput, failed: bool = False) -> None:
+        """After the ticket has recorded it."""
+        now, times, prompt = time.time(), output.metrics, len(output.prompt_token_ids)
+        if tokens := sum([len(each.token_ids) for each in output.outputs]):
+            self._generated.inc(tokens)
+            if ticket.last_token_time is None:
+                self._first.observe(now - times.arrival_time)
+                self._prompt_tokens.inc(prompt)
+                self._queries.inc(prompt * self._caching)
+                self._hits.inc(output.num_cached_tokens)
+            else:
+                self._gap.observe(now - ticket.last_token_time)
+            ticket.last_token_time = now
+        if not output.finished:
+            return
+        self._whole.observe(now - times.arrival_time)
+        self._prompt_sizes.observe(prompt)
+        for delivered in ticket.delivered:
+            self._finished["error" if failed else delivered.finish_reason or "abort"].inc()
+            self._output_sizes.observe(len(delivered.tokens))
+        if times.first_scheduled_time and times.first_token_time:
+            self._queue.observe(times.first_scheduled_time - times.arrival_time)
+            self._prefill.observe(times.first_token_time - times.first_scheduled_time)
+            self._decode.observe(now - times.first_token_time)

@@ -1,0 +1,167 @@
+"""Turning prompts into requests. Whatever can be wrong with one is found here, before any work."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import operator
+import os
+import random
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from core.config import EngineConfig
+from core.engine.prompt_encoder import PromptEncoder
+from core.engine.request import Request
+from core.engine.resolved_params import Rules, check_token_ids
+from core.loader.load import Pretrained
+from core.loader.tokenizer import Tokenizer
+from core.sampling_params import SamplingParams
+
+
+class Admission:
+    def __init__(
+        self, model: Pretrained, config: EngineConfig, max_model_len: int, capacity: int
+    ) -> None:
+        self.model = model
+        self.max_model_len = max_model_len
+        self.capacity = capacity
+        self._config = config
+        self._ids = itertools.count()
+        self._seeds, self._process = random.Random(config.seed), os.getpid()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.model.tokenizer is None:
+            raise ValueError(
+                'This LLM has no tokenizer: pass prompts as {"prompt_token_ids": [...]}, '
+                "or make the LLM with tokenizer="
+            )
+        return self.model.tokenizer
+
+    def admit(
+        self,
+        prompts: list[Any],
+        params: list[SamplingParams],
+        *,
+        add_special_tokens: bool | None = True,
+    ) -> list[Request]:
+        """All the requests or none: a refused call uses up no id and no seed.
+
+        `add_special_tokens` is as for `PromptEncoder`.
+        """
+        if self._process != os.getpid():  # Or every forked child would draw the same samples.
+            self._seeds, self._process = random.Random(), os.getpid()
+        distinct = {id(each): each for each in params}
+        rules = {key: Rules(each, self.model, self._config) for key, each in distinct.items()}
+        encoder = functools.cache(lambda: PromptEncoder(self.tokenizer, add_special_tokens))
+        checked = []
+        for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
+            own = rules[id(each)]
+            try:
+                text, tokens = self._read(prompt, own.params, encoder)
+                length = self._max_length(len(tokens), own.params)
+                checked.append((text, tokens, own, length, _salt(prompt)))
+            except ValueError as error:
+                if len(prompts) == 1:
+                    raise
+                raise ValueError(f"Prompt {index}: {error}") from None
+        return [self._request(*fields) for fields in checked]
+
+    def _request(
+        self, text: str | None, tokens: list[int], rules: Rules, length: int, salt: bytes
+    ) -> Request:
+        seed = self._seeds.getrandbits(64) if rules.params.seed is None else rules.params.seed
+        request = Request(str(next(self._ids)), text, tokens, rules, length, seed, salt=salt)
+        if rules.prompt_logprobs >= 0:
+            request.prompt_logprobs = [None]
+        return request
+
+    def _read(
+        self, prompt: Any, params: SamplingParams, encoder: Callable[[], PromptEncoder]
+    ) -> tuple[str | None, list[int]]:
+        text, ids = _text_and_ids(prompt)
+        keep, context = params.truncate_prompt_tokens, self.max_model_len
+        if keep == -1:
+            keep = context - (params.max_tokens or 1)
+            if keep < 1:
+                raise ValueError(
+                    f"truncate_prompt_tokens=-1 leaves no room for a prompt when max_tokens is "
+                    f"max_model_len={context} or more; lower max_tokens"
+                )
+        if ids is None:
+            assert text is not None
+            if (keep is None or keep > context) and encoder().exceeds(text, context):
+                raise self._too_long(f"{len(text):,} characters, far more than that can hold")
+            ids = encoder().encode(text, keep, params.truncation_side)
+        elif keep:
+            ids = ids[-keep:] if params.truncation_side == "left" else ids[:keep]
+        if not ids:
+            raise ValueError("The prompt is empty; give it at least one token")
+        if min(ids) < 0 or max(ids) >= self.model.vocab_size:
+            check_token_ids(ids, self.model.vocab_size, "the prompt")
+        return text, ids
+
+    def _too_long(self, size: str) -> ValueError:
+        """Clients recognise a full context by OpenAI's first sentence."""
+        return ValueError(
+            f"This model's maximum context length is {self.max_model_len} tokens. The prompt has "
+            f"{size}; shorten it, set truncate_prompt_tokens, or raise "
+            f"max_model_len={self.max_model_len} if the model allows"
+        )
+
+    def _max_length(self, prompt: int, params: SamplingParams) -> int:
+        # The last token chosen is never fed back, so it needs no position and no cache slot.
+        context = self.max_model_len + (prompt == self.max_model_len and params.max_tokens == 1)
+        if prompt >= context:
+            raise self._too_long(f"{prompt} tokens, which leaves no room for output")
+        fits = self.capacity + 1
+        length = min(context, prompt + params.max_tokens if params.max_tokens else fits)
+        if not prompt < length <= fits:
+            raise ValueError(
+                f"The prompt's {prompt} tokens and its output need {max(length - 1, prompt)} "
+                f"slots, but the whole KV cache has {self.capacity}; shorten the prompt or "
+                "max_tokens, or enlarge the cache with kv_cache_memory_bytes"
+            )
+        return length
+
+
+def _salt(prompt: Any) -> bytes:
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    if salt is None:
+        return b""
+    if not isinstance(salt, str) or not salt:
+        raise ValueError(f"cache_salt must be a string that is not empty, not {salt!r:.100}")
+    # Another function than that of the blocks, so that no salt can stand in for a prefix.
+    return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()
+
+
+def _text_and_ids(prompt: Any) -> tuple[str | None, list[int] | None]:
+    if isinstance(prompt, str):
+        return prompt, None
+    text, ids = None, prompt
+    if isinstance(prompt, Mapping):
+        given = {key: value for key, value in prompt.items() if value is not None}
+        text, ids = given.pop("prompt", None), given.pop("prompt_token_ids", None)
+        given.pop("cache_salt", None)
+        if given:
+            raise ValueError(
+                f"A prompt's {next(iter(given))!r} is not supported; "
+                'give only "prompt" or "prompt_token_ids", and perhaps "cache_salt"'
+            )
+        if isinstance(text, str) and ids is None:
+            return text, None
+    if (
+        isinstance(ids, Iterable)
+        and not isinstance(ids, str | bytes)
+        and isinstance(text, str | None)
+    ):
+        try:
+            return text, [operator.index(token) for token in ids]
+        except TypeError as error:
+            raise ValueError(f"A prompt's token ids must be integers: {error}") from None
+    raise ValueError(
+        'A prompt is a string, {"prompt": text} or {"prompt_token_ids": [ids]}, '
+        f"not {prompt!r:.100}"
+    )

@@ -1,0 +1,182 @@
+"""A request's sampling settings, checked against the model and put in the form that steps need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from core.config import EngineConfig
+from core.engine.stop_strings import StopStrings
+from core.loader.load import Pretrained
+from core.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from core.engine.structured_output import Grammar, Matcher
+
+Mask = NDArray[np.uint32]
+
+
+def check_token_ids(tokens: Iterable[int], vocab_size: int, where: str) -> None:
+    for token in tokens:
+        if not 0 <= token < vocab_size:
+            raise ValueError(
+                f"Token id {token} in {where} is out of range; "
+                f"this model's vocabulary has {vocab_size} ids, from 0 to {vocab_size - 1}"
+            )
+
+
+class Rules:
+    """Shared by all the requests of a call that share their `SamplingParams`."""
+
+    def __init__(self, params: SamplingParams, model: Pretrained, config: EngineConfig) -> None:
+        # Checked again as a whole, and copied: the user may have changed it, and may yet.
+        self.params = params = SamplingParams(**vars(params))
+        self.tokenizer = model.tokenizer if params.detokenize else None
+        vocab = model.vocab_size
+        for name in "logit_bias", "allowed_token_ids", "stop_token_ids":
+            check_token_ids(getattr(params, name) or (), vocab, name)
+        if model.tokenizer is None and (params.stop or params.bad_words):
+            raise ValueError("stop and bad_words need a tokenizer, and this LLM has none")
+
+        self.stops = _stop_strings(params, model)
+
+        max_logprobs = config.max_logprobs
+        self.logprobs = _logprob_count("logprobs", params.logprobs, max_logprobs, vocab)
+        self.prompt_logprobs = _logprob_count(
+            "prompt_logprobs", params.prompt_logprobs, max_logprobs, vocab
+        )
+        rescored = self.logprobs >= 0 and config.logprobs_mode != "raw_logprobs"
+        self.rescoring = config.logprobs_mode if rescored else None
+        """What the output's logprobs report, if not what workers compute."""
+        self.prompt_rescoring = "raw_logits" if config.logprobs_mode.endswith("logits") else None
+        """The same for the prompt's, which no sampling setting touches."""
+        self.stop_reasons: dict[int, int | None] = {token: token for token in params.stop_token_ids}
+        """The tokens that end a sequence."""
+        if not params.ignore_eos:
+            self.stop_reasons |= {t: None if t == model.eos_token else t for t in model.end_tokens}
+
+        self.columns = (
+            params.temperature,
+            max(params.top_p, 1e-30),  # Not zero in float32.
+            params.min_p,
+            params.top_k if 0 < params.top_k < vocab else 0,
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
+        """The fields of a draw from `temperature` to `presence_penalty`."""
+        self.penalised = self.columns[-3:] != (1, 0, 0)
+        self.mask = None
+        """The tokens that may come first; without a grammar, anywhere."""
+        if params.allowed_token_ids is not None:
+            self.mask = _bit_mask(params.allowed_token_ids, vocab)
+        self._bias = params.logit_bias or {}
+        self._too_early = dict.fromkeys([*model.end_tokens, *params.stop_token_ids], -math.inf)
+        self._bad_words = _bad_word_tokens(params.bad_words, model)
+        self.biased = bool(self._bias or params.min_tokens or self._bad_words)
+
+        self._candidates = params.allowed_token_ids or range(vocab)
+        if error := self.dead_end([], 0):
+            raise error
+
+        self.grammar = _grammar(params, model, config)
+        self.reads_tokens = bool(self.grammar or self._bad_words or self.rescoring)
+        """Whether a step can be planned only once the token before it is known."""
+        if self.grammar is not None:
+            assert model.tokenizer is not None
+            # With ignore_eos an end token ends nothing, so it may come only if it adds no text.
+            self.endings = {*self.stop_reasons, *model.end_tokens & model.tokenizer.special_ids}
+            """The tokens that may follow a text that is complete."""
+            self._endings = _bit_mask(list(self.endings), vocab)
+            self._allowed = _bit_mask(slice(vocab), vocab) if self.mask is None else self.mask
+            self.mask = self.mask_after(self.grammar.start(), [], 0)
+            if self.mask is None:
+                raise ValueError(
+                    "No token is left to choose: allowed_token_ids, min_tokens, bad_words or "
+                    "logit_bias ban every one that structured_outputs can begin with"
+                )
+
+    def dead_end(self, tokens: Sequence[int], prompt_length: int) -> ValueError | None:
+        """The error, if the settings ban every token after `tokens`."""
+        biases = self.biases(tokens, prompt_length) if self.biased else {}
+        if any(biases.get(token) != -math.inf for token in self._candidates):
+            return None
+        return ValueError(
+            "No token is left to choose: min_tokens, bad_words or logit_bias ban every "
+            "allowed one; allow another"
+        )
+
+    def mask_after(
+        self, matcher: Matcher, tokens: Sequence[int], prompt_length: int, may_end: bool = False
+    ) -> Mask | None:
+        """The tokens that the grammar and all other rules allow next; None if there is none."""
+        mask = np.frombuffer(matcher.allowed, "<u4")
+        mask = (mask | self._endings if matcher.complete else mask) & self._allowed
+        if self.biased:
+            for token, bias in self.biases(tokens, prompt_length, may_end).items():
+                if bias == -math.inf:
+                    mask[token // 32] &= ~np.uint32(1 << token % 32)
+        return mask if mask.any() else None
+
+    def biases(
+        self, tokens: Sequence[int], prompt_length: int, may_end: bool = False
+    ) -> dict[int, float]:
+        """What to add to the logits of the token after `tokens`. `may_end` lifts `min_tokens`."""
+        generated = len(tokens) - prompt_length
+        too_early = generated < self.params.min_tokens and not may_end
+        biases = self._bias | (self._too_early if too_early else {})
+        for *start, last in self._bad_words:
+            if len(start) <= generated and list(tokens[len(tokens) - len(start) :]) == start:
+                biases[last] = -math.inf
+        return biases
+
+
+def _stop_strings(params: SamplingParams, model: Pretrained) -> StopStrings | None:
+    if not params.stop or (tokenizer := model.tokenizer) is None:
+        return None
+    skipped = tokenizer.special_ids if params.skip_special_tokens else ()
+    names = {token: name for token in skipped if (name := tokenizer.added_tokens.get(token))}
+    return StopStrings(params.stop, names)
+
+
+def _grammar(params: SamplingParams, model: Pretrained, config: EngineConfig) -> Grammar | None:
+    if params.structured_outputs is None:
+        return None
+    if model.tokenizer is None:
+        raise ValueError("structured_outputs needs a tokenizer, and this LLM has none")
+
+    from core.engine.structured_output import Grammar
+
+    form = params.structured_outputs.model_copy(update=config.structured_outputs_config)
+    return Grammar.of(form, model.tokenizer, model.vocab_size, model.end_tokens)
+
+
+def _logprob_count(name: str, wanted: int | None, limit: int, vocab: int) -> int:
+    if wanted is None:
+        return -1
+    count = vocab if wanted == -1 else wanted
+    if limit != -1 and count > limit:
+        raise ValueError(f"{name}={wanted} asks for more than max_logprobs={limit}; change either")
+    return min(count, vocab)
+
+
+def _bit_mask(allowed: list[int] | slice, vocab: int) -> Mask:
+    bits = np.zeros(-(-vocab // 32) * 32, bool)
+    bits[allowed] = True
+    return np.packbits(bits, bitorder="little").view("<u4")
+
+
+def _bad_word_tokens(words: list[str], model: Pretrained) -> list[list[int]]:
+    """Each word as it is spelled at the start of a text, and after a space."""
+    if model.tokenizer is None:
+        return []
+    spellings = [
+        model.tokenizer.encode(space + word.lstrip(), add_special_tokens=False)
+        for word in words
+        for space in ("", " ")
+    ]
+    return [tokens for tokens in spellings if tokens and max(tokens) < model.vocab_size]

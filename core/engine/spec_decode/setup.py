@@ -1,0 +1,63 @@
+"""From `speculative_config` to a `Speculator`."""
+
+from __future__ import annotations
+
+from core.config import EngineConfig
+from core.engine.spec_decode.draft_model import DraftModel
+from core.engine.spec_decode.ngram import PromptLookup
+from core.engine.spec_decode.speculator import Guesser, Speculator
+from core.executor.discovery import open_device
+from core.executor.distributed_worker import Divided
+from core.executor.draft_worker import Paired
+from core.executor.model_runner import Runner, mixes
+from core.loader.load import Pretrained, open_pretrained
+from core.plugin import Worker
+
+SHARED_OPTIONS = {"device", "download_dir", "hf_token", "load_format", "trust_remote_code"}
+
+
+def with_draft_model(worker: Worker, model: Pretrained, config: EngineConfig) -> Worker:
+    """`worker`, paired with one for the draft model if there is any. Loads nothing yet."""
+    if (wanted := config.speculation) is None:
+        return worker
+    if not mixes(worker.capabilities()):
+        raise ValueError(
+            f"speculative_config needs steps with several tokens of several sequences, which the "
+            f"{config.device} plugin does not run; leave it out"
+        )
+    if wanted.model is None:
+        return worker
+    if isinstance(worker, Divided):
+        raise ValueError(
+            'A draft model runs only beside a model with a single worker; use method="ngram", or '
+            "leave out the options for several ranks and replicas"
+        )
+    options = config.model_dump(include=SHARED_OPTIONS)
+    draft = open_pretrained(
+        EngineConfig(
+            model=wanted.model, revision=wanted.revision, skip_tokenizer_init=True, **options
+        )
+    )
+    if draft.vocab_size != model.vocab_size:
+        raise ValueError(
+            f"The draft model has {draft.vocab_size} tokens and the model {model.vocab_size}; "
+            "choose one with the same vocabulary"
+        )
+    if draft.max_model_len < model.max_model_len:
+        raise ValueError(
+            f"The draft model's context is only {draft.max_model_len} tokens; set "
+            f"max_model_len={draft.max_model_len}, or choose another"
+        )
+    return Paired(worker, open_device(config.device)[1], draft.graph, config)
+
+
+def make_speculator(runner: Runner, config: EngineConfig) -> Speculator | None:
+    if (wanted := config.speculation) is None:
+        return None
+    guesser: Guesser
+    if isinstance(runner.worker, Paired):
+        guesser = DraftModel(runner.worker.run_draft, runner.settings.block_size)
+    else:
+        overhead = runner.capabilities.min_microbatch_tokens / 2
+        guesser = PromptLookup(wanted.prompt_lookup_min, wanted.prompt_lookup_max, overhead)
+    return Speculator(guesser, wanted.num_speculative_tokens)

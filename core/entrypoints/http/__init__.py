@@ -1,0 +1,1 @@
+"""The HTTP server: routes, authentication, limits and its life cycle."""

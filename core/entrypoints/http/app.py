@@ -1,0 +1,106 @@
+"""The routes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from core.entrypoints.http.auth import Guard
+from core.entrypoints.http.generation import Generations
+from core.entrypoints.http.openapi import add_schemas, takes
+from core.entrypoints.http.transport import Bodies, error_response, json_response
+from core.entrypoints.openai import protocol
+from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.options import ServerOptions
+from core.entrypoints.openai.service import Service
+from core.version import __version__
+
+
+def create_app(service: Service, options: ServerOptions) -> FastAPI:
+    # The pages that show the schema are left out, since they load their scripts from elsewhere.
+    app = FastAPI(
+        title="core",
+        version=__version__,
+        root_path=options.root_path,
+        docs_url=None,
+        redoc_url=None,
+    )
+    bodies = Bodies()
+    generations = Generations(service, bodies, options.max_num_queued_reqs)
+
+    @app.post("/v1/completions", openapi_extra=takes(protocol.Completion))
+    async def completions(request: Request) -> Response:
+        return await generations.respond(request, service.completion)
+
+    @app.post("/v1/chat/completions", openapi_extra=takes(protocol.Chat))
+    async def chat_completions(request: Request) -> Response:
+        return await generations.respond(request, service.chat)
+
+    @app.post("/tokenize", openapi_extra=takes(protocol.Tokenize, protocol.Conversation))
+    async def tokenize(request: Request) -> Response:
+        async with bodies.held(request) as data:
+            return json_response(await service.prepare(service.tokenize, data))
+
+    @app.post("/detokenize", openapi_extra=takes(protocol.Detokenize))
+    async def detokenize(request: Request) -> Response:
+        async with bodies.held(request) as data:
+            return json_response(await service.prepare(service.detokenize, data))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [*map(service.model_card, service.names)]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(service.model_card(name))
+
+    @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
+    async def health() -> Response:
+        return Response(status_code=503 if service.fleet.dispatcher.error else 200)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest(service.fleet.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    if options.enable_tokenizer_info_endpoint:
+
+        @app.get("/tokenizer_info")
+        async def tokenizer_info() -> Response:
+            return json_response(service.tokenizer_info())
+
+    add_schemas(app)
+    _add_guards(app, options)
+    return app
+
+
+def _add_guards(app: FastAPI, options: ServerOptions) -> None:
+    async def refuse(request: Request, error: Any) -> Response:
+        if not isinstance(error, HTTPException):
+            return error_response(error)
+        detail = f"{request.method} {request.scope['path']}: {error.detail}; see /openapi.json"
+        response = error_response(Refusal(error.status_code, detail))
+        response.headers.update(error.headers or {})
+        return response
+
+    for kind in HTTPException, ValueError, Exception:
+        app.add_exception_handler(kind, refuse)
+    app.add_middleware(Guard, options=options)
+    if options.allowed_origins:  # Outermost: a browser's preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=options.allowed_methods,
+            allow_headers=options.allowed_headers,
+            allow_credentials=options.allow_credentials,
+        )

@@ -1,0 +1,80 @@
+"""Who may use the server: holders of a key, and no web page that the operator has not listed."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import hmac
+import ipaddress
+import socket
+from fnmatch import fnmatchcase
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from core.entrypoints.http.transport import error_response
+from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.options import ServerOptions
+
+PATHS_WITHOUT_KEY = {"/health", "/metrics"}
+PROBES = {"/health", "/ping"}
+CACHE_SALT = "core.cache_salt"
+"""In a request's scope: what keeps its key's prefix cache apart from the other keys'."""
+
+
+class Guard:
+    """Middleware that checks a request's origin, key and host.
+
+    A browser lets any page post to a local server, and a page whose name has been pointed at this
+    machine (DNS rebinding) can read the answers too.
+    """
+
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+        self._app = app
+        self._keys = [key.encode() for key in options.api_key]
+        self._origins = options.allowed_origins
+        own = ["localhost", "*.localhost", "host.*.internal", options.host, socket.gethostname()]
+        self._hosts = [host.lower() for host in (*own, *options.allowed_hosts)]
+        self._knows_all_names = bool(options.allowed_hosts)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        try:
+            if scope["type"] == "http":
+                self._check(scope)
+        except Refusal as refusal:
+            app = error_response(refusal)
+        await app(scope, receive, send)
+
+    def _check(self, scope: Scope) -> None:
+        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        origin = headers.get("origin")
+        if origin is not None and {origin, "*"}.isdisjoint(self._origins):
+            raise Refusal(403, f"The origin {origin!r:.200} is not among --allowed-origins; add it")
+        if key := self._key(headers):
+            scope[CACHE_SALT] = hashlib.sha256(key).digest()
+        elif self._keys and path not in PATHS_WITHOUT_KEY:
+            raise Refusal(401, 'Send a valid key, in the header "Authorization: Bearer KEY"')
+        elif path not in PROBES and not self._is_own(host := headers.get("host", ""), scope):
+            raise Refusal(403, f"The host {host!r:.200} is not among --allowed-hosts; add it")
+
+    def _key(self, headers: Headers) -> bytes | None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = key.strip().encode("latin-1")
+        matches = [hmac.compare_digest(given, known) for known in self._keys]
+        return given if scheme.lower() == "bearer" and any(matches) else None
+
+    def _is_own(self, host: str, scope: Scope) -> bool:
+        """Over the network the server may go by any name, unless it has been told its names."""
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        local = _address(scope["server"][0])
+        is_checked = self._knows_all_names or (local and local.is_loopback)
+        if not name or _address(name) or not is_checked:
+            return True
+        return any(fnmatchcase(name.lower().rstrip("."), pattern) for pattern in self._hosts)
+
+
+def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(text.removeprefix("::ffff:"))
+    return None

@@ -1,0 +1,123 @@
+"""Limits that uvicorn lacks, on connections and what they hold; a log without query strings."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import resource
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from core.entrypoints.openai.errors import Refusal, describe
+
+SPARE_CONNECTIONS = 1024
+"""Beyond one for each request that may be queued."""
+SPARE_FILES = 128
+MAX_HEAD_BYTES = 64 << 10
+MAX_UNREAD_BYTES = 256 << 20
+UNREAD_SECONDS = 30
+"""A finished answer that has waited this long is dropped, if all such answers exceed the limit."""
+
+
+def limited_protocol(queued: int) -> type[asyncio.Protocol]:
+    """At the limit, a new connection takes the place of the one that has been idle longest."""
+    most = _open_files(queued + SPARE_CONNECTIONS + SPARE_FILES) - SPARE_FILES
+    idle: dict[HttpToolsProtocol, None] = {}
+    unread: dict[HttpToolsProtocol, asyncio.TimerHandle] = {}
+
+    class Limited(HttpToolsProtocol):
+        _head_bytes = 0
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            if len(self.connections) > most:
+                if not idle:
+                    self._refuse(503, f"All {most} connections are busy; try again shortly")
+                    return
+                del idle[oldest := next(iter(idle))]
+                oldest.transport.abort()  # Closing would wait for a client that never reads.
+            idle[self] = None
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            idle.pop(self, None)
+            if timer := unread.pop(self, None):
+                timer.cancel()
+            super().connection_lost(exc)
+
+        def data_received(self, data: bytes) -> None:
+            self._head_bytes += len(data)
+            super().data_received(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self._refuse(431, f"The headers run past {MAX_HEAD_BYTES >> 10} KiB; send fewer")
+
+        def on_headers_complete(self) -> None:
+            idle.pop(self, None)
+            super().on_headers_complete()
+
+        def on_body(self, body: bytes) -> None:
+            self._head_bytes = 0
+            super().on_body(body)
+
+        def on_message_complete(self) -> None:
+            self._head_bytes = 0
+            super().on_message_complete()
+
+        def on_response_complete(self) -> None:
+            if not self.transport.get_write_buffer_size():
+                self._note_if_idle()
+            elif self not in unread:
+                unread[self] = self.loop.call_later(UNREAD_SECONDS, self._check_unread)
+            super().on_response_complete()
+
+        def _note_if_idle(self) -> None:
+            if self.cycle.response_complete and self in self.connections:
+                idle[self] = None
+
+        def _check_unread(self) -> None:
+            total = sum(each.transport.get_write_buffer_size() for each in unread)
+            del unread[self]
+            self._note_if_idle()
+            if not self.transport.get_write_buffer_size():
+                return
+            if total > MAX_UNREAD_BYTES:
+                self.transport.abort()
+            else:
+                unread[self] = self.loop.call_later(UNREAD_SECONDS, self._check_unread)
+
+        def _refuse(self, status: int, message: str) -> None:
+            body = json.dumps(describe(Refusal(status, message))[1])
+            head = f"content-type: application/json\r\ncontent-length: {len(body)}"
+            self.transport.write(
+                f"HTTP/1.1 {status} \r\n{head}\r\nconnection: close\r\n\r\n{body}".encode()
+            )
+            self.transport.close()
+
+    return Limited
+
+
+def _open_files(wanted: int) -> int:
+    """Raise the process's limit towards `wanted`. Returns how many of those it may have."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed
+
+
+def keep_queries_out_of_logs() -> None:
+    """No route reads a query string, but some clients put their key or their prompt there."""
+
+    def without_query(value: Any) -> Any:
+        if isinstance(value, dict):  # A request's scope, at the level "trace".
+            return value | {"query_string": b""} if "query_string" in value else value
+        return value.partition("?")[0] if isinstance(value, str) else value
+
+    def clean(record: logging.LogRecord) -> bool:
+        if isinstance(record.args, tuple):
+            record.args = tuple(map(without_query, record.args))
+        return True
+
+    for name in "uvicorn.access", "uvicorn.asgi":
+        logging.getLogger(name).addFilter(clean)

@@ -1,0 +1,112 @@
+"""A generating request over HTTP, from its body to its last byte."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from core.entrypoints.http.auth import CACHE_SALT
+from core.entrypoints.http.transport import (
+    Bodies,
+    WhileConnected,
+    error_response,
+    events,
+    json_response,
+)
+from core.entrypoints.openai.errors import Refusal, describe
+from core.entrypoints.openai.protocol import MAX_ID
+from core.entrypoints.openai.response import Answer
+from core.entrypoints.openai.service import Service
+from core.errors import BackendError
+
+EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx would hold tokens back.
+]
+DONE = b"data: [DONE]\n\n"
+
+
+class Generations:
+    def __init__(self, service: Service, bodies: Bodies, most_open: int) -> None:
+        self._service, self._bodies = service, bodies
+        self._most_open = most_open
+        self._open = 0
+        """Choices, from when their request has been read to when their answer has been written."""
+
+    async def respond(self, request: Request, reader: Callable[[Any], Answer]) -> Response:
+        request_id = request.headers.get("x-request-id")
+        if len(request_id or "") > MAX_ID:
+            raise Refusal(400, f"X-Request-Id has more than {MAX_ID} characters; shorten it")
+        resources = contextlib.AsyncExitStack()
+        data = await resources.enter_async_context(self._bodies.held(request))
+
+        def read(value: Any) -> Answer:
+            answer = reader(value)
+            answer.for_client(request_id, request.scope.get(CACHE_SALT))
+            return answer
+
+        async def work(scope: Scope, receive: Receive, send: Send) -> None:
+            async def send_with_id(message: Message) -> None:
+                if request_id and "headers" in message:
+                    header = b"x-request-id", request_id.encode("latin-1")
+                    message["headers"] = [*message["headers"], header]
+                await send(message)
+
+            response = await self._answer(read, data, send_with_id if request_id else send)
+            if response is not None:
+                await response(scope, receive, send_with_id)
+
+        return WhileConnected(work, resources)
+
+    async def _answer(
+        self, reader: Callable[[Any], Answer], data: bytes, send: Send
+    ) -> Response | None:
+        """The response, unless it has been streamed."""
+        try:
+            self._service.fleet.dispatcher.check()
+            if self._open >= self._most_open:
+                raise Refusal(
+                    429,
+                    f"The queue is full, with {self._open} choices open; try again shortly, "
+                    "or raise --max-num-queued-reqs",
+                )
+            with self._counting(1):
+                answer = await self._service.prepare(reader, data)
+            with self._counting(answer.choices):
+                if not answer.streamed:
+                    return json_response(await self._service.whole(answer))
+                await self._stream(answer, send)
+                return None
+        except Exception as error:
+            return error_response(self._explained(error))
+
+    async def _stream(self, answer: Answer, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+        try:
+            async with contextlib.aclosing(self._service.run(answer)) as growth:
+                async for _ in growth:
+                    data = await self._service.write_out(answer, lambda: events(answer.chunks()))
+                    if data:
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
+            last = answer.closing_chunks()
+        except Exception as error:
+            last = [describe(self._explained(error))[1]]
+        await send({"type": "http.response.body", "body": events(last) + DONE})
+
+    def _explained(self, error: Exception) -> Exception:
+        gone = isinstance(error, BackendError) and self._service.fleet.dispatcher.error
+        return Refusal(503, str(error)) if gone else error
+
+    @contextlib.contextmanager
+    def _counting(self, choices: int) -> Iterator[None]:
+        self._open += choices
+        try:
+            yield
+        finally:
+            self._open -= choices

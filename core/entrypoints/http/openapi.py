@@ -1,0 +1,38 @@
+"""The bodies in /openapi.json. FastAPI cannot see them, since the routes read their own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from core.entrypoints.openai import protocol
+from core.sampling_params import SamplingParams
+
+REFERENCE = "#/components/schemas/{model}"
+BODIES: list[type[BaseModel]] = [
+    protocol.Completion,
+    protocol.Chat,
+    protocol.Conversation,
+    protocol.Tokenize,
+    protocol.Detokenize,
+]
+
+
+def takes(*bodies: type[BaseModel]) -> dict[str, Any]:
+    schema = {"anyOf": [{"$ref": REFERENCE.format(model=body.__name__)} for body in bodies]}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def add_schemas(app: FastAPI) -> None:
+    """Once all the routes are there."""
+    models: list[type[BaseModel]] = [*BODIES, SamplingParams]
+    _, document = models_json_schema([(m, "validation") for m in models], ref_template=REFERENCE)
+    schemas = document["$defs"]
+    sampling = schemas.pop("SamplingParams")["properties"]
+    for name in "Completion", "Chat":
+        for field in sorted(protocol.SAMPLING_FIELDS):
+            schemas[name]["properties"].setdefault(field, sampling[field])
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)

@@ -1,0 +1,173 @@
+"""The server's life: take the port, load, serve, and then drain or report a dead engine."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import os
+import signal
+import socket
+import ssl
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from core.config import EngineConfig
+from core.entrypoints.http.app import create_app
+from core.entrypoints.http.connections import keep_queries_out_of_logs, limited_protocol
+from core.entrypoints.openai.options import ServerOptions
+from core.entrypoints.openai.service import Service
+from core.errors import BackendError
+
+MOURNING = 2
+"""Seconds for which /health shows a dead engine before the process ends."""
+FAREWELL = 2
+"""Seconds that clients get to read the error that ends their requests."""
+KEEP_ALIVE = 75
+"""Longer than clients and load balancers keep theirs, so that they close first and lose nothing."""
+
+
+def serve(config: EngineConfig, options: ServerOptions) -> None:
+    """Returns after a signal. Raises what the engine died of."""
+    _check_certificate(options)
+    label = _metrics_label(config, options)
+    with _bind(options) as listener, contextlib.closing(Service(config, options, label)) as service:
+        server = _Server(service, options)
+        server.run([listener])
+        if server.failure:
+            raise BackendError(f"The server stops, since its engine is lost. {server.failure}")
+
+
+def _metrics_label(config: EngineConfig, options: ServerOptions) -> str | None:
+    """/metrics needs no key, and must not show a path of this machine to those without one."""
+    path = Path(config.model).expanduser()
+    is_private = options.api_key and not options.served_model_name and path.exists()
+    return Path(os.path.abspath(path)).name if is_private else None
+
+
+def _check_certificate(options: ServerOptions) -> None:
+    if options.ssl_certfile:
+        try:
+            context = ssl.create_default_context(
+                ssl.Purpose.CLIENT_AUTH, cafile=options.ssl_ca_certs
+            )
+            context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
+            context.set_ciphers(options.ssl_ciphers or "DEFAULT")
+        except OSError as error:
+            raise ValueError(f"The --ssl flags cannot be used ({error}); check them") from None
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    """Before the model loads, so that a port that another has taken is found at once.
+
+    It listens only after, or a probe would take a server that is still loading for a ready one.
+    """
+    with _blaming_the_address(options):
+        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first.
+        listener = socket.socket(family, kind, protocol)
+        try:
+            listener.bind(address)
+        except OSError:
+            # A stopped server's connections may linger. Only then, since with this flag a second
+            # server can bind as well until the first listens.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+    return listener
+
+
+def _listen(listener: socket.socket, options: ServerOptions) -> None:
+    with _blaming_the_address(options):
+        # Connections inherit it, and then do not keep the next server from the port.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.listen()
+
+
+@contextlib.contextmanager
+def _blaming_the_address(options: ServerOptions) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(
+            f"Cannot listen on port {options.port} of {options.host}: {error.strerror}; "
+            "choose another --port or --host"
+        ) from None
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, options: ServerOptions) -> None:
+        config = uvicorn.Config(
+            create_app(service, options),
+            http=limited_protocol(options.max_num_queued_reqs),
+            lifespan="off",
+            ws="none",
+            log_level=options.uvicorn_log_level,
+            access_log=not options.disable_uvicorn_access_log,
+            timeout_keep_alive=KEEP_ALIVE,
+            ssl_certfile=options.ssl_certfile,
+            ssl_keyfile=options.ssl_keyfile,
+            ssl_ca_certs=options.ssl_ca_certs,
+            ssl_cert_reqs=options.ssl_cert_reqs,
+        )
+        config.ssl_ciphers = options.ssl_ciphers or config.ssl_ciphers
+        keep_queries_out_of_logs()
+        super().__init__(config)
+        self.failure: Exception | None = None
+        self._service = service
+        self._options = options
+        self._hurried = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        gc.freeze()  # As in the engine's process.
+        assert sockets
+        _listen(sockets[0], self._options)
+        await super().startup(sockets)
+        host, port = sockets[0].getsockname()[:2]
+        scheme = "https" if self.config.is_ssl else "http"
+        url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+        name, device = self._service.names[0], self._service.fleet.device
+        print(f"Serving {name} on {device} at {url}", file=sys.stderr, flush=True)
+
+    async def on_tick(self, counter: int) -> bool:
+        if error := self._service.fleet.dispatcher.error:
+            self.failure = error
+            await asyncio.sleep(MOURNING)
+            return True
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Take no more connections, and wait for the open ones: until the timeout, until the engine
+        dies, or until a second signal."""
+        dispatcher = self._service.fleet.dispatcher
+        deadline = time.monotonic() + self._options.shutdown_timeout
+        draining = asyncio.ensure_future(super().shutdown(sockets))
+        while self._is_answering() and not (self._hurried or dispatcher.error):
+            await asyncio.wait([draining], timeout=0.1)
+            self._hurried |= time.monotonic() >= deadline
+        self.failure = dispatcher.error
+        self._service.fleet.stop()
+        await asyncio.wait([draining], timeout=FAREWELL)
+        for connection in list(self.server_state.connections):  # Their clients are silent.
+            connection.transport.abort()
+        await draining
+
+    def _is_answering(self) -> bool:
+        """Not whether connections are open: closing one with TLS waits for its idle client."""
+        connections: set[Any] = self.server_state.connections
+        return bool(self.server_state.tasks) or any(each.flow.write_paused for each in connections)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own would raise the signal again, and turn a clean stop into a failure."""
+
+        def note(*_: object) -> None:
+            self._hurried, self.should_exit = self.should_exit, True
+
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, note)
+        yield

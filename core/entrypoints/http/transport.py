@@ -1,0 +1,104 @@
+"""What HTTP adds to a request: a limited body, a client that may leave, and events."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from core.entrypoints.openai.errors import Refusal, describe
+from core.entrypoints.openai.protocol import MAX_BODY_BYTES, too_large
+
+JSON = "application/json"
+SMALL_BODY_BYTES = 64 << 10
+MAX_HELD_BYTES = 256 << 20
+BODY_SECONDS = 120
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(to_json(value), status, HEADERS.get(status), JSON)
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    return json_response(body, status)
+
+
+def events(values: Iterable[Any]) -> bytes:
+    return b"".join([b"data: %b\n\n" % to_json(value) for value in values])
+
+
+class Bodies:
+    """Reads requests' bodies, and limits the memory that the large ones take together."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    @contextlib.asynccontextmanager
+    async def held(self, request: Request) -> AsyncIterator[bytes]:
+        """A body, which counts towards the limit until its request has been answered."""
+        kind = request.headers.get("content-type", JSON).partition(";")[0].strip().lower()
+        if kind != JSON:  # A page can send any other kind without the browser asking first.
+            raise Refusal(415, f'Send the header "Content-Type: {JSON}", not {kind!r:.100}')
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large()
+        counted = 0
+
+        async def gather() -> bytes:
+            nonlocal counted
+            body = bytearray()
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large()
+                if len(body) > SMALL_BODY_BYTES:
+                    self._bytes, counted = self._bytes + len(body) - counted, len(body)
+                    if self._bytes > MAX_HELD_BYTES:
+                        raise Refusal(
+                            429,
+                            f"The open requests' bodies fill the limit of {MAX_HELD_BYTES >> 20} "
+                            "MiB; try again shortly",
+                        )
+            return bytes(body)
+
+        try:
+            try:
+                data = await asyncio.wait_for(gather(), BODY_SECONDS)
+            except (asyncio.TimeoutError, ClientDisconnect):
+                message = f"The body did not all come within {BODY_SECONDS} seconds"
+                raise Refusal(408, message) from None
+            yield data
+        finally:
+            self._bytes -= counted
+
+
+class WhileConnected(Response):
+    """A response that is still to be worked out. The work is cancelled when the client leaves."""
+
+    def __init__(self, respond: ASGIApp, resources: contextlib.AsyncExitStack) -> None:
+        super().__init__()
+        self._respond, self._resources = respond, resources
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def cancel_on_leaving() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            work.cancel()
+
+        work = asyncio.ensure_future(self._respond(scope, receive, send))
+        watch = asyncio.ensure_future(cancel_on_leaving())
+        try:
+            await asyncio.wait([work])
+        finally:
+            watch.cancel()
+            work.cancel()
+            await self._resources.aclose()
+        if not work.cancelled():
+            work.result()

@@ -1,0 +1,218 @@
+"""`LLM`: the offline interface, with the arguments and results of vLLM's."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import numbers
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from core.config import EngineConfig
+from core.engine.input_processor import Admission
+from core.engine.launch import launch
+from core.engine.request import Request
+from core.entrypoints.progress import Progress
+from core.errors import BackendError
+from core.loader import chat_template, hf_config
+from core.outputs import RequestOutput
+from core.sampling_params import Prompt, SamplingParams
+from core.utils.validation import refuse_unsupported
+
+log = logging.getLogger(__name__)
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Message = Mapping[str, Any]
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+
+
+class LLM:
+    """A model on a device. `docs/usage.md` lists the options. Threads may share one."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], tokenizer: str | None = None, **options: Any
+    ) -> None:
+        config = EngineConfig(**{"model": model, "tokenizer": tokenizer, **options})
+        self._chat_template = chat_template.read_template(config.chat_template)
+        if config.data_parallel_size > 1:
+            raise ValueError(
+                "data_parallel_size needs `core serve`, `core run-batch` or AsyncLLM; "
+                "for LLM, leave it out"
+            )
+        device, self._model, self._engine = launch(config)
+        runner = self._engine.runner
+        self._admission = Admission(
+            self._model, config, runner.settings.max_model_len, runner.capacity
+        )
+        self.device = device
+        """The name of the plugin in use."""
+        self.llm_engine = SimpleNamespace(
+            model_config=SimpleNamespace(max_model_len=runner.settings.max_model_len)
+        )
+        """Only `model_config.max_model_len`, where vLLM's scripts look for it."""
+        # The first LLM imports libraries that keep the stack of that moment, some for good. This
+        # frame is on it, and would keep the device's memory after the user has dropped the LLM.
+        del self, runner
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt] | None = None,
+        sampling_params: Params = None,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Complete each prompt. Returns one result a prompt, in their order."""
+        highest = max(priority or [0], key=abs) if isinstance(priority, Sequence) else priority
+        refuse_unsupported(
+            {"lora_request": lora_request, "priority": highest},
+            {"lora_request": (), "priority": (0,)},
+        )
+        batch = _prompt_list(prompts, prompt_token_ids)
+        return self._complete(self._admit(batch, sampling_params), use_tqdm)
+
+    def stream(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Like `generate`, but yields what is new as it comes. Closing it aborts the requests."""
+        return self._stream(self._admit(_prompt_list(prompts, None), sampling_params))
+
+    def chat(
+        self,
+        messages: Conversations,
+        sampling_params: Params = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Reply to one conversation, or to each of a list.
+
+        `template_options` are `add_generation_prompt`, `continue_final_message`, `tools` and
+        `chat_template_kwargs`.
+        """
+        refuse_unsupported({"lora_request": lora_request}, {"lora_request": ()})
+        requests = self._admit_chat(messages, sampling_params, chat_template, template_options)
+        return self._complete(requests, use_tqdm)
+
+    def stream_chat(
+        self,
+        messages: Conversations,
+        sampling_params: Params = None,
+        *,
+        chat_template: str | None = None,
+        **template_options: Any,
+    ) -> Generator[RequestOutput, None, None]:
+        """Is to `chat` what `stream` is to `generate`."""
+        return self._stream(
+            self._admit_chat(messages, sampling_params, chat_template, template_options)
+        )
+
+    def abort(self, request_id: str) -> None:
+        """End a request, with the finish reason "abort". One that has ended is left as it is."""
+        self._engine.abort([request_id])
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer of transformers."""
+        return self._admission.tokenizer.pretrained
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call with no `SamplingParams` uses, from generation_config.json."""
+        return hf_config.default_sampling(self._model.generation_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        self._engine.reset_prefix_cache()
+        return True
+
+    def close(self) -> None:
+        """Free the device now. Dropping the last reference does the same."""
+        self._engine.close()
+
+    def _admit(
+        self, prompts: list[Any], params: Params, special: bool | None = True
+    ) -> list[Request]:
+        if params is None:
+            params = self.get_default_sampling_params()
+        each = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
+        if not all(isinstance(one, SamplingParams) for one in each):
+            raise ValueError(f"sampling_params must be core.SamplingParams, not {params!r:.100}")
+        if len(each) != len(prompts):
+            raise ValueError(
+                f"There are {len(prompts)} prompts but {len(each)} SamplingParams; "
+                "pass one for all, or one for each"
+            )
+        return self._admission.admit(prompts, each, add_special_tokens=special)
+
+    def _admit_chat(
+        self, messages: Any, params: Params, template: str | None, given: dict[str, Any]
+    ) -> list[Request]:
+        options = chat_template.ChatOptions(**given)
+        template = chat_template.read_template(template) or self._chat_template
+        several = (
+            isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
+        )
+        texts = [
+            chat_template.render(self._admission.tokenizer, conversation, template, options)
+            for conversation in (messages if several else [messages])
+        ]
+        return self._admit(texts, params, special=None)
+
+    def _complete(
+        self, requests: list[Request], use_tqdm: bool | Callable[..., Any]
+    ) -> list[RequestOutput]:
+        finished = {}
+        with (
+            contextlib.closing(Progress(requests, use_tqdm)) as progress,
+            contextlib.closing(self._engine.run(requests, streamed=False)) as steps,
+        ):
+            for outputs in steps:
+                for output in outputs:
+                    finished[output.request_id] = output
+                progress.update()
+            progress.finish()
+        results = [finished[request.id] for request in requests]
+        _report_failures(requests, results)
+        return results
+
+    def _stream(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
+        with contextlib.closing(self._engine.run(requests, streamed=True)) as steps:
+            for outputs in steps:
+                yield from outputs
+        _report_failures(requests, [])
+
+
+def _report_failures(requests: list[Request], results: list[RequestOutput]) -> None:
+    """A request that its own settings have failed must not cost the others their results."""
+    errors = {index: request.error for index, request in enumerate(requests) if request.error}
+    faults = [index for index, error in errors.items() if isinstance(error, BackendError)]
+    if faults or (errors and len(errors) == len(requests)):
+        index = min(faults or errors)
+        error = type(errors[index])(f"Prompt {index}: " * (len(requests) > 1) + str(errors[index]))
+        vars(error)["outputs"] = results
+        raise error
+    if errors:
+        log.warning(
+            '%d of %d prompts ended with the finish reason "error", the first being prompt %d; '
+            "each one's stop_reason says why",
+            *(len(errors), len(requests), min(errors)),
+        )
+
+
+def _prompt_list(prompts: Any, token_ids: Any) -> list[Any]:
+    """One prompt or many, as a list. Old vLLM took ids apart from the texts that they spell."""
+    if token_ids is not None:
+        ids = _prompt_list(token_ids, None)
+        texts = [None] * len(ids) if prompts is None else _prompt_list(prompts, None)
+        if len(texts) != len(ids):
+            raise ValueError("prompts and prompt_token_ids differ in number; pass only one of them")
+        return [{"prompt": t, "prompt_token_ids": i} for t, i in zip(texts, ids, strict=True)]
+    if hasattr(prompts, "tolist"):  # A tensor or an array.
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = list(prompts)
+    return [items] if items and isinstance(items[0], numbers.Integral) else items

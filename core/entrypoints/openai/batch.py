@@ -1,0 +1,176 @@
+"""Running a batch file: a window of its requests at a time, each written as it finishes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import field_validator
+from tqdm.auto import tqdm
+
+from core.entrypoints.openai import fields, protocol
+from core.entrypoints.openai.batch_files import REMEDY, Results, digest_of
+from core.entrypoints.openai.errors import describe
+from core.entrypoints.openai.service import Service
+
+log = logging.getLogger(__name__)
+
+SAME_ANSWER = {
+    "batch_invariant", "block_size", "chat_template", "data_parallel_size", "device",
+    "distributed_executor_backend", "distributed_timeout_seconds", "download_dir", "dtype",
+    "enable_auto_tool_choice", "enable_prefix_caching", "enforce_eager", "generation_config",
+    "gpu_memory_utilization", "hf_token", "kv_cache_memory_bytes", "max_logprobs", "max_model_len",
+    "max_num_batched_tokens", "max_num_seqs", "model", "num_gpu_blocks_override",
+    "pipeline_parallel_size", "revision", "served_model_name", "speculative_config",
+    "tensor_parallel_size", "tokenizer", "tokenizer_revision", "trust_request_chat_template",
+}  # fmt: skip
+"""Options that change an answer by rounding at most, or whose outcome `fingerprint` takes."""
+UNLESS = "or pass --keep-earlier-results"
+
+
+class Line(protocol.Body):
+    method: Literal["POST"] = "POST"
+    url: Literal["/v1/chat/completions", "/v1/completions"]
+    body: dict[str, Any]
+
+    @field_validator("method", "url", mode="before")
+    @classmethod
+    def _however_typed(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        value = value.strip()
+        return f"/{value.lower().strip('/')}" if "/" in value else value.upper()
+
+
+def fingerprint(service: Service) -> str:
+    """Of the weights and the settings. Results store it, so the recipe must never change."""
+    fleet = service.fleet
+    given = (each.model_dump(exclude_defaults=True) for each in (fleet.config, service.options))
+    settings = {k: v for each in given for k, v in each.items() if k not in SAME_ANSWER}
+    outcomes = fleet.dtype, fleet.admission.max_model_len, fleet.chat_template
+    return "fp_" + digest_of(fleet.digest, settings, outcomes, fleet.model.generation_defaults)[:16]
+
+
+def check_requests(
+    results: Results, lines: Iterable[tuple[int, bytes]], model: str, keep_all: bool
+) -> None:
+    """Raises unless the earlier results answer these very requests."""
+    unmatched = dict(results.earlier)
+    for _, data in lines:
+        with contextlib.suppress(ValueError):  # The run itself reports a bad line.
+            value = _lower_keys(protocol.read_json(data))
+            if (custom_id := _custom_id(value)) not in unmatched:
+                continue
+            request = _read(value, custom_id, model)[1]
+            if unmatched.pop(custom_id).request != request:
+                break
+    else:
+        if unmatched and not keep_all:
+            raise ValueError(
+                f"{results.path} has a result for {next(iter(unmatched))!r:.100}, which the input "
+                f"does not ask for; {REMEDY}, {UNLESS}"
+            )
+        return
+    raise ValueError(
+        f"{results.path} answers {custom_id!r:.100} for another request or model; {REMEDY}"
+    )
+
+
+class Batch:
+    def __init__(self, service: Service, results: Results, keep_all: bool = False) -> None:
+        """Unless `keep_all`, raises if earlier results may be of other weights or settings."""
+        self.counts: Counter[str] = Counter(succeeded=0, failed=0)
+        self._service = service
+        self._results = results
+        self._line_of: dict[str, int] = {}
+        self._fingerprint = fingerprint(service)
+        others = {each.fingerprint for each in results.earlier.values()} - {self._fingerprint}
+        if others and not keep_all:
+            origin = "come from other" if any(others) else "do not record their"
+            raise ValueError(
+                f"The results in {results.path} {origin} weights or settings; {REMEDY}, {UNLESS} "
+                "to add to them all the same"
+            )
+        results.drop_failures()
+
+    async def run(self, lines: Iterable[tuple[int, bytes]]) -> None:
+        """Raises only what is no fault of a line, such as a dead engine or a full disk."""
+        queue = iter(lines)
+        with tqdm(desc="Running", unit=" requests", delay=2) as bar:
+
+            async def work() -> None:
+                for number, data in queue:
+                    self.counts[await self._run_line(number, data)] += 1
+                    bar.update()
+
+            # Twice what a step holds, so that the engine always has the next at hand.
+            workers = [
+                asyncio.create_task(work()) for _ in range(2 * self._service.fleet.max_num_seqs)
+            ]
+            await asyncio.gather(*workers)
+
+    async def _run_line(self, number: int, data: bytes) -> str:
+        service, custom_id, id = self._service, None, uuid.uuid4().hex
+        try:
+            value = _lower_keys(protocol.read_json(data))
+            custom_id = _custom_id(value)
+            if (first := self._line_of.setdefault(custom_id, number)) != number:
+                raise ValueError(f"Line {first} has the same custom_id; give each its own")
+            line, id = _read(value, custom_id, service.names[0])
+            if custom_id in self._results.earlier:
+                return "done earlier"
+            _check_other_keys(value, line)
+            status, result = 200, await self._answer(line, id, data)
+        except Exception as error:
+            if service.fleet.dispatcher.error:
+                raise
+            status, result = describe(error)
+            result["error"]["message"] = f"Line {number}: {result['error']['message']}"
+            # The message may quote the request, so it stays out of the log.
+            log.warning("Line %d failed with status %d; its result says why", number, status)
+        self._results.write(custom_id, id, status, result)
+        return "succeeded" if status == 200 else "failed"
+
+    async def _answer(self, line: Line, id: str, data: bytes) -> dict[str, Any]:
+        service = self._service
+        reader = service.completion if line.url == "/v1/completions" else service.chat
+        body = line.body | {"stream": False, "stream_options": None}
+        answer = await service.prepare(lambda _: reader(body), data)
+        for index, request in enumerate(answer.requests):
+            if request.rules.params.seed is None:  # Its own, whichever run gets to this line.
+                request.seed = int(digest_of(service.fleet.config.seed, id, index)[:16], 16)
+        return await service.whole(answer) | {"system_fingerprint": self._fingerprint}
+
+
+def _read(value: dict[str, Any], custom_id: str, model: str) -> tuple[Line, str]:
+    """A line, and the digest that its result carries."""
+    own = {name: value.get(name) for name in Line.model_fields}
+    line = Line.read(own | {"body": _lower_keys(own["body"])})
+    return line, digest_of(model, custom_id, line.url, line.body)
+
+
+def _check_other_keys(value: dict[str, Any], line: Line) -> None:
+    """A line may carry its author's own columns, but a setting there would have no effect."""
+    for name in sorted(value.keys() - {"custom_id", *Line.model_fields, *line.body}):
+        if name in protocol.SAMPLING_FIELDS and value[name] is not None:
+            raise ValueError(f'{name} stands beside "body", where it would do nothing; move it in')
+        fields.log_once(name)
+
+
+def _lower_keys(value: Any) -> Any:
+    """The API's own fields only: deeper keys, as of a schema, are the user's."""
+    if not isinstance(value, dict):
+        return value
+    return {key.strip().lower(): member for key, member in value.items()}
+
+
+def _custom_id(line: Any) -> str:
+    match line:
+        case {"custom_id": str() | int() as custom_id}:
+            return str(custom_id)
+    raise ValueError('A line is a JSON object with a "custom_id", a "url" and a "body"')

@@ -1,0 +1,143 @@
+"""/v1/chat/completions"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Literal
+
+from core.engine.input_processor import Admission
+from core.entrypoints.openai import logprobs
+from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.protocol import AllowedTools, Chat, FunctionTool
+from core.entrypoints.openai.response import Answer, Defaults, Json, Style
+from core.entrypoints.parsers import CallDelta, ReplyFormat, ReplyParser, Tool
+from core.outputs import CompletionOutput, RequestOutput
+
+
+class ChatAnswer(Answer):
+    prefix = "chatcmpl"
+    kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
+
+    def __init__(
+        self,
+        asked: Chat,
+        prompt: str,
+        format: ReplyFormat,
+        admission: Admission,
+        defaults: Defaults,
+        style: Style,
+    ) -> None:
+        given = defaults.sampling | asked.sampling()
+        given["max_tokens"] = asked.max_tokens or defaults.sampling.get("max_tokens")
+        given["logprobs"] = asked.top_logprobs if asked.logprobs else None
+        params = defaults.params(given)
+        tools, choice = _tools_and_choice(asked)
+        continued = asked.continue_final_message and bool(asked.messages[-1].get("content"))
+        self._plan = format.plan(
+            prompt, tools, choice, asked.parallel_tool_calls, params.structured_outputs, continued
+        )
+        params.structured_outputs = self._plan.structured_outputs
+        params.skip_special_tokens &= not self._plan.needs_special_tokens
+        requests = admission.admit(
+            [asked.prompt_for(prompt)], [params], add_special_tokens=asked.add_special_tokens
+        )
+        requests[0].content_finder = self._plan.content_finder
+        super().__init__(asked, requests, style)
+        self._asked = asked
+        self._named = isinstance(choice, Tool)
+        self._parsers: dict[int, ReplyParser] = {}
+        self._calling: set[int] = set()
+
+    def about_the_prompt(self, result: RequestOutput) -> Json:
+        fields: Json = (
+            {} if self.streamed else dict.fromkeys(["prompt_logprobs", "prompt_token_ids"])
+        )
+        if result.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs)
+        if self._asked.return_token_ids:
+            fields["prompt_token_ids"] = result.prompt_token_ids
+        return fields
+
+    def opening(self, index: int, result: RequestOutput) -> Json:
+        delta = {"role": "assistant", "content": ""}
+        return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+    def choice(
+        self, index: int, result: RequestOutput, output: CompletionOutput, first: bool
+    ) -> Json | None:
+        asked = self._asked
+        message = self._message(index, output)
+        reason: str | None = output.finish_reason
+        if not (message or reason or asked.logprobs or asked.return_token_ids):
+            return None
+        if reason == "stop" and index in self._calling and not self._named:
+            reason = "tool_calls"
+        if not self.streamed:
+            silence = None if index in self._calling else ""
+            nulls = dict.fromkeys(["reasoning", "refusal"])
+            message = {"role": "assistant", "content": silence, **nulls, **message}
+        choice: Json = {
+            "index": index,
+            "delta" if self.streamed else "message": message,
+            "logprobs": None,
+            "finish_reason": reason,
+            "stop_reason": output.stop_reason,
+        }
+        if output.logprobs is not None:
+            choice["logprobs"] = logprobs.for_chat(
+                self.style.spelling, output.token_ids, output.logprobs, asked.top_logprobs
+            )
+        if asked.return_token_ids or not self.streamed:
+            choice["token_ids"] = output.token_ids if asked.return_token_ids else None
+        return choice
+
+    def _message(self, index: int, output: CompletionOutput) -> Json:
+        if index not in self._parsers:
+            self._parsers[index] = self._plan.parser()
+        delta = self._parsers[index].push(
+            output.text, output.finished(), output.finish_reason != "stop"
+        )
+        message: Json = {}
+        if delta.reasoning and self._asked.include_reasoning:
+            message["reasoning"] = delta.reasoning
+        if delta.content:
+            message["content"] = delta.content
+        if delta.calls:
+            self._calling.add(index)
+            message["tool_calls"] = [_call(call, self.streamed) for call in delta.calls]
+        return message
+
+
+def _call(call: CallDelta, streamed: bool) -> Json:
+    place = {"index": call.index} if streamed else {}
+    if call.id is None:
+        return {**place, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {**place, "id": call.id, "type": "function", "function": function}
+
+
+def _tools_and_choice(asked: Chat) -> tuple[list[Tool], Literal["none", "auto", "required"] | Tool]:
+    try:
+        functions = [FunctionTool.read(tool).function for tool in asked.tools]
+    except ValueError as error:
+        raise Refusal(
+            400, f"One of the tools is not a function as OpenAI defines it: {error}", "tools"
+        ) from None
+    tools = [Tool(each.name, each.parameters, each.strict) for each in functions]
+    by_name = {tool.name: tool for tool in tools}
+
+    def named(choice: FunctionTool) -> Tool:
+        if (name := choice.function.name) not in by_name:
+            message = f"tool_choice names {name!r:.100}, which is not in tools"
+            raise Refusal(400, message, "tool_choice")
+        return by_name[name]
+
+    match asked.tool_choice:
+        case FunctionTool() as choice:
+            return tools, named(choice)
+        case AllowedTools(allowed_tools=subset):
+            # A grammar holds a strict tool's calls, and so keeps the model from the others.
+            return [replace(named(each), strict=True) for each in subset.tools], subset.mode
+        case choice:
+            return tools, choice or ("auto" if tools else "none")

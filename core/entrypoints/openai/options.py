@@ -1,0 +1,107 @@
+"""The settings of the server. Each description is the help of the flag of the same name."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from core.entrypoints.parsers import REASONING_FORMATS, TOOL_FORMATS
+from core.errors import suggestion
+from core.loader.chat_template import ContentFormat
+from core.utils.validation import Arguments
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+class ServiceOptions(Arguments):
+    """Those that a batch run shares."""
+
+    label: ClassVar[str] = "flags"
+
+    served_model_name: list[Name] = Field(default=[], description="the model's names in the API")
+    enable_auto_tool_choice: bool = Field(
+        default=False, description="implied by --tool-call-parser"
+    )
+    tool_call_parser: str | None = Field(default=None, description="the format of its tool calls")
+    reasoning_parser: str | None = Field(default=None, description="the format of its reasoning")
+    default_chat_template_kwargs: dict[str, Any] = Field(
+        default={}, description="variables for the chat template"
+    )
+    chat_template_content_format: ContentFormat = Field(
+        default="auto",
+        description="content as a string, as openai's parts, or as the template reads",
+    )
+    trust_request_chat_template: bool = Field(
+        default=False, description="let a request bring its own chat template"
+    )
+    enable_prompt_tokens_details: bool = Field(
+        default=False, description="report cached tokens in usage"
+    )
+    return_tokens_as_token_ids: bool = Field(
+        default=False, description="name tokens in logprobs as token_id:N"
+    )
+
+    @field_validator("tool_call_parser", "reasoning_parser")
+    @classmethod
+    def _is_known(cls, name: str, info: ValidationInfo) -> str:
+        known = TOOL_FORMATS if info.field_name == "tool_call_parser" else REASONING_FORMATS
+        if name not in known:
+            raise ValueError(f"choose from {', '.join(known)}{suggestion(name, known)}")
+        return name
+
+    @model_validator(mode="after")
+    def _has_a_parser(self) -> ServiceOptions:
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            raise ValueError("--enable-auto-tool-choice needs --tool-call-parser")
+        return self
+
+
+class ServerOptions(ServiceOptions):
+    host: Name = Field(default="127.0.0.1", description="0.0.0.0 opens the server to the network")
+    port: int = Field(default=8000, ge=0, le=65535, description="0 takes any that is free")
+    api_key: list[str] = Field(default=[], repr=False, description="keys that clients may use")
+    max_num_queued_reqs: int = Field(
+        default=4096, ge=1, description="the most choices open at once; then the answer is 429"
+    )
+    shutdown_timeout: float = Field(
+        default=300, ge=0, description="seconds that open requests get after SIGTERM"
+    )
+    enable_tokenizer_info_endpoint: bool = Field(default=False, description="add /tokenizer_info")
+    root_path: str = Field(default="", description="the path under which a proxy shows the server")
+    allowed_hosts: list[Name] = Field(
+        default=[], description="more names by which a proxy on this machine reaches the server"
+    )
+    allowed_origins: list[str] = Field(default=[], description="web pages that may use the server")
+    allowed_methods: list[str] = Field(default=["*"], description="for CORS")
+    allowed_headers: list[str] = Field(default=["*"], description="for CORS")
+    allow_credentials: bool = Field(default=False, description="for CORS")
+    ssl_certfile: str | None = Field(default=None, description="serve HTTPS with this certificate")
+    ssl_keyfile: str | None = Field(default=None, description="the certificate's key")
+    ssl_ca_certs: str | None = Field(default=None, description="authorities for clients")
+    ssl_ciphers: str | None = Field(default=None, description="an OpenSSL cipher list")
+    ssl_cert_reqs: int = Field(
+        default=0, ge=0, le=2, description="a client's certificate: 0 ignored, 1 optional, 2 needed"
+    )
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = Field(
+        default="info", description="how much the HTTP server logs"
+    )
+    disable_uvicorn_access_log: bool = Field(default=False, description="log no line a request")
+
+    @model_validator(mode="after")
+    def _has_usable_keys(self) -> ServerOptions:
+        if not all(key and key == key.strip() for key in self.api_key):
+            raise ValueError("a key for --api-key is empty, or has blanks around it; correct it")
+        return self
+
+    @field_validator("root_path")
+    @classmethod
+    def _as_a_prefix(cls, path: str) -> str:
+        return f"/{path.strip('/')}".rstrip("/")
+
+    @model_validator(mode="after")
+    def _has_a_certificate(self) -> ServerOptions:
+        others = self.ssl_keyfile, self.ssl_ca_certs, self.ssl_cert_reqs, self.ssl_ciphers
+        if any(others) and not self.ssl_certfile:
+            raise ValueError("the other --ssl flags need --ssl-certfile")
+        return self

@@ -1,0 +1,324 @@
+"""The bodies of requests. Null means unset, and `fields.py` judges the fields that are not here."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+import pydantic_core
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from core.entrypoints.openai import fields
+from core.entrypoints.openai.errors import Refusal
+from core.sampling_params import SamplingParams, TokenIds
+from core.utils.validation import FailFastDict, explain
+
+MAX_BODY_BYTES = 16 << 20
+MAX_N = 128
+MAX_CHOICES = 2048
+"""In one request: its prompts times `n`."""
+MAX_PROMPT_ENTRIES = 1 << 22
+"""In one request: each choice's prompt tokens, and the log-probabilities reported of them."""
+MAX_OUTPUT_ENTRIES = 1 << 22
+"""In one answer that is not streamed: its tokens, and the log-probabilities reported of them."""
+MAX_WATCHED = 1 << 14
+"""In one request: each choice's stops, bad words and biases, which every step goes through."""
+MAX_MESSAGES = 16384
+MAX_TOKENIZED = 1 << 21
+"""Characters for /tokenize, unless eight for each token of the context are more."""
+MAX_DETOKENIZED = 1 << 20
+"""Tokens for /detokenize, unless the context has more."""
+MAX_BIAS = 100
+MAX_ID = 256
+
+SAMPLING_FIELDS = SamplingParams.model_fields.keys() - {"detokenize", "output_kind"}
+GUIDES = ["json", "regex", "choice", "grammar", "whitespace_pattern"]
+
+MAX_TOKENS = AliasChoices("max_completion_tokens", "max_tokens")
+
+B = TypeVar("B", bound="Body")
+
+
+def read_json(data: bytes) -> Any:
+    if len(data) > MAX_BODY_BYTES:
+        raise too_large()
+    try:  # Unlike json.loads, this limits nesting, and refuses NaN and lone surrogates.
+        return pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise ValueError(
+            f"Send JSON in UTF-8, nested at most 200 deep; reading this one failed: {error}"
+        ) from None
+
+
+def too_large() -> Refusal:
+    return Refusal(413, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB; split this one")
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(protected_namespaces=(), allow_inf_nan=False)
+
+    also_takes: ClassVar[frozenset[str]] = frozenset()
+    """Fields that are read, but not declared."""
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    unsupported: ClassVar[dict[str, fields.Unsupported]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = {name: value for name, value in given.items() if value is not None}
+        own = cls.names()
+        if unknown := {k: v for k, v in given.items() if k not in own and k not in cls.harmless}:
+            fields.check_unknown(unknown, sorted(own), cls.unsupported)
+        return given
+
+    @classmethod
+    @functools.cache
+    def names(cls) -> frozenset[str]:
+        return cls.also_takes.union(f.alias or name for name, f in cls.model_fields.items())
+
+    @classmethod
+    def read(cls: type[B], value: Any) -> B:
+        if not isinstance(value, dict):
+            raise ValueError("The body of a request must be a JSON object")
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            first = error.errors()[0]
+            if isinstance(cause := first.get("ctx", {}).get("error"), Refusal):
+                place = ".".join(map(str, first["loc"]))
+                message = f"In {place}: {cause}" if place else str(cause)
+                raise Refusal(400, message, place.partition(".")[0] or cause.param) from None
+            raise ValueError(explain(error)) from None
+
+
+class ForModel(Body):
+    model: str | None = None
+
+
+class StreamOptions(Body):
+    harmless = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SchemaHolder(Body):
+    @model_validator(mode="before")
+    @classmethod
+    def _no_stray_schema(cls, given: Any) -> Any:
+        for name, value in given.items() if isinstance(given, dict) else ():
+            if isinstance(value, dict) and name not in cls.names():
+                raise Refusal(400, f'{name!r:.100} is not read; put a schema under "schema"')
+        return given
+
+
+class JsonSchema(SchemaHolder):
+    harmless = frozenset({"name", "description", "strict"})
+    unsupported = fields.each("type properties $ref anyOf oneOf allOf enum", use='it in "schema"')
+
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
+
+
+class ResponseFormat(SchemaHolder):
+    harmless = JsonSchema.harmless
+    unsupported = fields.each("grammar regex value", use="structured_outputs")
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
+    """Where llama.cpp takes it."""
+
+    def structured_outputs(self) -> dict[str, Any] | None:
+        nested = self.json_schema.definition if self.json_schema else None
+        schemas = [each for each in (nested, self.definition) if each is not None]
+        if len(schemas) > (self.type != "text"):
+            raise Refusal(
+                400,
+                'A response_format takes one schema, with the type "json_schema"',
+                "response_format",
+            )
+        if self.type == "json_schema" and not (schemas or self.json_schema):
+            raise ValueError('A response_format of type "json_schema" needs a json_schema')
+        if self.type == "text":
+            return None
+        return {"json": schemas[0]} if schemas else {"json_object": True}
+
+
+class Generation(ForModel):
+    """Also takes the fields of `SamplingParams`, which checks them."""
+
+    model_config = ConfigDict(extra="allow")
+    also_takes = frozenset(
+        {
+            *SAMPLING_FIELDS,
+            *(f"guided_{name}" for name in GUIDES),
+            "best_of",
+            "max_completion_tokens",
+        }
+    )
+    harmless = fields.HARMLESS_IN_GENERATION
+
+    n: int = Field(default=1, ge=1, le=MAX_N)
+    do_sample: bool | None = None
+    logit_bias: Annotated[dict[int, float], FailFastDict] | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    request_id: str | None = Field(default=None, max_length=MAX_ID)
+    cache_salt: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+
+    @model_validator(mode="after")
+    def _streams_if_told_how(self) -> Generation:
+        if self.stream_options and not self.stream:
+            raise ValueError("stream_options needs stream=true")
+        return self
+
+    def sampling(self) -> dict[str, Any]:
+        """The arguments of `SamplingParams` that the request gives."""
+        extra = self.model_extra or {}
+        if extra.get("best_of", self.n) != self.n:
+            raise Refusal(400, "best_of is not supported; leave it out, or equal to n", "best_of")
+        given = {name: value for name, value in extra.items() if name in SAMPLING_FIELDS}
+        if self.do_sample is False:
+            given["temperature"] = 0
+        elif self.do_sample and not given.get("temperature"):
+            raise Refusal(400, "do_sample=true needs a temperature above 0", "do_sample")
+        forms = [
+            given.get("structured_outputs"),
+            {name: extra[f"guided_{name}"] for name in GUIDES if f"guided_{name}" in extra} or None,
+            self.response_format and self.response_format.structured_outputs(),
+        ]
+        forms = [form for form in forms if form is not None]
+        if len(forms) > 1:
+            raise ValueError("Give only one of response_format, structured_outputs and guided_*")
+        bias = {t: max(-MAX_BIAS, min(b, MAX_BIAS)) for t, b in (self.logit_bias or {}).items()}
+        form = forms[0] if forms else None
+        return given | {"n": self.n, "logit_bias": bias or None, "structured_outputs": form}
+
+    def prompt_for(self, prompt: str | list[int]) -> dict[str, Any]:
+        key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+        return {key: prompt, "cache_salt": self.cache_salt}
+
+
+class Completion(Generation):
+    unsupported = fields.IN_GENERATION | fields.ONLY_IN_CHAT
+
+    prompt: Annotated[Any, Field(json_schema_extra={"type": ["string", "array"]})]
+    """Text, token ids, or a list of either."""
+    max_tokens: int | None = Field(default=None, ge=0, validation_alias=MAX_TOKENS)
+    logprobs: int | None = Field(default=None, ge=-1)
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    def prompts(self) -> list[Any]:
+        # By hand: a union would report a million errors about a list of a million.
+        given = self.prompt
+        one = not (isinstance(given, list) and given and isinstance(given[0], str | list))
+        prompts = [given] if one else given
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise ValueError(
+                f"{len(prompts)} prompts with n={self.n} are more than the {MAX_CHOICES} choices "
+                "that a request may have; split it"
+            )
+        for prompt in prompts:
+            ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
+            if not ids and not isinstance(prompt, str):
+                raise Refusal(400, "prompt must be text, token ids, or a list of either", "prompt")
+        return prompts
+
+
+class Function(Body):
+    harmless = frozenset({"description", "defer_loading"})
+    unsupported = fields.each("arguments input_schema params schema", use="parameters")
+
+    name: str
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class FunctionTool(Body):
+    harmless = frozenset({"cache_control", "defer_loading"})
+    unsupported = fields.each("parameters strict", False, use='it inside "function"')
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ToolSubset(Body):
+    mode: Literal["auto", "required"]
+    tools: list[FunctionTool] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+class Conversation(ForModel):
+    messages: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
+    """As they came, since the chat template prints them."""
+    documents: list[Any] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_special_tokens: bool | None = None
+    """By default, only a start token, if the template has none."""
+
+
+class Chat(Generation, Conversation):
+    unsupported = fields.IN_GENERATION | fields.each("prompt", use="messages, or /v1/completions")
+
+    max_tokens: int | None = Field(default=None, ge=1, validation_alias=MAX_TOKENS)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=-1)
+    tool_choice: Literal["none", "auto", "required"] | FunctionTool | AllowedTools | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    echo: Literal[False] = False
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _one_kind(cls, value: Any) -> Any:
+        """So that an error speaks of the kind that was meant, and not of all."""
+        if not isinstance(value, dict):
+            return value
+        return (AllowedTools if value.get("type") == "allowed_tools" else FunctionTool).read(value)
+
+    @model_validator(mode="after")
+    def _asks_for_logprobs(self) -> Chat:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs=true")
+        return self
+
+
+class Tokenize(ForModel):
+    """Or the fields of a conversation, in place of the prompt."""
+
+    also_takes = Conversation.names()
+    # Clients count the tokens of the very body that they are about to send.
+    harmless = (Chat.names() | Chat.harmless) - {"truncate_prompt_tokens"}
+    unsupported = fields.each("truncate_prompt_tokens") | fields.each("content text", use="prompt")
+
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class Detokenize(ForModel):
+    tokens: TokenIds

@@ -1,0 +1,232 @@
+"""What completions and chat share: the way from an engine's outputs to a body or to chunks."""
+
+from __future__ import annotations
+
+import abc
+import hashlib
+import math
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from core.engine.client.stream import entries, join
+from core.engine.request import Request
+from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.logprobs import Spelling
+from core.entrypoints.openai.protocol import (
+    MAX_OUTPUT_ENTRIES,
+    MAX_PROMPT_ENTRIES,
+    MAX_WATCHED,
+    Generation,
+    StreamOptions,
+)
+from core.outputs import CompletionOutput, RequestOutput
+from core.sampling_params import SamplingParams
+
+Json = dict[str, Any]
+
+NULLS = ("service_tier", "system_fingerprint", "kv_transfer_params")
+"""vLLM sends what does not apply as null, unless it streams, and its clients read those keys."""
+
+
+@dataclass(frozen=True)
+class Style:
+    """What the server's flags say about every answer."""
+
+    model: str
+    spelling: Spelling
+    cache_details: bool
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the model and the operator say about sampling."""
+
+    sampling: dict[str, Any]
+    output_limit: int | None
+
+    def params(self, given: dict[str, Any], prompts: int = 1) -> SamplingParams:
+        bias = (self.sampling.get("logit_bias") or {}) | (given.get("logit_bias") or {})
+        given = given | {"logit_bias": bias or None}
+        params = SamplingParams(**given)
+        if self.output_limit and (params.max_tokens or math.inf) > self.output_limit:
+            if params.min_tokens > self.output_limit:
+                raise Refusal(
+                    400,
+                    f"min_tokens is above this server's limit of {self.output_limit} new tokens",
+                    "min_tokens",
+                )
+            params.max_tokens = self.output_limit
+        _check_watched(params, params.n * prompts)
+        return params
+
+
+class Answer(abc.ABC):
+    """Give every output to `take`. Then either call `body` once, or `chunks` after each `take`.
+
+    Both go through `choice`, which is why streamed pieces join to exactly the whole.
+    """
+
+    prefix: ClassVar[str]
+    kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
+
+    def __init__(self, asked: Generation, requests: list[Request], style: Style) -> None:
+        _check_size(requests, asked.stream)
+        self.requests = requests
+        self.streamed = asked.stream
+        self.style = style
+        self._n = asked.n
+        self._options = asked.stream_options or StreamOptions()
+        self._head = {
+            "id": f"{self.prefix}-{asked.request_id or uuid.uuid4().hex}",
+            "object": self.chunk_kind if asked.stream else self.kind,
+            "created": int(time.time()),
+            "model": style.model,
+        }
+        self._places = {request.id: place for place, request in enumerate(requests)}
+        self._unsent: dict[str, RequestOutput] = {}
+        self._scores: dict[str, Any] = {}
+        self._begun: set[int] = set()
+        self._cached: dict[str, int] = {}
+        self._prompt_tokens = sum(len(request.prompt_tokens) for request in requests)
+        self._generated = self._held = 0
+        self._scored = requests[0].rules.prompt_logprobs >= 0
+        self._has_logprobs = self._scored or requests[0].rules.logprobs >= 0
+
+    @property
+    def choices(self) -> int:
+        return len(self.requests) * self._n
+
+    @property
+    def weight(self) -> int:
+        """About how many log-probabilities wait to be written out."""
+        weight = 0
+        for id, result in self._unsent.items() if self._has_logprobs else ():
+            first = self._places[id] * self._n
+            for output in result.outputs:
+                weight += sum(map(len, output.logprobs or ()))
+                if self._scored and first + output.index not in self._begun:
+                    weight += _prompt_entries(self.requests[self._places[id]])
+        return weight
+
+    @abc.abstractmethod
+    def choice(
+        self, index: int, result: RequestOutput, output: CompletionOutput, first: bool
+    ) -> Json | None:
+        """A choice, whole or the next piece of it; None for a piece with nothing to say."""
+
+    def opening(self, index: int, result: RequestOutput) -> Json | None:
+        """A piece that comes before a streamed choice's first."""
+        return None
+
+    def about_the_prompt(self, result: RequestOutput) -> Json:
+        """Fields for the top of the body, or of the first chunk."""
+        return {}
+
+    def for_client(self, request_id: str | None, salt: bytes | None) -> None:
+        """Take the id that a header gives, and share cached prefixes only under one `salt`."""
+        if request_id:
+            self._head["id"] = f"{self.prefix}-{request_id}"
+        for request in self.requests if salt else ():
+            request.salt = hashlib.blake2s(request.salt, key=salt or b"").digest()
+
+    def take(self, outputs: list[RequestOutput]) -> None:
+        if not self.streamed:
+            self._held += sum(map(entries, outputs))
+            if self._held > MAX_OUTPUT_ENTRIES:
+                raise _too_much_output()
+        for output in outputs:
+            id = output.request_id
+            self._unsent[id] = join(self._unsent.get(id), output)
+            self._cached[id] = output.num_cached_tokens
+            if output.prompt_logprobs is not None:
+                self._scores[id] = output.prompt_logprobs
+
+    def body(self) -> Json:
+        results = [self._unsent[request.id] for request in self.requests]
+        choices = [choice for result in results for choice in self._choices(result)]
+        extra = self.about_the_prompt(results[0])
+        usage = {"prompt_tokens_details": None} | self._usage()
+        return {**self._head, "choices": choices, "usage": usage, **dict.fromkeys(NULLS), **extra}
+
+    def chunks(self) -> list[Json]:
+        chunks = []
+        for id in list(self._unsent):
+            if self._scored and id not in self._scores and not self._unsent[id].finished:
+                continue  # One choice scores the prompt for all, and the others may be ahead.
+            result = self._unsent.pop(id)
+            result.prompt_logprobs = self._scores.get(id)
+            extra = {} if self._begun else self.about_the_prompt(result)
+            for choice in self._choices(result):
+                chunks.append({**self._head, "choices": [choice], **extra, **self._running_usage()})
+                extra = {}
+        return chunks
+
+    def closing_chunks(self) -> list[Json]:
+        wanted = self._options.include_usage
+        return [{**self._head, "choices": [], "usage": self._usage()}] if wanted else []
+
+    def _choices(self, result: RequestOutput) -> Iterator[Json]:
+        for output in result.outputs:
+            index = self._places[result.request_id] * self._n + output.index
+            first = index not in self._begun
+            self._begun.add(index)
+            if first and self.streamed and (opening := self.opening(index, result)):
+                yield opening
+            choice = self.choice(index, result, output, first)
+            self._generated += len(output.token_ids)
+            if choice:
+                yield choice
+
+    def _running_usage(self) -> Json:
+        if not self._options.include_usage:
+            return {}
+        return {"usage": self._usage() if self._options.continuous_usage_stats else None}
+
+    def _usage(self) -> Json:
+        usage: Json = {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
+        }
+        if self.style.cache_details:
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached.values())}
+        return usage
+
+
+def _prompt_entries(request: Request) -> int:
+    return len(request.prompt_tokens) * (1 + max(request.rules.prompt_logprobs, 0))
+
+
+def _check_size(requests: list[Request], streamed: bool) -> None:
+    """A few bytes of a request can ask for much, since everything is done for each choice."""
+    rules, n = requests[0].rules, requests[0].rules.params.n
+    if (count := n * sum(map(_prompt_entries, requests))) > MAX_PROMPT_ENTRIES:
+        raise ValueError(
+            f"The prompts' tokens and their logprobs, times n, come to {count:,}, above the "
+            f"limit of {MAX_PROMPT_ENTRIES:,}; split the request, or ask for fewer logprobs"
+        )
+    if rules.params.max_tokens and not streamed:  # Otherwise, `take` counts what really comes.
+        tokens = n * sum(each.max_length - len(each.prompt_tokens) for each in requests)
+        if tokens * rules.logprobs > MAX_OUTPUT_ENTRIES:
+            raise _too_much_output()
+
+
+def _too_much_output() -> ValueError:
+    return ValueError(
+        f"The output's tokens and their logprobs go beyond the limit of {MAX_OUTPUT_ENTRIES:,}; "
+        "stream it, split the request, or lower max_tokens or the logprobs"
+    )
+
+
+def _check_watched(params: SamplingParams, choices: int) -> None:
+    phrases = sum(1 + len(phrase) // 32 for phrase in (*params.stop, *params.bad_words))
+    each = phrases + len(params.stop_token_ids) + len(params.logit_bias or ())
+    if (watched := choices * each) > MAX_WATCHED:
+        raise ValueError(
+            f"stop, stop_token_ids, bad_words and logit_bias, times the choices, come to "
+            f"{watched:,} entries, above the limit of {MAX_WATCHED:,}; split the request"
+        )

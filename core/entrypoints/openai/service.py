@@ -1,0 +1,212 @@
+"""The API without HTTP: JSON in, JSON out. The server and `run-batch` both go through it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
+
+from core.config import EngineConfig
+from core.engine.client.engine_client import Fleet
+from core.engine.prompt_encoder import PromptEncoder
+from core.engine.resolved_params import check_token_ids
+from core.entrypoints.openai import protocol
+from core.entrypoints.openai.chat import ChatAnswer
+from core.entrypoints.openai.completions import CompletionAnswer
+from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.logprobs import Spelling
+from core.entrypoints.openai.options import ServiceOptions
+from core.entrypoints.openai.response import Answer, Defaults, Json, Style
+from core.entrypoints.parsers import ReplyFormat
+from core.loader import chat_template, hf_config
+
+T = TypeVar("T")
+B = TypeVar("B", bound=protocol.ForModel)
+
+LIGHT_BYTES = 64 << 10
+HEAVY_BYTES = 1 << 20
+"""Larger bodies are read one at a time: tokenising takes a hundred times a text's memory."""
+HEAVY_WORDS = (b"schema", b"guided_", b"structured_outputs", b'"tools"', b'"chat_template"')
+LIGHT_WEIGHT = 2000
+"""Log-probabilities that can be written out on the event loop without a pause that shows."""
+
+
+class Service:
+    """Tokenizers, templates and grammars run on threads. Long jobs have their own, so that however
+    many there are, a short one never waits for them."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        options: ServiceOptions,
+        metrics_label: str | None = None,
+        *,
+        verified: bool = False,
+    ) -> None:
+        """`verified` is as for `Fleet`."""
+        self.options = options
+        self.names = options.served_model_name or [config.model]
+        self.fleet = fleet = Fleet(config, metrics_label or self.names[0], verified)
+        self._light = ThreadPoolExecutor(2, "light")
+        self._heavy = ThreadPoolExecutor(2, "heavy")
+        self._huge = ThreadPoolExecutor(1, "huge")
+        self._created = int(time.time())
+        try:
+            defaults = hf_config.default_sampling(fleet.model.generation_defaults)
+            self._defaults = Defaults(
+                defaults.model_dump(exclude_unset=True), fleet.model.output_limit
+            )
+            self._format = fleet.model.tokenizer and ReplyFormat(
+                fleet.model.tokenizer, options.tool_call_parser, options.reasoning_parser
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.fleet.close()
+        for lane in self._light, self._heavy, self._huge:
+            lane.shutdown(wait=False, cancel_futures=True)
+
+    async def prepare(self, reader: Callable[[Any], T], data: bytes) -> T:
+        """Give the JSON in `data` to one of the methods below, on a thread."""
+        if len(data) > LIGHT_BYTES:
+            lane = self._huge if len(data) > HEAVY_BYTES else self._heavy
+        else:
+            lane = self._heavy if any(word in data for word in HEAVY_WORDS) else self._light
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(lane, lambda: reader(protocol.read_json(data)))
+
+    async def run(self, answer: Answer) -> AsyncGenerator[None, None]:
+        """Yields whenever the answer has grown. Closing it early aborts the rest."""
+        dispatcher = self.fleet.dispatcher
+        stream = dispatcher.submit(answer.requests)
+        try:
+            async for outputs in stream:
+                answer.take(outputs)
+                yield
+        finally:
+            dispatcher.abort([request.id for request in answer.requests])
+
+    async def whole(self, answer: Answer) -> Json:
+        async with contextlib.aclosing(self.run(answer)) as growth:
+            async for _ in growth:
+                pass
+        return await self.write_out(answer, answer.body)
+
+    async def write_out(self, answer: Answer, writer: Callable[[], T]) -> T:
+        if answer.weight < LIGHT_WEIGHT:
+            return writer()
+        return await asyncio.get_running_loop().run_in_executor(self._heavy, writer)
+
+    def completion(self, value: Any) -> Answer:
+        asked = self._read(protocol.Completion, value)
+        return CompletionAnswer(asked, self.fleet.admission, self._defaults, self._style(asked))
+
+    def chat(self, value: Any) -> Answer:
+        asked = self._read(protocol.Chat, value)
+        prompt = self._render(asked)
+        assert self._format, "Rendering needed the same tokenizer"
+        admission = self.fleet.admission
+        return ChatAnswer(
+            asked, prompt, self._format, admission, self._defaults, self._style(asked)
+        )
+
+    def tokenize(self, value: Any) -> Json:
+        asked, admission = self._read(protocol.Tokenize, value), self.fleet.admission
+        text, special = asked.prompt, cast(bool | None, asked.add_special_tokens)
+        if text is None:
+            own = value.keys() & protocol.Conversation.names()
+            conversation = protocol.Conversation.read({name: value[name] for name in own})
+            text, special = self._render(conversation), conversation.add_special_tokens
+        elif value.get("messages"):
+            raise Refusal(400, "Give prompt or messages, not both", "messages")
+        if len(text) > (limit := max(protocol.MAX_TOKENIZED, 8 * admission.max_model_len)):
+            raise Refusal(
+                400, f"The text has more than the limit of {limit:,} characters; split it"
+            )
+        tokens = PromptEncoder(admission.tokenizer, special).encode(text)
+        spell = admission.tokenizer.pretrained.convert_ids_to_tokens
+        return {
+            "count": len(tokens),
+            "max_model_len": admission.max_model_len,
+            "tokens": tokens,
+            "token_strs": spell(tokens) if asked.return_token_strs else None,
+        }
+
+    def detokenize(self, value: Any) -> Json:
+        tokens = self._read(protocol.Detokenize, value).tokens
+        if len(tokens) > (
+            limit := max(protocol.MAX_DETOKENIZED, self.fleet.admission.max_model_len)
+        ):
+            raise Refusal(400, f"There are more than the limit of {limit:,} tokens; split them")
+        check_token_ids(tokens, self.fleet.model.vocab_size, "tokens")
+        return {"prompt": self.fleet.admission.tokenizer.decode(tokens)}
+
+    def tokenizer_info(self) -> Json:
+        pretrained = self.fleet.admission.tokenizer.pretrained
+        return {
+            "tokenizer_class": type(pretrained).__name__,
+            "chat_template": self.fleet.chat_template or pretrained.chat_template,
+            **pretrained.special_tokens_map,
+        }
+
+    def model_card(self, name: str) -> Json:
+        self._check_name(name)
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "core",
+            "root": self.fleet.config.model,
+            "parent": None,
+            "max_model_len": self.fleet.admission.max_model_len,
+        }
+
+    def _read(self, kind: type[B], value: Any) -> B:
+        asked = kind.read(value)
+        if asked.model:
+            self._check_name(asked.model)
+        return asked
+
+    def _check_name(self, name: str) -> None:
+        if name not in self.names:
+            known = ", ".join(self.names)
+            raise Refusal(404, f"The model {name!r:.200} is not here; use {known}", "model")
+
+    def _style(self, asked: protocol.Generation) -> Style:
+        as_ids = asked.return_tokens_as_token_ids
+        if as_ids is None:
+            as_ids = self.options.return_tokens_as_token_ids
+        spelling = Spelling(self.fleet.model.tokenizer, as_ids)
+        model = asked.model or self.names[0]
+        return Style(model, spelling, self.options.enable_prompt_tokens_details)
+
+    def _render(self, asked: protocol.Conversation) -> str:
+        if asked.chat_template is not None and not self.options.trust_request_chat_template:
+            raise Refusal(
+                400,
+                "A request's own chat_template needs the flag --trust-request-chat-template",
+                "chat_template",
+            )
+        extras = asked.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)
+        if asked.reasoning_effort:
+            extras["enable_thinking"] = asked.reasoning_effort != "none"
+        options = chat_template.ChatOptions(
+            chat_template_content_format=self.options.chat_template_content_format,
+            add_generation_prompt=asked.add_generation_prompt,
+            continue_final_message=asked.continue_final_message,
+            tools=asked.tools or None,
+            chat_template_kwargs=self.options.default_chat_template_kwargs
+            | extras
+            | asked.chat_template_kwargs,
+        )
+        template = asked.chat_template or self.fleet.chat_template
+        tokenizer = self.fleet.admission.tokenizer
+        assert self._format, "It has the same tokenizer"
+        return chat_template.render(
+            tokenizer, asked.messages, template, options, self._format.write_calls
+        )

@@ -1,0 +1,119 @@
+"""What `core doctor` finds out."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import json
+import os
+import platform
+import sys
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+import importlib_metadata
+
+from core.errors import BackendError
+from core.executor.discovery import DeviceUnavailable, Plugin, by_preference, installed_plugins
+from core.plugin import API_VERSION, Backend
+from core.version import __version__
+
+LIBRARIES = ["torch", "transformers", "tokenizers", "numpy", "pydantic"]
+
+
+@dataclass
+class PluginState:
+    name: str
+    distribution: str
+    state: Literal["ready", "unavailable", "broken"] = "ready"
+    reason: str | None = None
+    traceback: str | None = None
+    kernels: str | None = None
+    dtypes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Shadow:
+    """A folder or file that Python finds before the package of that name that was installed."""
+
+    package: str
+    found: str
+    installed: str
+
+
+@dataclass
+class Diagnosis:
+    versions: dict[str, str | None]
+    plugins: list[PluginState]
+    auto: str | None
+    """What `device="auto"` chooses."""
+    shadows: list[Shadow]
+
+
+def diagnose() -> Diagnosis:
+    plugins = installed_plugins().values()
+    examined = [_examine(plugin) for plugin in plugins]
+    ready = [backend for state, backend in examined if backend and state.state == "ready"]
+    core = next(iter(importlib_metadata.distributions(name="core")), None)
+    packages: list[tuple[str, Any]] = [("core", core)] if core else []
+    packages += [
+        (point.module.partition(".")[0], point.dist)
+        for plugin in plugins
+        for point in plugin.entry_points
+        if point.dist
+    ]
+    return Diagnosis(
+        versions={
+            "core": __version__,
+            "plugin API": str(API_VERSION),
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+            **{name: _version(name) for name in LIBRARIES},
+        },
+        plugins=[state for state, _ in examined],
+        auto=min(ready, key=by_preference).name if ready else None,
+        shadows=[shadow for name, dist in packages if (shadow := _shadow(name, dist))],
+    )
+
+
+def _version(name: str) -> str | None:
+    try:
+        return importlib_metadata.version(name)
+    except importlib_metadata.PackageNotFoundError:
+        return None
+
+
+def _examine(plugin: Plugin) -> tuple[PluginState, Backend | None]:
+    found, backend = PluginState(plugin.name, plugin.distribution), None
+    try:
+        backend = plugin.load()
+        worker = plugin.start(backend)
+        with plugin.blamed("state its capabilities"):
+            can = worker.capabilities()
+            found.kernels, found.dtypes = can.description, list(can.dtypes)
+            worker.close()
+    except DeviceUnavailable as error:
+        found.state, found.reason = "unavailable", str(error)
+    except BackendError as error:
+        found.state, found.reason = "broken", str(error)
+        if error.__cause__:
+            found.traceback = "".join(traceback.format_exception(error.__cause__))
+    return found, backend
+
+
+def _shadow(package: str, dist: importlib_metadata.Distribution) -> Shadow | None:
+    """As a script or notebook started in this folder would see it."""
+    spec = importlib.machinery.PathFinder.find_spec(package, [os.getcwd(), *sys.path])
+    if spec is None or spec.origin is None:
+        return None
+    origin = Path(spec.origin).resolve()
+    found = origin.parent if spec.submodule_search_locations else origin
+    site = Path(str(dist.locate_file(""))).resolve()
+    source = json.loads(dist.read_text("direct_url.json") or "{}")
+    if source.get("dir_info", {}).get("editable"):
+        home = Path(url2pathname(urlparse(source["url"]).path)).resolve()
+        return None if home in found.parents else Shadow(package, str(found), str(home))
+    return None if found.parent == site else Shadow(package, str(found), str(site / package))

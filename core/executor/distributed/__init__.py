@@ -1,0 +1,1 @@
+"""Running one model on several ranks, as local processes or on Ray."""

@@ -1,0 +1,149 @@
+"""The program of a rank: make a worker, then do as the driver says until it hangs up."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from core.executor.discovery import find_plugin
+from core.executor.distributed import serialization
+from core.plugin import Rank, StepResult, Worker
+from core.utils.processes import Channel
+from core.weights.progress import loading
+
+STACK_SIGNAL = signal.SIGUSR1
+SPIN_SECONDS = 2e-3
+"""To wait without sleeping, as waking is slow. Longer than the engine takes between two steps."""
+
+
+def main(keeper: Channel) -> None:
+    _, (link, stacks), _, _ = socket.recv_fds(keeper.socket, 1, 2)
+    for descriptor in link, stacks:
+        os.set_inheritable(descriptor, False)
+    # These need no GIL, so they also work in native code that has crashed or hangs.
+    faulthandler.enable(stacks, all_threads=False)
+    # Any thread may get the signal, such as the first to wake in a process that was frozen.
+    faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_SIGNAL])  # The mask is inherited.
+    driver = Driver(socket.socket(fileno=link))
+    logging.captureWarnings(True)
+    logging.getLogger().addHandler(driver)
+    with contextlib.suppress(HungUp):
+        _serve(driver)
+
+
+class HungUp(Exception):
+    """The driver has closed its end."""
+
+
+class Driver(logging.Handler):
+    """The link to the driver, which also takes this process's log."""
+
+    def __init__(self, link: socket.socket) -> None:
+        super().__init__()
+        link.setblocking(True)
+        self._channel, self._sending = Channel(link), threading.RLock()
+        self._poller = select.poll()
+        self._poller.register(link, select.POLLIN)
+        os.register_at_fork(after_in_child=link.close)  # A copy would hide this rank's death.
+
+    def await_order(self) -> tuple[Any, ...]:
+        stop = time.perf_counter() + SPIN_SECONDS
+        while not self._poller.poll(0):
+            if time.perf_counter() < stop:
+                os.sched_yield()
+            else:
+                with _without_preempting():
+                    self._poller.poll()
+        try:
+            order: tuple[Any, ...] = self._channel.receive()
+        except EOFError:
+            raise HungUp from None
+        return order
+
+    def tell(self, kind: str, content: Any) -> None:
+        try:
+            with self._sending:
+                self._channel.send((kind, content))
+        except OSError:
+            raise HungUp from None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(HungUp):
+            self.tell("log", (record.name, record.levelno, self.format(record)))
+
+
+@contextlib.contextmanager
+def _without_preempting() -> Iterator[None]:
+    """A rank that took the driver's core on waking would keep the others from getting the step."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with contextlib.suppress(OSError):  # Some sandboxes forbid it, which costs only time.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    yield
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _serve(driver: Driver) -> None:
+    worker = None
+    try:
+        device, rank, log_level = driver.await_order()
+        logging.getLogger().setLevel(log_level)
+        worker = _make_worker(device, rank)
+        driver.tell("reply", None)
+        begun: dict[int, Callable[[], StepResult]] = {}
+        while True:
+            method, *arguments = driver.await_order()
+            if method == "step":
+                serial, plan, to_the_end = arguments
+                begun[serial] = worker.step(serialization.restore(plan))
+                if not to_the_end:
+                    continue
+            elif method == "collect":
+                (serial,) = arguments
+            else:
+                driver.tell("reply", _answer(worker, rank, method, arguments))
+                continue
+            result = begun[serial]()
+            if rank.samples:
+                driver.tell("result", (serial, serialization.flatten(result)))
+            begun = {later: collect for later, collect in begun.items() if later > serial}
+    except HungUp:
+        raise
+    except BaseException as error:
+        report = f"{type(error).__name__}: {error}", traceback.format_exc()
+        # Leaving now would make the other ranks fail too, and hide which was first.
+        while True:
+            driver.tell("error", report)  # Again at each order: Ctrl-C may have cost it the first.
+            driver.await_order()
+    finally:
+        if worker is not None:
+            worker.close()
+
+
+def _answer(worker: Worker, rank: Rank, method: str, arguments: list[Any]) -> Any:
+    if method == "load" and rank.local_index == 0:  # One bar a host.
+        with loading(sum(weight.size for weight in arguments[0].weights)):
+            return worker.load(*arguments)
+    return getattr(worker, method)(*arguments)
+
+
+def _make_worker(device: str, rank: Rank) -> Worker:
+    plugin = find_plugin(device)
+    backend = plugin.load()
+    with plugin.blamed("give a rank its environment"):
+        os.environ.update(backend.environment(rank))
+    return plugin.start(backend, rank)

@@ -1,0 +1,1 @@
+"""The executor "ray", which places ranks on the nodes of a cluster."""

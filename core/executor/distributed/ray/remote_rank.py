@@ -1,0 +1,106 @@
+"""A `Keeper` on another host.
+
+The driver has two connections for each rank. Steps go over one, straight to the rank's process. The
+other leads to the keeper and is nearly always idle, so each end soon notices if the other is gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from typing import Any
+
+from core.errors import BackendError
+from core.executor.distributed import tcp
+from core.executor.distributed.rank_process import EXIT_SECONDS, STACK_SECONDS, Condition, Keeper
+from core.utils.processes import Channel
+
+CONNECT_SECONDS = 30.0
+ANSWER_SECONDS = 2.0
+"""On top of what the keeper may spend on an order."""
+
+
+def serve(control_door: tcp.Door, link_door: tcp.Door) -> None:
+    """Keep a rank for the driver, and stop it once the driver hangs up or is out of reach."""
+    with control_door.admit(2 * CONNECT_SECONDS) as control:
+        tcp.keep_alive(control)
+        keeper, driver = Keeper(link_door.admit(CONNECT_SECONDS)), Channel(control)
+        try:
+            while True:
+                try:
+                    method, *arguments = driver.receive()
+                except (EOFError, OSError):
+                    return
+                try:
+                    answer = getattr(keeper, method)(*arguments)
+                except OSError as error:
+                    answer = error
+                driver.send(answer)
+        finally:
+            keeper.stop(0)
+
+
+class RemoteKeeper:
+    """The driver's side of `serve`."""
+
+    def __init__(self, control: tcp.Invitation, link: tcp.Invitation) -> None:
+        self._address = control.address
+        with contextlib.ExitStack() as undo:
+            try:
+                connection = undo.enter_context(tcp.connect(control, CONNECT_SECONDS))
+                self.link = tcp.connect(link, CONNECT_SECONDS)
+            except OSError as error:
+                raise BackendError(
+                    f"Could not connect to the node {self._address} ({error}); the driver must be "
+                    "able to reach any TCP port of every node"
+                ) from error
+            undo.pop_all()
+        tcp.keep_alive(connection)
+        self._channel = Channel(connection)
+        self.alarm: int | None = connection.fileno()
+
+    def rendezvous(self, address: str | None) -> str:
+        return str(self._demand("rendezvous", address))
+
+    def launch(self) -> None:
+        self._demand("launch")
+
+    def examine(self, link_closed: bool) -> Condition:
+        seconds = EXIT_SECONDS * link_closed + STACK_SECONDS + ANSWER_SECONDS
+        try:
+            condition: Condition = self._ask(seconds, "examine", link_closed)
+        except EOFError:
+            return Condition("was lost with its Ray actor, which was killed or whose node stopped")
+        except OSError:
+            return Condition("is out of reach: its link is cut, or its node is down or frozen")
+        return condition
+
+    def stop(self, patience: float) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            self._ask(patience + EXIT_SECONDS + ANSWER_SECONDS, "stop", patience)
+        self._channel.socket.close()
+        self.link.close()
+
+    def _demand(self, method: str, *arguments: Any) -> Any:
+        try:
+            return self._ask(CONNECT_SECONDS, method, *arguments)
+        except (EOFError, OSError) as error:
+            raise BackendError(
+                f"The node {self._address} could not start a rank: {error}"
+            ) from error
+
+    def _ask(self, seconds: float, *order: Any) -> Any:
+        connection = self._channel.socket
+        try:
+            connection.settimeout(seconds)
+            self._channel.send(order)
+            answer = self._channel.receive()
+        except BaseException:
+            # A late answer would be taken for the next one. Hanging up also stops the rank.
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            connection.close()
+            raise
+        if isinstance(answer, OSError):
+            raise answer
+        return answer

@@ -1,0 +1,60 @@
+"""A model and its draft model on one device, sized and started as one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from core.config import EngineConfig
+from core.executor import buckets, memory
+from core.executor.distributed_worker import total_footprint
+from core.executor.model_runner import warm_up
+from core.executor.negotiate import check_graph
+from core.plugin import (
+    Capabilities,
+    Footprint,
+    Graph,
+    Memory,
+    Settings,
+    StepPlan,
+    StepResult,
+    Worker,
+)
+
+
+class Paired(Worker):
+    """Steps go to the model. Both have the same settings, and as many blocks."""
+
+    def __init__(self, worker: Worker, drafter: Worker, draft: Graph, config: EngineConfig) -> None:
+        self._worker, self._drafter, self._draft, self._config = worker, drafter, draft, config
+
+    def capabilities(self) -> Capabilities:
+        return self._worker.capabilities()
+
+    def memory(self) -> Memory:
+        return self._worker.memory()
+
+    def load(self, graph: Graph, settings: Settings) -> Footprint:
+        self._settings = settings
+        check_graph(self._draft, self._drafter.capabilities(), self._config.device)
+        both, pool = [graph, self._draft], memory.Pool(self.memory(), ranks=(0, 1))
+        memory.check_weights_fit(self._config, both, settings, self.capabilities(), pool)
+        return total_footprint(
+            [self._worker.load(graph, settings), self._drafter.load(self._draft, settings)]
+        )
+
+    def start(self, blocks: int) -> None:
+        self._worker.start(blocks)
+        self._drafter.start(blocks)
+        warm_up(self._drafter, self._settings)
+
+    def step(self, plan: StepPlan) -> Callable[[], StepResult]:
+        return self._worker.step(plan)
+
+    def run_draft(self, plan: StepPlan) -> StepResult:
+        shape = buckets.smallest_shape(plan, self._settings.shapes)
+        return self._drafter.step(buckets.pad(plan, shape) if shape else plan)()
+
+    def close(self) -> None:
+        with contextlib.closing(self._drafter):
+            self._worker.close()

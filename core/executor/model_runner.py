@@ -1,0 +1,140 @@
+"""A worker with a model on it, ready for steps."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from core.config import EngineConfig
+from core.executor import buckets, memory, microbatches
+from core.executor.distributed_worker import Divided, total_footprint
+from core.executor.negotiate import check_graph, settle
+from core.graph.nodes import Graph
+from core.plugin import (
+    SPARE_BLOCK,
+    Batch,
+    Capabilities,
+    Settings,
+    Shape,
+    StepPlan,
+    StepResult,
+    Worker,
+)
+from core.plugin.step import greedy_plan
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    """Takes a worker through its life: settle, load, size the cache, warm up, step, close."""
+
+    def __init__(self, worker: Worker, graph: Graph, config: EngineConfig, context: int) -> None:
+        self.worker = worker
+        self.compilations = 0
+        """Since warm-up."""
+        self.close = weakref.finalize(self, worker.close)
+        self._ranks = worker if isinstance(worker, Divided) else None
+        self._stages = config.pipeline_parallel_size if self._ranks else 1
+        try:
+            shares = self._ranks.divide(graph) if self._ranks else [graph]
+            self.capabilities = worker.capabilities()
+            self.settings = settle(config, graph, context, self.capabilities)
+            for share in shares:
+                check_graph(share, self.capabilities, config.device)
+            if self._ranks:
+                pools = self._ranks.pools()
+            else:
+                pools = [memory.Pool(worker.memory(), replicas=config.data_parallel_size)]
+            for pool in pools:
+                memory.check_weights_fit(config, shares, self.settings, self.capabilities, pool)
+            self.footprint = worker.load(graph, self.settings)
+            self.capabilities = worker.capabilities()  # Loading may have turned kernels down.
+            each = self._ranks.footprints if self._ranks else [self.footprint]
+            costs = [total_footprint([each[rank] for rank in pool.ranks]) for pool in pools]
+            self.blocks = memory.cache_blocks(config, self.settings, pools, costs)
+            self.prefix_allowance = memory.prefix_allowance(
+                config, pools[0].memory, self.footprint, self.blocks
+            )
+            worker.start(self.blocks + 1)
+            warm_up(worker, self.settings)
+            if self._ranks and not self.settings.shapes:  # One token passes every collective.
+                worker.step(_idle_plan(self.settings.block_size))()
+        except BaseException:
+            self.close()
+            raise
+        log.info(
+            "Running on %s (%s) in %s, with a KV cache of %d tokens",
+            *(config.device, self.capabilities.description, self.settings.dtype, self.capacity),
+        )
+
+    @property
+    def capacity(self) -> int:
+        """Tokens that the KV cache holds."""
+        return self.blocks * self.settings.block_size
+
+    @property
+    def overlaps(self) -> bool:
+        """Not if a step may run as several, since a reference reaches only the last of them."""
+        return self.capabilities.overlaps and not any(s.total_blocks for s in self.settings.shapes)
+
+    def run(self, plan: StepPlan) -> StepResult:
+        known = self.settings.shapes
+        if self._stages > 1:
+            least = self.capabilities.min_microbatch_tokens
+            parts = microbatches.cut(plan, self._stages, least, known)
+            begun = [self.begin(each) for part in parts for each in microbatches.fit(part, known)]
+            results = [collect() for collect in begun]
+        else:
+            results = [self.begin(part)() for part in microbatches.fit(plan, known)]
+        return microbatches.join(plan, results) if len(results) > 1 else results[0]
+
+    def check(self) -> None:
+        """Raises `BackendError` if a rank has been lost. For whoever is idle between steps."""
+        if self._ranks:
+            self._ranks.check()
+
+    def begin(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """Returns a function that waits for the step."""
+        if self.settings.shapes and (shape := buckets.smallest_shape(plan, self.settings.shapes)):
+            plan = buckets.pad(plan, shape)
+        collect = self.worker.step(plan)
+
+        def collect_and_count() -> StepResult:
+            result = collect()
+            if result.compilations:
+                self._note_compilations(result.compilations, plan.batch.shape)
+            return result
+
+        return collect_and_count
+
+    def _note_compilations(self, count: int, shape: Shape | None) -> None:
+        if not self.compilations:
+            log.warning(
+                "A step of %s had to be compiled after warm-up, which stalls every request; "
+                "the server counts these in core:compilations_total",
+                shape or "no fixed shape",
+            )
+        self.compilations += count
+
+
+def mixes(can: Capabilities) -> bool:
+    """Whether a step may hold several prompts, or prompts beside decoding."""
+    return can.mixed_batches and (can.buckets is None or can.buckets.decode_only)
+
+
+def warm_up(worker: Worker, settings: Settings) -> None:
+    """Run every shape once, largest first, so that no request waits for a compiler."""
+    if settings.shapes:
+        from tqdm.auto import tqdm  # Slow to import.
+
+        plan = _idle_plan(settings.block_size)
+        for shape in tqdm(settings.shapes[::-1], "Warming up", unit="shape", delay=2):
+            worker.step(buckets.pad(plan, shape))()
+
+
+def _idle_plan(block_size: int) -> StepPlan:
+    zero, table = np.zeros(1, np.int32), np.full((1, 1), SPARE_BLOCK, np.int32)
+    return greedy_plan(Batch(zero, np.arange(2, dtype=np.int32), zero, table, block_size), zero)

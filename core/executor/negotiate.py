@@ -1,0 +1,149 @@
+"""Settling the user's wishes against a worker's capabilities, before anything is loaded.
+
+A wish that only tunes speed is adapted, with a warning. One that would change the output is
+refused, with what would work.
+"""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+from core.config import EngineConfig
+from core.executor.buckets import enumerate_shapes
+from core.graph.nodes import Graph
+from core.plugin import Buckets, Capabilities, DType, Settings
+
+log = logging.getLogger(__name__)
+
+
+def settle(config: EngineConfig, graph: Graph, context: int, can: Capabilities) -> Settings:
+    """`context` is the model's context length, or the shorter one that the user asked for."""
+    check_graph(graph, can, config.device)
+    if config.batch_invariant and not can.batch_invariant:
+        raise ValueError(
+            f"The {config.device} plugin cannot promise the same bits in any batch; leave out "
+            "batch_invariant, or use another device"
+        )
+    if config.quantization and config.quantization not in can.quantizations:
+        others = "".join(f"use {name!r}, " for name in can.quantizations)
+        raise ValueError(
+            f"The {config.device} plugin cannot run quantization={config.quantization!r}; "
+            f"{others}leave it out, or use another device"
+        )
+    if config.kv_cache_dtype not in ("auto", *can.kv_cache_dtypes):
+        raise ValueError(
+            f"The {config.device} plugin cannot run kv_cache_dtype={config.kv_cache_dtype!r}; "
+            "leave it out, or use another device"
+        )
+    tokens = config.max_num_batched_tokens or can.default_max_num_batched_tokens
+    sequences = config.max_num_seqs or can.default_max_num_seqs
+    if buckets := can.buckets:
+        _check_buckets(buckets, config.device)
+    if buckets and not buckets.decode_only:
+        tokens = _within(buckets.prefill_tokens, tokens, config, "max_num_batched_tokens")
+        sequences = _within(buckets.decode_sequences, sequences, config, "max_num_seqs")
+        context = _context_within(buckets, context, config)
+    if sequences > tokens and config.max_num_seqs:
+        log.warning(
+            "Each sequence needs a token in every step, so max_num_batched_tokens=%d limits "
+            "max_num_seqs to %d; raise it to run more at once",
+            *(tokens, tokens),
+        )
+    sequences = min(sequences, tokens)
+    settings = Settings(
+        dtype=_dtype(config, graph, can),
+        block_size=_block_size(config, can),
+        max_model_len=context,
+        max_num_seqs=sequences,
+        max_num_batched_tokens=min(tokens, sequences * context),
+        max_scored_rows=can.max_scored_rows,
+        quantization=config.quantization,
+        kv_cache_dtype=config.kv_cache_dtype,
+        enforce_eager=config.enforce_eager,
+        batch_invariant=config.batch_invariant,
+    )
+    return replace(settings, shapes=enumerate_shapes(buckets, settings)) if buckets else settings
+
+
+def check_graph(graph: Graph, can: Capabilities, device: str) -> None:
+    if missing := sorted({node.op.name for node in graph.nodes} - can.ops):
+        raise ValueError(
+            f"This model needs {', '.join(missing)}, which the {device} plugin lacks; use another "
+            f"device, or a model that needs only {', '.join(sorted(can.ops))}"
+        )
+    for op in graph.attentions.values():
+        if can.head_sizes is not None and op.head_size not in can.head_sizes:
+            sizes = sorted(can.head_sizes)
+            listed = sizes if len(sizes) <= 32 else f"some from {sizes[0]} to {sizes[-1]}"
+            raise ValueError(
+                f"This model has heads of size {op.head_size}, but the {device} plugin runs only "
+                f"{listed}; use another device, or a model with one of those sizes"
+            )
+
+
+def _check_buckets(buckets: Buckets, device: str) -> None:
+    """Plugins take these from their users, through environment variables."""
+    for name, ladder in vars(buckets).items():
+        if isinstance(ladder, tuple) and min(ladder, default=1) < 1:
+            raise ValueError(
+                f"The {device} plugin's {name} buckets are {list(ladder)}; each must be 1 or more"
+            )
+
+
+def _dtype(config: EngineConfig, graph: Graph, can: Capabilities) -> DType:
+    if config.dtype != "auto":
+        if config.dtype not in can.dtypes:
+            raise ValueError(
+                f"The {config.device} plugin cannot run dtype={config.dtype!r}; "
+                f"use one of {', '.join(can.dtypes)}"
+            )
+        return config.dtype
+    if any(weight.encoding for weight in graph.weights):  # It has no precision of its own.
+        return can.dtypes[0]
+    if (stored := graph.stored_dtype) in can.dtypes:
+        return stored
+    log.warning("The %s plugin cannot run %s; using %s", config.device, stored, can.dtypes[0])
+    return can.dtypes[0]
+
+
+def _block_size(config: EngineConfig, can: Capabilities) -> int:
+    wanted = config.block_size or can.default_block_size
+    if can.block_sizes is None or wanted in can.block_sizes:
+        return wanted
+    nearest = min(can.block_sizes, key=lambda size: (abs(size - wanted), -size))
+    if config.block_size:
+        log.warning("The %s plugin has no block_size=%d; using %d", config.device, wanted, nearest)
+    return nearest
+
+
+def _within(ladder: tuple[int, ...], wanted: int, config: EngineConfig, name: str) -> int:
+    largest = max(ladder, default=wanted)
+    if wanted > largest and getattr(config, name):
+        log.warning(
+            "%s=%d is beyond the %s plugin's largest bucket; using %d",
+            *(name, wanted, config.device, largest),
+        )
+    return min(wanted, largest)
+
+
+def _context_within(buckets: Buckets, wanted: int, config: EngineConfig) -> int:
+    ladders = buckets.prefill_context, buckets.decode_context
+    largest = min(max(ladder, default=wanted) for ladder in ladders)
+    default = None if config.max_model_len else buckets.default_max_model_len
+    if default and default < min(wanted, largest):
+        log.warning(
+            "The %s plugin limits max_model_len to %d by default, since a longer context takes "
+            "memory and compilations; set it to go up to %d",
+            *(config.device, default, min(wanted, largest)),
+        )
+        return default
+    if wanted <= largest:
+        return wanted
+    if config.max_model_len:
+        raise ValueError(
+            f"max_model_len={wanted} is beyond the {config.device} plugin's largest context "
+            f"bucket; set it to {largest} or less"
+        )
+    log.warning("The %s plugin's buckets limit max_model_len to %d", config.device, largest)
+    return largest

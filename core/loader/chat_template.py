@@ -1,0 +1,220 @@
+"""Turning a conversation into a prompt, with the model's chat template."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from core.loader.chat_layouts import Calls, CallWriter, Layout, Replies, System, Tools, plain_calls
+from core.loader.chat_messages import Message, read_conversation, stray_keys
+from core.loader.chat_tracers import TRACER, TRACERS, Lost, Traced
+from core.loader.tokenizer import MAX_TEMPLATE_BYTES, Tokenizer, decode_text_file
+from core.utils.json_files import read_limited
+from core.utils.locks import TRANSFORMERS
+from core.utils.validation import Arguments, refuse_unsupported
+
+log = logging.getLogger(__name__)
+
+ContentFormat = Literal["auto", "string", "openai"]
+OPEN_END = "core7c1f0e9aOpenEnd"
+"""Marks where the last message ends: its own text may also occur in the markup after it."""
+
+
+class ChatOptions(Arguments):
+    label: ClassVar[str] = "chat"
+
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: list[Any] | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    chat_template_content_format: ContentFormat = "auto"
+
+    @classmethod
+    def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        refuse_unsupported(arguments, {"mm_processor_kwargs": ({},)})
+        return arguments
+
+    @model_validator(mode="after")
+    def _consistent(self) -> ChatOptions:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ValueError("continue_final_message=True needs add_generation_prompt=False")
+        return self
+
+
+def read_template(template: str | os.PathLike[str] | None) -> str | None:
+    """A template given as its text, or as the file that holds it."""
+    if template is None:
+        return None
+    if not (isinstance(template, str | os.PathLike) and os.path.isfile(template)):
+        if isinstance(template, str) and "{" in template:
+            return template
+        raise ValueError(f"chat_template={template!r:.200} is neither a file nor a Jinja template")
+    try:
+        text = decode_text_file(read_limited(Path(template), MAX_TEMPLATE_BYTES))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"Save the chat template {template} as UTF-8: {error}") from None
+    if not text.strip():
+        raise ValueError(f"The chat template {template} is empty; save it again, or leave it out")
+    return text
+
+
+def render(
+    tokenizer: Tokenizer,
+    conversation: Any,
+    template: str | None,
+    options: ChatOptions,
+    write_calls: CallWriter | None = None,
+) -> str:
+    """A prompt that holds every message, tool and document. Raises `ValueError` if there is none.
+
+    With `write_calls`, tools that the template ignores are described in the system prompt.
+    """
+    messages = read_conversation(conversation)
+    if template is None and not tokenizer.chat_template:
+        raise ValueError("This model has no chat template; pass chat_template, or use generate")
+    return _Renderer(tokenizer, template, options, write_calls).prompt(messages)
+
+
+class _Renderer:
+    """What a template does with a conversation cannot be told from its text, only by trying it."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str | None,
+        options: ChatOptions,
+        write_calls: CallWriter | None,
+    ) -> None:
+        self._tokenizer, self._template, self._options = tokenizer, template, options
+        self._tools = [_tool(index, tool) for index, tool in enumerate(options.tools or ())]
+        self._write_calls = write_calls
+
+    def prompt(self, messages: list[Message]) -> str:
+        if any(each["role"] == "developer" for each in messages) and not self._knows_developer():
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        layout = self._fitting_layout(messages)
+        if self._options.continue_final_message:
+            *texts, last = messages[-1]["content"]
+            messages[-1] = messages[-1] | {"content": [*texts, f"{last}{OPEN_END} "]}
+        text = self._apply(messages, self._tools, layout)
+        self._check_stray_keys(messages, layout, text)
+        return _left_open(text) if self._options.continue_final_message else text
+
+    def _fitting_layout(self, messages: list[Message]) -> Layout:
+        """The conversation as it is, if all of it arrives; else as little changed as can be."""
+        trial = Traced(messages, self._tools, self._options.chat_template_kwargs)
+        forms = {"auto": [False, True], "string": [False], "openai": [True]}
+        as_parts = forms[self._options.chat_template_content_format]
+        failures: dict[Layout, ValueError | None] = {}
+
+        def works(layout: Layout) -> bool:
+            if layout not in failures:
+                try:
+                    text = self._apply(trial.messages, trial.tools, layout, trial.variables)
+                    trial.check(text, layout.parts)
+                    failures[layout] = None
+                except ValueError as error:
+                    failures[layout] = error
+            return failures[layout] is None
+
+        if works(as_given := Layout(as_parts[0])):
+            return as_given
+        tools = Tools.DESCRIBED if self._tools and self._write_calls else Tools.AS_GIVEN
+        for parts in as_parts:
+            layout = Layout(
+                parts, tools, Calls.RESULTS_FROM_USER, System.FROM_USER, Replies.FILLED_IN
+            )
+            if works(layout):
+                for field in Layout._fields[1:]:
+                    changes = [{field: choice} for choice in type(getattr(layout, field))]
+                    layout = next(filter(works, (layout._replace(**each) for each in changes)))
+                _announce(layout)
+                return layout
+        # What even the plainest layout loses is the cause; what a template raises is its own word.
+        plainest = list(failures.values())[1]
+        raise (plainest if isinstance(plainest, Lost) else failures[as_given]) or AssertionError
+
+    def _apply(
+        self,
+        messages: list[Message],
+        tools: list[Any],
+        layout: Layout,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        arranged = layout.arrange(messages, tools, self._write_calls or plain_calls)
+        try:
+            return self._tokenizer.apply_template(
+                arranged,
+                tools=tools if tools and layout.tools is Tools.AS_GIVEN else None,
+                chat_template=self._template,
+                add_generation_prompt=self._options.add_generation_prompt,
+                **variables or self._options.chat_template_kwargs,
+            )
+        except Exception as error:  # A template can raise anything.
+            raise ValueError(f"The chat template failed on these messages: {error}") from error
+
+    def _knows_developer(self) -> bool:
+        """OpenAI's newer name for the system role. Many templates print any role as it comes."""
+
+        def rendered(role: str) -> str | None:
+            chat = [{"role": name, "content": [TRACER.format(0)]} for name in (role, "user")]
+            for parts in False, True:
+                with contextlib.suppress(ValueError):  # As templates do for a role that they lack.
+                    if len(TRACERS.findall(text := self._apply(chat, [], Layout(parts)))) > 1:
+                        return text.lower().replace(role, "developer")
+            return None
+
+        return rendered("developer") not in (None, rendered("madeuprole"))
+
+    def _check_stray_keys(self, messages: list[Message], layout: Layout, text: str) -> None:
+        places = {key: index for index, each in enumerate(messages) for key in stray_keys(each)}
+        for key, index in places.items():
+            without = [{k: v for k, v in each.items() if k != key} for each in messages]
+            try:
+                is_read = self._apply(without, self._tools, layout) != text
+            except ValueError:
+                is_read = True
+            if not is_read:
+                raise ValueError(
+                    f"messages[{index}] has {key!r:.100}, which the chat template does not read; "
+                    'put text in "content", or leave it out'
+                )
+
+
+def _tool(index: int, tool: Any) -> Mapping[str, Any]:
+    if isinstance(tool, Mapping):
+        return tool
+    with TRANSFORMERS.held():
+        from transformers.utils.chat_template_utils import get_json_schema
+
+    try:
+        return dict(get_json_schema(tool))
+    except Exception as error:  # transformers raises kinds of its own.
+        raise ValueError(
+            f"tools[{index}] must be a JSON schema, or a function with type hints and a docstring "
+            f"({error})"
+        ) from None
+
+
+@functools.cache
+def _announce(layout: Layout) -> None:
+    if changes := [each.value for each in layout[1:] if each.value]:
+        log.warning("To suit the chat template, %s", "; ".join(changes))
+
+
+def _left_open(text: str) -> str:
+    """Cut where the last message ends. Not every supported transformers can do this itself."""
+    kept, found, rest = text.rpartition(OPEN_END)
+    if not found:
+        raise ValueError(
+            "continue_final_message needs a template that keeps the last message's text"
+        )
+    trims = not rest.startswith(" ")
+    return kept.rstrip() if trims else kept

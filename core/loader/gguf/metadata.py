@@ -1,0 +1,126 @@
+"""The keys of a GGUF file that core reads, checked."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
+
+from core.utils.validation import explain
+from core.weights.gguf import Contents
+
+Keys = TypeVar("Keys", bound=BaseModel)
+
+
+def _as_written(value: float) -> float:
+    """0.6 again, from the float32 that is nearest to it."""
+    return float(str(np.float32(value)))
+
+
+Real = Annotated[float, Field(allow_inf_nan=False), AfterValidator(_as_written)]
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]
+"""Describing each of a million bad items would take gigabytes."""
+
+
+def key(name: str, default: Any = None) -> Any:
+    return Field(default, alias=name)
+
+
+class Hyperparameters(BaseModel):
+    """Under the architecture's name. A `Literal` refuses what no family here computes."""
+
+    block_count: PositiveInt
+    context_length: PositiveInt
+    embedding_length: PositiveInt
+    feed_forward_length: NonNegativeInt = 0
+    heads: PositiveInt = Field(alias="attention.head_count")
+    kv_heads: PositiveInt | None = key("attention.head_count_kv")
+    key_length: PositiveInt | None = key("attention.key_length")
+    rms_epsilon: Real | None = key("attention.layer_norm_rms_epsilon")
+    epsilon: Real | None = key("attention.layer_norm_epsilon")
+    window: NonNegativeInt | None = key("attention.sliding_window")
+    window_pattern: NonNegativeInt | Many[bool] | None = key("attention.sliding_window_pattern")
+    causal: Literal[True] = key("attention.causal", True)
+    attn_logit_softcapping: Real | None = None
+    final_logit_softcapping: Real | None = None
+
+    expert_count: NonNegativeInt = 0
+    expert_used_count: NonNegativeInt = 0
+    expert_weights_norm: bool = True
+    expert_gating_func: Literal[1] = 1
+    """Softmax."""
+
+    rope_dimensions: PositiveInt | None = key("rope.dimension_count")
+    rope_theta: Real = key("rope.freq_base", 10000.0)
+    local_rope_theta: Real = key("rope.freq_base_swa", 10000.0)
+    scaling: Literal["none", "linear", "yarn", "longrope"] = key("rope.scaling.type", "linear")
+    factor: Real | None = key("rope.scaling.factor")
+    older_factor: Real | None = key("rope.scale_linear")
+    original_length: PositiveInt | None = key("rope.scaling.original_context_length")
+    attn_factor: Real | None = key("rope.scaling.attn_factor")
+    yarn_attn_factor: Real | None = key("rope.scaling.yarn_attn_factor")
+    beta_fast: Real | None = key("rope.scaling.yarn_beta_fast")
+    beta_slow: Real | None = key("rope.scaling.yarn_beta_slow")
+    yarn_ext_factor: Literal[1] = key("rope.scaling.yarn_ext_factor", 1)
+    yarn_log_multiplier: Literal[0] = key("rope.scaling.yarn_log_multiplier", 0)
+
+    @property
+    def head_size(self) -> int:
+        return self.key_length or self.embedding_length // self.heads
+
+
+class Vocabulary(BaseModel):
+    """Under `tokenizer.ggml`."""
+
+    model: str = "none"
+    pre: str = "default"
+    tokens: Many[str] = []
+    token_type: Many[int] = []
+    scores: Many[float] = []
+    merges: Many[str] = []
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    add_space_prefix: bool = True
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    fim_pad_token_id: int | None = None
+    fim_rep_token_id: int | None = None
+    fim_sep_token_id: int | None = None
+    unknown_token_id: int | None = None
+    padding_token_id: int | None = None
+
+
+class Sampling(BaseModel):
+    """Under `general.sampling`. The fields have the names of generation_config.json."""
+
+    temperature: Real | None = key("temp")
+    top_k: int | None = None
+    top_p: Real | None = None
+    min_p: Real | None = None
+    repetition_penalty: Real | None = key("penalty_repeat")
+
+
+def read_keys(kind: type[Keys], file: Contents, prefix: str) -> Keys:
+    found = {
+        name.removeprefix(f"{prefix}."): value
+        for name, value in file.metadata.items()
+        if name.startswith(f"{prefix}.")
+    }
+    try:
+        return kind.model_validate(found)
+    except ValidationError as error:
+        raise ValueError(
+            f"core cannot run {file.path}, because of its keys under {prefix!r}: "
+            f"{explain(error):.500}. Convert the model again, or use the original"
+        ) from None

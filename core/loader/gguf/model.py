@@ -1,0 +1,58 @@
+"""Everything that the engine needs from a GGUF file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, cast
+
+from core.config import EngineConfig
+from core.graph.nodes import Graph
+from core.loader.gguf.config import read_config, read_hyperparameters
+from core.loader.gguf.metadata import Sampling, Vocabulary, read_keys
+from core.loader.gguf.tensors import read_checkpoint
+from core.loader.gguf.vocabulary import REMEDY, end_tokens, tokenizer_files
+from core.loader.registry import open_family
+from core.loader.tokenizer import Tokenizer
+from core.loader.tokenizer_cache import tokenizer_from_files
+from core.models.base import Model
+from core.models.transformers_config import Fallback
+from core.weights.gguf import read_contents
+from core.weights.weight import DType
+
+
+class GgufModel:
+    def __init__(self, parts: list[Path]) -> None:
+        self.path = parts[0]
+        self._file = read_contents(parts)
+        self._words = read_keys(Vocabulary, self._file, "tokenizer.ggml")
+
+    def model(self, config: EngineConfig) -> tuple[Model, dict[str, Any]]:
+        given = read_config(self._file, read_hyperparameters(self._file))
+        return open_family(given, self.path, config)
+
+    def stored_dtype(self, settings: dict[str, Any]) -> DType:
+        largest = max(self._file.tensors.values(), key=lambda tensor: tensor.span)
+        return cast(DType, largest.dtype)
+
+    def trace(self, model: Model | Fallback) -> Graph:
+        checkpoint = read_checkpoint(self._file, read_hyperparameters(self._file))
+        try:
+            return model.trace(checkpoint)
+        except ValueError as error:
+            raise ValueError(
+                f"In {self.path}, whose metadata is its config.json: {error}"
+            ) from None
+
+    def generation_config(self) -> dict[str, Any]:
+        sampling = read_keys(Sampling, self._file, "general.sampling")
+        return sampling.model_dump(exclude_none=True) | {"eos_token_id": end_tokens(self._words)}
+
+    def tokenizer(self, config: EngineConfig) -> Tokenizer | None:
+        if not (files := tokenizer_files(self._file, self._words)):
+            return None
+        try:
+            return tokenizer_from_files(files)
+        except ValueError as error:
+            raise ValueError(
+                f"The vocabulary of {self.path} makes no tokenizer ({error.__cause__}); {REMEDY}"
+            ) from error

@@ -1,0 +1,266 @@
+"""config.json and generation_config.json."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import importlib_metadata
+
+from core.errors import suggestion
+from core.loader.hub import GGUF_HINT
+from core.models import FAMILIES
+from core.models.overrides import overridden
+from core.sampling_params import SamplingParams
+from core.utils import disk_cache
+from core.utils.json_files import read_object
+from core.utils.locks import TRANSFORMERS
+from core.weights.weight import DType
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Where quantisers describe their work: keys of config.json, and files beside it.
+QUANTISATION_KEYS = ["quantization_config", "compression_config", "quantization"]
+QUANTISATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
+
+# transformers and the families may make lists of these lengths before they look at a weight.
+LIMITS = {
+    **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], 4096),
+    **dict.fromkeys(["num_experts", "num_local_experts", "head_dim"], 1 << 16),
+    **dict.fromkeys(["hidden_size", "n_embd", "num_labels"], 1 << 20),
+    **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "n_head"], 1 << 16),
+    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "ffn_dim", "n_inner"], 1 << 20),
+    **dict.fromkeys(["max_position_embeddings", "n_positions"], 1 << 30),
+    "vocab_size": 1 << 24,
+}
+MAX_INTEGER = (1 << 63) - 1
+
+NAMES = {
+    "model_type", "dtype", "torch_dtype", "hidden_act", "hidden_activation", "activation_function",
+    "rope_type", "type",
+}  # fmt: skip
+"""The keys whose values transformers spells in lower case."""
+
+SAMPLING_DEFAULTS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "skip_special_tokens": "skip_special_tokens",
+    "max_new_tokens": "max_tokens",
+    "stop_strings": "stop",
+}
+NOT_APPLIED = {
+    "num_beams": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "typical_p": 1,
+    "bad_words_ids": [],
+}  # fmt: skip
+"""Settings of transformers' own `generate`, each with the value that asks for nothing."""
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if (folder / "adapter_config.json").is_file():
+        raise ValueError(
+            f"{folder} holds an adapter, which core cannot apply; merge it into its base model, "
+            "and save that in a folder without adapter_config.json"
+        )
+    if path.is_file():
+        lowered = _lower_case(given := read_object(path))
+        # Another model's keys may have capitals that its code expects.
+        is_built_in = str(lowered.get("model_type")) in FAMILIES and "auto_map" not in lowered
+        return lowered if is_built_in else given
+    raise ValueError(
+        f"{folder} has no config.json; pass a model saved by transformers. {GGUF_HINT}"
+    )
+
+
+def _lower_case(config: dict[str, Any]) -> dict[str, Any]:
+    """Or a key such as `Rope_Theta` would be passed over, and a default used in its place."""
+    lowered = {}
+    for key, value in config.items():
+        name = key.strip().lower()
+        if isinstance(value, dict):
+            value = _lower_case(value)
+        elif isinstance(value, str) and name in NAMES:
+            value = value.strip().lower()
+        if name == key or name not in config:
+            lowered[name] = value
+    return lowered
+
+
+def refuse_huge(config: dict[str, Any], path: Path) -> None:
+    for key, value in config.items():
+        limit = LIMITS.get(key, MAX_INTEGER)
+        if isinstance(value, dict):
+            refuse_huge(value, path)
+        elif (key in LIMITS or isinstance(value, int)) and _magnitude(value) > limit:
+            raise ValueError(f"The {key} of {path} is beyond the limit of {limit:,}; correct it")
+
+
+def _magnitude(value: Any) -> float:
+    """A size may be written as 1e9 or as "1000000000". What is no number is refused later."""
+    try:
+        return abs(value if isinstance(value, int) else float(value))
+    except (TypeError, ValueError):
+        return 0
+
+
+def refuse_quantised(config: dict[str, Any], path: Path) -> None:
+    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
+    found = [(key, part[key]) for part in parts for key in QUANTISATION_KEYS if part.get(key)]
+    files = [name for name in QUANTISATION_FILES if path.with_name(name).is_file()]
+    for where, details in found or [(name, read_object(path.with_name(name))) for name in files]:
+        method = details.get("quant_method") if isinstance(details, dict) else None
+        raise ValueError(
+            f"{path.parent} is a quantised checkpoint ({method or f'see its {where}'}), which core "
+            "cannot read; use the 16-bit original"
+        )
+
+
+@functools.cache
+def transformers_version() -> str:
+    return importlib_metadata.version("transformers")
+
+
+def _ask_transformers(question: object, kind: type[T], answer: Callable[[], T]) -> T:
+    """Importing transformers takes seconds, so its answers are kept. They must be JSON."""
+    key = transformers_version(), question
+    if isinstance(kept := disk_cache.recall("configs", key).get("answer"), kind):
+        return kept
+    with TRANSFORMERS.held():
+        fresh: T = json.loads(json.dumps(answer(), default=str))  # Just as it would be recalled.
+    disk_cache.remember("configs", key, {"answer": fresh})
+    return fresh
+
+
+def is_known(model_type: str) -> bool:
+    def answer() -> bool:
+        from transformers import CONFIG_MAPPING
+
+        # Not one that this program registered, and the next may not.
+        known = model_type in CONFIG_MAPPING
+        return known and CONFIG_MAPPING[model_type].__module__.startswith("transformers.")
+
+    return _ask_transformers(("model_type", model_type), bool, answer)
+
+
+def has_class(name: str) -> bool:
+    def answer() -> bool:
+        import transformers
+
+        return name in dir(transformers)
+
+    return _ask_transformers(("class", name), bool, answer)
+
+
+def resolve(given: dict[str, Any], overrides: list[dict[str, Any]], path: Path) -> dict[str, Any]:
+    """config.json and its overrides, with the defaults that transformers gives them."""
+    config = overridden(given, overrides)
+    family = config["model_type"]
+    if not is_known(family):
+        if family not in FAMILIES:  # A plugin's, whose class has to supply its defaults.
+            return {"tie_word_embeddings": True, **config}
+        raise ValueError(
+            f"{path} has model_type {family!r}, which transformers {transformers_version()} does "
+            "not know; upgrade transformers"
+        )
+
+    # `Rotary` checks this. Older versions of transformers reject what newer ones save.
+    scaling = {"rope_scaling": config.pop("rope_scaling", None)}
+
+    def answer() -> dict[str, Any]:
+        from transformers import AutoConfig
+
+        fields = copy.deepcopy(config)  # transformers edits what it gets.
+        try:
+            made = AutoConfig.for_model(fields.pop("model_type"), **fields)
+        except Exception as error:  # Its checks raise many kinds, which differ between versions.
+            raise ValueError(f"transformers rejects {path}: {error}") from error
+        return {"tie_word_embeddings": made.tie_word_embeddings, **made.to_dict()}
+
+    return {**_ask_transformers(config, dict, answer), **scaling}
+
+
+def stored_dtype(config: dict[str, Any]) -> DType:
+    """What config.json says that the weights are, under its new name or its old one."""
+    name = config.get("dtype") or config.get("torch_dtype")
+    return "bfloat16" if name == "bfloat16" else "float16" if name == "float16" else "float32"
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return _lower_case(read_object(path)) if path.is_file() else {}
+
+
+def overridden_generation(generation: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    known = [*SAMPLING_DEFAULTS, "do_sample", "eos_token_id", "suppress_tokens"]
+    for key in overrides:
+        if key not in known:
+            raise ValueError(
+                f"override_generation_config has {key!r}{suggestion(str(key), known)}, which would "
+                f"do nothing; it takes {', '.join(known)}"
+            )
+    samples = overrides.get("do_sample", True if "temperature" in overrides else None)
+    if not isinstance(samples, bool | None):
+        raise ValueError(f"override_generation_config has do_sample={samples!r}; use true or false")
+    merged = generation | overrides | ({} if samples is None else {"do_sample": samples})
+    filters = overrides.keys() & {"temperature", "top_p", "top_k", "min_p"}
+    if merged.get("do_sample") is False and (idle := [key for key in filters if overrides[key]]):
+        raise ValueError(
+            f"override_generation_config has {min(idle)!r}, which would do nothing while do_sample "
+            'is false; add "do_sample": true'
+        )
+    try:
+        default_sampling(overrides)
+    except ValueError as error:
+        raise ValueError(f"override_generation_config is unusable: {error.__cause__}") from None
+    if unused := [
+        key for key, idle in NOT_APPLIED.items() if generation.get(key) not in (None, idle)
+    ]:
+        log.warning("As in vLLM, these keys of generation_config.json are not applied: %s", unused)
+    return merged
+
+
+def end_tokens(*configs: dict[str, Any]) -> set[int]:
+    """Every `eos_token_id`, whether it is given as one id or as a list."""
+    tokens = set()
+    for config in configs:
+        given = config.get("eos_token_id")
+        for token in [] if given is None else given if isinstance(given, list) else [given]:
+            if not isinstance(token, int):
+                raise ValueError(
+                    f"eos_token_id={given!r} is not a token id or a list of them; "
+                    "fix it in the model's generation_config.json or config.json"
+                )
+            tokens.add(token)
+    return tokens
+
+
+def default_sampling(generation: dict[str, Any]) -> SamplingParams:
+    given = {
+        ours: generation[theirs]
+        for theirs, ours in SAMPLING_DEFAULTS.items()
+        if generation.get(theirs) is not None
+    }
+    if generation.get("do_sample") is False:
+        given["temperature"] = 0
+    if isinstance(suppressed := generation.get("suppress_tokens"), list) and suppressed:
+        given["logit_bias"] = {str(token): -math.inf for token in suppressed}
+    try:
+        return SamplingParams(**given)
+    except ValueError as error:
+        raise ValueError(
+            f"generation_config.json holds an unusable default ({error}); "
+            'pass SamplingParams, or generation_config="vllm" to ignore it'
+        ) from error

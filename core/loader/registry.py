@@ -1,0 +1,207 @@
+"""Which code runs a config: a plugin's model, a built-in family, or transformers."""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import importlib_metadata
+import pluggy
+from pydantic import ValidationError
+
+from core.config import EngineConfig
+from core.errors import BackendError, suggestion
+from core.loader import hf_config
+from core.models import FAMILIES
+from core.models.base import Model
+from core.models.overrides import ROPE_KEYS
+from core.models.transformers_config import Fallback
+from core.plugin.backend import hookspec
+from core.utils.locks import TRANSFORMERS
+from core.utils.validation import explain
+
+log = logging.getLogger(__name__)
+
+GROUP = "core.models"
+READ_ELSEWHERE = {"model_type", "eos_token_id", "auto_map", *hf_config.QUANTISATION_KEYS}
+"""Keys of config.json that matter, though no family has a field for them."""
+
+
+class Hooks:
+    @hookspec(firstresult=True)
+    def core_model(self) -> type[Model] | None:
+        """The class for the `model_type` that the entry point is named after."""
+
+
+def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, dict[str, Any]]:
+    """The model, and its config with the defaults filled in."""
+    path, given = folder / "config.json", hf_config.read_config(folder)
+    merged = given | config.hf_overrides
+    hf_config.refuse_quantised(merged, path)
+    hf_config.refuse_huge(merged, path)
+    name = merged.get("model_type")
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"{path} names no model_type; pass a model saved by transformers")
+
+    family = None if config.model_impl == "transformers" else _from_plugin(name)
+    remote = None if family else _remote_class(merged)
+    if not family and not remote and config.model_impl != "transformers":
+        family = _built_in(name) if name in FAMILIES else None
+    if family:
+        settings = _settings(given, path, config)
+        try:
+            return _checked(family, given, path, config), settings
+        except ValidationError as error:
+            # A value that the family has no code for, such as an activation, is no broken config.
+            is_variant = all(each["type"] == "literal_error" for each in error.errors())
+            if not (is_variant and config.model_impl == "auto" and hf_config.is_known(name)):
+                raise ValueError(
+                    f"core cannot run this config.json: {explain(error)}. If the config is sound, "
+                    'try model_impl="transformers"'
+                ) from None
+            log.warning("Trying transformers, since in core's %s: %s", name, explain(error))
+
+    if config.model_impl == "vllm":
+        raise ValueError(
+            f'model_impl="vllm" allows only the types {", ".join(FAMILIES)} and those of plugins, '
+            f"and {path} describes {remote or name!r}; leave it out to try transformers"
+        )
+    if remote and not config.trust_remote_code:
+        raise ValueError(
+            f"{config.model} is defined by code of its own ({remote}); read that code, and pass "
+            "trust_remote_code=True to run it"
+        )
+    with TRANSFORMERS.held():
+        from transformers import CONFIG_MAPPING  # With the types that this program registered.
+
+    if not remote and name not in CONFIG_MAPPING:
+        raise ValueError(
+            f"{path} has model_type {name!r}{suggestion(name, FAMILIES)}, which neither core nor "
+            f"transformers {hf_config.transformers_version()} knows; upgrade transformers, or use "
+            f"one of {', '.join(FAMILIES)}"
+        )
+    fallback = Fallback.open(folder, given, _overrides(config), remote_code=bool(remote))
+    if not remote:  # A model's own code may read any key.
+        for key, value in _override_items(config.hf_overrides):
+            if not fallback.knows(key, given):
+                raise _idle_override(key, value, fallback.settings.keys() - {key})
+    return fallback, fallback.settings
+
+
+def open_family(
+    given: dict[str, Any], path: Path, config: EngineConfig
+) -> tuple[Model, dict[str, Any]]:
+    """As `open_model`, for the config of a GGUF file, whose weights transformers cannot use."""
+    name = (given | config.hf_overrides)["model_type"]
+    if config.model_impl == "transformers" or not isinstance(name, str) or name not in FAMILIES:
+        raise ValueError(
+            f"{path} is a GGUF file, which only core's own families run; leave out "
+            "model_impl and any override of model_type"
+        )
+    hf_config.refuse_huge(given | config.hf_overrides, path)
+    settings = _settings(given, path, config)
+    try:
+        return _checked(_built_in(name), given, path, config), settings
+    except ValidationError as error:
+        raise ValueError(f"core cannot run {path}: {explain(error)}") from None
+
+
+def _overrides(config: EngineConfig) -> list[dict[str, Any]]:
+    # The second is old vLLM's way to override these two keys.
+    rope = config.model_dump(include={"rope_scaling", "rope_theta"}, exclude_none=True)
+    return [config.hf_overrides, rope]
+
+
+def _settings(given: dict[str, Any], path: Path, config: EngineConfig) -> dict[str, Any]:
+    resolved = hf_config.resolve(given, _overrides(config), path)
+    return resolved | {"max_model_len": config.max_model_len}
+
+
+def _checked(family: type[Model], given: dict[str, Any], path: Path, config: EngineConfig) -> Model:
+    """The model, once each override has been seen to change it, or to restate what holds anyway."""
+    model = family.model_validate(_settings(given, path, config))
+
+    def made(overrides: dict[str, Any]) -> Model | None:
+        try:
+            update = {"hf_overrides": overrides}
+            return family.model_validate(_settings(given, path, config.model_copy(update=update)))
+        except ValueError:
+            return None
+
+    base = {key: value for key, value in config.hf_overrides.items() if key == "model_type"}
+    has_rope = "rope_parameters" in family.model_fields
+    if "text_config" in config.hf_overrides and "text_config" not in given:
+        raise _idle_override("text_config", config.hf_overrides["text_config"], ["text_config"])
+    items = dict(_override_items(config.hf_overrides))
+    for key, value in items.items():
+        if key in READ_ELSEWHERE or (key in ROPE_KEYS and has_rope):
+            continue
+        if made({k: v for k, v in items.items() if k != key}) != model:
+            continue
+        if (plain := made(base)) is None or made(base | {key: value}) != plain:
+            continue
+        usual = hf_config.resolve(given, [base], path)
+        usual = given | usual | (usual.get("text_config") or {})
+        if value not in (usual.get(key), getattr(plain, key, None)):
+            raise _idle_override(key, value, [*usual, *family.model_fields, *ROPE_KEYS])
+    return model
+
+
+def _override_items(overrides: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Those of a `text_config` too."""
+    nested = overrides.get("text_config")
+    if not isinstance(nested, dict):
+        return list(overrides.items())
+    return [item for item in (overrides | nested).items() if item[0] != "text_config"]
+
+
+def _idle_override(key: str, value: Any, known: Iterable[str]) -> ValueError:
+    hint = suggestion(str(key), set(known) - {key}) if key not in set(known) else ""
+    return ValueError(
+        f"hf_overrides sets {key!r}{hint} to {value!r:.100}, which would do nothing for this "
+        "model; leave it out"
+    )
+
+
+def _remote_class(config: dict[str, Any]) -> str | None:
+    """The model's own class, unless transformers has since gained it, as it has Phi-3's."""
+    match config:
+        case {"auto_map": {"AutoModelForCausalLM": str(reference)}, "model_type": name}:
+            adopted = hf_config.is_known(name) and hf_config.has_class(reference.rpartition(".")[2])
+            return None if adopted else reference
+    return None
+
+
+def _built_in(model_type: str) -> type[Model]:
+    family: type[Model] = pkgutil.resolve_name(FAMILIES[model_type])
+    return family
+
+
+def _from_plugin(model_type: str) -> type[Model] | None:
+    """Only the plugin for this type is imported, so no other costs time or can do harm."""
+    points = list(importlib_metadata.entry_points(group=GROUP, name=model_type))
+    if not points:
+        return None
+    owners = " and ".join(point.dist.name if point.dist else point.value for point in points)
+    if len(points) > 1:
+        raise BackendError(f"The model type {model_type!r} is claimed by {owners}; uninstall one")
+    try:
+        manager = pluggy.PluginManager("core")
+        manager.add_hookspecs(Hooks)
+        manager.register(points[0].load())
+        family = manager.hook.core_model()
+    except (Exception, SystemExit) as error:
+        raise BackendError(
+            f"The plugin {owners} failed to give its {model_type!r} model: "
+            f"{type(error).__name__}: {error}. Fix that cause, or uninstall the plugin"
+        ) from error
+    if not (isinstance(family, type) and issubclass(family, Model)):
+        raise BackendError(
+            f"The plugin {owners} must have a core_model hook, marked with core.plugin.hookimpl, "
+            f"that returns a subclass of core.models.Model; it gave {family!r}"
+        )
+    log.info("The model type %r comes from the plugin %s", model_type, owners)
+    return family

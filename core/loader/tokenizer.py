@@ -1,0 +1,266 @@
+"""The tokenizer of transformers, behind the few calls that the engine makes."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import logging
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from core.utils.json_files import MAX_BYTES, read_limited, read_object
+from core.utils.locks import TRANSFORMERS
+
+log = logging.getLogger(__name__)
+
+JSON_FILES = ["tokenizer_config.json", "special_tokens_map.json", "tokenizer.json", "vocab.json"]
+VOCABULARY_FILES = ["tokenizer.json", "vocab.json", "tekken.json", "*.model", "*.tiktoken"]
+MAX_TEMPLATE_BYTES = 1 << 20
+SPACED_TEXT = "two words\nand more"
+TELLING_TEXT = " two words  and \ufb01ve more\nwordy, caf\xe9 1234"
+SCRATCH_PLACES = (None, "/dev/shm")
+"""The usual temporary folder, and then memory, for when the disk is full or read-only."""
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+# Byte-level vocabularies write a byte as itself if it is visible, and the rest from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES)
+
+
+def decode_text_file(data: bytes) -> str:
+    """Text as editors save it: UTF-8, or with a byte-order mark, and with any line ending."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub("\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+
+
+def check_sizes(folder: Path) -> None:
+    """transformers would read these whole, however large."""
+    limits = dict.fromkeys([*JSON_FILES, "added_tokens.json", "merges.txt"], MAX_BYTES)
+    for name, limit in (limits | {"chat_template.jinja": MAX_TEMPLATE_BYTES}).items():
+        if (path := folder / name).is_file() and path.stat().st_size > limit:
+            raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
+
+
+@contextlib.contextmanager
+def scratch_folder(files: Mapping[str, bytes | Path]) -> Iterator[Path]:
+    """A temporary folder that holds those bytes, and links to those paths."""
+    for place in SCRATCH_PLACES:
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place)))
+                for name, content in files.items():
+                    (folder / name).parent.mkdir(exist_ok=True)
+                    if isinstance(content, Path):
+                        (folder / name).symlink_to(content.absolute())
+                    else:
+                        (folder / name).write_bytes(content)
+            except OSError as error:
+                log.info("No room for a tokenizer's files in %s: %s", place or "TMPDIR", error)
+                cause = error
+                continue
+            yield folder
+            return
+    raise OSError(f"A tokenizer needs temporary files ({cause}); set TMPDIR to a folder with room")
+
+
+@contextlib.contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """`folder`, or a view of it with clean copies of the files that transformers would reject."""
+
+    def marked(path: Path) -> bool:
+        if path.suffix not in (".json", ".jinja", ".txt") or not path.is_file():
+            return False
+        if path.stat().st_size > MAX_BYTES:  # Then it is none of the tokenizer's.
+            return False
+        with path.open("rb") as file:
+            return file.read(3).startswith(BYTE_ORDER_MARKS)
+
+    if not any(map(marked, folder.iterdir())):
+        yield folder
+        return
+    files = {
+        path.name: decode_text_file(read_limited(path)).encode() if marked(path) else path
+        for path in folder.iterdir()
+    }
+    with scratch_folder(files) as view:
+        yield view
+
+
+def _unless_mislabelled(pretrained: Any, folder: Path) -> Any:
+    """Some transformers rebuild a tokenizer as the class that the config names, even wrongly."""
+    from transformers import PreTrainedTokenizerFast
+
+    if not (folder / "tokenizer.json").is_file():
+        is_llamas = type(pretrained).__name__.startswith("LlamaTokenizer")
+        has_model = (folder / "tokenizer.model").is_file()
+        return _like_sentencepiece(pretrained, folder) if is_llamas and has_model else pretrained
+
+    def keeps_text(tokenizer: Any) -> bool:
+        ids = tokenizer.encode(SPACED_TEXT, add_special_tokens=False)
+        return bool(tokenizer.decode(ids).strip() == SPACED_TEXT)
+
+    if keeps_text(pretrained):
+        return pretrained
+    as_saved = PreTrainedTokenizerFast.from_pretrained(folder)
+    return as_saved if keeps_text(as_saved) else pretrained
+
+
+def _like_sentencepiece(pretrained: Any, folder: Path) -> Any:
+    """Llama's class is borrowed for any SentencePiece model, but assumes Llama's own settings."""
+    import sentencepiece
+    import transformers
+
+    original = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    # The first word is left out, since a config may choose whether it gets a space.
+    expected = original.encode("a" + TELLING_TEXT)[len(original.encode("a")) :]
+
+    def agrees(tokenizer: Any) -> bool:
+        ids = tokenizer.encode("a" + TELLING_TEXT, add_special_tokens=False)
+        return bool(ids[-len(expected) :] == expected)
+
+    if agrees(pretrained):
+        return pretrained
+    if transformers.__version__.startswith("4."):
+        generic = transformers.AutoTokenizer.from_pretrained(folder, use_fast=False)
+    else:
+        generic = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    return generic if agrees(generic) else pretrained  # Then the config's added tokens differ.
+
+
+def _chat_templates(folder: Path, loaded: Any) -> Any:
+    """With those in files of their own, which not every version of transformers looks for."""
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    paths["default"] = folder / "chat_template.jinja"
+    templates = dict(loaded) if isinstance(loaded, dict) else {"default": loaded}
+    for name, path in paths.items():
+        if path.is_file():
+            templates[name] = decode_text_file(read_limited(path, MAX_TEMPLATE_BYTES))
+    if not templates.get("default") and (folder / "chat_template.json").is_file():
+        templates["default"] = read_object(folder / "chat_template.json").get("chat_template")
+    templates = {name: text for name, text in templates.items() if text}
+    return templates.get("default") if templates.keys() <= {"default"} else templates
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self._pretrained = pretrained
+        added = pretrained.added_tokens_decoder
+        self.added_tokens: dict[int, str] = {token: added[token].content for token in added}
+        self.special_ids = frozenset(pretrained.all_special_ids).union(
+            token for token in added if added[token].special
+        )
+        self.eos_token: int | None = pretrained.eos_token_id
+        self._start(getattr(pretrained, "backend_tokenizer", None))
+
+    def _start(self, backend: Any) -> None:
+        self._backend = backend
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor_text = self.decode(self._anchor)
+        self._token_texts: dict[int, str] = {}
+
+    @property
+    def pretrained(self) -> Any:
+        """The object of transformers. Asking for it may take seconds; see `Recalled`."""
+        return self._pretrained
+
+    @property
+    def chat_template(self) -> Any:
+        return self.pretrained.chat_template
+
+    def apply_template(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        return str(self.pretrained.apply_chat_template(messages, tokenize=False, **options))
+
+    @classmethod
+    @TRANSFORMERS.held()
+    def load(
+        cls, folder: Path, *, slow: bool = False, trust_remote_code: bool = False
+    ) -> Tokenizer:
+        check_sizes(folder)
+        from transformers import AutoTokenizer
+
+        try:
+            with _without_byte_order_marks(folder) as clean:
+                pretrained = AutoTokenizer.from_pretrained(
+                    clean, use_fast=not slow, trust_remote_code=trust_remote_code
+                )
+                pretrained = _unless_mislabelled(pretrained, clean)
+            pretrained.chat_template = _chat_templates(folder, pretrained.chat_template)
+            return cls(pretrained)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The tokenizers library may even panic.
+            for path in filter(Path.is_file, map(folder.joinpath, JSON_FILES)):
+                read_object(path)  # Unlike transformers, this names the file that is broken.
+            raise ValueError(
+                f"transformers cannot load the tokenizer in {folder} ({error}); upgrade "
+                "transformers and tokenizers, download it again, or pass another as tokenizer="
+            ) from error
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"The text has a lone surrogate at index {error.start}; pass valid Unicode"
+            ) from None
+        return self._encode(text, add_special_tokens)
+
+    def specials_around(self) -> tuple[list[int], list[int]]:
+        """What `add_special_tokens` puts before a text, and what after it."""
+        whole, size = self.encode("a", add_special_tokens=True), len(self._anchor)
+        at = next((i for i in range(len(whole)) if whole[i : i + size] == self._anchor), None)
+        return ([], []) if at is None else (whole[:at], whole[at + size :])
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        encoded = self.pretrained(text, add_special_tokens=add_special_tokens, verbose=False)
+        return list(encoded["input_ids"])
+
+    def decode(self, tokens: list[int]) -> str:
+        """The exact text: special tokens are kept, and no space is tidied away."""
+        if self._backend is not None:  # Several times quicker than going through transformers.
+            return str(self._backend.decode(tokens, False))
+        known = [token for token in tokens if token < len(self.pretrained)]
+        return str(self.pretrained.decode(known, clean_up_tokenization_spaces=False))
+
+    def token_text(self, token: int) -> str:
+        """A token as it reads in mid-text; decoded alone, it may lose its leading space."""
+        if token not in self._token_texts:
+            self._token_texts[token] = self._in_mid_text(token)
+        return self._token_texts[token]
+
+    def piece(self, token: int, before: Sequence[int]) -> str:
+        """What a token adds after others. A character belongs to the token that completes it."""
+        text = self.token_text(token)
+        if "\ufffd" not in text and not (before and "\ufffd" in self.token_text(before[-1])):
+            return text
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder.decode(b"".join(map(self.token_bytes, before[-3:])))
+        return decoder.decode(self.token_bytes(token))
+
+    def token_bytes(self, token: int) -> bytes:
+        """The UTF-8 of `token_text`, exact even for a token that holds part of a character."""
+        text = self._in_mid_text(token)
+        if "\ufffd" in text:
+            if self._backend is not None:
+                name = self._backend.id_to_token(token)
+            else:
+                name = self.pretrained.convert_ids_to_tokens(token)
+            if isinstance(name, bytes):  # As tokenizers built on tiktoken give it.
+                return name
+            if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):
+                return bytes.fromhex(name[3:5])
+            if all(letter in BYTE_OF for letter in name):
+                return bytes(BYTE_OF[letter] for letter in name)
+        return text.encode()
+
+    def _in_mid_text(self, token: int) -> str:
+        return self.decode([*self._anchor, token]).removeprefix(self._anchor_text)

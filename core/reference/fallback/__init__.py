@@ -1,5 +1,0 @@
-"""A model of transformers inside `TorchWorker`, with core's attention in place of its own."""
-
-from core.reference.fallback.model import HostedModel
-
-__all__ = ["HostedModel"]

@@ -1,0 +1,183 @@
+"""Trying a plugin's optional kernels on a model's real shapes, before trusting them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core.errors import suggestion
+from core.plugin import (
+    AttentionBackend,
+    Capabilities,
+    Embed,
+    Graph,
+    Node,
+    Pick,
+    Rope,
+    Settings,
+    Weight,
+)
+from core.reference.device_weights import Constants
+from core.reference.fingerprint import fingerprint
+from core.reference.fusion import FUSED, MERGED_LINEAR, ROPE_ATTEND, Call, calls_of
+from core.reference.kernel_trials import Fault, as_slice, check_attention, judge, random_values
+from core.reference.ops import KERNELS, Kernel
+from core.utils import disk_cache
+
+log = logging.getLogger(__name__)
+
+REFERENCES: Mapping[str, Kernel] = {**FUSED, **KERNELS}
+"""In the order of trial: what is fused decides what the rest must serve."""
+
+
+def checked_kernels(
+    offered: Mapping[str, Kernel],
+    graph: Graph,
+    constants: Constants,
+    settings: Settings,
+    capabilities: Capabilities,
+    attention: AttentionBackend[Tensor],
+) -> tuple[dict[str, Kernel], dict[str, str]]:
+    """A kernel for every op and the fused ones that passed; and why any was turned down."""
+    for name in offered:
+        if name not in REFERENCES:
+            raise ValueError(
+                f"There is no op {name!r} to give a kernel for{suggestion(name, REFERENCES)}"
+            )
+    trials = {name: offered[name] for name in REFERENCES if name in offered}
+    if rope_attend := getattr(attention, ROPE_ATTEND, None):
+        trials = {ROPE_ATTEND: rope_attend} | trials
+
+    kernels, rejected = dict(KERNELS), {}
+    for name, kernel in trials.items():
+        every = calls_of(graph, {*kernels, name})
+        if not (calls := [call for call in every if call.name == name]):
+            continue
+        if name == ROPE_ATTEND:
+            pairs = dict.fromkeys((call.op, call.rope) for call in calls)
+            device = capabilities.device
+            faults = (check_attention(attention, op, settings, device, rope) for op, rope in pairs)
+            reason = next(filter(None, faults), None)
+        else:
+            sliced = {node for call in every if call.name == MERGED_LINEAR for node in call.outputs}
+            reason = _verdict(kernel, calls, sliced, constants, settings, capabilities)
+        if reason and settings.batch_invariant and name in KERNELS:
+            raise ValueError(
+                f"The device's {name} kernel {reason}. The reference that would replace it is not "
+                "batch-invariant; to run with it, set batch_invariant=False"
+            )
+        if reason:
+            rejected[name] = reason
+            function = getattr(kernel, "func", kernel)  # That of a partial.
+            label = getattr(function, "__qualname__", repr(kernel))
+            log.warning("Using the reference for %s: the kernel %s %s", name, label, reason)
+        else:
+            kernels[name] = kernel
+    return kernels, rejected
+
+
+def _verdict(
+    kernel: Kernel,
+    calls: list[Call],
+    sliced: Container[Node],
+    constants: Constants,
+    settings: Settings,
+    capabilities: Capabilities,
+) -> str | None:
+    """Why `kernel` cannot serve `calls`, or None if it can."""
+    cases = {_signature(call, sliced): call for call in calls}
+    device = (capabilities.device, capabilities.description, torch.__version__)
+    limits = (settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
+    key = (fingerprint(kernel), device, settings.dtype, limits, list(cases))
+    match disk_cache.recall("kernels", key):
+        case {"passed": True}:
+            return None
+        case {"passed": False, "reason": str(reason)}:
+            return (
+                f"{reason} (cached; delete {disk_cache.cache_folder() / 'kernels'} to try it again)"
+            )
+
+    for call in cases.values():
+        for inputs in _inputs(call, sliced, constants, settings, capabilities.device):
+            if fault := _try(kernel, call, inputs, constants, settings):
+                if fault.lasting:
+                    disk_cache.remember("kernels", key, {"passed": False, "reason": fault.reason})
+                return fault.reason
+    disk_cache.remember("kernels", key, {"passed": True})
+    return None
+
+
+def _signature(call: Call, sliced: Container[Node]) -> str:
+    """Equal for calls that differ only in the values of their weights."""
+    inputs = [(source.width, source in sliced) for source in call.inputs]
+    return repr((call.name, _shapes(call.op), inputs, call.outputs[0].picked))
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, Weight):
+        return value.shape
+    if is_dataclass(value):
+        value = tuple(vars(value).values())
+    return [_shapes(each) for each in value] if isinstance(value, tuple) else value
+
+
+def _row_counts(node: Node, settings: Settings) -> list[int]:
+    """One row, an awkward few, and a full step."""
+    return sorted(
+        {1, 19, settings.max_num_seqs if node.picked else settings.max_num_batched_tokens}
+    )
+
+
+def _inputs(
+    call: Call, sliced: Container[Node], constants: Constants, settings: Settings, device: str
+) -> Iterator[list[Tensor]]:
+    rng, op = np.random.default_rng(0), call.op
+
+    def index(rows: int, stop: int) -> Tensor:
+        return torch.from_numpy(rng.integers(stop, size=rows, dtype=np.int32)).to(device)
+
+    for rows in _row_counts(call.outputs[0], settings):
+        inputs = []
+        for source in call.inputs:
+            x = random_values(rng, (rows, source.width), settings, device)
+            inputs.append(as_slice(x) if source in sliced else x)
+        if isinstance(op, Embed):
+            end = op.table.shape[0] - op.offset
+            inputs.append(index(rows, end + op.table.shape[0] if op.partial else end))
+        elif isinstance(op, Pick):
+            inputs.append(index(3, rows))
+        elif isinstance(op, Rope):
+            positions = index(rows, settings.max_model_len)
+            inputs += [table.index_select(0, positions) for table in constants.tables[op]]
+        yield inputs
+
+
+def _try(
+    kernel: Kernel, call: Call, inputs: list[Tensor], constants: Constants, settings: Settings
+) -> Fault | None:
+    op, arguments = call.op, [*inputs, *constants.of(call.op)]
+    case = f"on inputs of {[list(x.shape) for x in inputs]} in {settings.dtype}"
+    reference = REFERENCES[call.name](op, *arguments)
+    # The weights are copied too: a kernel that wrote to them would spoil the reference's.
+    copies = [None if x is None else _copy(x) for x in arguments]
+    fault = judge(lambda: kernel(op, *copies), reference, settings, case)
+    for original, copy in zip(arguments, copies, strict=True):
+        if not fault and original is not None and copy is not None and _differ(original, copy):
+            return Fault(f"overwrote an input {case}", lasting=True)
+    return fault
+
+
+def _copy(x: Tensor) -> Tensor:
+    """A slice of columns stays one."""
+    return x.clone() if x.dim() != 2 or x.stride(0) == x.shape[1] else as_slice(x)
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    """Compared on the device, to spare copying a weight; NaN equals NaN here."""
+    return a.shape != b.shape or bool(((a != b) & ((a == a) | (b == b))).any().cpu())

@@ -1,0 +1,144 @@
+"""Finding plugins hides nothing, and a broken one harms no other."""
+
+import logging
+import sys
+
+import pytest
+
+from core import LLM, BackendError, SamplingParams
+from core.executor.discovery import open_device
+from core.testing import tiny_model
+from tests.support import run_python, write_plugin
+
+PLUGIN = """
+from core.plugin import Backend, hookimpl
+
+@hookimpl
+def core_backend():
+    return Backend(**{{"name": "{name}", "api": 1, **dict({fields})}})
+"""
+BROKEN = {
+    "import": 'raise ImportError("libacme.so.1: cannot open shared object file")',
+    "exit": 'raise SystemExit("libacme.so.1 is too old")',
+    "probe": PLUGIN.format(name="acme", fields="probe=lambda: open('/libacme.so.1')"),
+    "worker": PLUGIN.format(name="acme", fields="worker='libacme.so:create'"),
+}
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    modules = []
+
+    def install(name, fields="", source=None, distribution=None):
+        source = source or PLUGIN.format(name=name, fields=fields)
+        modules.append(write_plugin(tmp_path, name, source, distribution))
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)
+
+
+def chosen(device="auto"):
+    name, worker = open_device(device)
+    worker.close()
+    return name
+
+
+def test_a_plugin_made_only_of_defaults_generates_what_the_cpu_does(install, tmp_path):
+    install("acme")
+    tiny_model("llama", tmp_path / "model")
+    params = SamplingParams(seed=3, top_p=0.9, ignore_eos=True)
+    acme, cpu = (LLM(tmp_path / "model", device=device) for device in ("acme", "cpu"))
+    assert (acme.device, cpu.device) == ("acme", "cpu")
+    assert acme.generate([5, 6, 7], params)[0].outputs == cpu.generate([5, 6, 7], params)[0].outputs
+
+
+def test_auto_goes_by_priority_then_name_and_logs_its_choice(install, caplog):
+    caplog.set_level(logging.INFO, "core")
+    install("slow", "priority=-1")
+    assert chosen() == "cpu"
+    install("zeta")
+    install("beta")
+    assert chosen() == "beta"
+    assert "chose beta" in caplog.text
+    install("omega", "priority=60")
+    assert chosen() == "omega"
+    assert chosen("zeta") == "zeta"
+
+
+@pytest.mark.parametrize("stage", BROKEN)
+def test_a_broken_plugin_shows_its_own_error_and_harms_no_other(install, caplog, stage):
+    install("acme", source=BROKEN[stage])
+    with pytest.raises(BackendError, match=r"core-plugin-acme.*libacme.*reinstall") as raised:
+        chosen("acme")
+    assert "libacme" in str(raised.value.__cause__)
+
+    assert chosen("cpu") == "cpu"
+    assert not caplog.records
+    assert chosen() == "cpu"
+    (warning,) = [record for record in caplog.records if "acme" in record.message]
+    assert warning.levelname == "WARNING"
+    assert "core-plugin-acme" in warning.message
+    assert "libacme" in warning.message
+
+
+def test_an_absent_device_is_never_a_silent_fallback(install, caplog):
+    install("acme", "probe=lambda: 'no /dev/acme0'")
+    with pytest.raises(BackendError, match="no /dev/acme0"):
+        chosen("acme")
+    assert chosen() == "cpu"
+    assert "no /dev/acme0" in caplog.text
+    caplog.clear()
+    install("zeta")
+    assert chosen() == "zeta" and not caplog.records
+
+
+def test_with_no_usable_device_every_reason_is_given(install, monkeypatch):
+    install("acme", "probe=lambda: 'no /dev/acme0'")
+    monkeypatch.setenv("CORE_CPU_ISA", "z80")
+    with pytest.raises(BackendError, match=r"(?s)no /dev/acme0.*CORE_CPU_ISA=z80"):
+        chosen()
+
+
+def test_a_missing_plugin_names_its_distribution_and_those_installed():
+    with pytest.raises(ValueError, match=r"core-plugin-acme.*installed device: .*cpu"):
+        chosen("acme")
+    with pytest.raises(ValueError, match="did you mean 'cpu'"):
+        chosen("cpuu")
+
+
+def test_two_plugins_that_claim_one_name_are_both_named(install, caplog):
+    install("acme")
+    install("acme", distribution="rival-acme")
+    with pytest.raises(BackendError, match=r"(?=.*core-plugin-acme)(?=.*rival-acme).*uninstall"):
+        chosen("acme")
+    assert chosen() == "cpu"
+    assert "rival-acme" in caplog.text
+
+
+@pytest.mark.parametrize(("api", "remedy"), [(99, "upgrade core"), (0, "upgrade the plugin")])
+def test_another_api_version_is_refused_with_both_numbers(install, api, remedy):
+    install("acme", f"api={api}")
+    with pytest.raises(BackendError, match=f"core-plugin-acme.*API {api}.*API 1.*{remedy}"):
+        chosen("acme")
+
+
+@pytest.mark.parametrize("source", ["x = 1", PLUGIN.format(name="other", fields="")])
+def test_a_plugin_without_the_right_hook_is_told_what_is_wanted(install, source):
+    install("acme", source=source)
+    with pytest.raises(BackendError, match=r"core_backend hook.*name='acme'"):
+        chosen("acme")
+
+
+def test_finding_plugins_imports_no_part_and_no_torch(tmp_path):
+    write_plugin(tmp_path, "acme", PLUGIN.format(name="acme", fields=""))
+    script = """
+import sys, core
+assert not {"numpy", "pydantic"} & set(sys.modules)
+from core.executor.discovery import installed_plugins
+print({"acme", "cpu"} <= {plugin.load().name for plugin in installed_plugins().values()})
+print({"torch", "transformers", "core.reference", "core_plugin_cpu.native"} & set(sys.modules))
+"""
+    done = run_python("-c", script, path=[tmp_path])
+    assert done.stdout.splitlines() == ["True", "set()"], done.stderr
