@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from benchmarks.peers import MODEL
 from core.config import EngineConfig
 from core.executor.discovery import open_device
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.testing import Chunk, Harness
 
 WINDOW = 512
@@ -26,7 +26,7 @@ SCORED = range(WINDOW // 2, WINDOW - 1)
 
 
 def load(model: str, device: str, **options: Any) -> Harness:
-    graph = open_pretrained(EngineConfig(model=model, skip_tokenizer_init=True)).graph
+    graph = load_model_info(EngineConfig(model=model, skip_tokenizer_init=True)).graph
     limits = {"max_num_batched_tokens": WINDOW, "blocks": WINDOW, "context": WINDOW}
     return Harness(open_device(device)[1], graph.output, **limits, **options)
 

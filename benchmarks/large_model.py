@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarks.overheads import peak_bytes
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 
 GIB = 2**30
 LIMIT = 20 * GIB
@@ -43,7 +43,7 @@ def write_checkpoint(folder: Path, changes: dict[str, int]) -> int:
     """Returns the bytes of its weights. The safetensors library would hold them all at once."""
     (folder / "config.json").write_text(json.dumps(LLAMA_3_8B | changes))
     config = EngineConfig(model=str(folder), load_format="dummy", skip_tokenizer_init=True)
-    weights = open_pretrained(config).graph.weights
+    weights = load_model_info(config).graph.weights
     entries, end = {}, 0
     for weight in weights:
         start, end = end, end + 2 * weight.size

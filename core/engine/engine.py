@@ -13,19 +13,19 @@ from typing import TypeVar
 
 from core.engine.kv_cache import BlockPool
 from core.engine.overlap import Overlap
-from core.engine.plan_builder import Guesses, plan_step
+from core.engine.plan_builder import DraftTokens, plan_step
 from core.engine.request import Request, Sequence
 from core.engine.scheduler import Chunk, Scheduler
 from core.engine.spec_decode.speculator import Speculator
 from core.errors import BackendError
-from core.executor.model_runner import Runner, mixes
+from core.executor.model_runner import ModelRunner, mixes
 from core.outputs import FinishReason, Logprob, RequestOutput, TokenLogprobs
 from core.plugin import NO_TOKEN, StepPlan, StepResult
 
 T = TypeVar("T")
-Inbox = dict[Request, None]
+PendingOutputs = dict[Request, None]
 """One caller's ordered set of requests that have news."""
-News = tuple[list[RequestOutput], dict[str, Exception]]
+StepOutputs = tuple[list[RequestOutput], dict[str, Exception]]
 """Outputs, and the errors that ended some of their requests, by id."""
 
 SHORT_STEP = 5 / 32
@@ -37,7 +37,7 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         prefix_caching: bool,
         short_steps: bool = False,
         speculator: Speculator | None = None,
@@ -63,7 +63,7 @@ class Engine:
 
         One that fails ends with the reason "error", and keeps the cause as `Request.error`.
         """
-        inbox: Inbox = {}
+        inbox: PendingOutputs = {}
         unfinished = len(requests)
         try:
             self._callers.add(id(inbox))
@@ -80,10 +80,10 @@ class Engine:
             if unfinished:
                 self.abort([request.id for request in requests])
 
-    def add(self, requests: list[Request], inbox: Inbox, *, streamed: bool) -> None:
+    def add(self, requests: list[Request], inbox: PendingOutputs, *, streamed: bool) -> None:
         self._exclusively(lambda: self._add(requests, inbox, streamed))
 
-    def take_turn(self, inbox: Inbox) -> News:
+    def take_turn(self, inbox: PendingOutputs) -> StepOutputs:
         """Empty the inbox, after running a step if it holds nothing yet."""
         return self._exclusively(lambda: self._take_turn(inbox))
 
@@ -151,7 +151,7 @@ class Engine:
         self._empty_the_cache()
         self._requests = {}
 
-    def _add(self, requests: list[Request], inbox: Inbox, streamed: bool) -> None:
+    def _add(self, requests: list[Request], inbox: PendingOutputs, streamed: bool) -> None:
         if not self.runner.close.alive:
             raise RuntimeError("This LLM is closed; make a new one")
         for request in requests:
@@ -162,7 +162,7 @@ class Engine:
             if request.error:  # Its grammar failed as it resumed.
                 self._abort(request)
 
-    def _take_turn(self, inbox: Inbox) -> News:
+    def _take_turn(self, inbox: PendingOutputs) -> StepOutputs:
         if not inbox:
             self._step()
         outputs, errors = [], {}
@@ -184,10 +184,10 @@ class Engine:
             self._record(*self._compute(self.scheduler.schedule()))
 
     def _compute(
-        self, chunks: list[Chunk], guesses: Guesses | None = None
+        self, chunks: list[Chunk], drafts: DraftTokens | None = None
     ) -> tuple[StepPlan, StepResult, list[Sequence]]:
         self._consistent = True  # A step that is interrupted can simply be run again.
-        plan, owners = plan_step(chunks, self.runner.settings.block_size, guesses)
+        plan, owners = plan_step(chunks, self.runner.settings.block_size, drafts)
         result = self.runner.run(plan)
         self._consistent = False
         self.scheduler.advance(chunks)
@@ -197,9 +197,9 @@ class Engine:
         chunks = self.scheduler.schedule()
         room = speculator.make_room(chunks, self.scheduler)
         self._consistent = True
-        guesses = speculator.guesser.guess(chunks, room)
-        plan, result, owners = self._compute(chunks, guesses)
-        counted, right = speculator.check(guesses, owners, result.tokens.tolist())
+        drafts = speculator.proposer.propose(chunks, room)
+        plan, result, owners = self._compute(chunks, drafts)
+        counted, right = speculator.verify(drafts, owners, result.tokens.tolist())
         self._record(plan, result, counted)
         self.scheduler.advance(right)
 
@@ -219,11 +219,11 @@ class Engine:
             if sequence is None or sequence.finish_reason:
                 continue
             request = sequence.request
-            rules = request.rules
+            resolved = request.resolved
             if token == NO_TOKEN:
                 self._fail_for_want_of_a_token(sequence)
                 continue
-            count = rules.prompt_logprobs if sequence.unscored else rules.logprobs
+            count = resolved.prompt_logprobs if sequence.unscored else resolved.logprobs
             logprobs = None if count < 0 else _logprobs(plan, result, row, sequence, count)
             if logprobs and sequence.unscored:
                 sequence.score(logprobs)
@@ -239,7 +239,7 @@ class Engine:
 
     def _fail_for_want_of_a_token(self, sequence: Sequence) -> None:
         request = sequence.request
-        request.error = request.rules.dead_end(sequence.tokens, len(request.prompt_tokens))
+        request.error = request.resolved.dead_end(sequence.tokens, len(request.prompt_tokens))
         if not request.error:
             request.error = BackendError(
                 f"Request {request.id} has no token with a finite logit: either the weights "
@@ -248,7 +248,7 @@ class Engine:
             )
             # A masked weight of zero does not cancel a NaN, so earlier tokens may have caught it.
             for each in request.sequences:
-                self.scheduler.pool.withdraw(each.blocks)
+                self.scheduler.pool.uncache(each.blocks)
         self._abort(request)
 
     def _abort(self, request: Request) -> None:
@@ -284,14 +284,14 @@ if hasattr(os, "register_at_fork"):
 def _logprobs(
     plan: StepPlan, result: StepResult, row: int, sequence: Sequence, count: int
 ) -> TokenLogprobs:
-    rules, scores, token = sequence.request.rules, result.scores, int(result.tokens[row])
+    resolved, scores, token = sequence.request.resolved, result.scores, int(result.tokens[row])
     if scores is None:
         raise BackendError("The worker returned no scores, though a draw asked for logprobs")
-    if mode := (rules.prompt_rescoring if sequence.unscored else rules.rescoring):
+    if mode := (resolved.prompt_logprobs_mode if sequence.unscored else resolved.logprobs_mode):
         from core.engine.logprobs_mode import rescore  # It brings in torch.
 
         rescore(result, plan, row, mode)
-    position, tokenizer = sequence.unscored or len(sequence.tokens), rules.tokenizer
+    position, tokenizer = sequence.unscored or len(sequence.tokens), resolved.tokenizer
     before = sequence.tokens[max(position - 3, 0) : position]
 
     def entry(token: int, logprob: float, rank: int) -> Logprob:

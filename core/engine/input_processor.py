@@ -14,15 +14,15 @@ from typing import Any
 from core.config import EngineConfig
 from core.engine.prompt_encoder import PromptEncoder
 from core.engine.request import Request
-from core.engine.resolved_params import Rules, check_token_ids
-from core.loader.load import Pretrained
+from core.engine.resolved_params import ResolvedParams, check_token_ids
+from core.loader.load import ModelInfo
 from core.loader.tokenizer import Tokenizer
 from core.sampling_params import SamplingParams
 
 
-class Admission:
+class InputProcessor:
     def __init__(
-        self, model: Pretrained, config: EngineConfig, max_model_len: int, capacity: int
+        self, model: ModelInfo, config: EngineConfig, max_model_len: int, capacity: int
     ) -> None:
         self.model = model
         self.max_model_len = max_model_len
@@ -54,11 +54,13 @@ class Admission:
         if self._process != os.getpid():  # Or every forked child would draw the same samples.
             self._seeds, self._process = random.Random(), os.getpid()
         distinct = {id(each): each for each in params}
-        rules = {key: Rules(each, self.model, self._config) for key, each in distinct.items()}
+        resolved = {
+            key: ResolvedParams(each, self.model, self._config) for key, each in distinct.items()
+        }
         encoder = functools.cache(lambda: PromptEncoder(self.tokenizer, add_special_tokens))
         checked = []
         for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
-            own = rules[id(each)]
+            own = resolved[id(each)]
             try:
                 text, tokens = self._read(prompt, own.params, encoder)
                 length = self._max_length(len(tokens), own.params)
@@ -70,11 +72,16 @@ class Admission:
         return [self._request(*fields) for fields in checked]
 
     def _request(
-        self, text: str | None, tokens: list[int], rules: Rules, length: int, salt: bytes
+        self,
+        text: str | None,
+        tokens: list[int],
+        resolved: ResolvedParams,
+        length: int,
+        salt: bytes,
     ) -> Request:
-        seed = self._seeds.getrandbits(64) if rules.params.seed is None else rules.params.seed
-        request = Request(str(next(self._ids)), text, tokens, rules, length, seed, salt=salt)
-        if rules.prompt_logprobs >= 0:
+        seed = self._seeds.getrandbits(64) if resolved.params.seed is None else resolved.params.seed
+        request = Request(str(next(self._ids)), text, tokens, resolved, length, seed, salt=salt)
+        if resolved.prompt_logprobs >= 0:
             request.prompt_logprobs = [None]
         return request
 

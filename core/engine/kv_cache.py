@@ -19,7 +19,7 @@ class BlockTable:
     ids: array[int] = field(default_factory=lambda: array("i"))
     hashes: list[bytes] = field(default_factory=list)
     """Of its full blocks. Each covers every token up to the block's end."""
-    published: int = 0
+    cached_blocks: int = 0
     """How many of its blocks other sequences have been offered."""
     shared: int = 0
     """How many it shares with its request's other choices, even without prefix caching."""
@@ -41,8 +41,8 @@ class BlockPool:
         self.block_size = block_size
         self.prefix_caching = prefix_caching
         self._allowance = allowance
-        self._holders: dict[int, int] = {}
-        self._kept: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._ref_counts: dict[int, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._empty: list[int] = []
         self._untouched = blocks
         self._block_of: dict[bytes, int] = {}
@@ -52,7 +52,7 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return len(self._empty) + len(self._kept) + self._untouched
+        return len(self._empty) + len(self._evictable) + self._untouched
 
     def admit(self, table: BlockTable, tokens: array[int], reusable: int) -> int | None:
         """Give an empty table room for `tokens`, sharing at most the first `reusable` of them.
@@ -65,18 +65,20 @@ class BlockPool:
             if block is None:
                 break
             hits.append(block)
-        already_held = sum(block in self._holders for block in hits)
+        already_held = sum(block in self._ref_counts for block in hits)
         if -(-len(tokens) // self.block_size) - already_held > self.free:
             return None
         for block in hits:
-            self._kept.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._evictable.pop(block, None)
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
         for index in range(len(hits), reusable // self.block_size if self._evicted else 0):
             if (then := self._evicted.pop(self._hash(table, tokens, index), None)) is None:
                 break
-            self._allowance = max(self._allowance, len(self._kept) + 2 * (self._evictions - then))
+            self._allowance = max(
+                self._allowance, len(self._evictable) + 2 * (self._evictions - then)
+            )
         table.ids.extend(hits)
-        table.published = len(hits)
+        table.cached_blocks = len(hits)
         self.grow(table, len(tokens))
         return len(hits) * self.block_size
 
@@ -85,26 +87,29 @@ class BlockPool:
         while len(table.ids) * self.block_size < length:
             if self._empty:
                 block = self._empty.pop()
-            elif self._untouched and len(self._kept) <= self._allowance:
+            elif self._untouched and len(self._evictable) <= self._allowance:
                 self._untouched -= 1
                 block = SPARE_BLOCK + self.size - self._untouched
-            elif self._kept:
+            elif self._evictable:
                 block = self._evict()
             else:
                 return False
-            self._holders[block] = 1
+            self._ref_counts[block] = 1
             table.ids.append(block)
         return True
 
-    def publish(self, table: BlockTable, tokens: array[int], computed: int) -> None:
+    def cache_full_blocks(self, table: BlockTable, tokens: array[int], computed: int) -> None:
         """Offer the blocks that the first `computed` tokens have filled."""
-        while table.published < self._shareable(table, computed):
-            digest, block = self._hash(table, tokens, table.published), table.ids[table.published]
+        while table.cached_blocks < self._shareable(table, computed):
+            digest, block = (
+                self._hash(table, tokens, table.cached_blocks),
+                table.ids[table.cached_blocks],
+            )
             if self._block_of.setdefault(digest, block) == block:
                 self._hash_of[block] = digest
-            table.published += 1
+            table.cached_blocks += 1
 
-    def withdraw(self, table: BlockTable) -> None:
+    def uncache(self, table: BlockTable) -> None:
         """Offer none of these blocks any longer. Those who hold them keep them."""
         for block in table.ids:
             if digest := self._hash_of.pop(block, None):
@@ -113,18 +118,18 @@ class BlockPool:
     def release(self, table: BlockTable) -> None:
         while table.ids:  # From the end, so that a prefix outlives what follows it.
             block = table.ids.pop()
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
                 if block in self._hash_of:
-                    self._kept[block] = None
+                    self._evictable[block] = None
                 else:
                     self._empty.append(block)
-        table.published = 0
+        table.cached_blocks = 0
 
     def forget_prefixes(self) -> None:
-        self._empty.extend(sorted(self._kept, reverse=True))
-        self._kept.clear()
+        self._empty.extend(sorted(self._evictable, reverse=True))
+        self._evictable.clear()
         self._block_of.clear()
         self._hash_of.clear()
 
@@ -133,7 +138,7 @@ class BlockPool:
         return full if self.prefix_caching else min(full, table.shared)
 
     def _evict(self) -> int:
-        block, _ = self._kept.popitem(last=False)
+        block, _ = self._evictable.popitem(last=False)
         digest = self._hash_of.pop(block)
         del self._block_of[digest]
         if self._untouched:

@@ -9,15 +9,15 @@ from core.engine.engine import Engine
 from core.engine.spec_decode.setup import make_speculator, with_draft_model
 from core.engine.transformers_fallback import fallback_worker
 from core.executor.factory import open_worker
-from core.executor.model_runner import Runner
-from core.loader.load import Pretrained, open_pretrained
+from core.executor.model_runner import ModelRunner
+from core.loader.load import ModelInfo, load_model_info
 from core.models.transformers_config import fallback_op
 from core.weights.progress import loading
 
 
 class Launched(NamedTuple):
     device: str
-    model: Pretrained
+    model: ModelInfo
     engine: Engine
 
 
@@ -26,7 +26,7 @@ def launch(config: EngineConfig, replica: int = 0, *, interactive: bool = False)
     device, worker = open_worker(config, replica)
     config = config.model_copy(update={"device": device})
     try:
-        model = open_pretrained(config)
+        model = load_model_info(config)
         if fallback_op(model.graph):
             worker = fallback_worker(worker, config)
         worker = with_draft_model(worker, model, config)
@@ -34,7 +34,7 @@ def launch(config: EngineConfig, replica: int = 0, *, interactive: bool = False)
         worker.close()
         raise
     with loading(sum(weight.size for weight in model.graph.weights)):
-        runner = Runner(worker, model.graph, config, model.max_model_len)
+        runner = ModelRunner(worker, model.graph, config, model.max_model_len)
     shorten = interactive and config.max_num_batched_tokens is None
     caching, speculator = config.enable_prefix_caching, make_speculator(runner, config)
     try:

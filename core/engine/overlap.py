@@ -9,7 +9,7 @@ from typing import NamedTuple
 from core.engine.plan_builder import plan_step
 from core.engine.request import Sequence
 from core.engine.scheduler import Chunk, Scheduler
-from core.executor.model_runner import Runner
+from core.executor.model_runner import ModelRunner
 from core.plugin import StepPlan, StepResult
 
 
@@ -29,7 +29,7 @@ class Overlap:
     once, and blocks may be shared while they are being filled, since a device runs steps in order.
     """
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
         self._runner, self._scheduler = runner, scheduler
         self._next: Flight | None = None
 
@@ -44,7 +44,7 @@ class Overlap:
         # A sequence's last draw is the one that chooses; any before it score its prompt.
         references = dict(zip(flight.owners, itertools.count(-1, -1), strict=False))
         drawing = [s for s in references if s.cached == len(s.tokens) and not s.finish_reason]
-        if any(sequence.request.rules.reads_tokens for sequence in drawing):
+        if any(sequence.request.resolved.reads_tokens for sequence in drawing):
             return None
         going_on = [s for s in drawing if s.cached + 1 < s.request.max_length]
         for sequence in going_on:

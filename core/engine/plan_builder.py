@@ -27,11 +27,11 @@ POSITION_FROM_END = DRAW["seed"].itemsize - DRAW.itemsize
 UNPROCESSED = (0.0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, 0, 0, 0, 0, 0, -1)
 """The fields of a draw from `temperature` on, for a token that is only scored."""
 
-Guesses = dict[Sequence, list[int]]
+DraftTokens = dict[Sequence, list[int]]
 """Tokens that may come next. Each joins the step, with a draw of the token after it."""
 
 
-class Piece(NamedTuple):
+class TokenSpan(NamedTuple):
     """A sequence's share of a batch."""
 
     sequence: Sequence
@@ -40,11 +40,11 @@ class Piece(NamedTuple):
 
 
 def plan_step(
-    chunks: list[Chunk], block_size: int, guesses: Guesses | None = None
+    chunks: list[Chunk], block_size: int, drafts: DraftTokens | None = None
 ) -> tuple[StepPlan, list[Sequence]]:
     """The plan, and the sequence that each of its draws belongs to."""
-    if guesses is not None:  # Even with none, a sequence may hold blocks beyond its tokens.
-        return _any_step(chunks, block_size, guesses)
+    if drafts is not None:  # Even with none, a sequence may hold blocks beyond its tokens.
+        return _any_step(chunks, block_size, drafts)
     # Hundreds of sequences may decode in a few milliseconds, so the commonest step has a short cut.
     plain = [s for s, _ in chunks if s.draw and len(s.tokens) - s.cached == 1]
     if len(plain) == len(chunks):
@@ -72,11 +72,11 @@ def _plain_decoding(sequences: list[Sequence], block_size: int) -> StepPlan:
     return StepPlan(batch, starts[:-1], draws, NO_HISTORY, NO_BIASES, NO_MASKS)
 
 
-def batch_of(pieces: list[Piece], block_size: int) -> Batch:
+def batch_of(spans: list[TokenSpan], block_size: int) -> Batch:
     tokens, table, starts = array("i"), array("i"), array("i", [0])
-    cached = array("i", [piece.first for piece in pieces])
-    width = -(-max([first + len(own) for _, first, own in pieces]) // block_size)
-    for sequence, first, own in pieces:
+    cached = array("i", [span.first for span in spans])
+    width = -(-max([first + len(own) for _, first, own in spans]) // block_size)
+    for sequence, first, own in spans:
         tokens += own
         starts.append(len(tokens))
         used = -(-(first + len(own)) // block_size)
@@ -85,15 +85,15 @@ def batch_of(pieces: list[Piece], block_size: int) -> Batch:
         np.ndarray(len(tokens), INT, tokens),
         np.ndarray(len(starts), INT, starts),
         np.ndarray(len(cached), INT, cached),
-        np.ndarray((len(pieces), width), INT, table),
+        np.ndarray((len(spans), width), INT, table),
         block_size,
     )
 
 
 def _any_step(
-    chunks: list[Chunk], block_size: int, guesses: Guesses
+    chunks: list[Chunk], block_size: int, drafts: DraftTokens
 ) -> tuple[StepPlan, list[Sequence]]:
-    pieces: list[Piece] = []
+    spans: list[TokenSpan] = []
     rows, history, draws = array("i"), array("i"), bytearray()
     owners: list[Sequence] = []
     biases: list[tuple[int, float]] = []
@@ -102,11 +102,11 @@ def _any_step(
 
     for sequence, count in chunks:
         tokens, first, stop = sequence.tokens, sequence.cached, sequence.cached + count
-        if guessed := guesses.get(sequence, ()):
-            tokens = tokens + array("i", guessed)
-        pieces.append(Piece(sequence, first, tokens[first : stop + len(guessed)]))
+        if drafted := drafts.get(sequence, ()):
+            tokens = tokens + array("i", drafted)
+        spans.append(TokenSpan(sequence, first, tokens[first : stop + len(drafted)]))
         # Position p is scored or chosen by the logits of the token before it, at row p + shift.
-        shift, start = start - first - 1, start + count + len(guessed)
+        shift, start = start - first - 1, start + count + len(drafted)
         if sequence.draw and stop == len(tokens):
             rows.append(stop + shift)
             owners.append(sequence)
@@ -114,40 +114,40 @@ def _any_step(
             pack_int_into(draws, POSITION_FROM_END, stop)
             continue
 
-        rules, prompt = sequence.request.rules, len(sequence.request.prompt_tokens)
+        resolved, prompt = sequence.request.resolved, len(sequence.request.prompt_tokens)
         if sequence.unscored:
             for position in range(max(sequence.unscored, first + 1), min(stop + 1, prompt)):
                 rows.append(position + shift)
                 owners.append(sequence)
                 target = tokens[position]
-                draws += pack_draw(0, position, target, rules.prompt_logprobs, *UNPROCESSED)
-            return_logits |= bool(rules.prompt_rescoring)
+                draws += pack_draw(0, position, target, resolved.prompt_logprobs, *UNPROCESSED)
+            return_logits |= bool(resolved.prompt_logprobs_mode)
         if stop < len(sequence.tokens):
             continue
 
         base, mask = len(history), -1
-        if rules.penalised:
+        if resolved.penalised:
             history += tokens
         if sequence.mask is not None:
             mask = len(masks)
             masks.append(sequence.mask)
-        if rules.rescoring:
+        if resolved.logprobs_mode:
             return_logits = True
         for position in range(stop, len(tokens) + 1):
-            seen = (base, base + prompt, base + position) if rules.penalised else (0, 0, 0)
+            seen = (base, base + prompt, base + position) if resolved.penalised else (0, 0, 0)
             biased = (0, 0)
-            if rules.biased:
-                own = rules.biases(tokens[:position], prompt, sequence.must_end)
+            if resolved.biased:
+                own = resolved.biases(tokens[:position], prompt, sequence.must_end)
                 biased = (len(biases), len(biases) + len(own))
                 biases += own.items()
             rows.append(position + shift)
             owners.append(sequence)
-            columns = (rules.logprobs, *rules.columns, *seen, *biased, mask)
+            columns = (resolved.logprobs, *resolved.columns, *seen, *biased, mask)
             draws += pack_draw(sequence.seed, position, NO_TOKEN, *columns)
-        if not (rules.penalised or rules.biased or rules.rescoring or mask >= 0):
+        if not (resolved.penalised or resolved.biased or resolved.logprobs_mode or mask >= 0):
             sequence.draw = bytes(draws[-DRAW.itemsize :])
 
-    batch = batch_of(pieces, block_size)
+    batch = batch_of(spans, block_size)
     plan = StepPlan(
         batch,
         np.ndarray(len(rows), INT, rows),

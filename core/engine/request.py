@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from core.engine.detokenizer import ContentFinder, OutputText
 from core.engine.kv_cache import BlockTable
-from core.engine.resolved_params import Rules
+from core.engine.resolved_params import ResolvedParams
 from core.outputs import (
     CompletionOutput,
     FinishReason,
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True)
-class Delivered:
+class ResumeState:
     """What a caller already has of one sequence."""
 
     tokens: array[int] = field(default_factory=lambda: array("i"))
@@ -39,11 +39,11 @@ class Request:
     id: str
     prompt: str | None
     prompt_tokens: list[int]
-    rules: Rules
+    resolved: ResolvedParams
     max_length: int
     """Of prompt and output together."""
     seed: int = 0
-    earlier: list[Delivered] = field(default_factory=list)
+    earlier: list[ResumeState] = field(default_factory=list)
     """For each sequence, what an engine that has since been lost gave."""
     salt: bytes = b""
     """Of its blocks' hashes."""
@@ -61,7 +61,7 @@ class Request:
     """Whether every token is news, or only the end."""
 
     def start(self) -> None:
-        count = self.rules.params.n
+        count = self.resolved.params.n
         self.sequences = [Sequence(self, i, (self.seed + i) % 2**64) for i in range(count)]
         for sequence, delivered in zip(self.sequences, self.earlier, strict=False):
             sequence.resume(delivered)
@@ -106,13 +106,13 @@ class Sequence:
         self.tokens = array("i", request.prompt_tokens)
         self.cached = 0
         self.blocks = BlockTable(request.salt)
-        self.mask = request.rules.mask
+        self.mask = request.resolved.mask
         """The tokens that may come next."""
         self.must_end = False
         """Whether its grammar has left it nothing but an end token, whatever `min_tokens` says."""
         self.draw = b""
         """Its last draw, if the next differs only in its position."""
-        self._matcher = request.rules.grammar.start() if request.rules.grammar else None
+        self._matcher = request.resolved.grammar.start() if request.resolved.grammar else None
         scores = index == 0 and request.prompt_logprobs is not None and len(self.tokens) > 1
         self.unscored = 1 if scores else 0
         """The first prompt position that still needs its log-probability, or 0 if none does."""
@@ -128,7 +128,7 @@ class Sequence:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.cached
 
-    def resume(self, delivered: Delivered) -> None:
+    def resume(self, delivered: ResumeState) -> None:
         """Go through the same tokens again, so that text and stop rules stand where they stood."""
         for token in delivered.tokens:
             if self.append(token, None):
@@ -151,8 +151,8 @@ class Sequence:
 
     def append(self, token: int, logprobs: TokenLogprobs | None) -> FinishReason | None:
         """Record a chosen token. Returns the reason if it is the last."""
-        rules, matcher = self.request.rules, self._matcher
-        if matcher and matcher.complete and token in rules.endings:
+        resolved, matcher = self.request.resolved, self._matcher
+        if matcher and matcher.complete and token in resolved.endings:
             matcher = None  # The token is no part of the grammar's text.
         if matcher and not matcher.admit(token):
             self.cached = len(self.tokens) - 1  # The next step draws again, with a smaller mask.
@@ -161,11 +161,11 @@ class Sequence:
         if logprobs is not None:
             self._logprobs.append(logprobs)
             self._cumulative += logprobs[token].logprob
-        if token in rules.stop_reasons:
-            self.stop_reason = rules.stop_reasons[token]
+        if token in resolved.stop_reasons:
+            self.stop_reason = resolved.stop_reasons[token]
             return self._stopped(matcher)
         # Without stop strings, text waits until someone reads it: in one go it costs far less.
-        if rules.stops and (stop := self._decode()) is not None:
+        if resolved.stops and (stop := self._decode()) is not None:
             self.stop_reason = stop
             return self._stopped(matcher)
         if len(self.tokens) >= self.request.max_length:
@@ -182,7 +182,7 @@ class Sequence:
 
     def _follow_grammar(self, token: int | None) -> FinishReason | None:
         """Done as a token is recorded, so that planning a step changes nothing."""
-        request, rules, matcher = self.request, self.request.rules, self._matcher
+        request, resolved, matcher = self.request, self.request.resolved, self._matcher
         assert matcher is not None
         try:
             if token is not None:
@@ -191,10 +191,10 @@ class Sequence:
             cause = str(error)
         else:
             prompt = len(request.prompt_tokens)
-            self.mask = rules.mask_after(matcher, self.tokens, prompt)
+            self.mask = resolved.mask_after(matcher, self.tokens, prompt)
             self.must_end = self.mask is None and matcher.complete
             if self.must_end:
-                self.mask = rules.mask_after(matcher, self.tokens, prompt, may_end=True)
+                self.mask = resolved.mask_after(matcher, self.tokens, prompt, may_end=True)
             if self.mask is not None:
                 return None
             if matcher.complete:  # Even the end token is banned, but the text is whole.
@@ -220,7 +220,7 @@ class Sequence:
         tokens, self._tokens_taken = self.tokens[self._tokens_taken :].tolist(), len(self.tokens)
         logprobs, self._logprobs = self._logprobs, []
         self._end_reported = self.finish_reason is not None
-        scored = self.request.rules.logprobs >= 0
+        scored = self.request.resolved.logprobs >= 0
         return CompletionOutput(
             index=self.index,
             text=text,
@@ -233,13 +233,16 @@ class Sequence:
 
     def _decode(self) -> str | None:
         """Bring the text up to date. Returns the stop string that this completed."""
-        prompt, rules = self.request.prompt_tokens, self.request.rules
-        if rules.tokenizer is None or len(self.tokens) == len(prompt):
+        prompt, resolved = self.request.prompt_tokens, self.request.resolved
+        if resolved.tokenizer is None or len(self.tokens) == len(prompt):
             return None
         if self._text is None:
             finder = self.request.content_finder() if self.request.content_finder else None
-            self._text = OutputText(rules.tokenizer, prompt, rules.params, rules.stops, finder)
+            self._text = OutputText(
+                resolved.tokenizer, prompt, resolved.params, resolved.stops, finder
+            )
         hidden = (
-            self.tokens[-1] in rules.stop_reasons and not rules.params.include_stop_str_in_output
+            self.tokens[-1] in resolved.stop_reasons
+            and not resolved.params.include_stop_str_in_output
         )
         return self._text.catch_up(self.tokens, len(prompt), len(self.tokens) - hidden)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from core.config import EngineConfig
 from core.engine.stop_strings import StopStrings
-from core.loader.load import Pretrained
+from core.loader.load import ModelInfo
 from core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -29,10 +29,10 @@ def check_token_ids(tokens: Iterable[int], vocab_size: int, where: str) -> None:
             )
 
 
-class Rules:
+class ResolvedParams:
     """Shared by all the requests of a call that share their `SamplingParams`."""
 
-    def __init__(self, params: SamplingParams, model: Pretrained, config: EngineConfig) -> None:
+    def __init__(self, params: SamplingParams, model: ModelInfo, config: EngineConfig) -> None:
         # Checked again as a whole, and copied: the user may have changed it, and may yet.
         self.params = params = SamplingParams(**vars(params))
         self.tokenizer = model.tokenizer if params.detokenize else None
@@ -50,9 +50,11 @@ class Rules:
             "prompt_logprobs", params.prompt_logprobs, max_logprobs, vocab
         )
         rescored = self.logprobs >= 0 and config.logprobs_mode != "raw_logprobs"
-        self.rescoring = config.logprobs_mode if rescored else None
+        self.logprobs_mode = config.logprobs_mode if rescored else None
         """What the output's logprobs report, if not what workers compute."""
-        self.prompt_rescoring = "raw_logits" if config.logprobs_mode.endswith("logits") else None
+        self.prompt_logprobs_mode = (
+            "raw_logits" if config.logprobs_mode.endswith("logits") else None
+        )
         """The same for the prompt's, which no sampling setting touches."""
         self.stop_reasons: dict[int, int | None] = {token: token for token in params.stop_token_ids}
         """The tokens that end a sequence."""
@@ -84,7 +86,7 @@ class Rules:
             raise error
 
         self.grammar = _grammar(params, model, config)
-        self.reads_tokens = bool(self.grammar or self._bad_words or self.rescoring)
+        self.reads_tokens = bool(self.grammar or self._bad_words or self.logprobs_mode)
         """Whether a step can be planned only once the token before it is known."""
         if self.grammar is not None:
             assert model.tokenizer is not None
@@ -135,7 +137,7 @@ class Rules:
         return biases
 
 
-def _stop_strings(params: SamplingParams, model: Pretrained) -> StopStrings | None:
+def _stop_strings(params: SamplingParams, model: ModelInfo) -> StopStrings | None:
     if not params.stop or (tokenizer := model.tokenizer) is None:
         return None
     skipped = tokenizer.special_ids if params.skip_special_tokens else ()
@@ -143,7 +145,7 @@ def _stop_strings(params: SamplingParams, model: Pretrained) -> StopStrings | No
     return StopStrings(params.stop, names)
 
 
-def _grammar(params: SamplingParams, model: Pretrained, config: EngineConfig) -> Grammar | None:
+def _grammar(params: SamplingParams, model: ModelInfo, config: EngineConfig) -> Grammar | None:
     if params.structured_outputs is None:
         return None
     if model.tokenizer is None:
@@ -170,7 +172,7 @@ def _bit_mask(allowed: list[int] | slice, vocab: int) -> Mask:
     return np.packbits(bits, bitorder="little").view("<u4")
 
 
-def _bad_word_tokens(words: list[str], model: Pretrained) -> list[list[int]]:
+def _bad_word_tokens(words: list[str], model: ModelInfo) -> list[list[int]]:
     """Each word as it is spelled at the start of a text, and after a space."""
     if model.tokenizer is None:
         return []

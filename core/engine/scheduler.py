@@ -81,21 +81,21 @@ class Scheduler:
             return decoding
         prompts = [s for s in self.running if len(s.tokens) - s.cached > 1]
         if not self.mixed_batches:
-            return self._take_turns(decoding, prompts)
+            return self._schedule_unmixed(decoding, prompts)
         tokens = self.settings.max_num_batched_tokens - len(decoding)
         if len(prompts) + len(self.waiting) <= BACKLOG * max(len(decoding), 1):
             # Short steps are kept equally long, as long as that leaves prompts half their share.
             share = max(self.prompt_tokens - len(decoding), (self.prompt_tokens + 1) // 2)
             tokens = min(tokens, share)
-        return decoding + self._share(tokens, prompts, math.inf)
+        return decoding + self._schedule_prefills(tokens, prompts, math.inf)
 
     def advance(self, chunks: list[Chunk]) -> None:
         size = self.pool.block_size
         for sequence, count in chunks:
             cached = sequence.cached = sequence.cached + count
             if cached % size < count and not sequence.finish_reason:  # A block has filled.
-                self.pool.publish(sequence.blocks, sequence.tokens, cached)
-                if sequence.blocks.published >= sequence.blocks.shared:
+                self.pool.cache_full_blocks(sequence.blocks, sequence.tokens, cached)
+                if sequence.blocks.cached_blocks >= sequence.blocks.shared:
                     self._queue_followers(sequence)
 
     def _queue_followers(self, sequence: Sequence) -> None:
@@ -105,14 +105,14 @@ class Scheduler:
                 self.waiting[follower] = None
                 self.waiting.move_to_end(follower, last=False)
 
-    def _share(self, tokens: int, prompts: list[Sequence], below: float) -> list[Chunk]:
+    def _schedule_prefills(self, tokens: int, prompts: list[Sequence], below: float) -> list[Chunk]:
         """Spend `tokens` on prompts in order. A long one offers half to much shorter ones."""
         chunks: list[Chunk] = []
         queue = self._next_prompts(prompts, below)
         while tokens and (sequence := next(queue, None)):
             own = self._chunk(sequence, (tokens + 1) // 2)
             if sequence.uncomputed > max(self.prompt_tokens, tokens):
-                others = self._share(tokens - own, prompts, sequence.uncomputed / 2)
+                others = self._schedule_prefills(tokens - own, prompts, sequence.uncomputed / 2)
                 chunks += others
                 tokens -= sum(count for _, count in others)
             own += self._chunk(sequence, tokens - own, own)
@@ -122,7 +122,7 @@ class Scheduler:
             tokens -= own
         return chunks
 
-    def _take_turns(self, decoding: list[Chunk], prompts: list[Sequence]) -> list[Chunk]:
+    def _schedule_unmixed(self, decoding: list[Chunk], prompts: list[Sequence]) -> list[Chunk]:
         """One prompt, or else the decoding. A long one takes turns with it and shorter ones."""
         if decoding and next(self._steps) % LONGEST_WAIT == 0:
             return decoding
@@ -188,6 +188,6 @@ class Scheduler:
         del self.waiting[sequence]
         self.running[sequence] = None
         sequence.request.note_scheduled(cached)
-        if sequence.blocks.published >= sequence.blocks.shared:
+        if sequence.blocks.cached_blocks >= sequence.blocks.shared:
             self._queue_followers(sequence)
         return True

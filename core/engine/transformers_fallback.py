@@ -28,10 +28,10 @@ def fallback_worker(worker: Worker, config: EngineConfig) -> Worker:
         raise ValueError(f"{lead}, whose weights core does not round; leave out quantization")
     if config.kv_cache_dtype != "auto":
         raise ValueError(f"{lead}, whose cache core does not round; leave out kv_cache_dtype")
-    can, where = worker.capabilities(), ""
-    if Transformers.name not in can.ops:
+    capabilities, where = worker.capabilities(), ""
+    if Transformers.name not in capabilities.ops:
         on_this_host = config.distributed_executor_backend != "ray" and worker.memory().shared
-        if can.device != "cpu" or not on_this_host:
+        if capabilities.device != "cpu" or not on_this_host:
             raise ValueError(
                 f"{lead}, which the {config.device} plugin's worker cannot host here; use another "
                 "device or executor, or a model that core defines"

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from core.config import EngineConfig
-from core.engine.client.engine_client import Fleet
+from core.engine.client.engine_client import EngineClient
 from core.engine.client.stream import join, snapshot
 from core.loader import hf_config
 from core.outputs import RequestOutput
@@ -38,8 +38,8 @@ class AsyncLLM:
     """Takes the options of `LLM`. Making one waits for the model to load."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._fleet = Fleet(EngineConfig(**{"model": model, **options}))
-        weakref.finalize(self, self._fleet.stop)
+        self._client = EngineClient(EngineConfig(**{"model": model, **options}))
+        weakref.finalize(self, self._client.stop)
         self._open: dict[str, _Claim] = {}
         del self  # As in `LLM`: libraries keep the stack on which they were first imported.
 
@@ -62,7 +62,7 @@ class AsyncLLM:
             {"lora_request": (), "priority": (0,)},
         )
         params = sampling_params or hf_config.default_sampling(
-            self._fleet.model.generation_defaults
+            self._client.model.generation_defaults
         )
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be core.SamplingParams, not {params!r:.100}")
@@ -71,12 +71,12 @@ class AsyncLLM:
         name = os.urandom(16).hex() if request_id is None else request_id
         claim = self._open[name] = _Claim()
         try:
-            (request,) = await asyncio.to_thread(self._fleet.admission.admit, [prompt], [params])
+            (request,) = await asyncio.to_thread(self._client.processor.admit, [prompt], [params])
             claim.ids.append(request.id)
-            stream = self._fleet.dispatcher.submit([request])
+            stream = self._client.router.submit([request])
             if claim.aborted:
-                self._fleet.dispatcher.abort(claim.ids)
-            kind, whole = request.rules.params.output_kind, None
+                self._client.router.abort(claim.ids)
+            kind, whole = request.resolved.params.output_kind, None
             async for pieces in stream:
                 for piece in pieces:
                     piece.request_id = name
@@ -89,30 +89,30 @@ class AsyncLLM:
                     yield snapshot(whole)
         finally:
             del self._open[name]
-            self._fleet.dispatcher.abort(claim.ids)
+            self._client.router.abort(claim.ids)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests, with the finish reason "abort". One that has ended is left as it is."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
             if claim := self._open.get(name):
                 claim.aborted = True
-                self._fleet.dispatcher.abort(claim.ids)
+                self._client.router.abort(claim.ids)
 
     async def check_health(self) -> None:
         """Raises `BackendError` once the engine has died or been shut down."""
-        self._fleet.dispatcher.check()
+        self._client.router.check()
 
     async def reset_prefix_cache(self) -> bool:
-        self._fleet.dispatcher.reset_prefix_cache()
+        self._client.router.reset_prefix_cache()
         return True
 
     def get_tokenizer(self) -> Any:
         """The tokenizer of transformers."""
-        return self._fleet.admission.tokenizer.pretrained
+        return self._client.processor.tokenizer.pretrained
 
     def shutdown(self) -> None:
         """Fail open requests and end the engine. Dropping the last reference does the same."""
-        self._fleet.close()
+        self._client.close()
 
 
 AsyncLLMEngine = AsyncLLM

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from core.config import EngineConfig
-from core.engine.input_processor import Admission
+from core.engine.input_processor import InputProcessor
 from core.engine.launch import launch
 from core.engine.request import Request
 from core.entrypoints.progress import Progress
@@ -43,7 +43,7 @@ class LLM:
             )
         device, self._model, self._engine = launch(config)
         runner = self._engine.runner
-        self._admission = Admission(
+        self._processor = InputProcessor(
             self._model, config, runner.settings.max_model_len, runner.capacity
         )
         self.device = device
@@ -118,7 +118,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The tokenizer of transformers."""
-        return self._admission.tokenizer.pretrained
+        return self._processor.tokenizer.pretrained
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call with no `SamplingParams` uses, from generation_config.json."""
@@ -145,7 +145,7 @@ class LLM:
                 f"There are {len(prompts)} prompts but {len(each)} SamplingParams; "
                 "pass one for all, or one for each"
             )
-        return self._admission.admit(prompts, each, add_special_tokens=special)
+        return self._processor.admit(prompts, each, add_special_tokens=special)
 
     def _admit_chat(
         self, messages: Any, params: Params, template: str | None, given: dict[str, Any]
@@ -156,7 +156,7 @@ class LLM:
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         )
         texts = [
-            chat_template.render(self._admission.tokenizer, conversation, template, options)
+            chat_template.render(self._processor.tokenizer, conversation, template, options)
             for conversation in (messages if several else [messages])
         ]
         return self._admit(texts, params, special=None)

@@ -45,7 +45,7 @@ class Progress:
     def _draw(self) -> None:
         done = total = finished = 0
         for request in self._requests:
-            whole = request.max_length * request.rules.params.n
+            whole = request.max_length * request.resolved.params.n
             left = sum(
                 request.max_length - s.cached for s in request.sequences if not s.finish_reason
             )

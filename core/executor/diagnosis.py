@@ -92,8 +92,8 @@ def _examine(plugin: Plugin) -> tuple[PluginState, Backend | None]:
         backend = plugin.load()
         worker = plugin.start(backend)
         with plugin.blamed("state its capabilities"):
-            can = worker.capabilities()
-            found.kernels, found.dtypes = can.description, list(can.dtypes)
+            capabilities = worker.capabilities()
+            found.kernels, found.dtypes = capabilities.description, list(capabilities.dtypes)
             worker.close()
     except DeviceUnavailable as error:
         found.state, found.reason = "unavailable", str(error)

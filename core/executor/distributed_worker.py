@@ -16,7 +16,7 @@ PROMISES = (False, "on_request", True)
 """Values of `batch_invariant`, weakest first."""
 
 
-class Divided(Worker, ABC):
+class DistributedWorker(Worker, ABC):
     """Takes the whole graph. Several steps may be in flight, and are collected in order."""
 
     footprints: list[Footprint]
@@ -44,35 +44,43 @@ def total_footprint(parts: Sequence[Footprint]) -> Footprint:
 def common_capabilities(each: Sequence[Capabilities]) -> Capabilities:
     """What every rank can do. The nodes of a cluster may differ."""
     first = each[0]
-    dtypes = _common(can.dtypes for can in each)
-    block_sizes = _common(can.block_sizes for can in each)
-    if not dtypes or block_sizes == () or any(can.buckets != first.buckets for can in each):
+    dtypes = _common(capabilities.dtypes for capabilities in each)
+    block_sizes = _common(capabilities.block_sizes for capabilities in each)
+    if (
+        not dtypes
+        or block_sizes == ()
+        or any(capabilities.buckets != first.buckets for capabilities in each)
+    ):
         offers = "; ".join(
-            f"rank {index} has {can.description}, {', '.join(can.dtypes)}, buckets={can.buckets}"
-            for index, can in enumerate(each)
+            f"rank {index} has {capabilities.description}, {', '.join(capabilities.dtypes)}, buckets={capabilities.buckets}"
+            for index, capabilities in enumerate(each)
         )
         raise BackendError(
             "The ranks need the same buckets, and a dtype and a block size in common; give every "
             f"node the same plugin and settings ({offers})"
         )
-    description = " and ".join(dict.fromkeys(can.description for can in each))
+    description = " and ".join(dict.fromkeys(capabilities.description for capabilities in each))
     return replace(
         first,
         description=f"{len(each)} ranks of {description}" if len(each) > 1 else description,
         dtypes=dtypes,
-        quantizations=_common(can.quantizations for can in each) or (),
-        kv_cache_dtypes=_common(can.kv_cache_dtypes for can in each) or (),
-        keeps_quantized=all(can.keeps_quantized for can in each),
-        ops=first.ops.intersection(*(can.ops for can in each)),
-        head_sizes=_common(can.head_sizes for can in each),
+        quantizations=_common(capabilities.quantizations for capabilities in each) or (),
+        kv_cache_dtypes=_common(capabilities.kv_cache_dtypes for capabilities in each) or (),
+        keeps_quantized=all(capabilities.keeps_quantized for capabilities in each),
+        ops=first.ops.intersection(*(capabilities.ops for capabilities in each)),
+        head_sizes=_common(capabilities.head_sizes for capabilities in each),
         block_sizes=block_sizes,
-        default_max_num_seqs=min(can.default_max_num_seqs for can in each),
-        default_max_num_batched_tokens=min(can.default_max_num_batched_tokens for can in each),
-        max_scored_rows=min(can.max_scored_rows for can in each),
-        min_microbatch_tokens=max(can.min_microbatch_tokens for can in each),
-        mixed_batches=all(can.mixed_batches for can in each),
-        batch_invariant=min((can.batch_invariant for can in each), key=PROMISES.index),
-        overlaps=all(can.overlaps for can in each),
+        default_max_num_seqs=min(capabilities.default_max_num_seqs for capabilities in each),
+        default_max_num_batched_tokens=min(
+            capabilities.default_max_num_batched_tokens for capabilities in each
+        ),
+        max_scored_rows=min(capabilities.max_scored_rows for capabilities in each),
+        min_microbatch_tokens=max(capabilities.min_microbatch_tokens for capabilities in each),
+        mixed_batches=all(capabilities.mixed_batches for capabilities in each),
+        batch_invariant=min(
+            (capabilities.batch_invariant for capabilities in each), key=PROMISES.index
+        ),
+        overlaps=all(capabilities.overlaps for capabilities in each),
     )
 
 

@@ -22,7 +22,7 @@ from core.plugin import (
 )
 
 
-class Paired(Worker):
+class WorkerWithDraft(Worker):
     """Steps go to the model. Both have the same settings, and as many blocks."""
 
     def __init__(self, worker: Worker, drafter: Worker, draft: Graph, config: EngineConfig) -> None:

@@ -48,7 +48,11 @@ def _budget(config: EngineConfig, pool: Pool) -> tuple[int, str]:
 
 
 def check_weights_fit(
-    config: EngineConfig, graphs: Sequence[Graph], settings: Settings, can: Capabilities, pool: Pool
+    config: EngineConfig,
+    graphs: Sequence[Graph],
+    settings: Settings,
+    capabilities: Capabilities,
+    pool: Pool,
 ) -> None:
     """`graphs` has each rank's."""
     weights = [weight for rank in pool.ranks for weight in graphs[rank].weights]
@@ -56,7 +60,7 @@ def check_weights_fit(
 
     def as_stored(weight: Weight) -> int:
         """Zero if it is expanded, or rounded to fewer bits."""
-        size = (can.keeps_quantized and quantized_bytes(weight)) or 0
+        size = (capabilities.keeps_quantized and quantized_bytes(weight)) or 0
         return 0 if settings.quantization and size > weight.size * each else size
 
     kept = [as_stored(weight) for weight in weights]

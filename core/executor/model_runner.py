@@ -10,8 +10,8 @@ import numpy as np
 
 from core.config import EngineConfig
 from core.executor import buckets, memory, microbatches
-from core.executor.distributed_worker import Divided, total_footprint
-from core.executor.negotiate import check_graph, settle
+from core.executor.distributed_worker import DistributedWorker, total_footprint
+from core.executor.negotiate import check_graph, resolve_settings
 from core.graph.nodes import Graph
 from core.plugin import (
     SPARE_BLOCK,
@@ -28,7 +28,7 @@ from core.plugin.step import greedy_plan
 log = logging.getLogger(__name__)
 
 
-class Runner:
+class ModelRunner:
     """Takes a worker through its life: settle, load, size the cache, warm up, step, close."""
 
     def __init__(self, worker: Worker, graph: Graph, config: EngineConfig, context: int) -> None:
@@ -36,12 +36,12 @@ class Runner:
         self.compilations = 0
         """Since warm-up."""
         self.close = weakref.finalize(self, worker.close)
-        self._ranks = worker if isinstance(worker, Divided) else None
+        self._ranks = worker if isinstance(worker, DistributedWorker) else None
         self._stages = config.pipeline_parallel_size if self._ranks else 1
         try:
             shares = self._ranks.divide(graph) if self._ranks else [graph]
             self.capabilities = worker.capabilities()
-            self.settings = settle(config, graph, context, self.capabilities)
+            self.settings = resolve_settings(config, graph, context, self.capabilities)
             for share in shares:
                 check_graph(share, self.capabilities, config.device)
             if self._ranks:
@@ -120,9 +120,11 @@ class Runner:
         self.compilations += count
 
 
-def mixes(can: Capabilities) -> bool:
+def mixes(capabilities: Capabilities) -> bool:
     """Whether a step may hold several prompts, or prompts beside decoding."""
-    return can.mixed_batches and (can.buckets is None or can.buckets.decode_only)
+    return capabilities.mixed_batches and (
+        capabilities.buckets is None or capabilities.buckets.decode_only
+    )
 
 
 def warm_up(worker: Worker, settings: Settings) -> None:

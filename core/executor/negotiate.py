@@ -17,28 +17,30 @@ from core.plugin import Buckets, Capabilities, DType, Settings
 log = logging.getLogger(__name__)
 
 
-def settle(config: EngineConfig, graph: Graph, context: int, can: Capabilities) -> Settings:
+def resolve_settings(
+    config: EngineConfig, graph: Graph, context: int, capabilities: Capabilities
+) -> Settings:
     """`context` is the model's context length, or the shorter one that the user asked for."""
-    check_graph(graph, can, config.device)
-    if config.batch_invariant and not can.batch_invariant:
+    check_graph(graph, capabilities, config.device)
+    if config.batch_invariant and not capabilities.batch_invariant:
         raise ValueError(
             f"The {config.device} plugin cannot promise the same bits in any batch; leave out "
             "batch_invariant, or use another device"
         )
-    if config.quantization and config.quantization not in can.quantizations:
-        others = "".join(f"use {name!r}, " for name in can.quantizations)
+    if config.quantization and config.quantization not in capabilities.quantizations:
+        others = "".join(f"use {name!r}, " for name in capabilities.quantizations)
         raise ValueError(
             f"The {config.device} plugin cannot run quantization={config.quantization!r}; "
             f"{others}leave it out, or use another device"
         )
-    if config.kv_cache_dtype not in ("auto", *can.kv_cache_dtypes):
+    if config.kv_cache_dtype not in ("auto", *capabilities.kv_cache_dtypes):
         raise ValueError(
             f"The {config.device} plugin cannot run kv_cache_dtype={config.kv_cache_dtype!r}; "
             "leave it out, or use another device"
         )
-    tokens = config.max_num_batched_tokens or can.default_max_num_batched_tokens
-    sequences = config.max_num_seqs or can.default_max_num_seqs
-    if buckets := can.buckets:
+    tokens = config.max_num_batched_tokens or capabilities.default_max_num_batched_tokens
+    sequences = config.max_num_seqs or capabilities.default_max_num_seqs
+    if buckets := capabilities.buckets:
         _check_buckets(buckets, config.device)
     if buckets and not buckets.decode_only:
         tokens = _within(buckets.prefill_tokens, tokens, config, "max_num_batched_tokens")
@@ -52,12 +54,12 @@ def settle(config: EngineConfig, graph: Graph, context: int, can: Capabilities) 
         )
     sequences = min(sequences, tokens)
     settings = Settings(
-        dtype=_dtype(config, graph, can),
-        block_size=_block_size(config, can),
+        dtype=_dtype(config, graph, capabilities),
+        block_size=_block_size(config, capabilities),
         max_model_len=context,
         max_num_seqs=sequences,
         max_num_batched_tokens=min(tokens, sequences * context),
-        max_scored_rows=can.max_scored_rows,
+        max_scored_rows=capabilities.max_scored_rows,
         quantization=config.quantization,
         kv_cache_dtype=config.kv_cache_dtype,
         enforce_eager=config.enforce_eager,
@@ -66,15 +68,15 @@ def settle(config: EngineConfig, graph: Graph, context: int, can: Capabilities) 
     return replace(settings, shapes=enumerate_shapes(buckets, settings)) if buckets else settings
 
 
-def check_graph(graph: Graph, can: Capabilities, device: str) -> None:
-    if missing := sorted({node.op.name for node in graph.nodes} - can.ops):
+def check_graph(graph: Graph, capabilities: Capabilities, device: str) -> None:
+    if missing := sorted({node.op.name for node in graph.nodes} - capabilities.ops):
         raise ValueError(
             f"This model needs {', '.join(missing)}, which the {device} plugin lacks; use another "
-            f"device, or a model that needs only {', '.join(sorted(can.ops))}"
+            f"device, or a model that needs only {', '.join(sorted(capabilities.ops))}"
         )
     for op in graph.attentions.values():
-        if can.head_sizes is not None and op.head_size not in can.head_sizes:
-            sizes = sorted(can.head_sizes)
+        if capabilities.head_sizes is not None and op.head_size not in capabilities.head_sizes:
+            sizes = sorted(capabilities.head_sizes)
             listed = sizes if len(sizes) <= 32 else f"some from {sizes[0]} to {sizes[-1]}"
             raise ValueError(
                 f"This model has heads of size {op.head_size}, but the {device} plugin runs only "
@@ -91,27 +93,29 @@ def _check_buckets(buckets: Buckets, device: str) -> None:
             )
 
 
-def _dtype(config: EngineConfig, graph: Graph, can: Capabilities) -> DType:
+def _dtype(config: EngineConfig, graph: Graph, capabilities: Capabilities) -> DType:
     if config.dtype != "auto":
-        if config.dtype not in can.dtypes:
+        if config.dtype not in capabilities.dtypes:
             raise ValueError(
                 f"The {config.device} plugin cannot run dtype={config.dtype!r}; "
-                f"use one of {', '.join(can.dtypes)}"
+                f"use one of {', '.join(capabilities.dtypes)}"
             )
         return config.dtype
     if any(weight.encoding for weight in graph.weights):  # It has no precision of its own.
-        return can.dtypes[0]
-    if (stored := graph.stored_dtype) in can.dtypes:
+        return capabilities.dtypes[0]
+    if (stored := graph.stored_dtype) in capabilities.dtypes:
         return stored
-    log.warning("The %s plugin cannot run %s; using %s", config.device, stored, can.dtypes[0])
-    return can.dtypes[0]
+    log.warning(
+        "The %s plugin cannot run %s; using %s", config.device, stored, capabilities.dtypes[0]
+    )
+    return capabilities.dtypes[0]
 
 
-def _block_size(config: EngineConfig, can: Capabilities) -> int:
-    wanted = config.block_size or can.default_block_size
-    if can.block_sizes is None or wanted in can.block_sizes:
+def _block_size(config: EngineConfig, capabilities: Capabilities) -> int:
+    wanted = config.block_size or capabilities.default_block_size
+    if capabilities.block_sizes is None or wanted in capabilities.block_sizes:
         return wanted
-    nearest = min(can.block_sizes, key=lambda size: (abs(size - wanted), -size))
+    nearest = min(capabilities.block_sizes, key=lambda size: (abs(size - wanted), -size))
     if config.block_size:
         log.warning("The %s plugin has no block_size=%d; using %d", config.device, wanted, nearest)
     return nearest

@@ -136,11 +136,11 @@ def transformers_version() -> str:
 def _ask_transformers(question: object, kind: type[T], answer: Callable[[], T]) -> T:
     """Importing transformers takes seconds, so its answers are kept. They must be JSON."""
     key = transformers_version(), question
-    if isinstance(kept := disk_cache.recall("configs", key).get("answer"), kind):
+    if isinstance(kept := disk_cache.get("configs", key).get("answer"), kind):
         return kept
     with TRANSFORMERS.held():
         fresh: T = json.loads(json.dumps(answer(), default=str))  # Just as it would be recalled.
-    disk_cache.remember("configs", key, {"answer": fresh})
+    disk_cache.put("configs", key, {"answer": fresh})
     return fresh
 
 

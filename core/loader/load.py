@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class ModelInfo:
     graph: Graph
     vocab_size: int
     max_model_len: int
@@ -45,7 +45,7 @@ class Pretrained:
     """The options that ask again for the very files that came from the Hub."""
 
 
-def open_pretrained(config: EngineConfig) -> Pretrained:
+def load_model_info(config: EngineConfig) -> ModelInfo:
     source = Source(
         config.model,
         config.revision,
@@ -78,7 +78,7 @@ def open_pretrained(config: EngineConfig) -> Pretrained:
         config.override_generation_config if config.generation_config == "auto" else defaults
     )
     eos = tokenizer.eos_token if tokenizer else min(ends, default=None)
-    return Pretrained(
+    return ModelInfo(
         graph=graph,
         vocab_size=model.vocab_size,
         max_model_len=config.max_model_len or model.context_length,

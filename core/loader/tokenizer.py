@@ -169,7 +169,7 @@ class Tokenizer:
 
     @property
     def pretrained(self) -> Any:
-        """The object of transformers. Asking for it may take seconds; see `Recalled`."""
+        """The object of transformers. Asking for it may take seconds; see `CachedTokenizer`."""
         return self._pretrained
 
     @property

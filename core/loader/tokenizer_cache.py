@@ -62,22 +62,22 @@ def tokenizer_from_files(files: dict[str, bytes]) -> Tokenizer:
 def _open(folder: Path | None, files: dict[str, bytes], trust_remote_code: bool) -> Tokenizer:
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     key = transformers_version(), tokenizers.__version__, trust_remote_code, digests
-    if entry := disk_cache.recall("tokenizers", key):
+    if entry := disk_cache.get("tokenizers", key):
         try:
-            return Recalled(entry, folder, files, trust_remote_code)
+            return CachedTokenizer(entry, folder, files, trust_remote_code)
         except Exception as error:  # The tokenizers library raises a bare Exception.
             log.info("Ignoring the cached tokenizer of %s: %r", folder, error)
     tokenizer = _load(folder, files, trust_remote_code)
     if _is_plain(tokenizer.pretrained):
         entry = _describe(tokenizer)
-        recalled = Recalled(entry, folder, files, trust_remote_code)
+        recalled = CachedTokenizer(entry, folder, files, trust_remote_code)
         if _same_tokens(recalled, tokenizer):
             entry["renders"] = _same_chats(recalled, tokenizer)
-            disk_cache.remember("tokenizers", key, entry)
+            disk_cache.put("tokenizers", key, entry)
     return tokenizer
 
 
-class Recalled(Tokenizer):
+class CachedTokenizer(Tokenizer):
     """Once `pretrained` has been asked for, it serves every call: its user may have changed it."""
 
     def __init__(
@@ -166,7 +166,7 @@ def _describe(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _same_tokens(recalled: Recalled, original: Tokenizer) -> bool:
+def _same_tokens(recalled: CachedTokenizer, original: Tokenizer) -> bool:
     text = SAMPLE.join(["", *list(original.added_tokens.values())[:8], ""])
     return all(
         recalled.encode(text, add_special_tokens=special)
@@ -176,7 +176,7 @@ def _same_tokens(recalled: Recalled, original: Tokenizer) -> bool:
     )
 
 
-def _same_chats(recalled: Recalled, original: Tokenizer) -> bool:
+def _same_chats(recalled: CachedTokenizer, original: Tokenizer) -> bool:
     def outcomes(render: Any) -> list[str | None]:
         texts: list[str | None] = []
         for messages in SAMPLE_CHATS:

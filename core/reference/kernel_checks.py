@@ -95,7 +95,7 @@ def _verdict(
     device = (capabilities.device, capabilities.description, torch.__version__)
     limits = (settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
     key = (fingerprint(kernel), device, settings.dtype, limits, list(cases))
-    match disk_cache.recall("kernels", key):
+    match disk_cache.get("kernels", key):
         case {"passed": True}:
             return None
         case {"passed": False, "reason": str(reason)}:
@@ -107,9 +107,9 @@ def _verdict(
         for inputs in _inputs(call, sliced, constants, settings, capabilities.device):
             if fault := _try(kernel, call, inputs, constants, settings):
                 if fault.lasting:
-                    disk_cache.remember("kernels", key, {"passed": False, "reason": fault.reason})
+                    disk_cache.put("kernels", key, {"passed": False, "reason": fault.reason})
                 return fault.reason
-    disk_cache.remember("kernels", key, {"passed": True})
+    disk_cache.put("kernels", key, {"passed": True})
     return None
 
 

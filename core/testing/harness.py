@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.config import EngineConfig
-from core.executor.model_runner import Runner
+from core.executor.model_runner import ModelRunner
 from core.graph.functions import embed_tokens
 from core.plugin import SPARE_BLOCK, Batch, Graph, Node, StepPlan, StepResult, Weight, Worker
 from core.plugin.step import Floats, greedy_plan
@@ -39,7 +39,7 @@ class Harness:
         self, worker: Worker, output: Node, *, context: int = 128, blocks: int = 64, **options: Any
     ) -> None:
         config = EngineConfig(model="graph", num_gpu_blocks_override=blocks, **options)
-        self._runner = Runner(worker, Graph.ending_at(output), config, context)
+        self._runner = ModelRunner(worker, Graph.ending_at(output), config, context)
         self.settings = self._runner.settings
         self.footprint = self._runner.footprint
 

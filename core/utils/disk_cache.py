@@ -33,7 +33,7 @@ def _checksum(data: bytes) -> bytes:
     return b"%08x" % zlib.crc32(data)
 
 
-def recall(kind: str, key: object) -> dict[str, Any]:
+def get(kind: str, key: object) -> dict[str, Any]:
     """What was stored under an equal `repr(key)` by this version of core; else nothing."""
     try:
         checksum, _, data = read_limited(_path(kind, key)).partition(b"\n")
@@ -42,7 +42,7 @@ def recall(kind: str, key: object) -> dict[str, Any]:
         return {}
 
 
-def remember(kind: str, key: object, value: dict[str, Any]) -> None:
+def put(kind: str, key: object, value: dict[str, Any]) -> None:
     path, data = _path(kind, key), json.dumps(value).encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -95,7 +95,7 @@ class Child:
         finally:
             self._lifeline.close()
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         """How a child that has stopped came to its end, as the rest of a sentence."""
         status = self.process.wait()
         if status >= 0:

@@ -117,7 +117,7 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, Extents]:
 def _check_sums(path: Path, sums: dict[tuple[int, int], int]) -> None:
     """Once for each version of a file. torch writes zeros if it was told to compute none."""
     key = str(path.resolve()), stamp(path), path.stat().st_ctime_ns
-    if disk_cache.recall("checked", key):
+    if disk_cache.get("checked", key):
         return
     for extent, expected in sums.items():
         found = 0
@@ -125,7 +125,7 @@ def _check_sums(path: Path, sums: dict[tuple[int, int], int]) -> None:
             found = zlib.crc32(piece, found)
         if found != expected:
             raise ValueError("a tensor fails its checksum")
-    disk_cache.remember("checked", key, {"sound": True})
+    disk_cache.put("checked", key, {"sound": True})
 
 
 def _read_flat(file: IO[bytes]) -> tuple[Any, Extents]:

@@ -7,7 +7,7 @@ import transformers
 
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.testing.models import tiny_model
 from tests.api.cases import complete, greedy
 
@@ -78,9 +78,9 @@ def test_logprobs_mode_against_transformers(mode, tiny_folder, tiny, oracle):
 def test_dummy_weights_need_no_file(family, dtype, tied, tmp_path):
     model = tiny_model(family, tmp_path, tie_word_embeddings=tied)
     model.to(getattr(torch, dtype)).save_pretrained(tmp_path)
-    real = open_pretrained(EngineConfig(model=tmp_path)).graph
+    real = load_model_info(EngineConfig(model=tmp_path)).graph
     (tmp_path / "model.safetensors").unlink()
-    dummy = open_pretrained(EngineConfig(model=tmp_path, load_format="dummy")).graph
+    dummy = load_model_info(EngineConfig(model=tmp_path, load_format="dummy")).graph
     assert [(w.shape, w.dtype) for w in dummy.weights] == [(w.shape, w.dtype) for w in real.weights]
     first, second = (
         complete(LLM(tmp_path, device="cpu", load_format="dummy"), PROMPT, logprobs=5)

@@ -13,11 +13,11 @@ class Strict(TorchWorker):
     """Refuses any step that the scheduler would not have made."""
 
     def load(self, graph, settings):
-        can, self.limits = self.capabilities(), settings
-        assert settings.dtype in can.dtypes
-        assert {node.op.name for node in graph.nodes} <= can.ops
-        assert settings.block_size in can.block_sizes
-        assert all(op.head_size in can.head_sizes for op in graph.attentions.values())
+        capabilities, self.limits = self.capabilities(), settings
+        assert settings.dtype in capabilities.dtypes
+        assert {node.op.name for node in graph.nodes} <= capabilities.ops
+        assert settings.block_size in capabilities.block_sizes
+        assert all(op.head_size in capabilities.head_sizes for op in graph.attentions.values())
         return super().load(graph, settings)
 
     def step(self, plan):

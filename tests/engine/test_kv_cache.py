@@ -14,7 +14,7 @@ def start(pool, tokens):
     table, tokens = BlockTable(), array("i", tokens)
     found = pool.admit(table, tokens, len(tokens) - 1)
     if found is not None:
-        pool.publish(table, tokens, len(tokens))
+        pool.cache_full_blocks(table, tokens, len(tokens))
     return table, found
 
 
@@ -85,7 +85,7 @@ def test_random_use_against_a_model_of_the_memory(seed):
         for index in range(first // BLOCK, len(table.ids)):
             assert sum(table.ids[index] in other.ids for other, _ in live) == 1
             memory[table.ids[index]] = tokens[: (index + 1) * BLOCK]
-        pool.publish(table, tokens, len(tokens))
+        pool.cache_full_blocks(table, tokens, len(tokens))
 
     for _ in range(500):
         action, free = rng.random(), pool.free
@@ -107,7 +107,7 @@ def test_random_use_against_a_model_of_the_memory(seed):
             else:
                 assert free == 0
         elif action < 0.68:
-            pool.withdraw(rng.choice(live)[0])
+            pool.uncache(rng.choice(live)[0])
         elif action < 0.99:
             pool.release(live.pop(rng.randrange(len(live)))[0])
         else:

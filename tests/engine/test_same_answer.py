@@ -174,7 +174,7 @@ def run_mixture(seed, folder, dtype, monkeypatch, overlap=False, **options):
     assert scheduler.pool.free == scheduler.pool.size
     assert scheduler.pool.prefix_caching or not seen["prefix_hits"]
     if speculator := llm._engine.speculator:
-        seen.update(right=speculator.accepted, wrong=speculator.guessed - speculator.accepted)
+        seen.update(right=speculator.accepted, wrong=speculator.drafted - speculator.accepted)
     return seen + Counter(preemptions=scheduler.preemptions)
 
 

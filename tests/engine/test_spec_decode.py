@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from core import LLM, SamplingParams
-from core.engine.spec_decode.ngram import PromptLookup
+from core.engine.spec_decode.ngram import NgramProposer
 from core.plugin import host_memory
 from core.testing.models import tiny_model
 from tests.api.cases import assert_idle, complete
@@ -15,8 +15,8 @@ from tests.api.cases import assert_idle, complete
 NGRAM = {"method": "ngram"}
 
 
-def guessed(llm):
-    return llm._engine.speculator.guessed, llm._engine.speculator.accepted
+def drafted(llm):
+    return llm._engine.speculator.drafted, llm._engine.speculator.accepted
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1, "top_p": 0.9, "seed": 3}])
@@ -27,7 +27,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny_folder, tiny, setti
     for _ in range(2):  # The second time, both caches have the prefix.
         prompt = list(range(3, 73))
         assert complete(llm, prompt, **settings) == complete(tiny, prompt, **settings)
-    assert guessed(llm) == (58, 58)  # After the first token, 39 come in steps of four.
+    assert drafted(llm) == (58, 58)  # After the first token, 39 come in steps of four.
     assert_idle(llm)
 
 
@@ -36,7 +36,7 @@ def test_a_step_with_no_room_for_guesses_leaves_no_hole_in_the_drafts_cache(tiny
     llm = LLM(tiny_folder, device="cpu", speculative_config={"model": tiny_folder}, **limits)
     params = [SamplingParams(temperature=0, ignore_eos=True, max_tokens=n) for n in (200, 8, 1)]
     llm.generate([[5, 6], [7, 8], list(range(3, 153))], params)
-    made, accepted = guessed(llm)
+    made, accepted = drafted(llm)
     assert made == accepted > 100
 
 
@@ -46,14 +46,14 @@ def test_text_that_is_copied_is_mostly_guessed(smol_folder, smol):
     settings = {"max_tokens": 40, "stop": "woods.\nThe quick brown fox jumps over"}
     found = complete(llm, line * 3, **settings)
     assert found == complete(smol, line * 3, **settings) and found.finish_reason == "stop"
-    assert guessed(llm)[1] > 0.7 * len(found.token_ids)
+    assert drafted(llm)[1] > 0.7 * len(found.token_ids)
     pattern = {"structured_outputs": {"regex": "The quick brown cat[a-z ]*"}}
     assert complete(llm, line * 3, **pattern) == complete(smol, line * 3, **pattern)
 
 
 @pytest.mark.parametrize(("period", "fewest", "most"), [(2000, 0, 10), (50, 3000, 4000)])
 def test_it_guesses_only_where_matches_go_on(period, fewest, most):
-    rng, lookup, sequence = random.Random(0), PromptLookup(2, 8, 8), Mock(tokens=array("i"))
+    rng, lookup, sequence = random.Random(0), NgramProposer(2, 8, 8), Mock(tokens=array("i"))
     counts = []
     for token in (rng.choices(range(20), k=period) * 40)[:2000]:
         sequence.tokens.append(token)
@@ -63,7 +63,7 @@ def test_it_guesses_only_where_matches_go_on(period, fewest, most):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_search_finds_the_latest_of_the_longest_matches(seed):
-    rng, lookup = random.Random(seed), PromptLookup(2, 4, 8)
+    rng, lookup = random.Random(seed), NgramProposer(2, 4, 8)
     for _ in range(200):  # The bytes of these ids also match across the ends of tokens.
         tokens = rng.choices([0, 1, 256, 65536], k=rng.randint(1, 20))
         places = [

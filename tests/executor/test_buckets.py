@@ -69,8 +69,8 @@ def test_every_step_fits_a_warm_shape_under_odd_ladders_and_limits(seed, tiny_ll
             decode_context=ladder(2, 300),
             summed_context=rng.random() < 0.5,
         )
-        can = Capabilities(buckets=buckets, max_scored_rows=rng.choice([1, 2, 5, 17, 256]))
-        worker = ShapeChecker(can)
+        capabilities = Capabilities(buckets=buckets, max_scored_rows=rng.choice([1, 2, 5, 17, 256]))
+        worker = ShapeChecker(capabilities)
         monkeypatch.setattr(
             "core.engine.launch.open_worker", lambda *_, worker=worker: ("static", worker)
         )

@@ -38,9 +38,9 @@ def model(kv_heads=2, spoil=0.0):
     return dense(rope(dense(x, HEADS), turn), 1) + dense(rope(dense(x, kv_heads), turn), 1)
 
 
-def load(kernels, output=None, can=None, scope=torch.no_grad, **options):
+def load(kernels, output=None, capabilities=None, scope=torch.no_grad, **options):
     """Afterwards, `calls` holds only the calls that loading made."""
-    worker = TorchWorker(default_parts(), can, kernels=kernels, scope=scope)
+    worker = TorchWorker(default_parts(), capabilities, kernels=kernels, scope=scope)
     calls.clear()
     return worker, Harness(worker, model() if output is None else output, **options)
 
@@ -125,7 +125,7 @@ def test_a_faulty_kernel_is_replaced_and_named(op, kernel, reason, caplog):
 def test_a_kernel_that_answers_on_the_host_is_replaced():
     device = SimulatedDevice()
     kernels = {"rope": lambda *args: good(*args).cpu(), "add": KERNELS["add"]}
-    worker, _ = load(kernels, can=Capabilities(device=device.name), scope=device.scope)
+    worker, _ = load(kernels, capabilities=Capabilities(device=device.name), scope=device.scope)
     assert list(worker.rejected_kernels) == ["rope"]
     assert "on cpu, not torch.float32 [1, 48] on privateuseone" in worker.rejected_kernels["rope"]
 
@@ -152,10 +152,12 @@ def test_the_log_names_only_the_kernels_in_use(caplog):
 
 
 def test_no_reference_stands_in_for_a_batch_invariant_kernel():
-    can = Capabilities(batch_invariant="on_request")
-    assert not load({"rope": good}, can=can, batch_invariant=True)[0].rejected_kernels
+    capabilities = Capabilities(batch_invariant="on_request")
+    assert not load({"rope": good}, capabilities=capabilities, batch_invariant=True)[
+        0
+    ].rejected_kernels
     with pytest.raises(ValueError, match=r"rope kernel is off by .* set batch_invariant=False"):
-        load({"rope": turns_backwards}, can=can, batch_invariant=True)
+        load({"rope": turns_backwards}, capabilities=capabilities, batch_invariant=True)
 
 
 def test_a_kernel_for_an_unknown_op_is_refused():

@@ -28,8 +28,8 @@ def test_a_step_compiles_whole_and_once_a_shape(family, backend, tmp_path, monke
     def capture(forward, inputs):
         return torch.compile(forward, backend=compiler, fullgraph=True, dynamic=False)
 
-    can = Capabilities(buckets=Buckets(decode_sequences=(2,)), max_scored_rows=1)
-    worker = TorchWorker(default_parts(), can, capture=capture)
+    capabilities = Capabilities(buckets=Buckets(decode_sequences=(2,)), max_scored_rows=1)
+    worker = TorchWorker(default_parts(), capabilities, capture=capture)
     monkeypatch.setattr("core.engine.launch.open_worker", lambda *_: ("compiled", worker))
     llm = LLM(tmp_path, skip_tokenizer_init=True, max_model_len=64, max_num_batched_tokens=16)
     assert len(graphs) == 2  # A chunk of 16 tokens, and a token for each of two sequences.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from core.config import EngineConfig
-from core.executor.model_runner import Runner
+from core.executor.model_runner import ModelRunner
 from core.graph.functions import attention
 from core.plugin import Attention, Buckets, Capabilities, Graph
 from core.reference import TorchWorker
@@ -29,7 +29,7 @@ def test_the_footprint_covers_the_largest_bucket(buckets):
     config = EngineConfig(model="graph", max_num_batched_tokens=2, num_gpu_blocks_override=8)
     worker = TorchWorker(default_parts(), Capabilities(buckets=buckets))
     with torch.profiler.profile(profile_memory=True) as profile:
-        runner = Runner(worker, graph, config, context=128)
+        runner = ModelRunner(worker, graph, config, context=128)
 
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = max(itertools.accumulate(event.nbytes() for event in events))

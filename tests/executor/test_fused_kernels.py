@@ -48,9 +48,9 @@ class Turning(TorchAttention):
         return self.attend(op, q, k, v, cache, meta)
 
 
-def load(kernels, backend=None, can=None, capture=None, **options):
+def load(kernels, backend=None, capabilities=None, capture=None, **options):
     parts = replace(default_parts(), attention=backend or TorchAttention())
-    worker = TorchWorker(parts, can, kernels=kernels, capture=capture)
+    worker = TorchWorker(parts, capabilities, kernels=kernels, capture=capture)
     return worker, Harness(worker, layer(), max_num_batched_tokens=16, context=32, **options)
 
 

@@ -24,11 +24,11 @@ def worker():
     return worker
 
 
-def settle(worker, can, context=96, **wishes):
+def resolve_settings(worker, capabilities, context=96, **wishes):
     """For a float32 model with heads of size 8."""
     x = activate(table(np.zeros((4, 16))), "gelu")
     output = attention(x, x, x, Attention(2, 2, 8, 1.0))
-    worker.capabilities.return_value = Capabilities(**can)
+    worker.capabilities.return_value = Capabilities(**capabilities)
     context = wishes.get("max_model_len", context)
     return Harness(worker, output, context=context, blocks=512, device="npu", **wishes).settings
 
@@ -54,7 +54,7 @@ def settle(worker, can, context=96, **wishes):
         ),
     ],
 )
-def test_each_adaptation_warns_once(worker, caplog, can, wishes, field, value, warning):
+def test_each_adaptation_warns_once(worker, caplog, capabilities, wishes, field, value, warning):
     warned_before_loading = []
 
     def load(graph, settings):
@@ -62,7 +62,7 @@ def test_each_adaptation_warns_once(worker, caplog, can, wishes, field, value, w
         return Footprint(fixed=0, per_block=1)
 
     worker.load.side_effect = load
-    assert getattr(settle(worker, can, **wishes), field) == value
+    assert getattr(resolve_settings(worker, capabilities, **wishes), field) == value
     [message] = warned_before_loading
     assert warning in message
 
@@ -77,9 +77,9 @@ def test_each_adaptation_warns_once(worker, caplog, can, wishes, field, value, w
         ({"buckets": Buckets(decode_context=(0, 128))}, {}, "[0, 128]", "1 or more"),
     ],
 )
-def test_each_refusal_names_what_would_work(worker, can, wishes, cause, remedy):
+def test_each_refusal_names_what_would_work(worker, capabilities, wishes, cause, remedy):
     with pytest.raises(ValueError, match="npu plugin") as refusal:
-        settle(worker, can, **wishes)
+        resolve_settings(worker, capabilities, **wishes)
     assert cause in str(refusal.value) and remedy in str(refusal.value)
     worker.load.assert_not_called()
     worker.close.assert_called_once()
@@ -103,7 +103,7 @@ def test_an_op_of_a_later_release_reaches_only_a_worker_that_names_it(worker):
 
 
 def test_defaults_come_from_the_plugin_and_bend_without_a_warning(worker, caplog):
-    settings = settle(worker, {"buckets": LADDERS, "block_sizes": (32, 128)})
+    settings = resolve_settings(worker, {"buckets": LADDERS, "block_sizes": (32, 128)})
     assert (settings.max_num_seqs, settings.max_num_batched_tokens) == (4, 64)
     assert (settings.block_size, settings.dtype) == (32, "float32")
     assert not caplog.messages
@@ -118,8 +118,8 @@ def test_wishes_that_can_be_met_are_kept(worker, caplog):
         "max_num_batched_tokens": 50,
         "enforce_eager": True,
     }
-    can = {"buckets": LADDERS, "block_sizes": (32, 128), "head_sizes": (8,)}
-    settings = settle(worker, can, **wishes)
+    capabilities = {"buckets": LADDERS, "block_sizes": (32, 128), "head_sizes": (8,)}
+    settings = resolve_settings(worker, capabilities, **wishes)
     assert {name: getattr(settings, name) for name in wishes} == wishes
     assert not caplog.messages
 
@@ -130,5 +130,7 @@ def test_wishes_that_can_be_met_are_kept(worker, caplog):
 def test_the_default_context_binds_neither_a_wish_nor_a_short_model(
     worker, caplog, wishes, context
 ):
-    assert settle(worker, {"buckets": SHORT_BY_DEFAULT}, **wishes).max_model_len == context
+    assert (
+        resolve_settings(worker, {"buckets": SHORT_BY_DEFAULT}, **wishes).max_model_len == context
+    )
     assert not caplog.messages

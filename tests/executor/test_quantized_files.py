@@ -6,8 +6,8 @@ import pytest
 
 from core.config import EngineConfig
 from core.executor.memory import Pool, check_weights_fit
-from core.executor.negotiate import settle
-from core.loader.load import open_pretrained
+from core.executor.negotiate import resolve_settings
+from core.loader.load import load_model_info
 from core.plugin import Capabilities, Memory
 from tests.weights.gguf_files import random_blocks, smallest_llama
 
@@ -16,14 +16,16 @@ def test_it_need_fit_only_as_the_worker_holds_it(tmp_path):
     table = {"token_embd.weight": (random_blocks("Q4_0", (100_000, 32)), "Q4_0")}
     path = smallest_llama(tmp_path / "m.gguf", tensors=table)
     config = EngineConfig(model=path, quantization="gguf", load_format="gguf")
-    graph = open_pretrained(config).graph
+    graph = load_model_info(config).graph
     expands = Capabilities(dtypes=("bfloat16", "float32"))
     keeps = replace(expands, keeps_quantized=True)
-    settings = settle(config, graph, 64, expands)
+    settings = resolve_settings(config, graph, 64, expands)
     assert settings.dtype == "bfloat16"
 
-    def check(can, free):
-        check_weights_fit(config, [graph], settings, can, Pool(Memory(total=1 << 30, free=free)))
+    def check(capabilities, free):
+        check_weights_fit(
+            config, [graph], settings, capabilities, Pool(Memory(total=1 << 30, free=free))
+        )
 
     check(keeps, 2 << 20)
     with pytest.raises(ValueError, match=r"take 1\.7 MiB in their file's formats"):

@@ -150,8 +150,8 @@ def test_a_sync_hidden_in_a_kernel_is_seen(start):
         return torch.nn.functional.silu(x) if x.isfinite().all() else x
 
     def worker(parts, device):
-        can = Capabilities(device=device.name)
-        return TorchWorker(parts, can, scope=device.scope, kernels={"silu": cautious_silu})
+        capabilities = Capabilities(device=device.name)
+        return TorchWorker(parts, capabilities, scope=device.scope, kernels={"silu": cautious_silu})
 
     llm, _ = start(worker)
     with pytest.raises(AssertionError, match="must not wait for the device"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from core.config import EngineConfig
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.utils import disk_cache
 from tests.files.fuzzing import spliced
 from tests.support import run_python
@@ -28,7 +28,7 @@ def start(tmp_path, folder):
     path = sentencepiece(tmp_path / "m.gguf")
 
     def start():
-        model = open_pretrained(EngineConfig(model=path))
+        model = load_model_info(EngineConfig(model=path))
         tokens = model.tokenizer.encode("abc abé", add_special_tokens=True)
         prompt = model.tokenizer.apply_template([{"role": "user", "content": "a"}])
         return tokens, prompt, model.eos_token, model.max_model_len, model.vocab_size
@@ -53,13 +53,13 @@ def test_a_cache_that_cannot_be_written(start, folder, monkeypatch):
 
 
 def test_a_damaged_entry_is_never_believed(folder):
-    disk_cache.remember("kernels", "key", value := {"passed": False, "reason": "off by 0.25"})
+    disk_cache.put("kernels", "key", value := {"passed": False, "reason": "off by 0.25"})
     (path,), rng = entries(folder), random.Random(0)
     sound = path.read_bytes()
-    assert disk_cache.recall("kernels", "key") == value
+    assert disk_cache.get("kernels", "key") == value
     for _ in range(100):
         path.write_bytes(data := spliced(rng, sound))
-        assert disk_cache.recall("kernels", "key") == (value if data == sound else {})
+        assert disk_cache.get("kernels", "key") == (value if data == sound else {})
 
 
 def test_a_changed_digit_in_the_cache_changes_no_start(start, folder):
@@ -73,10 +73,10 @@ def test_a_write_that_fails_half_way_leaves_nothing(folder):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
     try:
-        disk_cache.remember("kernels", "key", {"reason": "x" * 1000})
+        disk_cache.put("kernels", "key", {"reason": "x" * 1000})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert disk_cache.recall("kernels", "key") == {} and not entries(folder)
+    assert disk_cache.get("kernels", "key") == {} and not entries(folder)
 
 
 def test_a_full_disk_that_also_holds_the_temporary_folder(start, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from core.cli.config_file import words_from
 from core.config import EngineConfig
 from core.loader import hf_config
 from core.loader.hub import Source
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.models import FAMILIES
 from core.testing.models import tiny_config
 from core.weights import gguf
@@ -94,7 +94,7 @@ def test_gguf_metadata_and_vocabulary(model, tmp_path):
     def read(metadata):
         with mock.patch("core.loader.gguf.model.read_contents") as contents:
             contents.return_value = replace(file, metadata=metadata)
-            opened = open_pretrained(EngineConfig(model=path))
+            opened = load_model_info(EngineConfig(model=path))
         if opened.tokenizer:
             opened.tokenizer.decode(opened.tokenizer.encode("ab é", add_special_tokens=True))
 
@@ -116,7 +116,7 @@ def test_a_config(family, tmp_path):
 
     def read(given):
         (tmp_path / "config.json").write_text(json.dumps(given))
-        open_pretrained(options)
+        load_model_info(options)
 
     if not hf_config.is_known(family):  # As the newer ones are to the oldest transformers.
         with pytest.raises(ValueError, match="upgrade transformers"):

@@ -11,7 +11,7 @@ from core.cli import main
 from core.cli.config_file import words_from
 from core.config import EngineConfig
 from core.loader import chat_template, hf_config
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.weights import torch_bin, unpickler
 from core.weights.checkpoint import Checkpoint
 from tests.files.fuzzing import memory_cap
@@ -24,7 +24,7 @@ def refused(message, function, *arguments, **options):
 
 
 def opened(path):
-    return open_pretrained(EngineConfig(model=path))
+    return load_model_info(EngineConfig(model=path))
 
 
 def nested(levels):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from core.config import EngineConfig
-from core.executor.model_runner import Runner
+from core.executor.model_runner import ModelRunner
 from core.graph.sharding import shard
 from core.plugin import Batch, Parts, PhiloxGenerator, Rank
 from core.plugin.step import greedy_plan
@@ -60,7 +60,7 @@ def logits_of(graph, tensor, stages, tokens, worker=TorchWorker, capturable=Fals
             generator=PhiloxGenerator(),
             communicator=Mailboxes(rank, boxes, capturable),
         )
-        runner, found = Runner(worker(parts), shares[index], config, block), []
+        runner, found = ModelRunner(worker(parts), shares[index], config, block), []
         for start, stop in (0, 2), (2, len(tokens) - 1), (len(tokens) - 1, len(tokens)):
             arrays = tokens[start:stop], [0, stop - start], [start], [[1]]
             batch = Batch(*(np.array(values, np.int32) for values in arrays), block)

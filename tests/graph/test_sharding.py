@@ -14,7 +14,7 @@ import torch
 from core.config import EngineConfig
 from core.graph import functions as f
 from core.graph.sharding import shard
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.plugin import Graph, Linear
 from core.testing import tiny_model
 from core.testing.conformance import maths
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
 
 def traced(folder):
-    return open_pretrained(EngineConfig(model=folder, skip_tokenizer_init=True)).graph
+    return load_model_info(EngineConfig(model=folder, skip_tokenizer_init=True)).graph
 
 
 def heads(count, kv):

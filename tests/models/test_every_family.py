@@ -9,7 +9,7 @@ import torch
 from core import LLM, models
 from core.config import EngineConfig
 from core.executor.discovery import find_plugin
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.plugin import Buckets, Capabilities
 from core.reference import TorchWorker
 from core.testing import Chunk, Harness, tiny_model
@@ -47,7 +47,7 @@ def saved(tmp_path_factory):
         config = EngineConfig(model=folder, skip_tokenizer_init=True, max_model_len=CONTEXT)
         with torch.no_grad():
             logits = model(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
-        return folder, model, open_pretrained(config).graph, logits
+        return folder, model, load_model_info(config).graph, logits
 
     return save
 
@@ -150,7 +150,7 @@ def test_a_step_compiles_whole(family, saved):
     def capture(forward, inputs):
         return torch.compile(forward, backend="eager", fullgraph=True, dynamic=False)
 
-    can = Capabilities(buckets=BUCKETS, max_scored_rows=16)
-    worker = TorchWorker(default_parts(), can, capture=capture)
+    capabilities = Capabilities(buckets=BUCKETS, max_scored_rows=16)
+    worker = TorchWorker(default_parts(), capabilities, capture=capture)
     with Harness(worker, graph.output, context=CONTEXT, block_size=16) as harness:
         np.testing.assert_allclose(in_chunks(harness, CHUNKS), expected, atol=1e-4, rtol=0)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from core import LLM
 from core.config import EngineConfig
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.testing import tiny_model
 from core.testing.conformance import maths
 from core.testing.models import tiny_config
@@ -64,7 +64,7 @@ if MODERN:  # transformers 4.44 does not read these keys, so it cannot judge the
 
 
 def graph_of(folder, **options):
-    return open_pretrained(EngineConfig(model=folder, skip_tokenizer_init=True, **options)).graph
+    return load_model_info(EngineConfig(model=folder, skip_tokenizer_init=True, **options)).graph
 
 
 def assert_same_logits(graph, model, tokens=TOKENS):
@@ -149,7 +149,7 @@ def described(family, folder, **keys):
     (folder / "config.json").write_text(
         json.dumps(tiny_config(family) | {"model_type": family} | keys)
     )
-    return open_pretrained(
+    return load_model_info(
         EngineConfig(model=folder, skip_tokenizer_init=True, load_format="dummy", model_impl="vllm")
     )
 

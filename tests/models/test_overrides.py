@@ -6,7 +6,7 @@ import pytest
 
 from core import LLM
 from core.config import EngineConfig
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.loader.registry import open_model
 from core.models.overrides import overridden
 from core.testing import tiny_model
@@ -52,7 +52,7 @@ def test_the_two_ropes_of_gemma_3(family, spelling, tmp_path):
         config = EngineConfig(
             model=tmp_path, skip_tokenizer_init=True, load_format="dummy", hf_overrides=override
         )
-        nodes = open_pretrained(config).graph.nodes
+        nodes = load_model_info(config).graph.nodes
         found = [node.op.frequencies[1] for node in nodes if node.op.name == "rope"]
         expected = [theta ** (-2 / 20) / factor for theta, factor in ropes]
         assert found[::2] == pytest.approx(expected), override

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from tests.graph.ranks import logits_of
 from tests.models.oracle import logprobs_of
 from tests.models.published_configs import PUBLISHED
@@ -56,7 +56,7 @@ def test_in_each_precision_and_on_three_ranks_in_two_stages(name, tmp_path):
     model.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config))
 
-    graph = open_pretrained(EngineConfig(model=tmp_path, max_model_len=64)).graph
+    graph = load_model_info(EngineConfig(model=tmp_path, max_model_len=64)).graph
     logits = model(torch.tensor([TOKENS]), use_cache=False).logits[0, 2:]
     np.testing.assert_allclose(logits_of(graph, 3, 2, TOKENS), logits, atol=1e-4, rtol=0)
 

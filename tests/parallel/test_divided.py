@@ -81,8 +81,8 @@ def test_ranks_can_do_what_each_of_them_can():
     old = Capabilities(
         description="old", dtypes=("float32",), ops=frozenset({"add"}), head_sizes=(64,)
     )
-    can = common_capabilities([new, old, new])
-    assert can == replace(old, description="3 ranks of new and old")
+    capabilities = common_capabilities([new, old, new])
+    assert capabilities == replace(old, description="3 ranks of new and old")
     with pytest.raises(BackendError, match="same buckets"):
         common_capabilities([new, replace(new, buckets=Buckets())])
 

@@ -33,7 +33,7 @@ async def gather(outputs):
 
 
 def processes(llm):
-    return [psutil.Process(replica._child.process.pid) for replica in llm._fleet._replicas]
+    return [psutil.Process(replica._child.process.pid) for replica in llm._client._replicas]
 
 
 @pytest.mark.parametrize("kind", RequestOutputKind)
@@ -72,10 +72,10 @@ def test_abort_and_cancelling_end_a_request_and_bad_input_only_its_own(llm):
         await llm.check_health()
 
     asyncio.run(scenario())
-    labels = {"model_name": llm._fleet.config.model, "engine": "0"}
-    registry = llm._fleet.metrics.registry
+    labels = {"model_name": llm._client.config.model, "engine": "0"}
+    registry = llm._client.metrics.registry
     eventually(lambda: registry.get_sample_value("vllm:kv_cache_usage_perc", labels) == 0)
-    assert not llm._open and not llm._fleet.dispatcher._tickets
+    assert not llm._open and not llm._client.router._inflight
 
 
 def test_a_reader_that_falls_behind_pauses_its_request_and_loses_nothing(llm, offline, monkeypatch):
@@ -87,11 +87,11 @@ def test_a_reader_that_falls_behind_pauses_its_request_and_loses_nothing(llm, of
         outputs = llm.generate("Once upon", params)
         for _ in range(2):
             await anext(outputs)
-            (ticket,) = llm._fleet.dispatcher._tickets.values()
-            await asyncio.to_thread(eventually, lambda own=ticket: own.stream.paused)
-            held = len(ticket.stream.pending)
+            (inflight,) = llm._client.router._inflight.values()
+            await asyncio.to_thread(eventually, lambda own=inflight: own.stream.paused)
+            held = len(inflight.stream.pending)
             await gather(llm.generate("Another", SamplingParams(max_tokens=5)))
-            assert len(ticket.stream.pending) == held < 50
+            assert len(inflight.stream.pending) == held < 50
             await anext(outputs)
         return (await gather(outputs))[-1]
 
@@ -101,7 +101,7 @@ def test_a_reader_that_falls_behind_pauses_its_request_and_loses_nothing(llm, of
 def test_one_output_above_the_limit_does_not_pause_its_request(llm, monkeypatch):
     monkeypatch.setattr(stream, "UNREAD", 0)
     monkeypatch.setattr(stream, "UNREAD_PER_CHOICE", 0)
-    monkeypatch.setattr(llm._fleet.dispatcher, "_pause", (paused := []).append)
+    monkeypatch.setattr(llm._client.router, "_pause", (paused := []).append)
     asyncio.run(gather(llm.generate("Once upon", SamplingParams(max_tokens=1))))
     assert not paused
 
@@ -164,9 +164,9 @@ def test_a_replica_does_not_restart_on_other_weights(tiny_folder, edited, caplog
         path.write_bytes(weights[:-9000] + bytes(4) + weights[-8996:])
         processes(llm)[0].kill()
         eventually(lambda: "two sets of weights" in caplog.text)
-        assert llm._fleet.dispatcher.stations == 1
+        assert llm._client.router.replica_states == 1
         path.write_bytes(weights)
-        eventually(lambda: llm._fleet.dispatcher.stations == 2)
+        eventually(lambda: llm._client.router.replica_states == 2)
     finally:
         llm.shutdown()
 
@@ -177,7 +177,7 @@ def test_replicas_share_the_load_and_a_prefix_goes_where_it_is_cached(pair):
         streams = [pair.generate([token] * 640, ENDLESS) for token in range(4)]
         for each in streams:
             await anext(each)
-        assert sorted(t.replica for t in pair._fleet.dispatcher._tickets.values()) == [0, 0, 1, 1]
+        assert sorted(t.replica for t in pair._client.router._inflight.values()) == [0, 0, 1, 1]
         for token in 3, 1, 0, 2:
             outputs = await gather(pair.generate([token] * 640 + [9], SamplingParams(max_tokens=1)))
             assert outputs[-1].num_cached_tokens == 640
@@ -200,11 +200,11 @@ def test_requests_outlive_their_replica_with_the_same_tokens(pair, offline, harm
     async def scenario():
         streams = list(map(pair.generate, prompts, params))
         await asyncio.gather(*map(anext, streams))
-        tickets = list(pair._fleet.dispatcher._tickets.values())
+        inflights = list(pair._client.router._inflight.values())
         for victim in victims:
             getattr(processes(pair)[victim], harm)()
         found = [outputs[-1] for outputs in await asyncio.gather(*map(gather, streams))]
-        assert any(ticket.moved for ticket in tickets)
+        assert any(inflight.moved for inflight in inflights)
         return found
 
     for found, expected in zip(
@@ -214,7 +214,7 @@ def test_requests_outlive_their_replica_with_the_same_tokens(pair, offline, harm
             expected.outputs,
             expected.prompt_logprobs,
         )
-    eventually(lambda: pair._fleet.dispatcher.stations == 2)
+    eventually(lambda: pair._client.router.replica_states == 2)
 
 
 @pytest.mark.slow

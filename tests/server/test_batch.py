@@ -160,19 +160,19 @@ def test_unseeded_lines_get_the_same_distinct_samples_however_the_run_is_cut(run
 
 
 def test_results_of_other_weights_or_settings_are_not_resumed(run, service, tmp_path, monkeypatch):
-    data, output, fleet = (
+    data, output, client = (
         f"{line('a')}\n{line('b', n=0)}".encode(),
         tmp_path / "out.jsonl",
-        service.fleet,
+        service.client,
     )
     run(data)
     before = output.read_bytes()
     for owner, name, value in [
-        (fleet, "digest", "retrained"),
-        (fleet, "dtype", "float16"),
-        (fleet, "chat_template", "{{ messages }}"),
-        (fleet.config, "quantization", "int4"),
-        (fleet.config, "override_generation_config", {"temperature": 0.5}),
+        (client, "digest", "retrained"),
+        (client, "dtype", "float16"),
+        (client, "chat_template", "{{ messages }}"),
+        (client.config, "quantization", "int4"),
+        (client.config, "override_generation_config", {"temperature": 0.5}),
         (service.options, "reasoning_parser", "qwen3"),
     ]:
         with (
@@ -182,7 +182,7 @@ def test_results_of_other_weights_or_settings_are_not_resumed(run, service, tmp_
             patch.setattr(owner, name, value)
             run(data)
         assert output.read_bytes() == before
-    monkeypatch.setattr(fleet.config, "max_num_seqs", 7)
+    monkeypatch.setattr(client.config, "max_num_seqs", 7)
     assert run(data)[1]["done earlier"] == 1
 
 

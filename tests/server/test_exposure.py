@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from core.entrypoints.http import connections, transport
 from core.entrypoints.http.auth import Guard
-from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.options import ServerOptions
 from tests.server.running import KEY, Server
 from tests.support import eventually
@@ -158,7 +158,7 @@ def test_large_bodies_share_a_limit_that_small_ones_are_not_held_to(monkeypatch)
 
     async def scenario(bodies, large=2 * transport.SMALL_BODY_BYTES):
         async with bodies.held(request(large)):
-            with pytest.raises(Refusal, match="try again"):
+            with pytest.raises(ApiError, match="try again"):
                 await bodies.held(request(large)).__aenter__()
             async with bodies.held(request(transport.SMALL_BODY_BYTES)):
                 pass

@@ -8,23 +8,23 @@ import pytest
 from core import CompletionOutput, RequestOutput, SamplingParams
 from core.engine.client.load_balancing import Backlog
 from core.engine.client.messages import Load, Report
-from core.engine.client.router import MAX_LOSSES, Dispatcher, Station
+from core.engine.client.router import MAX_LOSSES, ReplicaState, Router
 
 
 @pytest.mark.parametrize("advances", [True, False])
 def test_only_a_request_that_gets_no_further_is_blamed(tiny, advances):
-    (request,) = tiny._admission.admit([[5, 6]], [SamplingParams()])
+    (request,) = tiny._processor.admit([[5, 6]], [SamplingParams()])
     token = CompletionOutput(0, "", [7], None, None, None, None)
     output = RequestOutput(request.id, None, [], None, [token], False, 0, request.metrics)
-    dispatcher = Dispatcher(routed=False)
+    router = Router(routed=False)
 
     async def submit():
-        return dispatcher.submit([request])
+        return router.submit([request])
 
     stream = asyncio.run(submit())
     for _ in range(MAX_LOSSES):
-        dispatcher.replica_up(0, Station(Mock(), Mock(), Backlog(0)))
+        router.replica_up(0, ReplicaState(Mock(), Mock(), Backlog(0)))
         if advances:
-            dispatcher.report(0, Report(outputs=[output], errors={}, load=Load()))
-        dispatcher.replica_down(0, RuntimeError("Killed"))
+            router.report(0, Report(outputs=[output], errors={}, load=Load()))
+        router.replica_down(0, RuntimeError("Killed"))
     assert any("5 replicas died" in str(each) for each in stream.pending) != advances

@@ -14,7 +14,7 @@ import pydantic
 import pytest
 
 from core import LLM
-from core.engine.request import Delivered
+from core.engine.request import ResumeState
 from core.engine.structured_output import matcher
 from core.sampling_params import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
 from tests.api.cases import assert_idle
@@ -113,7 +113,7 @@ def test_a_step_that_was_interrupted_can_be_run_again(pieces, monkeypatch):
 def test_a_request_resumes_in_another_engine(pieces):
     [expected] = outputs(pieces, {"json": SCHEMA})
     [request] = pieces._admit(["a b"], sampled({"json": SCHEMA}))
-    request.earlier = [Delivered(array("i", expected.token_ids[:9]))]
+    request.earlier = [ResumeState(array("i", expected.token_ids[:9]))]
     [result] = pieces._complete([pickle.loads(pickle.dumps(request))], False)
     assert result.outputs[0].token_ids == expected.token_ids[9:]
 

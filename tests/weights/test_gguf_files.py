@@ -12,8 +12,8 @@ from core import LLM, SamplingParams
 from core.config import EngineConfig
 from core.loader.gguf.config import read_config
 from core.loader.gguf.metadata import Hyperparameters
-from core.loader.load import open_pretrained
-from core.loader.tokenizer_cache import Recalled
+from core.loader.load import load_model_info
+from core.loader.tokenizer_cache import CachedTokenizer
 from core.weights.gguf import read_contents
 from tests.weights.gguf_files import random_blocks, smallest_llama
 
@@ -22,7 +22,7 @@ TEXTS = ["Hello,  wörld 12345!\n\n\t🍕 你好", "  it's   3.14 ", "<|im_start
 
 
 def opened(model, **options):
-    return open_pretrained(EngineConfig(model=model, **options))
+    return load_model_info(EngineConfig(model=model, **options))
 
 
 def weights_of(model, **options):
@@ -199,7 +199,7 @@ def test_a_byte_level_vocabulary(smol_folder, tmp_path):
     keys |= {"tokenizer.chat_template": template, "general.sampling.temp": 0.6}
     path = smallest_llama(tmp_path / "m.gguf", keys, vocabulary=size + 1)
     first, second = opened(path), opened(path)
-    assert isinstance(second.tokenizer, Recalled)
+    assert isinstance(second.tokenizer, CachedTokenizer)
     for model in first, second:
         for text in TEXTS:
             assert (

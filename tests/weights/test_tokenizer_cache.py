@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from core import LLM, SamplingParams
 from core.loader import chat_template
-from core.loader.tokenizer_cache import Recalled, open_tokenizer
+from core.loader.tokenizer_cache import CachedTokenizer, open_tokenizer
 from tests.support import run_python
 
 TEMPLATE = (
@@ -54,7 +54,7 @@ def opened(folder):
 
 
 def opened_again(folder):
-    assert not isinstance(opened(folder), Recalled)
+    assert not isinstance(opened(folder), CachedTokenizer)
     return opened(folder)
 
 
@@ -74,7 +74,7 @@ def test_plain_text_and_chat_need_no_transformers(folder):
     assert ours.eos_token == 258 and {257, 258} <= ours.special_ids
     assert ours.added_tokens[257] == "<s>"
     assert b"".join(map(ours.token_bytes, theirs.encode("🍕")[1:])) == "🍕".encode()
-    assert isinstance(ours, Recalled) and ours._pretrained is None
+    assert isinstance(ours, CachedTokenizer) and ours._pretrained is None
 
 
 def test_anything_richer_goes_to_transformers_though_the_folder_is_gone(folder):
@@ -106,7 +106,7 @@ def test_a_changed_file_is_noticed(folder):
 def test_a_tokenizer_that_does_more_than_its_backend_is_not_kept(folder):
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"split_special_tokens": True}))
-    assert not isinstance(opened_again(folder), Recalled)
+    assert not isinstance(opened_again(folder), CachedTokenizer)
 
 
 @pytest.mark.parametrize("damage", ["", '{"backend": "{"}', '{"answer": 5}', "[]"])

@@ -8,14 +8,14 @@ import sentencepiece
 import tokenizers
 
 from core.config import EngineConfig
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from tests.weights.gguf_files import smallest_llama
 
 TEXT = "two words\nand  é \ufb01ne story"
 
 
 def opened(path):
-    return open_pretrained(EngineConfig(model=path))
+    return load_model_info(EngineConfig(model=path))
 
 
 def encoded(path, text=TEXT):

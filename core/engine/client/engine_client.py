@@ -10,11 +10,11 @@ from core.engine.client.load_balancing import Backlog
 from core.engine.client.messages import Ready
 from core.engine.client.metrics import EngineMetrics, Metrics
 from core.engine.client.replica import Replica
-from core.engine.client.router import Dispatcher, Station
-from core.engine.input_processor import Admission
+from core.engine.client.router import ReplicaState, Router
+from core.engine.input_processor import InputProcessor
 from core.errors import BackendError
 from core.loader import chat_template
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ LONGEST_PAUSE = 60
 """Seconds between attempts to restart a replica, which begin at one and double."""
 
 
-class Fleet:
+class EngineClient:
     """A lone replica is not restarted: whoever runs the server has to learn that it is gone."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Fleet:
         """With `verified` or several replicas, every engine must show the `digest` of the files."""
         verified |= config.data_parallel_size > 1
         self.chat_template = chat_template.read_template(config.chat_template)
-        self.dispatcher = Dispatcher(routed=config.data_parallel_size > 1)
+        self.router = Router(routed=config.data_parallel_size > 1)
         self.metrics = Metrics(name or config.model)
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -39,7 +39,7 @@ class Fleet:
         try:
             count = config.data_parallel_size
             self._replicas.extend(Replica(config, index, verified) for index in range(count))
-            self.model = open_pretrained(config)
+            self.model = load_model_info(config)
             if self.model.tokenizer:  # Now, since importing transformers later would stall streams.
                 _ = self.model.tokenizer.pretrained
             self.digest = self.model.files.digest() if verified else None
@@ -56,7 +56,7 @@ class Fleet:
         self.config = config.model_copy(update={"device": self.device, **self.model.commits})
         self.max_num_seqs = sum(each.max_num_seqs for each in ready)
         capacity = min(each.capacity for each in ready)
-        self.admission = Admission(self.model, config, ready[0].max_model_len, capacity)
+        self.processor = InputProcessor(self.model, config, ready[0].max_model_len, capacity)
         for index, each in enumerate(ready):
             self._enlist(index, each)
             self._threads.append(
@@ -67,10 +67,10 @@ class Fleet:
 
     def stop(self) -> None:
         """Fail what is open, and ask the engines to end. Safe on any thread, at any time."""
-        if self.dispatcher.is_inherited:
+        if self.router.is_inherited:
             return
         self._closed.set()
-        self.dispatcher.shut(BackendError("The engine has been shut down"))
+        self.router.shut(BackendError("The engine has been shut down"))
         for replica in self._replicas:
             replica.interrupt()
 
@@ -83,13 +83,13 @@ class Fleet:
     def _enlist(self, index: int, ready: Ready) -> None:
         metrics = EngineMetrics(self.metrics, index, self.config, ready)
         cached = ready.capacity * self.config.enable_prefix_caching
-        self.dispatcher.replica_up(index, Station(self._replicas[index], metrics, Backlog(cached)))
+        self.router.replica_up(index, ReplicaState(self._replicas[index], metrics, Backlog(cached)))
 
     def _tend(self, index: int) -> None:
         while True:
             try:
                 for report in self._replicas[index].reports():
-                    self.dispatcher.report(index, report)
+                    self.router.report(index, report)
             except Exception as error:
                 self._lose(index, error)
             if len(self._replicas) == 1 or not self._restart(index):
@@ -99,14 +99,14 @@ class Fleet:
         if not self._closed.is_set():
             log.error("%s has stopped: %s", self._replicas[index].name, error.__cause__ or error)
         if len(self._replicas) == 1:
-            self.dispatcher.shut(error)
-        self.dispatcher.replica_down(index, error)
+            self.router.shut(error)
+        self.router.replica_down(index, error)
         self._replicas[index].stop()
 
     def _restart(self, index: int) -> bool:
         """Try until it works. With no other replica up, one failure is the end."""
         pause, name = 1, self._replicas[index].name
-        while not self.dispatcher.error:
+        while not self.router.error:
             try:
                 self._check_digest(self.model.files.digest())
                 self._replicas[index] = Replica(self.config, index, verified=True)
@@ -117,8 +117,8 @@ class Fleet:
                 self._check_room(ready.capacity)
             except Exception as error:
                 self._replicas[index].stop()
-                if not self.dispatcher.stations or self._closed.is_set():
-                    self.dispatcher.shut(error)
+                if not self.router.replica_states or self._closed.is_set():
+                    self.router.shut(error)
                     break
                 log.error("%s failed to start again; next try in %d s: %s", name, pause, error)
                 self._closed.wait(pause)
@@ -138,7 +138,7 @@ class Fleet:
 
     def _check_room(self, tokens: int) -> None:
         """Free memory varies, and a request that was admitted must fit wherever it goes."""
-        if tokens < min(self.admission.capacity, self.admission.max_model_len):
+        if tokens < min(self.processor.capacity, self.processor.max_model_len):
             raise ValueError(
                 f"Its KV cache now holds only {tokens} tokens; free some memory, "
                 "or set kv_cache_memory_bytes"

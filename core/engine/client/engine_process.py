@@ -26,7 +26,7 @@ from core.engine.client.messages import (
     dump_report,
     unpack,
 )
-from core.engine.engine import Engine, Inbox
+from core.engine.engine import Engine, PendingOutputs
 from core.engine.launch import launch
 from core.engine.request import Request
 from core.errors import BackendError
@@ -50,7 +50,7 @@ def main(channel: Channel) -> None:
             digest = model.files.digest() if start.verified else None
             model.files.check_unchanged()
             channel.send(Ready(device, *sizes, runner.blocks, settings.dtype, digest))
-            Host(engine, model.tokenizer, channel).serve()
+            EngineProcess(engine, model.tokenizer, channel).serve()
     except Exception as error:
         with contextlib.suppress(ConnectionError):  # The parent may have gone, and that be why.
             channel.send(Failed(_portable(error), traceback.format_exc()))
@@ -69,13 +69,13 @@ class Unpacked(NamedTuple):
     requests: list[Request] | Exception
 
 
-class Host:
+class EngineProcess:
     def __init__(self, engine: Engine, tokenizer: Tokenizer | None, channel: Channel) -> None:
         self._engine = engine
         self._tokenizer = tokenizer
         self._channel = channel
         self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._inbox: Inbox = {}
+        self._inbox: PendingOutputs = {}
         self._unpacking: set[str] = set()
         """Ids on their way to the engine. An abort can overtake them, and takes them out."""
         self._totals = (0, 0, 0, 0)
@@ -146,8 +146,8 @@ class Host:
         errors = {id: _portable(error) for id, error in errors.items()}
         scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
         speculator = self._engine.speculator
-        guesses = (speculator.guessed, speculator.accepted) if speculator else (0, 0)
-        totals = (scheduler.preemptions, self._engine.runner.compilations, *guesses)
+        drafts = (speculator.drafted, speculator.accepted) if speculator else (0, 0)
+        totals = (scheduler.preemptions, self._engine.runner.compilations, *drafts)
         load = Load(
             len(scheduler.running),
             scheduler.queued + len(self._unpacking),

@@ -6,15 +6,15 @@ import time
 from dataclasses import dataclass, field, replace
 
 from core.engine.client.stream import Stream
-from core.engine.request import Delivered, Request
+from core.engine.request import Request, ResumeState
 from core.outputs import CompletionOutput, RequestOutput
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class InflightRequest:
     request: Request
     stream: Stream
-    delivered: list[Delivered]
+    delivered: list[ResumeState]
     name: str
     """Its id for the engine. A pause changes it, so that no earlier output is taken for new."""
     keys: list[int] = field(default_factory=list)
@@ -29,9 +29,9 @@ class Ticket:
     last_token_time: float | None = None
 
     @classmethod
-    def issue(cls, request: Request, stream: Stream) -> Ticket:
+    def issue(cls, request: Request, stream: Stream) -> InflightRequest:
         return cls(
-            request, stream, [Delivered() for _ in range(request.rules.params.n)], request.id
+            request, stream, [ResumeState() for _ in range(request.resolved.params.n)], request.id
         )
 
     def record(self, output: RequestOutput) -> None:
@@ -61,7 +61,7 @@ class Ticket:
     def aborted(self) -> RequestOutput:
         """The last output of a request that is given up."""
         request = self.request
-        scored = request.rules.logprobs >= 0
+        scored = request.resolved.logprobs >= 0
         outputs = [
             CompletionOutput(
                 index=index,

@@ -63,7 +63,7 @@ class Load(NamedTuple):
     preemptions: int = 0
     """This and the rest count from the last report."""
     compilations: int = 0
-    guessed: int = 0
+    drafted: int = 0
     accepted: int = 0
 
 

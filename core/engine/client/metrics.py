@@ -9,7 +9,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
 from core.config import EngineConfig
-from core.engine.client.inflight import Ticket
+from core.engine.client.inflight import InflightRequest
 from core.engine.client.messages import Load, Ready
 from core.outputs import RequestOutput
 
@@ -104,28 +104,30 @@ class EngineMetrics:
         self._waiting.set(load.waiting)
         self._preemptions.inc(load.preemptions)
         self._compilations.inc(load.compilations)
-        self._guessed.inc(load.guessed)
+        self._guessed.inc(load.drafted)
         self._accepted.inc(load.accepted)
         self._usage.set(load.cache_usage)
 
-    def note_output(self, ticket: Ticket, output: RequestOutput, failed: bool = False) -> None:
+    def note_output(
+        self, inflight: InflightRequest, output: RequestOutput, failed: bool = False
+    ) -> None:
         """After the ticket has recorded it."""
         now, times, prompt = time.time(), output.metrics, len(output.prompt_token_ids)
         if tokens := sum([len(each.token_ids) for each in output.outputs]):
             self._generated.inc(tokens)
-            if ticket.last_token_time is None:
+            if inflight.last_token_time is None:
                 self._first.observe(now - times.arrival_time)
                 self._prompt_tokens.inc(prompt)
                 self._queries.inc(prompt * self._caching)
                 self._hits.inc(output.num_cached_tokens)
             else:
-                self._gap.observe(now - ticket.last_token_time)
-            ticket.last_token_time = now
+                self._gap.observe(now - inflight.last_token_time)
+            inflight.last_token_time = now
         if not output.finished:
             return
         self._whole.observe(now - times.arrival_time)
         self._prompt_sizes.observe(prompt)
-        for delivered in ticket.delivered:
+        for delivered in inflight.delivered:
             self._finished["error" if failed else delivered.finish_reason or "abort"].inc()
             self._output_sizes.observe(len(delivered.tokens))
         if times.first_scheduled_time and times.first_token_time:

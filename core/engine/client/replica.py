@@ -67,7 +67,7 @@ class Replica:
             message = self._child.channel.receive()
         except EOFError:
             self.stop()
-            raise BackendError(f"{self.name} {self._child.fate()}") from None
+            raise BackendError(f"{self.name} {self._child.exit_reason()}") from None
         except TimeoutError:
             seconds = self._child.channel.socket.gettimeout()
             self.stop(0)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from core.engine.client import load_balancing
-from core.engine.client.inflight import Ticket
+from core.engine.client.inflight import InflightRequest
 from core.engine.client.messages import Abort, Load, Report, ResetPrefixCache, Submit, pack
 from core.engine.client.metrics import EngineMetrics
 from core.engine.client.replica import Replica
@@ -23,7 +23,7 @@ MAX_LOSSES = 5
 
 
 @dataclass
-class Station:
+class ReplicaState:
     """A replica that is up."""
 
     replica: Replica
@@ -31,22 +31,22 @@ class Station:
     backlog: load_balancing.Backlog
 
 
-class Dispatcher:
+class Router:
     """Any thread may call it, and none is made to wait for an engine."""
 
     def __init__(self, routed: bool) -> None:
         self.error: Exception | None = None
         """Why no more requests are taken."""
         self._routed, self._owner = routed, os.getpid()
-        self._stations: dict[int, Station] = {}
-        self._tickets: dict[str, Ticket] = {}
+        self._replica_states: dict[int, ReplicaState] = {}
+        self._inflight: dict[str, InflightRequest] = {}
         self._pauses = itertools.count()
         # Re-entrant, since the garbage collector may close a stream on any thread at any time.
         self._lock = threading.RLock()
 
     @property
-    def stations(self) -> int:
-        return len(self._stations)
+    def replica_states(self) -> int:
+        return len(self._replica_states)
 
     @property
     def is_inherited(self) -> bool:
@@ -56,16 +56,16 @@ class Dispatcher:
     def submit(self, requests: list[Request]) -> Stream:
         """From a coroutine, whose event loop the stream then belongs to."""
         self.check()
-        stream = Stream(len(requests), sum(r.rules.params.n for r in requests), self._resume)
-        tickets = [Ticket.issue(request, stream) for request in requests]
-        for ticket in tickets if self._routed else ():
-            ticket.keys = load_balancing.prefix_keys(
-                ticket.request.prompt_tokens, ticket.request.salt
+        stream = Stream(len(requests), sum(r.resolved.params.n for r in requests), self._resume)
+        inflights = [InflightRequest.issue(request, stream) for request in requests]
+        for inflight in inflights if self._routed else ():
+            inflight.keys = load_balancing.prefix_keys(
+                inflight.request.prompt_tokens, inflight.request.salt
             )
         with self._lock:
             self.check()
-            self._tickets |= {ticket.request.id: ticket for ticket in tickets}
-            self._send(tickets)
+            self._inflight |= {inflight.request.id: inflight for inflight in inflights}
+            self._send(inflights)
         return stream
 
     def check(self) -> None:
@@ -80,122 +80,128 @@ class Dispatcher:
         if self.is_inherited:
             return
         with self._lock:
-            tickets = [ticket for id in ids if (ticket := self._tickets.get(id))]
-            for index, own in _by_replica(tickets).items():
-                self._stations[index].replica.send(Abort([each.name for each in own]))
-            for ticket in tickets:
-                self._deliver(ticket, ticket.aborted(), error)
-        wake(ticket.stream for ticket in tickets)
+            inflights = [inflight for id in ids if (inflight := self._inflight.get(id))]
+            for index, own in _by_replica(inflights).items():
+                self._replica_states[index].replica.send(Abort([each.name for each in own]))
+            for inflight in inflights:
+                self._deliver(inflight, inflight.aborted(), error)
+        wake(inflight.stream for inflight in inflights)
 
     def reset_prefix_cache(self) -> None:
         with self._lock:
-            for station in self._stations.values():
-                station.replica.send(ResetPrefixCache())
+            for replica_state in self._replica_states.values():
+                replica_state.replica.send(ResetPrefixCache())
 
     def shut(self, error: Exception) -> None:
         """Fail every open request, and all that come later."""
         with self._lock:
             self.error = self.error or error
-            self.abort(list(self._tickets), BackendError(str(self.error)))
+            self.abort(list(self._inflight), BackendError(str(self.error)))
 
-    def replica_up(self, index: int, station: Station) -> None:
+    def replica_up(self, index: int, replica_state: ReplicaState) -> None:
         with self._lock:
-            self._stations[index] = station
-            waiting = [ticket for ticket in self._tickets.values() if ticket.replica is None]
-            self._send([ticket for ticket in waiting if not ticket.stream.paused])
+            self._replica_states[index] = replica_state
+            waiting = [inflight for inflight in self._inflight.values() if inflight.replica is None]
+            self._send([inflight for inflight in waiting if not inflight.stream.paused])
 
     def replica_down(self, index: int, error: Exception) -> None:
         """Its requests go on elsewhere, or wait for a replica to come up."""
         with self._lock:
-            orphans = [ticket for ticket in self._tickets.values() if ticket.replica == index]
-            for ticket in orphans:
-                ticket.losses += 1
-                ticket.moved = True
+            orphans = [
+                inflight for inflight in self._inflight.values() if inflight.replica == index
+            ]
+            for inflight in orphans:
+                inflight.losses += 1
+                inflight.moved = True
             blamed = BackendError(f"{MAX_LOSSES} replicas died with this request. {error}")
             self.abort([t.request.id for t in orphans if t.losses == MAX_LOSSES], blamed)
-            self._stations.pop(index).metrics.note_load(Load())
-            for ticket in orphans:
-                ticket.replica = None
-            self._send([ticket for ticket in orphans if ticket.losses < MAX_LOSSES])
+            self._replica_states.pop(index).metrics.note_load(Load())
+            for inflight in orphans:
+                inflight.replica = None
+            self._send([inflight for inflight in orphans if inflight.losses < MAX_LOSSES])
 
     def report(self, index: int, report: Report) -> None:
         streams: dict[Stream, bool] = {}  # Whether each was full already, so its reader is behind.
         with self._lock:
-            self._stations[index].metrics.note_load(report.load)
+            self._replica_states[index].metrics.note_load(report.load)
             for name, error in report.errors.items():
-                if ticket := self._named(name):
-                    self.abort([ticket.request.id], error)
+                if inflight := self._named(name):
+                    self.abort([inflight.request.id], error)
             for output in report.outputs:
-                if ticket := self._named(output.request_id):
-                    streams.setdefault(ticket.stream, ticket.stream.is_full)
-                    self._deliver(ticket, output)
+                if inflight := self._named(output.request_id):
+                    streams.setdefault(inflight.stream, inflight.stream.is_full)
+                    self._deliver(inflight, output)
             for stream, is_behind in streams.items():
                 if is_behind and not stream.paused:
                     self._pause(stream)
         wake(streams)
 
-    def _named(self, name: str) -> Ticket | None:
+    def _named(self, name: str) -> InflightRequest | None:
         """None if the request has been aborted or paused since the engine was given it."""
-        ticket = self._tickets.get(name.partition("/")[0])
-        return ticket if ticket and ticket.name == name else None
+        inflight = self._inflight.get(name.partition("/")[0])
+        return inflight if inflight and inflight.name == name else None
 
     def _pause(self, stream: Stream) -> None:
         """Take the requests of a reader that has fallen behind off their engines."""
         stream.paused = True
-        tickets = [ticket for ticket in self._tickets.values() if ticket.stream is stream]
-        for index, own in _by_replica(tickets).items():
-            station = self._stations[index]
-            station.replica.send(Abort([ticket.name for ticket in own]))
-            for ticket in own:
-                station.backlog.work -= ticket.work
-                station.backlog.sequences -= len(ticket.delivered)
-                ticket.name = f"{ticket.request.id}/{next(self._pauses)}"
-                ticket.replica, ticket.moved = None, True
+        inflights = [inflight for inflight in self._inflight.values() if inflight.stream is stream]
+        for index, own in _by_replica(inflights).items():
+            replica_state = self._replica_states[index]
+            replica_state.replica.send(Abort([inflight.name for inflight in own]))
+            for inflight in own:
+                replica_state.backlog.work -= inflight.work
+                replica_state.backlog.sequences -= len(inflight.delivered)
+                inflight.name = f"{inflight.request.id}/{next(self._pauses)}"
+                inflight.replica, inflight.moved = None, True
 
     def _resume(self, stream: Stream) -> None:
         with self._lock:
             stream.paused = False
-            self._send([ticket for ticket in self._tickets.values() if ticket.stream is stream])
+            self._send(
+                [inflight for inflight in self._inflight.values() if inflight.stream is stream]
+            )
 
     def _deliver(
-        self, ticket: Ticket, output: RequestOutput, error: Exception | None = None
+        self, inflight: InflightRequest, output: RequestOutput, error: Exception | None = None
     ) -> None:
-        ticket.record(output)
-        if ticket.replica is not None:
-            station = self._stations[ticket.replica]
-            station.metrics.note_output(ticket, output, failed=error is not None)
-            work = 0 if output.finished else load_balancing.SEQUENCE_COST * len(ticket.delivered)
-            station.backlog.work += work - ticket.work
-            station.backlog.sequences -= len(ticket.delivered) * output.finished
-            ticket.work = work
+        inflight.record(output)
+        if inflight.replica is not None:
+            replica_state = self._replica_states[inflight.replica]
+            replica_state.metrics.note_output(inflight, output, failed=error is not None)
+            work = 0 if output.finished else load_balancing.SEQUENCE_COST * len(inflight.delivered)
+            replica_state.backlog.work += work - inflight.work
+            replica_state.backlog.sequences -= len(inflight.delivered) * output.finished
+            inflight.work = work
         if output.finished:
-            self._tickets.pop(ticket.request.id, None)
-        ticket.stream.add(error or output)
+            self._inflight.pop(inflight.request.id, None)
+        inflight.stream.add(error or output)
 
-    def _send(self, tickets: list[Ticket]) -> None:
-        for ticket in tickets if self._stations else ():
-            self._route(ticket)
-        for index, own in _by_replica(tickets).items():
-            requests = [ticket.remainder() for ticket in own]
-            slow = any(request.rules.params.structured_outputs for request in requests)
+    def _send(self, inflights: list[InflightRequest]) -> None:
+        for inflight in inflights if self._replica_states else ():
+            self._route(inflight)
+        for index, own in _by_replica(inflights).items():
+            requests = [inflight.remainder() for inflight in own]
+            slow = any(request.resolved.params.structured_outputs for request in requests)
             ids = [request.id for request in requests]
-            self._stations[index].replica.send(Submit(ids, pack(requests), slow))
+            self._replica_states[index].replica.send(Submit(ids, pack(requests), slow))
 
-    def _route(self, ticket: Ticket) -> None:
-        backlogs = {index: station.backlog for index, station in self._stations.items()}
+    def _route(self, inflight: InflightRequest) -> None:
+        backlogs = {
+            index: replica_state.backlog for index, replica_state in self._replica_states.items()
+        }
         index, uncached = load_balancing.choose(
-            backlogs, len(ticket.request.prompt_tokens), ticket.keys
+            backlogs, len(inflight.request.prompt_tokens), inflight.keys
         )
-        ticket.replica = index
-        ticket.work = uncached + load_balancing.SEQUENCE_COST * len(ticket.delivered)
-        backlogs[index].work += ticket.work
-        backlogs[index].sequences += len(ticket.delivered)
-        backlogs[index].remember(ticket.keys)
+        inflight.replica = index
+        inflight.work = uncached + load_balancing.SEQUENCE_COST * len(inflight.delivered)
+        backlogs[index].work += inflight.work
+        backlogs[index].sequences += len(inflight.delivered)
+        backlogs[index].remember(inflight.keys)
 
 
-def _by_replica(tickets: list[Ticket]) -> dict[int, list[Ticket]]:
+def _by_replica(inflights: list[InflightRequest]) -> dict[int, list[InflightRequest]]:
     groups = defaultdict(list)
-    for ticket in tickets:
-        if ticket.replica is not None:
-            groups[ticket.replica].append(ticket)
+    for inflight in inflights:
+        if inflight.replica is not None:
+            groups[inflight.replica].append(inflight)
     return groups

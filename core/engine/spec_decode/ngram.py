@@ -6,7 +6,7 @@ import weakref
 from array import array
 from dataclasses import dataclass
 
-from core.engine.plan_builder import Guesses
+from core.engine.plan_builder import DraftTokens
 from core.engine.request import Sequence
 from core.engine.scheduler import Chunk
 
@@ -27,7 +27,7 @@ class Match:
     run: int
 
 
-class PromptLookup:
+class NgramProposer:
     """Guesses only as far as is likely to pay.
 
     Whether a match would have given the next token is seen for free, guessed or not. From that it
@@ -43,10 +43,10 @@ class PromptLookup:
         self._chances = [run / (run + 4) for run in range(LONGEST_RUN + 1)]
         self._outcomes = [4] * (LONGEST_RUN + 1)  # What those first estimates count for.
 
-    def guess(self, chunks: list[Chunk], room: dict[Sequence, int]) -> Guesses:
+    def propose(self, chunks: list[Chunk], room: dict[Sequence, int]) -> DraftTokens:
         # A guess costs one token's time, and if right saves what the step spends on each token.
         cost = self._overhead + sum(count for _, count in chunks)
-        gain, guesses = float(len(chunks)), {}
+        gain, drafts = float(len(chunks)), {}
         for sequence, most in room.items():
             if (match := self._follow(sequence)) is None:
                 continue
@@ -58,8 +58,8 @@ class PromptLookup:
                 count, cost, gain = count + 1, cost + 1, gain + chance
             if count:  # What reaches the end begins again, as a loop in the text would.
                 following = sequence.tokens[match.source : match.source + count].tolist()
-                guesses[sequence] = (following * count)[:count]
-        return guesses
+                drafts[sequence] = (following * count)[:count]
+        return drafts
 
     def _follow(self, sequence: Sequence) -> Match | None:
         """The match that has held since the last step, or else a new one."""

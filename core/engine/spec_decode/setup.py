@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from core.config import EngineConfig
 from core.engine.spec_decode.draft_model import DraftModel
-from core.engine.spec_decode.ngram import PromptLookup
-from core.engine.spec_decode.speculator import Guesser, Speculator
+from core.engine.spec_decode.ngram import NgramProposer
+from core.engine.spec_decode.speculator import Proposer, Speculator
 from core.executor.discovery import open_device
-from core.executor.distributed_worker import Divided
-from core.executor.draft_worker import Paired
-from core.executor.model_runner import Runner, mixes
-from core.loader.load import Pretrained, open_pretrained
+from core.executor.distributed_worker import DistributedWorker
+from core.executor.draft_worker import WorkerWithDraft
+from core.executor.model_runner import ModelRunner, mixes
+from core.loader.load import ModelInfo, load_model_info
 from core.plugin import Worker
 
 SHARED_OPTIONS = {"device", "download_dir", "hf_token", "load_format", "trust_remote_code"}
 
 
-def with_draft_model(worker: Worker, model: Pretrained, config: EngineConfig) -> Worker:
+def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> Worker:
     """`worker`, paired with one for the draft model if there is any. Loads nothing yet."""
     if (wanted := config.speculation) is None:
         return worker
@@ -27,13 +27,13 @@ def with_draft_model(worker: Worker, model: Pretrained, config: EngineConfig) ->
         )
     if wanted.model is None:
         return worker
-    if isinstance(worker, Divided):
+    if isinstance(worker, DistributedWorker):
         raise ValueError(
             'A draft model runs only beside a model with a single worker; use method="ngram", or '
             "leave out the options for several ranks and replicas"
         )
     options = config.model_dump(include=SHARED_OPTIONS)
-    draft = open_pretrained(
+    draft = load_model_info(
         EngineConfig(
             model=wanted.model, revision=wanted.revision, skip_tokenizer_init=True, **options
         )
@@ -48,16 +48,16 @@ def with_draft_model(worker: Worker, model: Pretrained, config: EngineConfig) ->
             f"The draft model's context is only {draft.max_model_len} tokens; set "
             f"max_model_len={draft.max_model_len}, or choose another"
         )
-    return Paired(worker, open_device(config.device)[1], draft.graph, config)
+    return WorkerWithDraft(worker, open_device(config.device)[1], draft.graph, config)
 
 
-def make_speculator(runner: Runner, config: EngineConfig) -> Speculator | None:
+def make_speculator(runner: ModelRunner, config: EngineConfig) -> Speculator | None:
     if (wanted := config.speculation) is None:
         return None
-    guesser: Guesser
-    if isinstance(runner.worker, Paired):
-        guesser = DraftModel(runner.worker.run_draft, runner.settings.block_size)
+    proposer: Proposer
+    if isinstance(runner.worker, WorkerWithDraft):
+        proposer = DraftModel(runner.worker.run_draft, runner.settings.block_size)
     else:
         overhead = runner.capabilities.min_microbatch_tokens / 2
-        guesser = PromptLookup(wanted.prompt_lookup_min, wanted.prompt_lookup_max, overhead)
-    return Speculator(guesser, wanted.num_speculative_tokens)
+        proposer = NgramProposer(wanted.prompt_lookup_min, wanted.prompt_lookup_max, overhead)
+    return Speculator(proposer, wanted.num_speculative_tokens)

@@ -78,7 +78,7 @@ def on_trial(function: Callable[..., T], *arguments: Any) -> T:
         elif status == -signal.SIGABRT:
             cause = f"it takes more than {TRIAL_MEMORY >> 20} MiB to compile"
         else:
-            raise RuntimeError(f"The process that tries grammars {child.fate()}") from None
+            raise RuntimeError(f"The process that tries grammars {child.exit_reason()}") from None
         raise ValueError(f"{cause}; simplify it") from None
     finally:
         child.stop(patience=0)

@@ -14,7 +14,7 @@ from core.entrypoints.http.generation import Generations
 from core.entrypoints.http.openapi import add_schemas, takes
 from core.entrypoints.http.transport import Bodies, error_response, json_response
 from core.entrypoints.openai import protocol
-from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.options import ServerOptions
 from core.entrypoints.openai.service import Service
 from core.version import __version__
@@ -62,7 +62,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:
-        return Response(status_code=503 if service.fleet.dispatcher.error else 200)
+        return Response(status_code=503 if service.client.router.error else 200)
 
     @app.get("/version")
     async def version() -> Response:
@@ -70,7 +70,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text = generate_latest(service.fleet.metrics.registry)
+        text = generate_latest(service.client.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     if options.enable_tokenizer_info_endpoint:
@@ -89,7 +89,7 @@ def _add_guards(app: FastAPI, options: ServerOptions) -> None:
         if not isinstance(error, HTTPException):
             return error_response(error)
         detail = f"{request.method} {request.scope['path']}: {error.detail}; see /openapi.json"
-        response = error_response(Refusal(error.status_code, detail))
+        response = error_response(ApiError(error.status_code, detail))
         response.headers.update(error.headers or {})
         return response
 

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from core.entrypoints.http.transport import error_response
-from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.options import ServerOptions
 
 PATHS_WITHOUT_KEY = {"/health", "/metrics"}
@@ -42,7 +42,7 @@ class Guard:
         try:
             if scope["type"] == "http":
                 self._check(scope)
-        except Refusal as refusal:
+        except ApiError as refusal:
             app = error_response(refusal)
         await app(scope, receive, send)
 
@@ -50,13 +50,15 @@ class Guard:
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         origin = headers.get("origin")
         if origin is not None and {origin, "*"}.isdisjoint(self._origins):
-            raise Refusal(403, f"The origin {origin!r:.200} is not among --allowed-origins; add it")
+            raise ApiError(
+                403, f"The origin {origin!r:.200} is not among --allowed-origins; add it"
+            )
         if key := self._key(headers):
             scope[CACHE_SALT] = hashlib.sha256(key).digest()
         elif self._keys and path not in PATHS_WITHOUT_KEY:
-            raise Refusal(401, 'Send a valid key, in the header "Authorization: Bearer KEY"')
+            raise ApiError(401, 'Send a valid key, in the header "Authorization: Bearer KEY"')
         elif path not in PROBES and not self._is_own(host := headers.get("host", ""), scope):
-            raise Refusal(403, f"The host {host!r:.200} is not among --allowed-hosts; add it")
+            raise ApiError(403, f"The host {host!r:.200} is not among --allowed-hosts; add it")
 
     def _key(self, headers: Headers) -> bytes | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")

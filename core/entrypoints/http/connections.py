@@ -10,7 +10,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from core.entrypoints.openai.errors import Refusal, describe
+from core.entrypoints.openai.errors import ApiError, describe
 
 SPARE_CONNECTIONS = 1024
 """Beyond one for each request that may be queued."""
@@ -87,7 +87,7 @@ def limited_protocol(queued: int) -> type[asyncio.Protocol]:
                 unread[self] = self.loop.call_later(UNREAD_SECONDS, self._check_unread)
 
         def _refuse(self, status: int, message: str) -> None:
-            body = json.dumps(describe(Refusal(status, message))[1])
+            body = json.dumps(describe(ApiError(status, message))[1])
             head = f"content-type: application/json\r\ncontent-length: {len(body)}"
             self.transport.write(
                 f"HTTP/1.1 {status} \r\n{head}\r\nconnection: close\r\n\r\n{body}".encode()

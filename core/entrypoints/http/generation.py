@@ -18,9 +18,9 @@ from core.entrypoints.http.transport import (
     events,
     json_response,
 )
-from core.entrypoints.openai.errors import Refusal, describe
+from core.entrypoints.openai.errors import ApiError, describe
 from core.entrypoints.openai.protocol import MAX_ID
-from core.entrypoints.openai.response import Answer
+from core.entrypoints.openai.response import ResponseBuilder
 from core.entrypoints.openai.service import Service
 from core.errors import BackendError
 
@@ -39,17 +39,17 @@ class Generations:
         self._open = 0
         """Choices, from when their request has been read to when their answer has been written."""
 
-    async def respond(self, request: Request, reader: Callable[[Any], Answer]) -> Response:
+    async def respond(self, request: Request, reader: Callable[[Any], ResponseBuilder]) -> Response:
         request_id = request.headers.get("x-request-id")
         if len(request_id or "") > MAX_ID:
-            raise Refusal(400, f"X-Request-Id has more than {MAX_ID} characters; shorten it")
+            raise ApiError(400, f"X-Request-Id has more than {MAX_ID} characters; shorten it")
         resources = contextlib.AsyncExitStack()
         data = await resources.enter_async_context(self._bodies.held(request))
 
-        def read(value: Any) -> Answer:
-            answer = reader(value)
-            answer.for_client(request_id, request.scope.get(CACHE_SALT))
-            return answer
+        def read(value: Any) -> ResponseBuilder:
+            builder = reader(value)
+            builder.for_client(request_id, request.scope.get(CACHE_SALT))
+            return builder
 
         async def work(scope: Scope, receive: Receive, send: Send) -> None:
             async def send_with_id(message: Message) -> None:
@@ -58,50 +58,50 @@ class Generations:
                     message["headers"] = [*message["headers"], header]
                 await send(message)
 
-            response = await self._answer(read, data, send_with_id if request_id else send)
+            response = await self._response(read, data, send_with_id if request_id else send)
             if response is not None:
                 await response(scope, receive, send_with_id)
 
         return WhileConnected(work, resources)
 
-    async def _answer(
-        self, reader: Callable[[Any], Answer], data: bytes, send: Send
+    async def _response(
+        self, reader: Callable[[Any], ResponseBuilder], data: bytes, send: Send
     ) -> Response | None:
         """The response, unless it has been streamed."""
         try:
-            self._service.fleet.dispatcher.check()
+            self._service.client.router.check()
             if self._open >= self._most_open:
-                raise Refusal(
+                raise ApiError(
                     429,
                     f"The queue is full, with {self._open} choices open; try again shortly, "
                     "or raise --max-num-queued-reqs",
                 )
             with self._counting(1):
-                answer = await self._service.prepare(reader, data)
-            with self._counting(answer.choices):
-                if not answer.streamed:
-                    return json_response(await self._service.whole(answer))
-                await self._stream(answer, send)
+                builder = await self._service.prepare(reader, data)
+            with self._counting(builder.choices):
+                if not builder.streamed:
+                    return json_response(await self._service.whole(builder))
+                await self._stream(builder, send)
                 return None
         except Exception as error:
             return error_response(self._explained(error))
 
-    async def _stream(self, answer: Answer, send: Send) -> None:
+    async def _stream(self, builder: ResponseBuilder, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         try:
-            async with contextlib.aclosing(self._service.run(answer)) as growth:
+            async with contextlib.aclosing(self._service.run(builder)) as growth:
                 async for _ in growth:
-                    data = await self._service.write_out(answer, lambda: events(answer.chunks()))
+                    data = await self._service.write_out(builder, lambda: events(builder.chunks()))
                     if data:
                         await send({"type": "http.response.body", "body": data, "more_body": True})
-            last = answer.closing_chunks()
+            last = builder.closing_chunks()
         except Exception as error:
             last = [describe(self._explained(error))[1]]
         await send({"type": "http.response.body", "body": events(last) + DONE})
 
     def _explained(self, error: Exception) -> Exception:
-        gone = isinstance(error, BackendError) and self._service.fleet.dispatcher.error
-        return Refusal(503, str(error)) if gone else error
+        gone = isinstance(error, BackendError) and self._service.client.router.error
+        return ApiError(503, str(error)) if gone else error
 
     @contextlib.contextmanager
     def _counting(self, choices: int) -> Iterator[None]:

@@ -24,9 +24,9 @@ from core.entrypoints.openai.options import ServerOptions
 from core.entrypoints.openai.service import Service
 from core.errors import BackendError
 
-MOURNING = 2
+UNHEALTHY_SECONDS = 2
 """Seconds for which /health shows a dead engine before the process ends."""
-FAREWELL = 2
+FLUSH_SECONDS = 2
 """Seconds that clients get to read the error that ends their requests."""
 KEEP_ALIVE = 75
 """Longer than clients and load balancers keep theirs, so that they close first and lose nothing."""
@@ -130,28 +130,28 @@ class _Server(uvicorn.Server):
         host, port = sockets[0].getsockname()[:2]
         scheme = "https" if self.config.is_ssl else "http"
         url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
-        name, device = self._service.names[0], self._service.fleet.device
+        name, device = self._service.names[0], self._service.client.device
         print(f"Serving {name} on {device} at {url}", file=sys.stderr, flush=True)
 
     async def on_tick(self, counter: int) -> bool:
-        if error := self._service.fleet.dispatcher.error:
+        if error := self._service.client.router.error:
             self.failure = error
-            await asyncio.sleep(MOURNING)
+            await asyncio.sleep(UNHEALTHY_SECONDS)
             return True
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Take no more connections, and wait for the open ones: until the timeout, until the engine
         dies, or until a second signal."""
-        dispatcher = self._service.fleet.dispatcher
+        router = self._service.client.router
         deadline = time.monotonic() + self._options.shutdown_timeout
         draining = asyncio.ensure_future(super().shutdown(sockets))
-        while self._is_answering() and not (self._hurried or dispatcher.error):
+        while self._is_answering() and not (self._hurried or router.error):
             await asyncio.wait([draining], timeout=0.1)
             self._hurried |= time.monotonic() >= deadline
-        self.failure = dispatcher.error
-        self._service.fleet.stop()
-        await asyncio.wait([draining], timeout=FAREWELL)
+        self.failure = router.error
+        self._service.client.stop()
+        await asyncio.wait([draining], timeout=FLUSH_SECONDS)
         for connection in list(self.server_state.connections):  # Their clients are silent.
             connection.transport.abort()
         await draining

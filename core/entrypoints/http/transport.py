@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from core.entrypoints.openai.errors import Refusal, describe
+from core.entrypoints.openai.errors import ApiError, describe
 from core.entrypoints.openai.protocol import MAX_BODY_BYTES, too_large
 
 JSON = "application/json"
@@ -46,7 +46,7 @@ class Bodies:
         """A body, which counts towards the limit until its request has been answered."""
         kind = request.headers.get("content-type", JSON).partition(";")[0].strip().lower()
         if kind != JSON:  # A page can send any other kind without the browser asking first.
-            raise Refusal(415, f'Send the header "Content-Type: {JSON}", not {kind!r:.100}')
+            raise ApiError(415, f'Send the header "Content-Type: {JSON}", not {kind!r:.100}')
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large()
         counted = 0
@@ -61,7 +61,7 @@ class Bodies:
                 if len(body) > SMALL_BODY_BYTES:
                     self._bytes, counted = self._bytes + len(body) - counted, len(body)
                     if self._bytes > MAX_HELD_BYTES:
-                        raise Refusal(
+                        raise ApiError(
                             429,
                             f"The open requests' bodies fill the limit of {MAX_HELD_BYTES >> 20} "
                             "MiB; try again shortly",
@@ -73,7 +73,7 @@ class Bodies:
                 data = await asyncio.wait_for(gather(), BODY_SECONDS)
             except (asyncio.TimeoutError, ClientDisconnect):
                 message = f"The body did not all come within {BODY_SECONDS} seconds"
-                raise Refusal(408, message) from None
+                raise ApiError(408, message) from None
             yield data
         finally:
             self._bytes -= counted

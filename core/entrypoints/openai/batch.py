@@ -49,11 +49,13 @@ class Line(protocol.Body):
 
 def fingerprint(service: Service) -> str:
     """Of the weights and the settings. Results store it, so the recipe must never change."""
-    fleet = service.fleet
-    given = (each.model_dump(exclude_defaults=True) for each in (fleet.config, service.options))
+    client = service.client
+    given = (each.model_dump(exclude_defaults=True) for each in (client.config, service.options))
     settings = {k: v for each in given for k, v in each.items() if k not in SAME_ANSWER}
-    outcomes = fleet.dtype, fleet.admission.max_model_len, fleet.chat_template
-    return "fp_" + digest_of(fleet.digest, settings, outcomes, fleet.model.generation_defaults)[:16]
+    outcomes = client.dtype, client.processor.max_model_len, client.chat_template
+    return (
+        "fp_" + digest_of(client.digest, settings, outcomes, client.model.generation_defaults)[:16]
+    )
 
 
 def check_requests(
@@ -110,7 +112,7 @@ class Batch:
 
             # Twice what a step holds, so that the engine always has the next at hand.
             workers = [
-                asyncio.create_task(work()) for _ in range(2 * self._service.fleet.max_num_seqs)
+                asyncio.create_task(work()) for _ in range(2 * self._service.client.max_num_seqs)
             ]
             await asyncio.gather(*workers)
 
@@ -125,9 +127,9 @@ class Batch:
             if custom_id in self._results.earlier:
                 return "done earlier"
             _check_other_keys(value, line)
-            status, result = 200, await self._answer(line, id, data)
+            status, result = 200, await self._response(line, id, data)
         except Exception as error:
-            if service.fleet.dispatcher.error:
+            if service.client.router.error:
                 raise
             status, result = describe(error)
             result["error"]["message"] = f"Line {number}: {result['error']['message']}"
@@ -136,15 +138,15 @@ class Batch:
         self._results.write(custom_id, id, status, result)
         return "succeeded" if status == 200 else "failed"
 
-    async def _answer(self, line: Line, id: str, data: bytes) -> dict[str, Any]:
+    async def _response(self, line: Line, id: str, data: bytes) -> dict[str, Any]:
         service = self._service
         reader = service.completion if line.url == "/v1/completions" else service.chat
         body = line.body | {"stream": False, "stream_options": None}
-        answer = await service.prepare(lambda _: reader(body), data)
-        for index, request in enumerate(answer.requests):
-            if request.rules.params.seed is None:  # Its own, whichever run gets to this line.
-                request.seed = int(digest_of(service.fleet.config.seed, id, index)[:16], 16)
-        return await service.whole(answer) | {"system_fingerprint": self._fingerprint}
+        builder = await service.prepare(lambda _: reader(body), data)
+        for index, request in enumerate(builder.requests):
+            if request.resolved.params.seed is None:  # Its own, whichever run gets to this line.
+                request.seed = int(digest_of(service.client.config.seed, id, index)[:16], 16)
+        return await service.whole(builder) | {"system_fingerprint": self._fingerprint}
 
 
 def _read(value: dict[str, Any], custom_id: str, model: str) -> tuple[Line, str]:

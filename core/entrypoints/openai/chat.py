@@ -5,46 +5,55 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Literal
 
-from core.engine.input_processor import Admission
+from core.engine.input_processor import InputProcessor
 from core.entrypoints.openai import logprobs
-from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.protocol import AllowedTools, Chat, FunctionTool
-from core.entrypoints.openai.response import Answer, Defaults, Json, Style
+from core.entrypoints.openai.response import Defaults, Json, ResponseBuilder, Style
 from core.entrypoints.parsers import CallDelta, ReplyFormat, ReplyParser, Tool
 from core.outputs import CompletionOutput, RequestOutput
 
 
-class ChatAnswer(Answer):
+class ChatResponseBuilder(ResponseBuilder):
     prefix = "chatcmpl"
     kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
     def __init__(
         self,
-        asked: Chat,
+        api_request: Chat,
         prompt: str,
         format: ReplyFormat,
-        admission: Admission,
+        processor: InputProcessor,
         defaults: Defaults,
         style: Style,
     ) -> None:
-        given = defaults.sampling | asked.sampling()
-        given["max_tokens"] = asked.max_tokens or defaults.sampling.get("max_tokens")
-        given["logprobs"] = asked.top_logprobs if asked.logprobs else None
+        given = defaults.sampling | api_request.sampling()
+        given["max_tokens"] = api_request.max_tokens or defaults.sampling.get("max_tokens")
+        given["logprobs"] = api_request.top_logprobs if api_request.logprobs else None
         params = defaults.params(given)
-        tools, choice = _tools_and_choice(asked)
-        continued = asked.continue_final_message and bool(asked.messages[-1].get("content"))
+        tools, choice = _tools_and_choice(api_request)
+        continued = api_request.continue_final_message and bool(
+            api_request.messages[-1].get("content")
+        )
         self._plan = format.plan(
-            prompt, tools, choice, asked.parallel_tool_calls, params.structured_outputs, continued
+            prompt,
+            tools,
+            choice,
+            api_request.parallel_tool_calls,
+            params.structured_outputs,
+            continued,
         )
         params.structured_outputs = self._plan.structured_outputs
         params.skip_special_tokens &= not self._plan.needs_special_tokens
-        requests = admission.admit(
-            [asked.prompt_for(prompt)], [params], add_special_tokens=asked.add_special_tokens
+        requests = processor.admit(
+            [api_request.prompt_for(prompt)],
+            [params],
+            add_special_tokens=api_request.add_special_tokens,
         )
         requests[0].content_finder = self._plan.content_finder
-        super().__init__(asked, requests, style)
-        self._asked = asked
+        super().__init__(api_request, requests, style)
+        self._asked = api_request
         self._named = isinstance(choice, Tool)
         self._parsers: dict[int, ReplyParser] = {}
         self._calling: set[int] = set()
@@ -66,10 +75,10 @@ class ChatAnswer(Answer):
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, first: bool
     ) -> Json | None:
-        asked = self._asked
+        api_request = self._asked
         message = self._message(index, output)
         reason: str | None = output.finish_reason
-        if not (message or reason or asked.logprobs or asked.return_token_ids):
+        if not (message or reason or api_request.logprobs or api_request.return_token_ids):
             return None
         if reason == "stop" and index in self._calling and not self._named:
             reason = "tool_calls"
@@ -86,10 +95,10 @@ class ChatAnswer(Answer):
         }
         if output.logprobs is not None:
             choice["logprobs"] = logprobs.for_chat(
-                self.style.spelling, output.token_ids, output.logprobs, asked.top_logprobs
+                self.style.spelling, output.token_ids, output.logprobs, api_request.top_logprobs
             )
-        if asked.return_token_ids or not self.streamed:
-            choice["token_ids"] = output.token_ids if asked.return_token_ids else None
+        if api_request.return_token_ids or not self.streamed:
+            choice["token_ids"] = output.token_ids if api_request.return_token_ids else None
         return choice
 
     def _message(self, index: int, output: CompletionOutput) -> Json:
@@ -117,11 +126,13 @@ def _call(call: CallDelta, streamed: bool) -> Json:
     return {**place, "id": call.id, "type": "function", "function": function}
 
 
-def _tools_and_choice(asked: Chat) -> tuple[list[Tool], Literal["none", "auto", "required"] | Tool]:
+def _tools_and_choice(
+    api_request: Chat,
+) -> tuple[list[Tool], Literal["none", "auto", "required"] | Tool]:
     try:
-        functions = [FunctionTool.read(tool).function for tool in asked.tools]
+        functions = [FunctionTool.read(tool).function for tool in api_request.tools]
     except ValueError as error:
-        raise Refusal(
+        raise ApiError(
             400, f"One of the tools is not a function as OpenAI defines it: {error}", "tools"
         ) from None
     tools = [Tool(each.name, each.parameters, each.strict) for each in functions]
@@ -130,10 +141,10 @@ def _tools_and_choice(asked: Chat) -> tuple[list[Tool], Literal["none", "auto", 
     def named(choice: FunctionTool) -> Tool:
         if (name := choice.function.name) not in by_name:
             message = f"tool_choice names {name!r:.100}, which is not in tools"
-            raise Refusal(400, message, "tool_choice")
+            raise ApiError(400, message, "tool_choice")
         return by_name[name]
 
-    match asked.tool_choice:
+    match api_request.tool_choice:
         case FunctionTool() as choice:
             return tools, named(choice)
         case AllowedTools(allowed_tools=subset):

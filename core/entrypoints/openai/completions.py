@@ -4,50 +4,54 @@ from __future__ import annotations
 
 from typing import Any
 
-from core.engine.input_processor import Admission
+from core.engine.input_processor import InputProcessor
 from core.engine.request import Request
 from core.entrypoints.openai import logprobs
-from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.protocol import Completion
-from core.entrypoints.openai.response import Answer, Defaults, Json, Style
+from core.entrypoints.openai.response import Defaults, Json, ResponseBuilder, Style
 from core.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 
 MAX_TOKENS = 16
 
 
-class CompletionAnswer(Answer):
+class CompletionResponseBuilder(ResponseBuilder):
     prefix = "cmpl"
     kind = chunk_kind = "text_completion"
 
     def __init__(
-        self, asked: Completion, admission: Admission, defaults: Defaults, style: Style
+        self, api_request: Completion, processor: InputProcessor, defaults: Defaults, style: Style
     ) -> None:
-        if asked.max_tokens == 0 and not asked.echo:
-            raise Refusal(400, "max_tokens=0 needs echo=true; else ask for 1 or more", "max_tokens")
-        given: Json = defaults.sampling | asked.sampling() | {"logprobs": asked.logprobs}
+        if api_request.max_tokens == 0 and not api_request.echo:
+            raise ApiError(
+                400, "max_tokens=0 needs echo=true; else ask for 1 or more", "max_tokens"
+            )
+        given: Json = (
+            defaults.sampling | api_request.sampling() | {"logprobs": api_request.logprobs}
+        )
         self._shows_prompt_logprobs = "prompt_logprobs" in given
-        if asked.echo and asked.logprobs is not None:
-            given["prompt_logprobs"] = _most(asked.logprobs, given.get("prompt_logprobs"))
-        if asked.max_tokens is None:
+        if api_request.echo and api_request.logprobs is not None:
+            given["prompt_logprobs"] = _most(api_request.logprobs, given.get("prompt_logprobs"))
+        if api_request.max_tokens is None:
             given["max_tokens"] = min(defaults.sampling.get("max_tokens", MAX_TOKENS), MAX_TOKENS)
         else:  # An engine always chooses a token; `choice` drops the one that is not wanted.
-            given["max_tokens"] = asked.max_tokens or 1
-        prompts = [asked.prompt_for(prompt) for prompt in asked.prompts()]
+            given["max_tokens"] = api_request.max_tokens or 1
+        prompts = [api_request.prompt_for(prompt) for prompt in api_request.prompts()]
         params = defaults.params(given, len(prompts))
-        requests = admission.admit(
-            prompts, [params] * len(prompts), add_special_tokens=asked.add_special_tokens
+        requests = processor.admit(
+            prompts, [params] * len(prompts), add_special_tokens=api_request.add_special_tokens
         )
-        super().__init__(asked, requests, style)
-        self._asked = asked
+        super().__init__(api_request, requests, style)
+        self._asked = api_request
         self._skip_special = params.skip_special_tokens
         self._offsets: dict[int, logprobs.Offsets] = {}
-        self._echoes = {each.id: _echo(each, admission) for each in requests if asked.echo}
+        self._echoes = {each.id: _echo(each, processor) for each in requests if api_request.echo}
 
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, first: bool
     ) -> Json | None:
-        asked = self._asked
-        if asked.max_tokens == 0:
+        api_request = self._asked
+        if api_request.max_tokens == 0:
             output.text, output.token_ids, output.logprobs = "", [], []
             output.finish_reason, output.stop_reason = "length", None
         echo = self._echoes.get(result.request_id) if first else None
@@ -62,7 +66,7 @@ class CompletionAnswer(Answer):
             choice |= dict.fromkeys(["prompt_logprobs", "token_ids", "prompt_token_ids"])
         if first and self._shows_prompt_logprobs:
             choice["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs)
-        if asked.return_token_ids:
+        if api_request.return_token_ids:
             choice["token_ids"] = output.token_ids
             choice["prompt_token_ids"] = result.prompt_token_ids if first else None
         elif not (first or output.text or output.logprobs or output.finish_reason):
@@ -87,10 +91,10 @@ class CompletionAnswer(Answer):
         return logprobs.for_completion(spelling, tokens, positions, offsets, self._asked.logprobs)
 
 
-def _echo(request: Request, admission: Admission) -> str:
-    if request.prompt is not None and not request.rules.params.truncate_prompt_tokens:
+def _echo(request: Request, processor: InputProcessor) -> str:
+    if request.prompt is not None and not request.resolved.params.truncate_prompt_tokens:
         return request.prompt
-    tokenizer = admission.model.tokenizer
+    tokenizer = processor.model.tokenizer
     return tokenizer.decode(request.prompt_tokens) if tokenizer else ""
 
 

@@ -18,7 +18,7 @@ MAX_MESSAGE = 2000
 """Characters. A message may quote a request, which can be huge."""
 
 
-class Refusal(ValueError):
+class ApiError(ValueError):
     """Bad input for which there is more to say than 400."""
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
@@ -28,7 +28,7 @@ class Refusal(ValueError):
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     message, param = str(error), None
-    if isinstance(error, Refusal):
+    if isinstance(error, ApiError):
         status, param = error.status, error.param
     elif isinstance(error, ValueError):
         status, param = 400, _field_at_fault(error)

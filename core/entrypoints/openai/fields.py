@@ -13,7 +13,7 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.errors import ApiError
 from core.errors import suggestion
 
 log = logging.getLogger(__name__)
@@ -132,20 +132,22 @@ def check_unknown(
 ) -> None:
     """`given` holds the fields of an object that are neither its `own` nor known to be harmless."""
     if len(given) > MAX_UNKNOWN:
-        raise Refusal(400, f"It has more than {MAX_UNKNOWN} unknown fields; leave them out")
+        raise ApiError(400, f"It has more than {MAX_UNKNOWN} unknown fields; leave them out")
     for name, value in given.items():
         if name in unsupported:
             neutral, remedy = unsupported[name]
             if value not in (*neutral, "", [], {}):
-                raise Refusal(400, f"{name}={reprlib.repr(value)} is not supported; {remedy}", name)
+                raise ApiError(
+                    400, f"{name}={reprlib.repr(value)} is not supported; {remedy}", name
+                )
         elif meant := _near_miss(name[:64], (*own, *unsupported)):
             remedy = f"did you mean {meant!r}?"
             if meant in unsupported:
                 remedy = f"nor is {meant} supported, so {unsupported[meant].remedy}"
-            raise Refusal(400, f"There is no field {name!r:.100}; {remedy}", name[:100])
+            raise ApiError(400, f"There is no field {name!r:.100}; {remedy}", name[:100])
         elif value and KINDRED.search(name[:64]):
             hint = suggestion(name[:64], own)
-            raise Refusal(400, f"There is no field {name!r:.100}{hint}; leave it out", name[:100])
+            raise ApiError(400, f"There is no field {name!r:.100}{hint}; leave it out", name[:100])
         else:
             log_once(name)
 

@@ -18,7 +18,7 @@ def finite(logprob: float) -> float:
     return FLOOR if math.isnan(logprob) else min(max(logprob, FLOOR), -FLOOR)
 
 
-class Spelling:
+class TokenFormatter:
     """How tokens are shown."""
 
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
@@ -41,7 +41,7 @@ class Spelling:
 class Offsets:
     """Where each token of one choice begins in its text, in characters."""
 
-    def __init__(self, spelling: Spelling, skip_special: bool) -> None:
+    def __init__(self, spelling: TokenFormatter, skip_special: bool) -> None:
         self._spelling = spelling
         self._skip_special = skip_special
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -69,7 +69,7 @@ class Offsets:
 
 
 def for_completion(
-    spelling: Spelling,
+    spelling: TokenFormatter,
     tokens: Sequence[int],
     positions: Sequence[TokenLogprobs | None],
     offsets: list[int],
@@ -93,7 +93,7 @@ def for_completion(
 
 
 def for_chat(
-    spelling: Spelling, tokens: Sequence[int], positions: Sequence[TokenLogprobs], count: int
+    spelling: TokenFormatter, tokens: Sequence[int], positions: Sequence[TokenLogprobs], count: int
 ) -> dict[str, Any]:
     def shown(token: int, entries: TokenLogprobs) -> dict[str, Any]:
         return {

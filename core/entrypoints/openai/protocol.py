@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from core.entrypoints.openai import fields
-from core.entrypoints.openai.errors import Refusal
+from core.entrypoints.openai.errors import ApiError
 from core.sampling_params import SamplingParams, TokenIds
 from core.utils.validation import FailFastDict, explain
 
@@ -59,8 +59,8 @@ def read_json(data: bytes) -> Any:
         ) from None
 
 
-def too_large() -> Refusal:
-    return Refusal(413, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB; split this one")
+def too_large() -> ApiError:
+    return ApiError(413, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB; split this one")
 
 
 class Body(BaseModel):
@@ -95,10 +95,10 @@ class Body(BaseModel):
             return cls.model_validate(value)
         except ValidationError as error:
             first = error.errors()[0]
-            if isinstance(cause := first.get("ctx", {}).get("error"), Refusal):
+            if isinstance(cause := first.get("ctx", {}).get("error"), ApiError):
                 place = ".".join(map(str, first["loc"]))
                 message = f"In {place}: {cause}" if place else str(cause)
-                raise Refusal(400, message, place.partition(".")[0] or cause.param) from None
+                raise ApiError(400, message, place.partition(".")[0] or cause.param) from None
             raise ValueError(explain(error)) from None
 
 
@@ -119,7 +119,7 @@ class SchemaHolder(Body):
     def _no_stray_schema(cls, given: Any) -> Any:
         for name, value in given.items() if isinstance(given, dict) else ():
             if isinstance(value, dict) and name not in cls.names():
-                raise Refusal(400, f'{name!r:.100} is not read; put a schema under "schema"')
+                raise ApiError(400, f'{name!r:.100} is not read; put a schema under "schema"')
         return given
 
 
@@ -143,7 +143,7 @@ class ResponseFormat(SchemaHolder):
         nested = self.json_schema.definition if self.json_schema else None
         schemas = [each for each in (nested, self.definition) if each is not None]
         if len(schemas) > (self.type != "text"):
-            raise Refusal(
+            raise ApiError(
                 400,
                 'A response_format takes one schema, with the type "json_schema"',
                 "response_format",
@@ -190,12 +190,12 @@ class Generation(ForModel):
         """The arguments of `SamplingParams` that the request gives."""
         extra = self.model_extra or {}
         if extra.get("best_of", self.n) != self.n:
-            raise Refusal(400, "best_of is not supported; leave it out, or equal to n", "best_of")
+            raise ApiError(400, "best_of is not supported; leave it out, or equal to n", "best_of")
         given = {name: value for name, value in extra.items() if name in SAMPLING_FIELDS}
         if self.do_sample is False:
             given["temperature"] = 0
         elif self.do_sample and not given.get("temperature"):
-            raise Refusal(400, "do_sample=true needs a temperature above 0", "do_sample")
+            raise ApiError(400, "do_sample=true needs a temperature above 0", "do_sample")
         forms = [
             given.get("structured_outputs"),
             {name: extra[f"guided_{name}"] for name in GUIDES if f"guided_{name}" in extra} or None,
@@ -236,7 +236,7 @@ class Completion(Generation):
         for prompt in prompts:
             ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
             if not ids and not isinstance(prompt, str):
-                raise Refusal(400, "prompt must be text, token ids, or a list of either", "prompt")
+                raise ApiError(400, "prompt must be text, token ids, or a list of either", "prompt")
         return prompts
 
 

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 
 from core.engine.client.stream import entries, join
 from core.engine.request import Request
-from core.entrypoints.openai.errors import Refusal
-from core.entrypoints.openai.logprobs import Spelling
+from core.entrypoints.openai.errors import ApiError
+from core.entrypoints.openai.logprobs import TokenFormatter
 from core.entrypoints.openai.protocol import (
     MAX_OUTPUT_ENTRIES,
     MAX_PROMPT_ENTRIES,
@@ -36,7 +36,7 @@ class Style:
     """What the server's flags say about every answer."""
 
     model: str
-    spelling: Spelling
+    spelling: TokenFormatter
     cache_details: bool
 
 
@@ -53,7 +53,7 @@ class Defaults:
         params = SamplingParams(**given)
         if self.output_limit and (params.max_tokens or math.inf) > self.output_limit:
             if params.min_tokens > self.output_limit:
-                raise Refusal(
+                raise ApiError(
                     400,
                     f"min_tokens is above this server's limit of {self.output_limit} new tokens",
                     "min_tokens",
@@ -63,7 +63,7 @@ class Defaults:
         return params
 
 
-class Answer(abc.ABC):
+class ResponseBuilder(abc.ABC):
     """Give every output to `take`. Then either call `body` once, or `chunks` after each `take`.
 
     Both go through `choice`, which is why streamed pieces join to exactly the whole.
@@ -73,16 +73,16 @@ class Answer(abc.ABC):
     kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, asked: Generation, requests: list[Request], style: Style) -> None:
-        _check_size(requests, asked.stream)
+    def __init__(self, api_request: Generation, requests: list[Request], style: Style) -> None:
+        _check_size(requests, api_request.stream)
         self.requests = requests
-        self.streamed = asked.stream
+        self.streamed = api_request.stream
         self.style = style
-        self._n = asked.n
-        self._options = asked.stream_options or StreamOptions()
+        self._n = api_request.n
+        self._options = api_request.stream_options or StreamOptions()
         self._head = {
-            "id": f"{self.prefix}-{asked.request_id or uuid.uuid4().hex}",
-            "object": self.chunk_kind if asked.stream else self.kind,
+            "id": f"{self.prefix}-{api_request.request_id or uuid.uuid4().hex}",
+            "object": self.chunk_kind if api_request.stream else self.kind,
             "created": int(time.time()),
             "model": style.model,
         }
@@ -93,8 +93,8 @@ class Answer(abc.ABC):
         self._cached: dict[str, int] = {}
         self._prompt_tokens = sum(len(request.prompt_tokens) for request in requests)
         self._generated = self._held = 0
-        self._scored = requests[0].rules.prompt_logprobs >= 0
-        self._has_logprobs = self._scored or requests[0].rules.logprobs >= 0
+        self._scored = requests[0].resolved.prompt_logprobs >= 0
+        self._has_logprobs = self._scored or requests[0].resolved.logprobs >= 0
 
     @property
     def choices(self) -> int:
@@ -198,20 +198,20 @@ class Answer(abc.ABC):
 
 
 def _prompt_entries(request: Request) -> int:
-    return len(request.prompt_tokens) * (1 + max(request.rules.prompt_logprobs, 0))
+    return len(request.prompt_tokens) * (1 + max(request.resolved.prompt_logprobs, 0))
 
 
 def _check_size(requests: list[Request], streamed: bool) -> None:
     """A few bytes of a request can ask for much, since everything is done for each choice."""
-    rules, n = requests[0].rules, requests[0].rules.params.n
+    resolved, n = requests[0].resolved, requests[0].resolved.params.n
     if (count := n * sum(map(_prompt_entries, requests))) > MAX_PROMPT_ENTRIES:
         raise ValueError(
             f"The prompts' tokens and their logprobs, times n, come to {count:,}, above the "
             f"limit of {MAX_PROMPT_ENTRIES:,}; split the request, or ask for fewer logprobs"
         )
-    if rules.params.max_tokens and not streamed:  # Otherwise, `take` counts what really comes.
+    if resolved.params.max_tokens and not streamed:  # Otherwise, `take` counts what really comes.
         tokens = n * sum(each.max_length - len(each.prompt_tokens) for each in requests)
-        if tokens * rules.logprobs > MAX_OUTPUT_ENTRIES:
+        if tokens * resolved.logprobs > MAX_OUTPUT_ENTRIES:
             raise _too_much_output()
 
 

@@ -10,16 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 from core.config import EngineConfig
-from core.engine.client.engine_client import Fleet
+from core.engine.client.engine_client import EngineClient
 from core.engine.prompt_encoder import PromptEncoder
 from core.engine.resolved_params import check_token_ids
 from core.entrypoints.openai import protocol
-from core.entrypoints.openai.chat import ChatAnswer
-from core.entrypoints.openai.completions import CompletionAnswer
-from core.entrypoints.openai.errors import Refusal
-from core.entrypoints.openai.logprobs import Spelling
+from core.entrypoints.openai.chat import ChatResponseBuilder
+from core.entrypoints.openai.completions import CompletionResponseBuilder
+from core.entrypoints.openai.errors import ApiError
+from core.entrypoints.openai.logprobs import TokenFormatter
 from core.entrypoints.openai.options import ServiceOptions
-from core.entrypoints.openai.response import Answer, Defaults, Json, Style
+from core.entrypoints.openai.response import Defaults, Json, ResponseBuilder, Style
 from core.entrypoints.parsers import ReplyFormat
 from core.loader import chat_template, hf_config
 
@@ -46,28 +46,28 @@ class Service:
         *,
         verified: bool = False,
     ) -> None:
-        """`verified` is as for `Fleet`."""
+        """`verified` is as for `EngineClient`."""
         self.options = options
         self.names = options.served_model_name or [config.model]
-        self.fleet = fleet = Fleet(config, metrics_label or self.names[0], verified)
+        self.client = client = EngineClient(config, metrics_label or self.names[0], verified)
         self._light = ThreadPoolExecutor(2, "light")
         self._heavy = ThreadPoolExecutor(2, "heavy")
         self._huge = ThreadPoolExecutor(1, "huge")
         self._created = int(time.time())
         try:
-            defaults = hf_config.default_sampling(fleet.model.generation_defaults)
+            defaults = hf_config.default_sampling(client.model.generation_defaults)
             self._defaults = Defaults(
-                defaults.model_dump(exclude_unset=True), fleet.model.output_limit
+                defaults.model_dump(exclude_unset=True), client.model.output_limit
             )
-            self._format = fleet.model.tokenizer and ReplyFormat(
-                fleet.model.tokenizer, options.tool_call_parser, options.reasoning_parser
+            self._format = client.model.tokenizer and ReplyFormat(
+                client.model.tokenizer, options.tool_call_parser, options.reasoning_parser
             )
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        self.fleet.close()
+        self.client.close()
         for lane in self._light, self._heavy, self._huge:
             lane.shutdown(wait=False, cancel_futures=True)
 
@@ -80,77 +80,79 @@ class Service:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(lane, lambda: reader(protocol.read_json(data)))
 
-    async def run(self, answer: Answer) -> AsyncGenerator[None, None]:
+    async def run(self, builder: ResponseBuilder) -> AsyncGenerator[None, None]:
         """Yields whenever the answer has grown. Closing it early aborts the rest."""
-        dispatcher = self.fleet.dispatcher
-        stream = dispatcher.submit(answer.requests)
+        router = self.client.router
+        stream = router.submit(builder.requests)
         try:
             async for outputs in stream:
-                answer.take(outputs)
+                builder.take(outputs)
                 yield
         finally:
-            dispatcher.abort([request.id for request in answer.requests])
+            router.abort([request.id for request in builder.requests])
 
-    async def whole(self, answer: Answer) -> Json:
-        async with contextlib.aclosing(self.run(answer)) as growth:
+    async def whole(self, builder: ResponseBuilder) -> Json:
+        async with contextlib.aclosing(self.run(builder)) as growth:
             async for _ in growth:
                 pass
-        return await self.write_out(answer, answer.body)
+        return await self.write_out(builder, builder.body)
 
-    async def write_out(self, answer: Answer, writer: Callable[[], T]) -> T:
-        if answer.weight < LIGHT_WEIGHT:
+    async def write_out(self, builder: ResponseBuilder, writer: Callable[[], T]) -> T:
+        if builder.weight < LIGHT_WEIGHT:
             return writer()
         return await asyncio.get_running_loop().run_in_executor(self._heavy, writer)
 
-    def completion(self, value: Any) -> Answer:
-        asked = self._read(protocol.Completion, value)
-        return CompletionAnswer(asked, self.fleet.admission, self._defaults, self._style(asked))
+    def completion(self, value: Any) -> ResponseBuilder:
+        api_request = self._read(protocol.Completion, value)
+        return CompletionResponseBuilder(
+            api_request, self.client.processor, self._defaults, self._style(api_request)
+        )
 
-    def chat(self, value: Any) -> Answer:
-        asked = self._read(protocol.Chat, value)
-        prompt = self._render(asked)
+    def chat(self, value: Any) -> ResponseBuilder:
+        api_request = self._read(protocol.Chat, value)
+        prompt = self._render(api_request)
         assert self._format, "Rendering needed the same tokenizer"
-        admission = self.fleet.admission
-        return ChatAnswer(
-            asked, prompt, self._format, admission, self._defaults, self._style(asked)
+        processor = self.client.processor
+        return ChatResponseBuilder(
+            api_request, prompt, self._format, processor, self._defaults, self._style(api_request)
         )
 
     def tokenize(self, value: Any) -> Json:
-        asked, admission = self._read(protocol.Tokenize, value), self.fleet.admission
-        text, special = asked.prompt, cast(bool | None, asked.add_special_tokens)
+        api_request, processor = self._read(protocol.Tokenize, value), self.client.processor
+        text, special = api_request.prompt, cast(bool | None, api_request.add_special_tokens)
         if text is None:
             own = value.keys() & protocol.Conversation.names()
             conversation = protocol.Conversation.read({name: value[name] for name in own})
             text, special = self._render(conversation), conversation.add_special_tokens
         elif value.get("messages"):
-            raise Refusal(400, "Give prompt or messages, not both", "messages")
-        if len(text) > (limit := max(protocol.MAX_TOKENIZED, 8 * admission.max_model_len)):
-            raise Refusal(
+            raise ApiError(400, "Give prompt or messages, not both", "messages")
+        if len(text) > (limit := max(protocol.MAX_TOKENIZED, 8 * processor.max_model_len)):
+            raise ApiError(
                 400, f"The text has more than the limit of {limit:,} characters; split it"
             )
-        tokens = PromptEncoder(admission.tokenizer, special).encode(text)
-        spell = admission.tokenizer.pretrained.convert_ids_to_tokens
+        tokens = PromptEncoder(processor.tokenizer, special).encode(text)
+        spell = processor.tokenizer.pretrained.convert_ids_to_tokens
         return {
             "count": len(tokens),
-            "max_model_len": admission.max_model_len,
+            "max_model_len": processor.max_model_len,
             "tokens": tokens,
-            "token_strs": spell(tokens) if asked.return_token_strs else None,
+            "token_strs": spell(tokens) if api_request.return_token_strs else None,
         }
 
     def detokenize(self, value: Any) -> Json:
         tokens = self._read(protocol.Detokenize, value).tokens
         if len(tokens) > (
-            limit := max(protocol.MAX_DETOKENIZED, self.fleet.admission.max_model_len)
+            limit := max(protocol.MAX_DETOKENIZED, self.client.processor.max_model_len)
         ):
-            raise Refusal(400, f"There are more than the limit of {limit:,} tokens; split them")
-        check_token_ids(tokens, self.fleet.model.vocab_size, "tokens")
-        return {"prompt": self.fleet.admission.tokenizer.decode(tokens)}
+            raise ApiError(400, f"There are more than the limit of {limit:,} tokens; split them")
+        check_token_ids(tokens, self.client.model.vocab_size, "tokens")
+        return {"prompt": self.client.processor.tokenizer.decode(tokens)}
 
     def tokenizer_info(self) -> Json:
-        pretrained = self.fleet.admission.tokenizer.pretrained
+        pretrained = self.client.processor.tokenizer.pretrained
         return {
             "tokenizer_class": type(pretrained).__name__,
-            "chat_template": self.fleet.chat_template or pretrained.chat_template,
+            "chat_template": self.client.chat_template or pretrained.chat_template,
             **pretrained.special_tokens_map,
         }
 
@@ -161,52 +163,54 @@ class Service:
             "object": "model",
             "created": self._created,
             "owned_by": "core",
-            "root": self.fleet.config.model,
+            "root": self.client.config.model,
             "parent": None,
-            "max_model_len": self.fleet.admission.max_model_len,
+            "max_model_len": self.client.processor.max_model_len,
         }
 
     def _read(self, kind: type[B], value: Any) -> B:
-        asked = kind.read(value)
-        if asked.model:
-            self._check_name(asked.model)
-        return asked
+        api_request = kind.read(value)
+        if api_request.model:
+            self._check_name(api_request.model)
+        return api_request
 
     def _check_name(self, name: str) -> None:
         if name not in self.names:
             known = ", ".join(self.names)
-            raise Refusal(404, f"The model {name!r:.200} is not here; use {known}", "model")
+            raise ApiError(404, f"The model {name!r:.200} is not here; use {known}", "model")
 
-    def _style(self, asked: protocol.Generation) -> Style:
-        as_ids = asked.return_tokens_as_token_ids
+    def _style(self, api_request: protocol.Generation) -> Style:
+        as_ids = api_request.return_tokens_as_token_ids
         if as_ids is None:
             as_ids = self.options.return_tokens_as_token_ids
-        spelling = Spelling(self.fleet.model.tokenizer, as_ids)
-        model = asked.model or self.names[0]
+        spelling = TokenFormatter(self.client.model.tokenizer, as_ids)
+        model = api_request.model or self.names[0]
         return Style(model, spelling, self.options.enable_prompt_tokens_details)
 
-    def _render(self, asked: protocol.Conversation) -> str:
-        if asked.chat_template is not None and not self.options.trust_request_chat_template:
-            raise Refusal(
+    def _render(self, api_request: protocol.Conversation) -> str:
+        if api_request.chat_template is not None and not self.options.trust_request_chat_template:
+            raise ApiError(
                 400,
                 "A request's own chat_template needs the flag --trust-request-chat-template",
                 "chat_template",
             )
-        extras = asked.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)
-        if asked.reasoning_effort:
-            extras["enable_thinking"] = asked.reasoning_effort != "none"
+        extras = api_request.model_dump(
+            include={"documents", "reasoning_effort"}, exclude_none=True
+        )
+        if api_request.reasoning_effort:
+            extras["enable_thinking"] = api_request.reasoning_effort != "none"
         options = chat_template.ChatOptions(
             chat_template_content_format=self.options.chat_template_content_format,
-            add_generation_prompt=asked.add_generation_prompt,
-            continue_final_message=asked.continue_final_message,
-            tools=asked.tools or None,
+            add_generation_prompt=api_request.add_generation_prompt,
+            continue_final_message=api_request.continue_final_message,
+            tools=api_request.tools or None,
             chat_template_kwargs=self.options.default_chat_template_kwargs
             | extras
-            | asked.chat_template_kwargs,
+            | api_request.chat_template_kwargs,
         )
-        template = asked.chat_template or self.fleet.chat_template
-        tokenizer = self.fleet.admission.tokenizer
+        template = api_request.chat_template or self.client.chat_template
+        tokenizer = self.client.processor.tokenizer
         assert self._format, "It has the same tokenizer"
         return chat_template.render(
-            tokenizer, asked.messages, template, options, self._format.write_calls
+            tokenizer, api_request.messages, template, options, self._format.write_calls
         )

@@ -32,8 +32,8 @@ class ReplyGrammar:
         self._rules = {"TEXT": "/(?s:.*)/"}
         self._argument_rules: dict[str | None, str] = {}
 
-    def lark(self, answer: str, *, free: bool = False) -> str:
-        """The whole grammar: any reasoning, then `answer`, which if `free` starts with text."""
+    def lark(self, builder: str, *, free: bool = False) -> str:
+        """The whole grammar: any reasoning, then `builder`, which if `free` starts with text."""
         if self._thinking is not Thinking.NO:
             reasoning = self._text_through("reasoning", END_THINK)
             if not free:  # Exactly what the parser drops, since content may start with a newline.
@@ -45,9 +45,9 @@ class ReplyGrammar:
                 reasoning = f"({opened} {reasoning})?"
             elif THINK in self._vocabulary.by_id:
                 reasoning = f"{self._marker(THINK)}? {reasoning}"
-            answer = f"{reasoning} ({answer})"
+            builder = f"{reasoning} ({builder})"
         return "".join(
-            f"{name}: {body}\n" for name, body in {"start": answer, **self._rules}.items()
+            f"{name}: {body}\n" for name, body in {"start": builder, **self._rules}.items()
         )
 
     def content(self, structured: StructuredOutputsParams) -> str:

@@ -84,10 +84,10 @@ class ReplyFormat:
         if forced:
             lark = grammar.lark(grammar.calls(tools, parallel, chosen=False))
         elif structured is not None and (tools or thinking is not Thinking.NO):
-            answer = grammar.content(structured)
+            builder = grammar.content(structured)
             if tools:
-                answer += f" | {grammar.calls(tools, parallel, chosen=True)}"
-            lark = grammar.lark(answer)
+                builder += f" | {grammar.calls(tools, parallel, chosen=True)}"
+            lark = grammar.lark(builder)
         elif strict:
             lark = grammar.lark(grammar.text_and_calls(tools, parallel), free=True)
 

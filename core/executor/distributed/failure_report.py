@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from core.executor.distributed.rank_process import Condition
+from core.executor.distributed.rank_process import RankStatus
 
 IDLE = "await_order"
 WAITING = frozenset({"all_reduce", "all_gather", "send", "receive", "create_parts"})
@@ -14,7 +14,7 @@ WAITING = frozenset({"all_reduce", "all_gather", "send", "receive", "create_part
 
 def blame(
     names: Sequence[str],
-    conditions: Sequence[Condition],
+    statuses: Sequence[RankStatus],
     errors: Mapping[int, tuple[str, str]],
     silence: str,
 ) -> str:
@@ -28,23 +28,23 @@ def blame(
 
     def stacks(culprits: list[int]) -> str:
         return "".join(
-            f"\n\n{names[rank]} stood here:\n{conditions[rank].stack}"
+            f"\n\n{names[rank]} stood here:\n{statuses[rank].stack}"
             for rank in culprits
-            if conditions[rank].stack
+            if statuses[rank].stack
         )
 
     # One that raised and then ended has said more than its exit status can.
-    if lost := [rank for rank in ranks if conditions[rank].fate and rank not in errors]:
-        fates = ". ".join(f"{names[rank]} {conditions[rank].fate}" for rank in lost)
-        return fates + stacks(lost)
+    if lost := [rank for rank in ranks if statuses[rank].exit_reason and rank not in errors]:
+        exit_reasons = ". ".join(f"{names[rank]} {statuses[rank].exit_reason}" for rank in lost)
+        return exit_reasons + stacks(lost)
     if errors:
         rank = min(errors, key=lambda rank: bool(WAITING & _functions(errors[rank][1])))
         summary, traceback = errors[rank]
         return f"{names[rank]} failed with {summary}\n\n{traceback.rstrip()}"
 
-    functions = [_functions(condition.stack) for condition in conditions]
+    functions = [_functions(status.stack) for status in statuses]
     busy = [rank for rank in ranks if IDLE not in functions[rank]]
-    stuck = [rank for rank in busy if not (conditions[rank].waiting or WAITING & functions[rank])]
+    stuck = [rank for rank in busy if not (statuses[rank].waiting or WAITING & functions[rank])]
     suspects = stuck or busy or list(ranks)
     return f"{' or '.join(names[rank] for rank in suspects)} {silence}{stacks(suspects)}"
 

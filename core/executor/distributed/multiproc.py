@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from core.config import EngineConfig
 from core.executor.discovery import Plugin, first_usable
-from core.executor.distributed.rank_process import Keeper
-from core.executor.distributed.worker_group import Group, Seat
+from core.executor.distributed.rank_process import RankProcess
+from core.executor.distributed.worker_group import RankHandle, WorkerGroup
 from core.plugin import Rank
 
 MAX_RANKS = 256
 """On one host, over all replicas."""
 
 
-def open_group(config: EngineConfig, replica: int) -> tuple[str, Group]:
+def open_group(config: EngineConfig, replica: int) -> tuple[str, WorkerGroup]:
     size = config.tensor_parallel_size * config.pipeline_parallel_size
     everyone = size * config.data_parallel_size
     if everyone > MAX_RANKS:
@@ -31,18 +31,22 @@ def open_group(config: EngineConfig, replica: int) -> tuple[str, Group]:
             'distributed_executor_backend="ray" on a cluster'
         )
 
-    def seating() -> list[Seat]:
+    def seating() -> list[RankHandle]:
         pairs = [socket.socketpair() for _ in range(size)]
-        keepers = [Keeper(theirs) for _, theirs in pairs]
+        rank_processes = [RankProcess(theirs) for _, theirs in pairs]
         common = Rank(
             size=size,
             stages=config.pipeline_parallel_size,
-            rendezvous=keepers[0].rendezvous(None),
+            rendezvous=rank_processes[0].rendezvous(None),
             local_size=everyone,
         )
         return [
-            Seat(replace(common, index=index, local_index=replica * size + index), ours, keeper)
-            for index, ((ours, _), keeper) in enumerate(zip(pairs, keepers, strict=True))
+            RankHandle(
+                replace(common, index=index, local_index=replica * size + index), ours, rank_process
+            )
+            for index, ((ours, _), rank_process) in enumerate(
+                zip(pairs, rank_processes, strict=True)
+            )
         ]
 
-    return device, Group(config, device, seating)
+    return device, WorkerGroup(config, device, seating)

@@ -27,8 +27,8 @@ SPIN_SECONDS = 2e-3
 """To wait without sleeping, as waking is slow. Longer than the engine takes between two steps."""
 
 
-def main(keeper: Channel) -> None:
-    _, (link, stacks), _, _ = socket.recv_fds(keeper.socket, 1, 2)
+def main(rank_process: Channel) -> None:
+    _, (link, stacks), _, _ = socket.recv_fds(rank_process.socket, 1, 2)
     for descriptor in link, stacks:
         os.set_inheritable(descriptor, False)
     # These need no GIL, so they also work in native code that has crashed or hangs.

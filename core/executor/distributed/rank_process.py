@@ -34,10 +34,10 @@ WAITING_NAME = "core-waiting"
 
 
 @dataclass(frozen=True)
-class Condition:
+class RankStatus:
     """What can be seen of a rank from outside."""
 
-    fate: str | None = None
+    exit_reason: str | None = None
     """If it has died, is frozen or is out of reach: which, as the rest of a sentence."""
     stack: str = ""
     """Where its Python stands, or stood when it crashed. Innermost frame first."""
@@ -45,7 +45,7 @@ class Condition:
     """Whether it has `WAITING_NAME`."""
 
 
-class Keeper:
+class RankProcess:
     """`link` is the rank's end of its link to the driver."""
 
     alarm: int | None = None
@@ -75,19 +75,19 @@ class Keeper:
             descriptors = self._link.fileno(), self._stacks.fileno()
             socket.send_fds(self._child.channel.socket, [b"."], descriptors)
 
-    def examine(self, link_closed: bool) -> Condition:
+    def examine(self, link_closed: bool) -> RankStatus:
         """Only for a rank that is about to be stopped: one that is still booting dies of it."""
         assert self._child is not None, "examine comes after launch"
         process = self._child.process
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(EXIT_SECONDS if link_closed else 0)
-            return Condition(self._child.fate(), self._written())
+            return RankStatus(self._child.exit_reason(), self._written())
         seen = psutil.Process(process.pid).as_dict(["status", "name"])
         stack = self._ask_for_stack(process)
         if seen["status"] in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-            return Condition("is frozen, by a signal or a debugger", stack)
-        fate = "has lost its link" if link_closed else None
-        return Condition(fate, stack, seen["name"] == WAITING_NAME)
+            return RankStatus("is frozen, by a signal or a debugger", stack)
+        exit_reason = "has lost its link" if link_closed else None
+        return RankStatus(exit_reason, stack, seen["name"] == WAITING_NAME)
 
     def stop(self, patience: float) -> None:
         """Give a rank whose link is closed `patience` seconds to end, then kill it."""

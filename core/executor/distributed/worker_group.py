@@ -17,9 +17,9 @@ from core.config import EngineConfig
 from core.errors import BackendError
 from core.executor.distributed import serialization
 from core.executor.distributed.failure_report import blame
-from core.executor.distributed.rank_process import Condition
+from core.executor.distributed.rank_process import RankStatus
 from core.executor.distributed.sockets import Links
-from core.executor.distributed_worker import Divided, common_capabilities, total_footprint
+from core.executor.distributed_worker import DistributedWorker, common_capabilities, total_footprint
 from core.executor.memory import Pool
 from core.graph.sharding import shard
 from core.plugin import (
@@ -44,29 +44,29 @@ MAX_REMEMBERED_LOGS = 10_000
 
 
 class Keeping(Protocol):
-    """A `Keeper`, here or on another host."""
+    """A `RankProcess`, here or on another host."""
 
     alarm: int | None
 
     def launch(self) -> None: ...
 
-    def examine(self, link_closed: bool) -> Condition: ...
+    def examine(self, link_closed: bool) -> RankStatus: ...
 
     def stop(self, patience: float) -> None: ...
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankHandle:
     """A place for a rank, which has not started yet."""
 
     rank: Rank
     link: socket.socket
-    keeper: Keeping
+    rank_process: Keeping
     address: str = ""
     """Of its host, in a cluster."""
 
 
-class Group(Divided):
+class WorkerGroup(DistributedWorker):
     """Waits on all ranks together, with a deadline, and ends them all at the first failure.
 
     Ranks start when they are first needed, so a split that cannot work starts none.
@@ -76,13 +76,13 @@ class Group(Divided):
         self,
         config: EngineConfig,
         device: str,
-        seating: Callable[[], Sequence[Seat]],
+        seating: Callable[[], Sequence[RankHandle]],
         release: Callable[[], None] = lambda: None,
     ) -> None:
         """`release` gives back what the executor has reserved, once the ranks have ended."""
         self._config, self._device = config, device
         self._seating, self._release = seating, release
-        self._seats: Sequence[Seat] = ()
+        self._handles: Sequence[RankHandle] = ()
         self._links: Links | None = None
         self._owner = os.getpid()
         self._ended: str | None = None
@@ -103,10 +103,10 @@ class Group(Divided):
         return shard(graph, self._config.tensor_parallel_size, self._config.pipeline_parallel_size)
 
     def capabilities(self) -> Capabilities:
-        can = common_capabilities(self._call_all("capabilities"))
+        capabilities = common_capabilities(self._call_all("capabilities"))
         # In a pipeline, the stage that draws a token is not the one that embeds it.
-        self._overlaps = can.overlaps and self._config.pipeline_parallel_size == 1
-        return replace(can, overlaps=self._overlaps)
+        self._overlaps = capabilities.overlaps and self._config.pipeline_parallel_size == 1
+        return replace(capabilities, overlaps=self._overlaps)
 
     def memory(self) -> Memory:
         memories = [pool.memory for pool in self.pools()]
@@ -119,12 +119,12 @@ class Group(Divided):
     def pools(self) -> list[Pool]:
         memories: list[Memory] = self._call_all("memory")
         users: dict[str | int, list[int]] = {}
-        for index, (seat, memory) in enumerate(zip(self._seats, memories, strict=True)):
-            users.setdefault(seat.address if memory.shared else index, []).append(index)
+        for index, (handle, memory) in enumerate(zip(self._handles, memories, strict=True)):
+            users.setdefault(handle.address if memory.shared else index, []).append(index)
         pools = []
         for ranks in users.values():
             memory = min((memories[index] for index in ranks), key=lambda each: each.free)
-            replicas = self._seats[ranks[0]].rank.local_size // len(ranks) if memory.shared else 1
+            replicas = self._handles[ranks[0]].rank.local_size // len(ranks) if memory.shared else 1
             pools.append(Pool(memory, tuple(ranks), replicas))
         return pools
 
@@ -143,11 +143,11 @@ class Group(Divided):
         links = self._live_links()
         serial = self._serial = self._serial + 1
         order = ("step", serial, serialization.flatten(plan), not self._overlaps)
-        links.send([pickle.dumps(order, pickle.HIGHEST_PROTOCOL)] * len(self._seats))
+        links.send([pickle.dumps(order, pickle.HIGHEST_PROTOCOL)] * len(self._handles))
 
         def collect() -> StepResult:
             if self._overlaps:
-                self._live_links().send([pickle.dumps(("collect", serial))] * len(self._seats))
+                self._live_links().send([pickle.dumps(("collect", serial))] * len(self._handles))
             shape = plan.batch.shape
             seconds = self._step_seconds if shape in self._warm else self._loading_seconds
             self._wait(lambda: serial in self._results, seconds, "finish a step")
@@ -174,19 +174,23 @@ class Group(Divided):
         return self._links or self._launch()
 
     def _launch(self) -> Links:
-        seats = self._seats = self._seating()
-        alarms = {s.keeper.alarm: s.rank.index for s in seats if s.keeper.alarm is not None}
-        self._links = Links([seat.link for seat in seats], alarms)
-        for seat in seats:
-            seat.keeper.launch()
+        handles = self._handles = self._seating()
+        alarms = {
+            s.rank_process.alarm: s.rank.index for s in handles if s.rank_process.alarm is not None
+        }
+        self._links = Links([handle.link for handle in handles], alarms)
+        for handle in handles:
+            handle.rank_process.launch()
         level = logging.getLogger("core").getEffectiveLevel()
-        self._call([pickle.dumps((self._device, seat.rank, level)) for seat in seats], "start")
+        self._call(
+            [pickle.dumps((self._device, handle.rank, level)) for handle in handles], "start"
+        )
         return self._links
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
         self._live_links()
         order = pickle.dumps((method, *arguments))
-        return self._call([order] * len(self._seats), f"answer {method}()")
+        return self._call([order] * len(self._handles), f"answer {method}()")
 
     def _call(self, orders: list[bytes], task: str) -> list[Any]:
         links = self._live_links()
@@ -250,16 +254,16 @@ class Group(Divided):
             elif kind == "log":
                 self._log(content)
 
-        def examine(seat: Seat) -> Condition:
-            return seat.keeper.examine(seat.rank.index in closed)
+        def examine(handle: RankHandle) -> RankStatus:
+            return handle.rank_process.examine(handle.rank.index in closed)
 
-        with ThreadPoolExecutor(len(self._seats)) as threads:
-            conditions = list(threads.map(examine, self._seats))
+        with ThreadPoolExecutor(len(self._handles)) as threads:
+            statuses = list(threads.map(examine, self._handles))
         names = [
-            f"Rank {seat.rank.index}{seat.address and f' (on {seat.address})'}"
-            for seat in self._seats
+            f"Rank {handle.rank.index}{handle.address and f' (on {handle.address})'}"
+            for handle in self._handles
         ]
-        return blame(names, conditions, errors, silence)
+        return blame(names, statuses, errors, silence)
 
     def _end(self, reason: str, patience: float) -> None:
         if os.getpid() != self._owner:
@@ -270,7 +274,8 @@ class Group(Divided):
         deadline = time.monotonic() + patience
         with contextlib.ExitStack() as stack:  # Each runs, even if another is interrupted.
             stack.callback(self._release)
-            for seat in self._seats:
+            for handle in self._handles:
                 stack.callback(
-                    lambda keeper: keeper.stop(max(deadline - time.monotonic(), 0)), seat.keeper
+                    lambda rank_process: rank_process.stop(max(deadline - time.monotonic(), 0)),
+                    handle.rank_process,
                 )

@@ -185,7 +185,7 @@ def _sentencepiece(words: Vocabulary, ids: dict[str, int], unknown: str | None) 
 def _merges(words: Vocabulary, ids: dict[str, int]) -> list[str]:
     """SentencePiece joins the neighbours that make the piece with the best score."""
     key = hashlib.sha256(json.dumps([words.tokens, words.scores, words.token_type]).encode())
-    if isinstance(kept := disk_cache.recall("merges", key.hexdigest()).get("merges"), list):
+    if isinstance(kept := disk_cache.get("merges", key.hexdigest()).get("merges"), list):
         return kept
     kinds, scores = words.token_type, words.scores
     pieces = sorted(
@@ -200,7 +200,7 @@ def _merges(words: Vocabulary, ids: dict[str, int]) -> list[str]:
         for cut in range(min(len(token), longest) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
-    disk_cache.remember("merges", key.hexdigest(), {"merges": merges})
+    disk_cache.put("merges", key.hexdigest(), {"merges": merges})
     return merges
 
 

@@ -28,23 +28,27 @@ class HostedModel:
         self,
         node: Node,
         settings: Settings,
-        can: Capabilities,
+        capabilities: Capabilities,
         scope: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         assert isinstance(node.op, Transformers)
         model = load(node.op, getattr(torch, settings.dtype)).requires_grad_(False)
         pick_before_head(model)
         try:
-            ops = [_within(op, can) for op in probe(model, node.width, settings.max_model_len)]
+            ops = [
+                _within(op, capabilities) for op in probe(model, node.width, settings.max_model_len)
+            ]
         except Unfit as reason:
             refuse(model.config.model_type, str(reason))
         except Exception as error:  # A model's code can raise anything.
             refuse(model.config.model_type, f"a trial raised {type(error).__name__}: {error}")
-        if can.device == "cpu":  # Or saving over the checkpoint would change the running model.
+        if (
+            capabilities.device == "cpu"
+        ):  # Or saving over the checkpoint would change the running model.
             for tensor in itertools.chain(model.parameters(), model.buffers()):
                 tensor.data = tensor.data.clone()
         with scope():
-            self._model = model.to(can.device)
+            self._model = model.to(capabilities.device)
         tensors = itertools.chain(model.parameters(), model.buffers())
         self.nbytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         head = model.get_output_embeddings()
@@ -87,11 +91,11 @@ class PagedPass(Pass):
         return as_heads(rows, op, v.shape[3])
 
 
-def _within(op: Attention, can: Capabilities) -> Attention:
+def _within(op: Attention, capabilities: Capabilities) -> Attention:
     """`op`, with its heads padded to a size that the device has."""
-    if op.name not in can.ops:
+    if op.name not in capabilities.ops:
         raise Unfit(f"it needs {op.name}, which this device lacks")
-    sizes = [size for size in can.head_sizes or [op.head_size] if size >= op.head_size]
+    sizes = [size for size in capabilities.head_sizes or [op.head_size] if size >= op.head_size]
     if not sizes:
         raise Unfit(f"its heads, of size {op.head_size}, are larger than any that this device has")
     return replace(op, head_size=min(sizes))

@@ -15,9 +15,9 @@ from core.config import EngineConfig
 from core.errors import BackendError
 from core.executor.discovery import DeviceUnavailable, Plugin, first_usable
 from core.executor.distributed.ray.actor import Agent, Site, versions_of
-from core.executor.distributed.ray.remote_rank import RemoteKeeper
+from core.executor.distributed.ray.remote_rank import RemoteRankProcess
 from core.executor.distributed.ray.session import ray_session
-from core.executor.distributed.worker_group import Group, Seat
+from core.executor.distributed.worker_group import RankHandle, WorkerGroup
 from core.plugin import Backend, Rank
 
 PLACEMENT_SECONDS = 30.0
@@ -25,18 +25,18 @@ PLACEMENT_SECONDS = 30.0
 AGENT_SECONDS = 120.0
 
 
-def open_group(config: EngineConfig, replica: int) -> tuple[str, Group]:
+def open_group(config: EngineConfig, replica: int) -> tuple[str, WorkerGroup]:
     with contextlib.ExitStack() as held:
 
-        def attempt(plugin: Plugin, backend: Backend) -> list[Seat]:
+        def attempt(plugin: Plugin, backend: Backend) -> list[RankHandle]:
             with contextlib.ExitStack() as reserved:
-                seats = _reserve(config, replica, plugin, backend, reserved)
+                handles = _reserve(config, replica, plugin, backend, reserved)
                 held.push(reserved.pop_all())
-            return seats
+            return handles
 
         held.enter_context(ray_session(config))
-        device, seats = first_usable(config.device, attempt)
-        return device, Group(config, device, lambda: seats, held.pop_all().close)
+        device, handles = first_usable(config.device, attempt)
+        return device, WorkerGroup(config, device, lambda: handles, held.pop_all().close)
 
 
 def _reserve(
@@ -45,29 +45,32 @@ def _reserve(
     plugin: Plugin,
     backend: Backend,
     reserved: contextlib.ExitStack,
-) -> list[Seat]:
+) -> list[RankHandle]:
     resource = backend.ray_resource
     capacities = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
     agents = _place(config, plugin, resource, capacities, reserved)
     room = _room(resource)  # Only now, since a node may have joined meanwhile.
     sites = _open(agents, plugin, room)
-    keepers = []
+    rank_processes = []
     for agent, site in zip(agents, sites, strict=True):
         agent.serve.remote()
-        keepers.append(RemoteKeeper(site.control, site.link))
-        reserved.callback(keepers[-1].stop, 0)
+        rank_processes.append(RemoteRankProcess(site.control, site.link))
+        reserved.callback(rank_processes[-1].stop, 0)
 
     # A stage's ranks talk the most, so neighbours share a host; the fullest hosts come first.
     counts = collections.Counter(site.address for site in sites)
     placed = sorted(
-        zip(sites, keepers, strict=True), key=lambda p: (-counts[p[0].address], p[0].address)
+        zip(sites, rank_processes, strict=True), key=lambda p: (-counts[p[0].address], p[0].address)
     )
-    sites, keepers = [site for site, _ in placed], [keeper for _, keeper in placed]
-    rendezvous = keepers[0].rendezvous(sites[0].address if len(counts) > 1 else None)
+    sites, rank_processes = (
+        [site for site, _ in placed],
+        [rank_process for _, rank_process in placed],
+    )
+    rendezvous = rank_processes[0].rendezvous(sites[0].address if len(counts) > 1 else None)
     ranks = ranks_at(sites, room, config, replica, rendezvous)
     return [
-        Seat(rank, keeper.link, keeper, site.address)
-        for rank, keeper, site in zip(ranks, keepers, sites, strict=True)
+        RankHandle(rank, rank_process.link, rank_process, site.address)
+        for rank, rank_process, site in zip(ranks, rank_processes, sites, strict=True)
     ]
 
 

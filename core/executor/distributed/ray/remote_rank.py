@@ -1,4 +1,4 @@
-"""A `Keeper` on another host.
+"""A `RankProcess` on another host.
 
 The driver has two connections for each rank. Steps go over one, straight to the rank's process. The
 other leads to the keeper and is nearly always idle, so each end soon notices if the other is gone.
@@ -12,7 +12,12 @@ from typing import Any
 
 from core.errors import BackendError
 from core.executor.distributed import tcp
-from core.executor.distributed.rank_process import EXIT_SECONDS, STACK_SECONDS, Condition, Keeper
+from core.executor.distributed.rank_process import (
+    EXIT_SECONDS,
+    STACK_SECONDS,
+    RankProcess,
+    RankStatus,
+)
 from core.utils.processes import Channel
 
 CONNECT_SECONDS = 30.0
@@ -24,7 +29,7 @@ def serve(control_door: tcp.Door, link_door: tcp.Door) -> None:
     """Keep a rank for the driver, and stop it once the driver hangs up or is out of reach."""
     with control_door.admit(2 * CONNECT_SECONDS) as control:
         tcp.keep_alive(control)
-        keeper, driver = Keeper(link_door.admit(CONNECT_SECONDS)), Channel(control)
+        rank_process, driver = RankProcess(link_door.admit(CONNECT_SECONDS)), Channel(control)
         try:
             while True:
                 try:
@@ -32,15 +37,15 @@ def serve(control_door: tcp.Door, link_door: tcp.Door) -> None:
                 except (EOFError, OSError):
                     return
                 try:
-                    answer = getattr(keeper, method)(*arguments)
+                    answer = getattr(rank_process, method)(*arguments)
                 except OSError as error:
                     answer = error
                 driver.send(answer)
         finally:
-            keeper.stop(0)
+            rank_process.stop(0)
 
 
-class RemoteKeeper:
+class RemoteRankProcess:
     """The driver's side of `serve`."""
 
     def __init__(self, control: tcp.Invitation, link: tcp.Invitation) -> None:
@@ -65,15 +70,15 @@ class RemoteKeeper:
     def launch(self) -> None:
         self._demand("launch")
 
-    def examine(self, link_closed: bool) -> Condition:
+    def examine(self, link_closed: bool) -> RankStatus:
         seconds = EXIT_SECONDS * link_closed + STACK_SECONDS + ANSWER_SECONDS
         try:
-            condition: Condition = self._ask(seconds, "examine", link_closed)
+            status: RankStatus = self._ask(seconds, "examine", link_closed)
         except EOFError:
-            return Condition("was lost with its Ray actor, which was killed or whose node stopped")
+            return RankStatus("was lost with its Ray actor, which was killed or whose node stopped")
         except OSError:
-            return Condition("is out of reach: its link is cut, or its node is down or frozen")
-        return condition
+            return RankStatus("is out of reach: its link is cut, or its node is down or frozen")
+        return status
 
     def stop(self, patience: float) -> None:
         with contextlib.suppress(EOFError, OSError):

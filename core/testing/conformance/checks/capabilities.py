@@ -33,33 +33,46 @@ QUANTIZATION_ERRORS = {"int8": 0.05, "int4": 0.35}
 @group.check()
 def declaration(device: Device) -> None:
     """Also keeps a backend from passing by declaring so little that everything is skipped."""
-    can = device.capabilities
+    capabilities = device.capabilities
     expect(
-        can.dtypes and set(can.dtypes) <= set(DTYPES),
-        f"dtypes is {can.dtypes}; it must be one or more of {DTYPES}",
+        capabilities.dtypes and set(capabilities.dtypes) <= set(DTYPES),
+        f"dtypes is {capabilities.dtypes}; it must be one or more of {DTYPES}",
     )
-    expect(can.ops <= OPS, f"ops has {sorted(can.ops - OPS)}, which this core does not know")
     expect(
-        can.ops >= ESSENTIAL_OPS,
-        f"ops lacks {sorted(ESSENTIAL_OPS - can.ops)}, without which no model runs",
+        capabilities.ops <= OPS,
+        f"ops has {sorted(capabilities.ops - OPS)}, which this core does not know",
+    )
+    expect(
+        capabilities.ops >= ESSENTIAL_OPS,
+        f"ops lacks {sorted(ESSENTIAL_OPS - capabilities.ops)}, without which no model runs",
     )
     for name in LIMITS:
-        expect(getattr(can, name) >= 1, f"{name} is {getattr(can, name)}; it must be at least 1")
-    for name, sizes in ("head_sizes", can.head_sizes), ("block_sizes", can.block_sizes):
+        expect(
+            getattr(capabilities, name) >= 1,
+            f"{name} is {getattr(capabilities, name)}; it must be at least 1",
+        )
+    for name, sizes in (
+        ("head_sizes", capabilities.head_sizes),
+        ("block_sizes", capabilities.block_sizes),
+    ):
         expect(
             sizes is None or min(sizes, default=0) >= 1,
             f"{name} is {sizes}; it must be positive sizes, or None for any",
         )
     expect(
-        can.block_sizes is None or can.default_block_size in can.block_sizes,
-        f"default_block_size is {can.default_block_size}, which is not among block_sizes",
+        capabilities.block_sizes is None
+        or capabilities.default_block_size in capabilities.block_sizes,
+        f"default_block_size is {capabilities.default_block_size}, which is not among block_sizes",
     )
 
 
 @group.check()
 def default_limits(device: Device) -> None:
-    can = device.capabilities
-    sequences, tokens = can.default_max_num_seqs, can.default_max_num_batched_tokens
+    capabilities = device.capabilities
+    sequences, tokens = (
+        capabilities.default_max_num_seqs,
+        capabilities.default_max_num_batched_tokens,
+    )
     output = Graphs().attention(2, 1, device.head_size())
     about = "a step as large as the declared defaults"
     length = -(-tokens // sequences) + 1

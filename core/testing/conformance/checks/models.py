@@ -12,7 +12,7 @@ import numpy as np
 
 from core.config import EngineConfig
 from core.entrypoints.llm import LLM
-from core.loader.load import open_pretrained
+from core.loader.load import load_model_info
 from core.outputs import RequestOutput
 from core.plugin import DType
 from core.sampling_params import SamplingParams
@@ -87,7 +87,7 @@ def against_transformers(device: Device, family: str, dtype: DType) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = _save(device, family, dtype, Path(folder))
         options: dict[str, Any] = {"skip_tokenizer_init": True, "device": device.name, **limits}
-        device.require_ops(open_pretrained(EngineConfig(model=folder, **options)).graph)
+        device.require_ops(load_model_info(EngineConfig(model=folder, **options)).graph)
         with contextlib.closing(LLM(folder, dtype=dtype, **options)) as llm:
             # The second time, the prompts' blocks come from the prefix cache.
             for params in scored, greedy:

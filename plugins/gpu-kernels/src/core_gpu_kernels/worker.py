@@ -81,10 +81,13 @@ class GpuWorker(TorchWorker):
         )
 
     def capabilities(self) -> Capabilities:
-        can = super().capabilities()
+        capabilities = super().capabilities()
         if isinstance(self._attention, PagedAttention):
-            return replace(can, description=f"{can.description}; {self._attention.description}")
-        return can
+            return replace(
+                capabilities,
+                description=f"{capabilities.description}; {self._attention.description}",
+            )
+        return capabilities
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         gpu, self._limits = self._gpu, settings
