@@ -1,20 +1,16 @@
-"""The loop: schedule, run a step on the device, record its tokens."""
+"""The engine's step: schedule, run, update."""
 
 from __future__ import annotations
 
 import math
-import os
-import threading
 import time
-import weakref
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from core.engine.kv_cache import BlockPool
 from core.engine.overlap import Overlap
 from core.engine.plan_builder import DraftTokens, plan_step
-from core.engine.request import Request, Sequence
+from core.engine.request import PendingOutputs, Request, Sequence
 from core.engine.scheduler import Chunk, Scheduler
 from core.engine.spec_decode.speculator import Speculator
 from core.errors import BackendError
@@ -22,18 +18,30 @@ from core.executor.model_runner import ModelRunner, mixes
 from core.outputs import FinishReason, Logprob, RequestOutput, TokenLogprobs
 from core.plugin import NO_TOKEN, StepPlan, StepResult
 
-T = TypeVar("T")
-PendingOutputs = dict[Request, None]
-"""One caller's ordered set of requests that have news."""
 StepOutputs = tuple[list[RequestOutput], dict[str, Exception]]
-"""Outputs, and the errors that ended some of their requests, by id."""
+"""New outputs, and the errors that ended some of their requests, by request id."""
 
 SHORT_STEP = 5 / 32
-"""Of a full one. Shorter costs throughput, and longer shows as a pause between two tokens."""
+"""While clients stream, a step is capped at this fraction of `max_num_batched_tokens`, so that a
+prefill adds little inter-token latency. A smaller cap costs throughput."""
+
+
+class Scheduled(NamedTuple):
+    chunks: list[Chunk]
+    lookahead: dict[Sequence, int]
+    """How many draft tokens each decoding sequence has cache slots for."""
+
+
+class Executed(NamedTuple):
+    plan: StepPlan
+    result: StepResult
+    owners: list[Sequence]
+    """The sequence of each sampled row."""
+    drafts: DraftTokens | None = None
 
 
 class Engine:
-    """Has no thread of its own: whoever waits for output runs the next step, for everyone."""
+    """Owns the open requests. It is not thread-safe; see `SharedEngine`."""
 
     def __init__(
         self,
@@ -44,173 +52,98 @@ class Engine:
     ) -> None:
         self.runner = runner
         self.speculator = speculator
+        self.requests: dict[str, Request] = {}
         self._short_steps = short_steps
         self._prefix_caching = prefix_caching
-        self._requests: dict[str, Request] = {}
-        self._empty_the_cache()
-        self._aborts: deque[str] = deque()
-        self._callers: set[int] = set()
-        self._lock = threading.Lock()
-        # False while the books are being changed. Ctrl-C can strike between any two lines, and
-        # whoever then finds this false starts afresh rather than trust them.
-        self._consistent = True
-        _ENGINES.add(self)
+        self._reset_kv_cache()
 
-    def run(
-        self, requests: list[Request], *, streamed: bool
-    ) -> Generator[list[RequestOutput], None, None]:
-        """Yield the news of `requests` after each step. Leaving early aborts them.
+    def step(self) -> None:
+        scheduled = self.schedule()
+        executed = self.run(scheduled)
+        self.update(scheduled, executed)
 
-        One that fails ends with the reason "error", and keeps the cause as `Request.error`.
-        """
-        inbox: PendingOutputs = {}
-        unfinished = len(requests)
-        try:
-            self._callers.add(id(inbox))
-            self.add(requests, inbox, streamed=streamed)
-            while unfinished:
-                outputs, _ = self.take_turn(inbox)
-                if len(self._callers) > 1:
-                    time.sleep(1e-4)  # Locks are not fair; let another thread have a turn.
-                for output in outputs:
-                    unfinished -= output.finished
-                yield outputs
-        finally:
-            self._callers.discard(id(inbox))
-            if unfinished:
-                self.abort([request.id for request in requests])
+    def schedule(self) -> Scheduled:
+        """Choose the step's tokens and allocate their blocks, preempting if need be."""
+        chunks = (self._overlap or self.scheduler).schedule()
+        lookahead = self.speculator.reserve(chunks, self.scheduler) if self.speculator else {}
+        return Scheduled(chunks, lookahead)
 
-    def add(self, requests: list[Request], inbox: PendingOutputs, *, streamed: bool) -> None:
-        self._exclusively(lambda: self._add(requests, inbox, streamed))
+    def run(self, scheduled: Scheduled) -> Executed:
+        """Run the model and sample. No request changes, so after an error, `cancel` suffices."""
+        if self._overlap:
+            return Executed(*self._overlap.run(scheduled.chunks))
+        drafts = self.speculator.proposer.propose(*scheduled) if self.speculator else None
+        plan, owners = plan_step(scheduled.chunks, self.runner.settings.block_size, drafts)
+        return Executed(plan, self.runner.run(plan), owners, drafts)
 
-    def take_turn(self, inbox: PendingOutputs) -> StepOutputs:
-        """Empty the inbox, after running a step if it holds nothing yet."""
-        return self._exclusively(lambda: self._take_turn(inbox))
+    def update(self, scheduled: Scheduled, executed: Executed) -> None:
+        """Append the sampled tokens, and finish the sequences that stop."""
+        plan, result, owners, drafts = executed
+        if not self._overlap:  # An overlapped step advanced as it began, to schedule the next.
+            self.scheduler.advance(scheduled.chunks)
+        if self.speculator and drafts:
+            verified, accepted = self.speculator.verify(drafts, owners, result.tokens.tolist())
+            self._record(plan, result, verified)
+            self.scheduler.advance(accepted)
+        else:
+            self._record(plan, result, owners)
 
-    def abort(self, request_ids: list[str]) -> None:
-        self._aborts.extend(request_ids)
-        # Never wait here: the garbage collector can close a stream in the middle of a step.
-        if not self._lock.locked():
-            self._exclusively(lambda: None)
+    def cancel(self) -> None:
+        """Forget a step whose `run` raised, so that it can be scheduled again."""
+        if self._overlap:  # The scheduler has counted on steps that may not have run.
+            self._reset_kv_cache()
+
+    def add(self, requests: list[Request], pending: PendingOutputs, *, streamed: bool) -> None:
+        for request in requests:
+            request.pending, request.streamed = pending, streamed
+            request.start()
+            self.requests[request.id] = request
+            self._enqueue(request)
+            if request.error:  # Its grammar failed as it resumed.
+                self._abort(request)
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if request := self.requests.get(request_id):
+                self._abort(request)
+
+    def abort_all(self) -> None:
+        """Safe even if the scheduler's state is half updated, since it is replaced."""
+        for request in self.requests.values():
+            for sequence in request.sequences:
+                sequence.finish_reason = sequence.finish_reason or "abort"
+            request.unfinished = 0
+            request.metrics.finished_time = time.time()
+            request.pending[request] = None
+        self._reset_kv_cache()
+        self.requests = {}
 
     def reset_prefix_cache(self) -> None:
-        self._exclusively(lambda: self.scheduler.pool.forget_prefixes())
+        self.scheduler.pool.reset_prefix_cache()
 
     def close(self) -> None:
-        def stop() -> None:
-            self._start_afresh()
-            self.runner.close()
+        self.abort_all()
+        self.runner.close()
 
-        self._exclusively(stop)
-
-    def after_fork(self) -> None:
-        """Open requests stay the parent's, as do the threads that may hold the lock for them."""
-        self._lock = threading.Lock()
-        self._consistent &= not self._requests
-        self._callers.clear()
-
-    def _exclusively(self, action: Callable[[], T]) -> T:
-        with self._lock:
-            if not self._consistent:
-                self._start_afresh()
-            self._consistent = False
-            while self._aborts:
-                if request := self._requests.get(self._aborts.popleft()):
-                    self._abort(request)
-            result = action()
-            self._consistent = True
-            return result
-
-    def _empty_the_cache(self) -> None:
-        """Trusts nothing but the requests. Their unfinished sequences queue again."""
+    def _reset_kv_cache(self) -> None:
+        """Make a new block pool and scheduler, in which unfinished sequences queue again."""
         runner, settings = self.runner, self.runner.settings
         pool = BlockPool(
             runner.blocks, settings.block_size, self._prefix_caching, runner.prefix_allowance
         )
         share = SHORT_STEP if self._short_steps else 1
-        prompt_tokens = math.ceil(settings.max_num_batched_tokens * share)
-        self.scheduler = Scheduler(pool, settings, mixes(runner.capabilities), prompt_tokens)
-        ahead = runner.overlaps and self.speculator is None
-        self._overlap = Overlap(runner, self.scheduler) if ahead else None
-        for request in self._requests.values():
+        prefill_budget = math.ceil(settings.max_num_batched_tokens * share)
+        self.scheduler = Scheduler(pool, settings, mixes(runner.capabilities), prefill_budget)
+        overlaps = runner.overlaps and self.speculator is None
+        self._overlap = Overlap(runner, self.scheduler) if overlaps else None
+        for request in self.requests.values():
             for sequence in request.sequences:
                 sequence.forget_cache()
-            self._queue(request)
+            self._enqueue(request)
 
-    def _queue(self, request: Request) -> None:
+    def _enqueue(self, request: Request) -> None:
         if unfinished := [each for each in request.sequences if not each.finish_reason]:
             self.scheduler.add(*unfinished)
-
-    def _start_afresh(self) -> None:
-        for request in self._requests.values():
-            for sequence in request.sequences:
-                sequence.finish_reason = sequence.finish_reason or "abort"
-            request.unfinished = 0
-            request.metrics.finished_time = time.time()
-            request.inbox[request] = None
-        self._empty_the_cache()
-        self._requests = {}
-
-    def _add(self, requests: list[Request], inbox: PendingOutputs, streamed: bool) -> None:
-        if not self.runner.close.alive:
-            raise RuntimeError("This LLM is closed; make a new one")
-        for request in requests:
-            request.inbox, request.streamed = inbox, streamed
-            request.start()
-            self._requests[request.id] = request
-            self._queue(request)
-            if request.error:  # Its grammar failed as it resumed.
-                self._abort(request)
-
-    def _take_turn(self, inbox: PendingOutputs) -> StepOutputs:
-        if not inbox:
-            self._step()
-        outputs, errors = [], {}
-        for request in inbox:
-            outputs.append(request.take_output())
-            if request.error:
-                errors[request.id] = request.error
-            if not request.unfinished:
-                request.sequences = []  # They refer back to it; this frees them at once.
-        inbox.clear()
-        return outputs, errors
-
-    def _step(self) -> None:
-        if self._overlap:
-            self._overlapped_step(self._overlap)
-        elif self.speculator:
-            self._speculative_step(self.speculator)
-        else:
-            self._record(*self._compute(self.scheduler.schedule()))
-
-    def _compute(
-        self, chunks: list[Chunk], drafts: DraftTokens | None = None
-    ) -> tuple[StepPlan, StepResult, list[Sequence]]:
-        self._consistent = True  # A step that is interrupted can simply be run again.
-        plan, owners = plan_step(chunks, self.runner.settings.block_size, drafts)
-        result = self.runner.run(plan)
-        self._consistent = False
-        self.scheduler.advance(chunks)
-        return plan, result, owners
-
-    def _speculative_step(self, speculator: Speculator) -> None:
-        chunks = self.scheduler.schedule()
-        room = speculator.make_room(chunks, self.scheduler)
-        self._consistent = True
-        drafts = speculator.proposer.propose(chunks, room)
-        plan, result, owners = self._compute(chunks, drafts)
-        counted, right = speculator.verify(drafts, owners, result.tokens.tolist())
-        self._record(plan, result, counted)
-        self.scheduler.advance(right)
-
-    def _overlapped_step(self, overlap: Overlap) -> None:
-        try:
-            step = overlap.step()
-        except BaseException:  # The books count on steps that may not have run.
-            self._empty_the_cache()
-            self._consistent = True
-            raise
-        self._record(*step)
 
     def _record(
         self, plan: StepPlan, result: StepResult, owners: Iterable[Sequence | None]
@@ -221,7 +154,7 @@ class Engine:
             request = sequence.request
             resolved = request.resolved
             if token == NO_TOKEN:
-                self._fail_for_want_of_a_token(sequence)
+                self._fail_without_token(sequence)
                 continue
             count = resolved.prompt_logprobs if sequence.unscored else resolved.logprobs
             logprobs = None if count < 0 else _logprobs(plan, result, row, sequence, count)
@@ -235,9 +168,9 @@ class Engine:
                 if request.error:
                     self._abort(request)
             if request.streamed:
-                request.inbox[request] = None
+                request.pending[request] = None
 
-    def _fail_for_want_of_a_token(self, sequence: Sequence) -> None:
+    def _fail_without_token(self, sequence: Sequence) -> None:
         request = sequence.request
         request.error = request.resolved.dead_end(sequence.tokens, len(request.prompt_tokens))
         if not request.error:
@@ -265,20 +198,21 @@ class Engine:
         request.unfinished -= 1
         if not request.unfinished:
             request.metrics.finished_time = time.time()
-            request.inbox[request] = None
-            del self._requests[request.id]
+            request.pending[request] = None
+            del self.requests[request.id]
 
 
-_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for engine in _ENGINES:
-        engine.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+def take_outputs(pending: PendingOutputs) -> StepOutputs:
+    """Empty one caller's pending requests into their new outputs."""
+    outputs, errors = [], {}
+    for request in pending:
+        outputs.append(request.take_output())
+        if request.error:
+            errors[request.id] = request.error
+        if not request.unfinished:
+            request.sequences = []  # Breaks the reference cycle, so that both are freed at once.
+    pending.clear()
+    return outputs, errors
 
 
 def _logprobs(

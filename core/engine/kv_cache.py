@@ -127,7 +127,7 @@ class BlockPool:
                     self._empty.append(block)
         table.cached_blocks = 0
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         self._empty.extend(sorted(self._evictable, reverse=True))
         self._evictable.clear()
         self._block_of.clear()

@@ -33,9 +33,12 @@ class Overlap:
         self._runner, self._scheduler = runner, scheduler
         self._next: Flight | None = None
 
-    def step(self) -> tuple[StepPlan, StepResult, list[Sequence]]:
-        """Its result must be recorded before the next call. After an exception, start afresh."""
-        flight = self._next or self._begin(self._scheduler.schedule())
+    def schedule(self) -> list[Chunk]:
+        return self._next.chunks if self._next else self._scheduler.schedule()
+
+    def run(self, chunks: list[Chunk]) -> tuple[StepPlan, StepResult, list[Sequence]]:
+        """Begin the step after this one, and then wait for this one's result."""
+        flight = self._next or self._begin(chunks)
         self._scheduler.advance(flight.chunks)
         self._next = self._begin_after(flight)
         return flight.plan, flight.collect(), flight.owners

@@ -22,6 +22,9 @@ from core.outputs import (
 if TYPE_CHECKING:
     from core.engine.structured_output import Matcher
 
+PendingOutputs = dict["Request", None]
+"""One caller's requests that have unread output, as an ordered set."""
+
 
 @dataclass(slots=True)
 class ResumeState:
@@ -55,8 +58,7 @@ class Request:
     num_cached_tokens: int = 0
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.time()))
     error: Exception | None = None
-    inbox: dict[Request, None] = field(default_factory=dict)
-    """The caller's ordered set of requests that have news."""
+    pending: PendingOutputs = field(default_factory=dict)
     streamed: bool = False
     """Whether every token is news, or only the end."""
 

@@ -31,12 +31,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: BlockPool, settings: Settings, mixed_batches: bool, prompt_tokens: int
+        self, pool: BlockPool, settings: Settings, mixed_batches: bool, prefill_budget: int
     ) -> None:
         self.pool = pool
         self.settings = settings
         self.mixed_batches = mixed_batches
-        self.prompt_tokens = prompt_tokens
+        self.prefill_budget = prefill_budget
         """The length of a step that is kept short. A prompt with more left than this is long."""
         # Ordered sets, oldest first.
         self.running: dict[Sequence, None] = {}
@@ -85,7 +85,7 @@ class Scheduler:
         tokens = self.settings.max_num_batched_tokens - len(decoding)
         if len(prompts) + len(self.waiting) <= BACKLOG * max(len(decoding), 1):
             # Short steps are kept equally long, as long as that leaves prompts half their share.
-            share = max(self.prompt_tokens - len(decoding), (self.prompt_tokens + 1) // 2)
+            share = max(self.prefill_budget - len(decoding), (self.prefill_budget + 1) // 2)
             tokens = min(tokens, share)
         return decoding + self._schedule_prefills(tokens, prompts, math.inf)
 
@@ -111,7 +111,7 @@ class Scheduler:
         queue = self._next_prompts(prompts, below)
         while tokens and (sequence := next(queue, None)):
             own = self._chunk(sequence, (tokens + 1) // 2)
-            if sequence.uncomputed > max(self.prompt_tokens, tokens):
+            if sequence.uncomputed > max(self.prefill_budget, tokens):
                 others = self._schedule_prefills(tokens - own, prompts, sequence.uncomputed / 2)
                 chunks += others
                 tokens -= sum(count for _, count in others)
@@ -128,15 +128,15 @@ class Scheduler:
             return decoding
         sequence = next(self._next_prompts(prompts, math.inf), None)
         turn = next(self._turns)
-        if sequence and sequence.uncomputed > self.prompt_tokens:
+        if sequence and sequence.uncomputed > self.prefill_budget:
             if turn == "decoding" and decoding:
                 return decoding
-            while turn == "shorter" and sequence.uncomputed > self.prompt_tokens:
+            while turn == "shorter" and sequence.uncomputed > self.prefill_budget:
                 shorter = next(self._next_prompts(prompts, sequence.uncomputed / 2), None)
                 if shorter is None:
                     break
                 sequence = shorter
-        return [(sequence, self._chunk(sequence, self.prompt_tokens))] if sequence else decoding
+        return [(sequence, self._chunk(sequence, self.prefill_budget))] if sequence else decoding
 
     def _chunk(self, sequence: Sequence, tokens: int, given: int = 0) -> int:
         """How many of `tokens` the sequence can use, beyond those already `given` to it."""

@@ -14,6 +14,7 @@ from core.config import EngineConfig
 from core.engine.input_processor import InputProcessor
 from core.engine.launch import launch
 from core.engine.request import Request
+from core.engine.shared_engine import SharedEngine
 from core.entrypoints.progress import Progress
 from core.errors import BackendError
 from core.loader import chat_template, hf_config
@@ -42,7 +43,7 @@ class LLM:
                 "for LLM, leave it out"
             )
         device, self._model, self._engine = launch(config)
-        runner = self._engine.runner
+        self._shared, runner = SharedEngine(self._engine), self._engine.runner
         self._processor = InputProcessor(
             self._model, config, runner.settings.max_model_len, runner.capacity
         )
@@ -114,7 +115,7 @@ class LLM:
 
     def abort(self, request_id: str) -> None:
         """End a request, with the finish reason "abort". One that has ended is left as it is."""
-        self._engine.abort([request_id])
+        self._shared.abort([request_id])
 
     def get_tokenizer(self) -> Any:
         """The tokenizer of transformers."""
@@ -125,12 +126,12 @@ class LLM:
         return hf_config.default_sampling(self._model.generation_defaults)
 
     def reset_prefix_cache(self) -> bool:
-        self._engine.reset_prefix_cache()
+        self._shared.locked(self._engine.reset_prefix_cache)
         return True
 
     def close(self) -> None:
         """Free the device now. Dropping the last reference does the same."""
-        self._engine.close()
+        self._shared.locked(self._engine.close)
 
     def _admit(
         self, prompts: list[Any], params: Params, special: bool | None = True
@@ -167,7 +168,7 @@ class LLM:
         finished = {}
         with (
             contextlib.closing(Progress(requests, use_tqdm)) as progress,
-            contextlib.closing(self._engine.run(requests, streamed=False)) as steps,
+            contextlib.closing(self._shared.generate(requests, streamed=False)) as steps,
         ):
             for outputs in steps:
                 for output in outputs:
@@ -179,7 +180,7 @@ class LLM:
         return results
 
     def _stream(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
-        with contextlib.closing(self._engine.run(requests, streamed=True)) as steps:
+        with contextlib.closing(self._shared.generate(requests, streamed=True)) as steps:
             for outputs in steps:
                 yield from outputs
         _report_failures(requests, [])

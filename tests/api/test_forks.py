@@ -71,9 +71,9 @@ def test_a_child_keeps_neither_the_lock_nor_the_requests_of_its_parent(tiny_fold
     llm = LLM(tiny_folder, device="cpu")
     stream = llm.stream([5], SamplingParams(max_tokens=500, ignore_eos=True))
     next(stream)
-    inherited = llm._engine._lock  # A thread may own it before `locked()` says so.
-    llm._engine.after_fork()
-    assert llm._engine._lock is not inherited
+    inherited = llm._shared._lock  # A thread may own it before `locked()` says so.
+    llm._shared.after_fork()
+    assert llm._shared._lock is not inherited
     assert [output.outputs[0].finish_reason for output in stream] == ["abort"]
 
 

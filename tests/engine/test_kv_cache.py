@@ -111,7 +111,7 @@ def test_random_use_against_a_model_of_the_memory(seed):
         elif action < 0.99:
             pool.release(live.pop(rng.randrange(len(live)))[0])
         else:
-            pool.forget_prefixes()
+            pool.reset_prefix_cache()
 
         held = {block for table, _ in live for block in table.ids}
         assert pool.free == size - len(held)

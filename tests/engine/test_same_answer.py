@@ -154,7 +154,7 @@ def run_mixture(seed, folder, dtype, monkeypatch, overlap=False, **options):
             stream.close()
             for answer in streams[stream]:
                 answer.aborted = True
-        elif action < 0.035 and (live := list(llm._engine._requests)):
+        elif action < 0.035 and (live := list(llm._engine.requests)):
             victim = int(rng.choice(live))
             answers[victim].aborted = True
             llm.abort(str(victim))

@@ -93,7 +93,7 @@ def test_long_prompts_stall_neither_decoding_nor_a_short_prompt_behind_them(mixe
 
 def test_steps_are_kept_short_but_for_a_backlog():
     scheduler = make_scheduler(blocks=500, tokens=40, sequences=20)
-    scheduler.prompt_tokens = 10
+    scheduler.prefill_budget = 10
     for _ in range(13):
         add(scheduler, 10)
     steps = [step(scheduler) for _ in range(4)]

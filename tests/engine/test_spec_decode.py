@@ -57,7 +57,7 @@ def test_it_guesses_only_where_matches_go_on(period, fewest, most):
     counts = []
     for token in (rng.choices(range(20), k=period) * 40)[:2000]:
         sequence.tokens.append(token)
-        counts.append(len(lookup.guess([(sequence, 1)], {sequence: 4}).get(sequence, ())))
+        counts.append(len(lookup.propose([(sequence, 1)], {sequence: 4}).get(sequence, ())))
     assert fewest <= sum(counts[1000:]) <= most
 
 

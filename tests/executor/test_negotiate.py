@@ -34,7 +34,7 @@ def resolve_settings(worker, capabilities, context=96, **wishes):
 
 
 @pytest.mark.parametrize(
-    ("can", "wishes", "field", "value", "warning"),
+    ("capabilities", "wishes", "field", "value", "warning"),
     [
         ({"dtypes": ("bfloat16",)}, {}, "dtype", "bfloat16", "cannot run float32; using bfloat16"),
         ({"block_sizes": (32, 128)}, {"block_size": 40}, "block_size", 32, "=40; using 32"),
@@ -68,7 +68,7 @@ def test_each_adaptation_warns_once(worker, caplog, capabilities, wishes, field,
 
 
 @pytest.mark.parametrize(
-    ("can", "wishes", "cause", "remedy"),
+    ("capabilities", "wishes", "cause", "remedy"),
     [
         ({}, {"dtype": "float16"}, "cannot run dtype='float16'", "one of float32, bfloat16"),
         ({"ops": OPS - {"gelu"}}, {}, "needs gelu", "needs only add, all_gather"),

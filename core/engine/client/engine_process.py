@@ -26,9 +26,9 @@ from core.engine.client.messages import (
     dump_report,
     unpack,
 )
-from core.engine.engine import Engine, PendingOutputs
+from core.engine.engine import Engine, take_outputs
 from core.engine.launch import launch
-from core.engine.request import Request
+from core.engine.request import PendingOutputs, Request
 from core.errors import BackendError
 from core.loader.tokenizer import Tokenizer
 from core.outputs import RequestOutput
@@ -75,7 +75,7 @@ class EngineProcess:
         self._tokenizer = tokenizer
         self._channel = channel
         self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._inbox: PendingOutputs = {}
+        self._pending: PendingOutputs = {}
         self._unpacking: set[str] = set()
         """Ids on their way to the engine. An abort can overtake them, and takes them out."""
         self._totals = (0, 0, 0, 0)
@@ -83,7 +83,9 @@ class EngineProcess:
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="commands", daemon=True).start()
         while self._obey():
-            self._report(*(self._engine.take_turn(self._inbox) if self._busy else ([], {})))
+            if self._busy and not self._pending:
+                self._engine.step()
+            self._report(*take_outputs(self._pending))
 
     def _listen(self) -> None:
         with ThreadPoolExecutor(2, "grammars") as slow_lane:
@@ -109,7 +111,7 @@ class EngineProcess:
     @property
     def _busy(self) -> bool:
         scheduler = self._engine.scheduler
-        return bool(scheduler.running or scheduler.waiting or self._inbox)
+        return bool(scheduler.running or scheduler.waiting or self._pending)
 
     def _obey(self) -> bool:
         """Carry out the commands that have come, waiting for one if idle. False means stop."""
@@ -132,7 +134,7 @@ class EngineProcess:
                 case Unpacked(ids, list(requests)):
                     wanted = [request for request in requests if request.id in self._unpacking]
                     self._unpacking.difference_update(ids)
-                    self._engine.add(wanted, self._inbox, streamed=True)
+                    self._engine.add(wanted, self._pending, streamed=True)
                 case Abort(ids):
                     self._unpacking.difference_update(ids)
                     self._engine.abort(ids)

@@ -19,7 +19,7 @@ class Speculator:
         self.proposer, self._most = proposer, most
         self.drafted = self.accepted = 0
 
-    def make_room(self, chunks: list[Chunk], scheduler: Scheduler) -> dict[Sequence, int]:
+    def reserve(self, chunks: list[Chunk], scheduler: Scheduler) -> dict[Sequence, int]:
         """How far each sequence may guess, on the tokens, rows and blocks that are left over."""
         settings, room = scheduler.settings, {}
         spare = min(
