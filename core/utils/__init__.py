@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of models or devices."""
+"""Plumbing that imports nothing of models or devices."""
