@@ -80,16 +80,41 @@ def test_a_bad_line_is_reported_and_stops_nothing(run, monkeypatch, caplog):
     assert "Line 5 failed" in caplog.text and "PRIVATE" not in caplog.text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_as_windows_saves_it_gives_the_same_results(run, tmp_path, encoding):
+def test_a_file_as_windows_saves_it_gives_the_same_results(run, tmp_path):
     def texts(results):
         return {r["custom_id"]: r["response"]["body"]["choices"] for r in results}
 
     lines = [line("a"), line("b", prompt="x\u2028y")]
     clean, _ = run("\n".join(lines).encode(), tmp_path / "clean.jsonl")
-    saved = "\r\n \r\n".join(lines).replace("POST", "post").replace("/v1", "V1") + "\r\n\r\n"
-    saved = saved.replace("custom_id", "Custom_ID").replace("max_tokens", "MAX_TOKENS")
-    assert texts(run(saved.encode(encoding))[0]) == texts(clean)
+    saved = "\r\n \r\n".join(lines) + "\r\n\r\n"
+    assert texts(run(saved.encode("utf-8-sig"))[0]) == texts(clean)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_utf_16_file_gets_one_message_before_the_model_loads(tmp_path, capsys, encoding):
+    (source := tmp_path / "in").write_text(f"{line('a')}\n{line('b')}", encoding)
+    assert main(["run-batch", "M", "-i", str(source), "-o", str(tmp_path / "out")]) == 1
+    (message,) = capsys.readouterr().err.splitlines()
+    assert "UTF-16" in message and "save it as UTF-8" in message
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("custom_id", "Custom_ID"),
+        ("method", "Method"),
+        ("url", "URL"),
+        ("body", "body "),
+        ("prompt", "Prompt"),
+        ("max_tokens", "MAX_TOKENS"),
+        ("POST", "post"),
+        ("/v1/completions", "/V1/completions"),
+    ],
+)
+def test_a_key_in_another_case_fails_its_line_by_name(run, right, wrong):
+    (result,), _ = run(line("a").replace(right, wrong).encode())
+    assert result["response"]["status_code"] == 400 and repr(wrong) in result["error"]["message"]
 
 
 def test_every_damaged_line_gets_a_result_and_none_is_the_servers_fault(run, tmp_path):
@@ -229,11 +254,12 @@ def test_a_file_that_core_did_not_write_is_left_alone(tmp_path, content):
     assert path.read_bytes() == data
 
 
-def test_a_setting_beside_the_body_fails_its_line_and_a_label_does_not(run):
-    lines = [json.loads(line("a")) | {"topic": 1}, json.loads(line("b")) | {"temperature": 0}]
+@pytest.mark.parametrize("key", ["temperature", "Temperature"])
+def test_a_setting_beside_the_body_fails_its_line_and_a_label_does_not(run, key):
+    lines = [json.loads(line("a")) | {"topic": 1}, json.loads(line("b")) | {key: 0}]
     results, _ = run("\n".join(map(json.dumps, lines)).encode())
     errors = {each["custom_id"]: each["error"] for each in results}
-    assert errors["a"] is None and 'temperature stands beside "body"' in errors["b"]["message"]
+    assert errors["a"] is None and f'{key} stands beside "body"' in errors["b"]["message"]
 
 
 def test_an_answer_that_grows_past_the_limit_fails_alone(run, monkeypatch):

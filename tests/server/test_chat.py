@@ -88,9 +88,9 @@ def test_parse_gets_an_instance_of_the_class(server):
     ("extra", "pattern"),
     [
         ({"guided_choice": ["yes", "no"]}, "yes|no"),
-        ({"guided_regex": "[0-9]{3}"}, "[0-9]{3}"),
+        ({"structured_outputs": {"regex": "[0-9]{3}"}}, "[0-9]{3}"),
         ({"guided_json": json.dumps({"type": "boolean"})}, "true|false"),
-        ({"guided_grammar": 'root ::= "a" "b"'}, "ab"),
+        ({"structured_outputs": {"grammar": 'root ::= "a" "b"'}}, "ab"),
         (
             {"structured_outputs": {"choice": ["yes", "no"]}, "response_format": {"type": "text"}},
             "yes|no",

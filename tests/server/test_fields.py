@@ -51,6 +51,13 @@ def test_what_is_not_honoured_is_named(kind, given):
     assert (status, body["error"]["param"]) == (400, name) and name in body["error"]["message"]
 
 
+@pytest.mark.parametrize("name", ["regex", "grammar", "whitespace_pattern", "decoding_backend"])
+@pytest.mark.parametrize("kind", [protocol.Completion, protocol.Chat])
+def test_a_deleted_guided_field_points_to_structured_outputs(kind, name):
+    with pytest.raises(ValueError, match=f"guided_{name}=.*use structured_outputs"):
+        read(kind, **{f"guided_{name}": "a"})
+
+
 def test_a_field_of_the_other_route_is_refused():
     for name in protocol.Chat.names() - protocol.Completion.names():
         assert name in protocol.Completion.unsupported

@@ -23,6 +23,11 @@ def test_models_are_listed_and_retrieved_under_each_name(server):
     assert server.call("/v1/models/nobody")[0] == 404
 
 
+def test_the_start_up_line_names_the_device_dtype_context_and_cache(server):
+    line = rf"Loaded {SMOLLM} on cpu: float32, context of 2,048 tokens, KV cache of [\d,]+ tokens"
+    assert len(re.findall(line, server.log)) == 1
+
+
 def test_tokenize_and_detokenize(server):
     status, answer = server.call("/tokenize", {"prompt": FRANCE})
     assert (status, answer["tokens"], answer["count"]) == (200, FRANCE_IDS, 5)
@@ -64,12 +69,11 @@ def test_metrics_count_what_was_done(server):
         "request_generation_tokens_sum": 10,
         "time_to_first_token_seconds_count": 1,
         "inter_token_latency_seconds_count": 9,
-        "time_per_output_token_seconds_count": 9,
         "e2e_request_latency_seconds_count": 1,
         "request_queue_time_seconds_count": 1,
         "request_prefill_time_seconds_count": 1,
         "request_decode_time_seconds_count": 1,
-        "gpu_cache_usage_perc": 0,
+        "kv_cache_usage_perc": 0,
     }
 
     def read():
@@ -109,6 +113,7 @@ BAD = [
     (COMPLETE, [], "JSON object"),
     (COMPLETE, b"{", "JSON"),
     (COMPLETE, b'{"prompt": "\xff"}', "UTF-8"),
+    (COMPLETE, '{"prompt": "a"}'.encode("utf-16"), "UTF-8"),
     (COMPLETE, b'{"prompt": "\\ud800"}', "JSON"),
     (COMPLETE, b'{"prompt": "a", "temperature": NaN}', "JSON"),
     (COMPLETE, b'{"prompt": "a", "top_p": 1e999}', "finite"),
@@ -133,9 +138,13 @@ BAD = [
     (COMPLETE, {"prompt": "a", "stop": [""], "stream": True}, "stop"),
     (COMPLETE, {"prompt": "a", "best_of": 2}, "not supported"),
     (COMPLETE, {"prompt": "a", "suffix": "b"}, "not supported"),
-    (COMPLETE, {"prompt": "a", "guided_regex": "(", "stream": True}, "regex"),
+    (COMPLETE, {"prompt": "a", "structured_outputs": {"regex": "("}, "stream": True}, "regex"),
     (COMPLETE, {"prompt": "a", "guided_json": {"enum": ["x" * 10**7]}}, "more than"),
-    (COMPLETE, {"prompt": "a", "guided_regex": "a", "structured_outputs": {"regex": "a"}}, "one"),
+    (
+        COMPLETE,
+        {"prompt": "a", "guided_choice": ["a"], "structured_outputs": {"regex": "a"}},
+        "one",
+    ),
     (TALK, {"messages": []}, "messages"),
     (TALK, {"messages": ["hello"]}, "role"),
     (TALK, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),

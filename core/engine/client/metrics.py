@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from core.config import EngineConfig
 from core.engine.client.inflight import InflightRequest
@@ -14,10 +14,6 @@ from core.engine.client.messages import Load, Ready
 from core.outputs import RequestOutput
 
 LABELS = ["model_name", "engine"]
-OLD_NAMES = {
-    "kv_cache_usage_perc": "gpu_cache_usage_perc",
-    "inter_token_latency_seconds": "time_per_output_token_seconds",
-}
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2.5, 5, 7.5)]
 TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
@@ -29,15 +25,6 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.model_name = model_name
         self._families: dict[str, Any] = {}
-        self.registry.register(self)
-
-    def collect(self) -> Iterator[Metric]:
-        """Copies under the old names, made only when someone asks."""
-        for name, old in OLD_NAMES.items():
-            for family in self._families[name].collect() if name in self._families else ():
-                copy = Metric(f"vllm:{old}", family.documentation, family.type)
-                copy.samples = [s._replace(name=s.name.replace(name, old)) for s in family.samples]
-                yield copy
 
     def series(
         self, kind: Any, name: str, meaning: str, engine: int, *, buckets: Sequence[float] = (),

@@ -37,6 +37,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
     _check_certificate(options)
     label = _metrics_label(config, options)
     with _bind(options) as listener, contextlib.closing(Service(config, options, label)) as service:
+        print(service.startup_line(), file=sys.stderr)
         server = _Server(service, options)
         server.run([listener])
         if server.failure:

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import field_validator
 from tqdm.auto import tqdm
 
 from core.entrypoints.openai import fields, protocol
@@ -30,6 +29,7 @@ SAME_ANSWER = {
     "tensor_parallel_size", "tokenizer", "tokenizer_revision", "trust_request_chat_template",
 }  # fmt: skip
 """Options that change an answer by rounding at most, or whose outcome `fingerprint` takes."""
+LINE_KEYS = {"custom_id", "method", "url", "body"}
 UNLESS = "or pass --keep-earlier-results"
 
 
@@ -37,14 +37,6 @@ class Line(protocol.Body):
     method: Literal["POST"] = "POST"
     url: Literal["/v1/chat/completions", "/v1/completions"]
     body: dict[str, Any]
-
-    @field_validator("method", "url", mode="before")
-    @classmethod
-    def _however_typed(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        value = value.strip()
-        return f"/{value.lower().strip('/')}" if "/" in value else value.upper()
 
 
 def fingerprint(service: Service) -> str:
@@ -65,7 +57,7 @@ def check_requests(
     unmatched = dict(results.earlier)
     for _, data in lines:
         with contextlib.suppress(ValueError):  # The run itself reports a bad line.
-            value = _lower_keys(protocol.read_json(data))
+            value = protocol.read_json(data)
             if (custom_id := _custom_id(value)) not in unmatched:
                 continue
             request = _read(value, custom_id, model)[1]
@@ -119,7 +111,7 @@ class Batch:
     async def _run_line(self, number: int, data: bytes) -> str:
         service, custom_id, id = self._service, None, uuid.uuid4().hex
         try:
-            value = _lower_keys(protocol.read_json(data))
+            value = protocol.read_json(data)
             custom_id = _custom_id(value)
             if (first := self._line_of.setdefault(custom_id, number)) != number:
                 raise ValueError(f"Line {first} has the same custom_id; give each its own")
@@ -151,28 +143,30 @@ class Batch:
 
 def _read(value: dict[str, Any], custom_id: str, model: str) -> tuple[Line, str]:
     """A line, and the digest that its result carries."""
-    own = {name: value.get(name) for name in Line.model_fields}
-    line = Line.read(own | {"body": _lower_keys(own["body"])})
+    _check_case(value)
+    line = Line.read({name: value.get(name) for name in Line.model_fields})
     return line, digest_of(model, custom_id, line.url, line.body)
 
 
 def _check_other_keys(value: dict[str, Any], line: Line) -> None:
     """A line may carry its author's own columns, but a setting there would have no effect."""
-    for name in sorted(value.keys() - {"custom_id", *Line.model_fields, *line.body}):
-        if name in protocol.SAMPLING_FIELDS and value[name] is not None:
+    for name in sorted(value.keys() - {*LINE_KEYS, *line.body}):
+        if name.strip().lower() in protocol.SAMPLING_FIELDS and value[name] is not None:
             raise ValueError(f'{name} stands beside "body", where it would do nothing; move it in')
         fields.log_once(name)
 
 
-def _lower_keys(value: Any) -> Any:
-    """The API's own fields only: deeper keys, as of a schema, are the user's."""
-    if not isinstance(value, dict):
-        return value
-    return {key.strip().lower(): member for key, member in value.items()}
+def _check_case(value: dict[str, Any]) -> None:
+    """Refuse a key such as "URL", which would otherwise pass for one of the author's columns."""
+    for name in sorted(value.keys() - LINE_KEYS):
+        if (meant := name.strip().lower()) in LINE_KEYS:
+            raise ValueError(f"There is no key {name!r:.100}; did you mean {meant!r}?")
 
 
 def _custom_id(line: Any) -> str:
     match line:
         case {"custom_id": str() | int() as custom_id}:
             return str(custom_id)
+        case dict():
+            _check_case(line)
     raise ValueError('A line is a JSON object with a "custom_id", a "url" and a "body"')

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import fcntl
 import hashlib
@@ -30,12 +29,22 @@ def digest_of(*request: Any) -> str:
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def check_input(file: io.BufferedReader, path: Path) -> None:
+    """Refuse, before the model loads, a file in which every line would fail."""
+    start = file.peek().decode("utf-8-sig", "replace").lstrip()
+    if "\0" in start[:4]:
+        raise ValueError(
+            f"{path} is not UTF-8 (it looks like UTF-16); save it as UTF-8, "
+            "for example with iconv -f UTF-16 -t UTF-8"
+        )
+    if start.startswith("["):
+        raise ValueError(f"{path} is a JSON array; save it with one request on each line")
+
+
 def numbered_lines(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
-    """Those that are not blank, in UTF-8. One that is too long is cut just past the limit."""
-    wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Bytes that are not UTF-8 pass through, to spoil only their own line.
-    errors = "replace" if wide else "surrogateescape"
-    text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors)
+    """Yield each non-blank line with its number. An overlong line is cut just past the limit."""
+    # Bytes that are not UTF-8 pass through, so that they fail only their own line.
+    text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
     number = 0
     while line := text.readline(MAX_BODY_BYTES + 1):
         number += 1

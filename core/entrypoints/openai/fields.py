@@ -67,7 +67,8 @@ IN_GENERATION: dict[str, Unsupported] = {
     **each("prompt_token_ids", use="prompt"),
     **each("extra_body options parameters sampling_params generation_config",
             use="its fields at the top of the body"),
-    **each("guided_decoding guided_json_object", use="structured_outputs"),
+    **each("guided_decoding guided_decoding_backend guided_grammar guided_json_object "
+            "guided_regex guided_whitespace_pattern", use="structured_outputs"),
     # llama.cpp
     **each("ebnf grammar", use='"structured_outputs": {"grammar": ...}'),
     **each("regex", use='"structured_outputs": {"regex": ...}'),
@@ -115,9 +116,8 @@ HARMLESS_IN_GENERATION = frozenset("""
     metadata prediction prompt_cache_key prompt_cache_options prompt_cache_retention
     safety_identifier service_tier store user
 
-    guided_decoding_backend media_io_kwargs mm_payload mm_processor_kwargs return_mm_kwargs
-    return_token_offsets routed_experts_prompt_start session_id spaces_between_special_tokens
-    stream_interval
+    media_io_kwargs mm_payload mm_processor_kwargs return_mm_kwargs return_token_offsets
+    routed_experts_prompt_start session_id spaces_between_special_tokens stream_interval
 
     adaptive_decay backend_sampling cache_prompt dry_allowed_length dry_base dry_penalty_last_n
     dry_sequence_breakers dynatemp_exponent id_slot min_keep mirostat_eta mirostat_tau n_cache_reuse

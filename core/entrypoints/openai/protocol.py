@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -41,7 +40,8 @@ MAX_BIAS = 100
 MAX_ID = 256
 
 SAMPLING_FIELDS = SamplingParams.model_fields.keys() - {"detokenize", "output_kind"}
-GUIDES = ["json", "regex", "choice", "grammar", "whitespace_pattern"]
+GUIDED = {"guided_json": "json", "guided_choice": "choice"}
+"""Old vLLM's names for fields of `structured_outputs`, which some current clients still send."""
 
 MAX_TOKENS = AliasChoices("max_completion_tokens", "max_tokens")
 
@@ -52,7 +52,7 @@ def read_json(data: bytes) -> Any:
     if len(data) > MAX_BODY_BYTES:
         raise too_large()
     try:  # Unlike json.loads, this limits nesting, and refuses NaN and lone surrogates.
-        return pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        return pydantic_core.from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
         raise ValueError(
             f"Send JSON in UTF-8, nested at most 200 deep; reading this one failed: {error}"
@@ -159,14 +159,7 @@ class Generation(ForModel):
     """Also takes the fields of `SamplingParams`, which checks them."""
 
     model_config = ConfigDict(extra="allow")
-    also_takes = frozenset(
-        {
-            *SAMPLING_FIELDS,
-            *(f"guided_{name}" for name in GUIDES),
-            "best_of",
-            "max_completion_tokens",
-        }
-    )
+    also_takes = frozenset({*SAMPLING_FIELDS, *GUIDED, "best_of", "max_completion_tokens"})
     harmless = fields.HARMLESS_IN_GENERATION
 
     n: int = Field(default=1, ge=1, le=MAX_N)
@@ -198,7 +191,7 @@ class Generation(ForModel):
             raise ApiError(400, "do_sample=true needs a temperature above 0", "do_sample")
         forms = [
             given.get("structured_outputs"),
-            {name: extra[f"guided_{name}"] for name in GUIDES if f"guided_{name}" in extra} or None,
+            {new: extra[old] for old, new in GUIDED.items() if old in extra} or None,
             self.response_format and self.response_format.structured_outputs(),
         ]
         forms = [form for form in forms if form is not None]

@@ -22,6 +22,7 @@ from core.entrypoints.openai.options import ServiceOptions
 from core.entrypoints.openai.response import Defaults, Json, ResponseBuilder, Style
 from core.entrypoints.parsers import ReplyFormat
 from core.loader import chat_template, hf_config
+from core.utils.startup import startup_line
 
 T = TypeVar("T")
 B = TypeVar("B", bound=protocol.ForModel)
@@ -70,6 +71,12 @@ class Service:
         self.client.close()
         for lane in self._light, self._heavy, self._huge:
             lane.shutdown(wait=False, cancel_futures=True)
+
+    def startup_line(self) -> str:
+        client, processor = self.client, self.client.processor
+        return startup_line(
+            self.names[0], client.device, client.dtype, processor.max_model_len, processor.capacity
+        )
 
     async def prepare(self, reader: Callable[[Any], T], data: bytes) -> T:
         """Give the JSON in `data` to one of the methods below, on a thread."""
