@@ -9,20 +9,15 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from core.testing.conformance.device import Device
+from core.testing.conformance.device import Device, Skip
 
 F = TypeVar("F", bound=Callable[..., None])
 
 
 class Failure(Exception):
     """The backend breaks the contract, in the way that the message says."""
-
-
-class Skip(Exception):
-    """The backend does not declare what the check needs."""
 
 
 @dataclass(frozen=True)

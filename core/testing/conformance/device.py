@@ -7,9 +7,12 @@ from typing import Any, get_args
 
 from core.executor.discovery import find_plugin
 from core.plugin import DType, Graph, Worker
-from core.testing.conformance.check import Skip
 
 DTYPES: tuple[DType, ...] = get_args(DType)
+
+
+class Skip(Exception):
+    """The backend does not declare a capability that the check needs."""
 
 
 class Device:

@@ -12,8 +12,8 @@ from typing import Any, Literal, get_args
 import importlib_metadata
 
 from core.plugin import API_VERSION
-from core.testing.conformance.check import Check, Failure, Skip, blamed
-from core.testing.conformance.device import Device
+from core.testing.conformance.check import Check, Failure, blamed
+from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.kernels import rejected_kernels
 from core.version import __version__
 

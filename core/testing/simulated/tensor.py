@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from core.testing.simulated.internals import OpOverload, make_wrapper, no_torch_function
-
-if TYPE_CHECKING:
-    from core.testing.simulated.machine import Machine
 
 CARRIER = torch.device("lazy", 0)
 """Where torch's C++ side believes the tensors are.
@@ -28,10 +25,16 @@ PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype})
 """Most arguments. Asking whether one is a tensor takes far longer than looking its type up."""
 
 
+class Dispatcher(Protocol):
+    name: str
+
+    def dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+
 class DeviceTensor(Tensor):
     """Each machine has a subclass of its own, which sets `machine`."""
 
-    machine: Machine
+    machine: Dispatcher
     host: Tensor
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]

@@ -6,8 +6,8 @@ from typing import Any
 
 from core.plugin import DType
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.check import Group, Skip
-from core.testing.conformance.device import DTYPES, Device
+from core.testing.conformance.check import Group
+from core.testing.conformance.device import DTYPES, Device, Skip
 from core.testing.conformance.graphs import POISON, Graphs
 from core.testing.harness import Chunk
 

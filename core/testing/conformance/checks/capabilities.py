@@ -11,8 +11,8 @@ from core.graph import functions as f
 from core.graph.ops import OPS, ActivationKind
 from core.plugin import DType, Node, Shape
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.check import Group, Skip, expect
-from core.testing.conformance.device import DTYPES, Device
+from core.testing.conformance.check import Group, expect
+from core.testing.conformance.device import DTYPES, Device, Skip
 from core.testing.conformance.graphs import Graphs, rotary
 from core.testing.conformance.maths import Array
 

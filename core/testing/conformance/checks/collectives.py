@@ -15,8 +15,8 @@ from core.graph import functions as f
 from core.graph.sharding import shard
 from core.plugin import AllGather, AllReduce, DType, Graph, Node, Receive, Send
 from core.testing.conformance import maths
-from core.testing.conformance.check import Failure, Group, Skip, expect
-from core.testing.conformance.device import Device
+from core.testing.conformance.check import Failure, Group, expect
+from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.graphs import TOKENS, Graphs
 from core.testing.conformance.maths import Array
 from core.testing.conformance.ranks import Outputs, Trial, run_ranks

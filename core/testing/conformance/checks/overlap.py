@@ -9,8 +9,8 @@ import numpy as np
 
 from core.plugin import NO_TOKEN, StepResult
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.check import Group, Skip, blamed, expect
-from core.testing.conformance.device import Device
+from core.testing.conformance.check import Group, blamed, expect
+from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.draws import Draw, with_draws
 from core.testing.harness import Chunk, table
 
