@@ -97,6 +97,14 @@ def test_one_wheel_of_each_serves_every_python(wheels):
         assert f"-py3-none-{platform}" in wheel.name
 
 
+def test_every_distribution_carries_its_licence(from_wheels):
+    distributions = installed(from_wheels)
+    assert len(distributions) == 1 + len(PLUGINS)
+    for each in distributions:
+        assert each.metadata["License-Expression"] == "Apache-2.0"
+        assert each.read_text("licenses/LICENSE") == (ROOT / "LICENSE").read_text()
+
+
 def test_a_git_url_gives_every_distribution(from_git):
     assert len(installed(from_git)) == 1 + len(PLUGINS)
 
