@@ -1,1 +1,1 @@
-"""Requests in, tokens and text out: scheduling, cache blocks, stop rules. No device code."""
+"""Requests in, tokens and text out: the scheduler, the KV cache and stop rules. No device code."""

@@ -1,4 +1,4 @@
-"""From tokens to text, a token at a time, and stop strings."""
+"""Incremental detokenisation, and cutting the text at a stop string."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from core.sampling_params import SamplingParams
 
 INCOMPLETE = "\ufffd"
 CONTEXT_TOKENS = 4
-"""Enough to hold any one character, even at a byte a token."""
+"""Enough tokens to hold any one character, even at a byte a token."""
 MAX_INCOMPLETE = 64
 
 
@@ -36,7 +36,7 @@ class Detokenizer:
         text = self._decode(self._window)
         whole = text.rstrip(INCOMPLETE)
         if len(text) - len(whole) > MAX_INCOMPLETE:
-            whole = text[:-1]  # Plain rubbish; only its end may yet be mended.
+            whole = text[:-1]  # These bytes are invalid; only the last may yet begin a character.
         if len(whole) <= len(self._given) and self._given.startswith(whole):
             return ""
         known = len(self._given)

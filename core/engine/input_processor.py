@@ -1,4 +1,4 @@
-"""Turning prompts into requests. Whatever can be wrong with one is found here, before any work."""
+"""Turns prompts into requests: tokenises and validates them before they reach the scheduler."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class InputProcessor:
         *,
         add_special_tokens: bool | None = True,
     ) -> list[Request]:
-        """All the requests or none: a refused call uses up no id and no seed.
+        """Make a request of every prompt, or raise without using up any id or seed.
 
         `add_special_tokens` is as for `PromptEncoder`.
         """
@@ -62,7 +62,7 @@ class InputProcessor:
         for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
             own = resolved[id(each)]
             try:
-                text, tokens = self._read(prompt, own.params, encoder)
+                text, tokens = self._tokenize(prompt, own.params, encoder)
                 length = self._max_length(len(tokens), own.params)
                 checked.append((text, tokens, own, length, _salt(prompt)))
             except ValueError as error:
@@ -85,7 +85,7 @@ class InputProcessor:
             request.prompt_logprobs = [None]
         return request
 
-    def _read(
+    def _tokenize(
         self, prompt: Any, params: SamplingParams, encoder: Callable[[], PromptEncoder]
     ) -> tuple[str | None, list[int]]:
         text, ids = _text_and_ids(prompt)
@@ -140,7 +140,7 @@ def _salt(prompt: Any) -> bytes:
         return b""
     if not isinstance(salt, str) or not salt:
         raise ValueError(f"cache_salt must be a string that is not empty, not {salt!r:.100}")
-    # Another function than that of the blocks, so that no salt can stand in for a prefix.
+    # Blocks use another hash function, so that no salt can stand in for a prefix.
     return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()
 
 

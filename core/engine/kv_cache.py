@@ -1,4 +1,4 @@
-"""The KV cache's block ids: who holds which, and which prefixes they hold."""
+"""The KV cache's block manager: allocation, reference counts and the prefix cache."""
 
 from __future__ import annotations
 
@@ -18,22 +18,21 @@ class BlockTable:
     """Begins the chain of hashes, so that only sequences with the same salt share blocks."""
     ids: array[int] = field(default_factory=lambda: array("i"))
     hashes: list[bytes] = field(default_factory=list)
-    """Of its full blocks. Each covers every token up to the block's end."""
+    """One hash for each full block, which covers every token up to that block's end."""
     cached_blocks: int = 0
-    """How many of its blocks other sequences have been offered."""
+    """How many of its blocks have been added to the prefix cache."""
     shared: int = 0
-    """How many it shares with its request's other choices, even without prefix caching."""
+    """How many blocks it shares with its request's other choices, even without prefix caching."""
 
 
 class BlockPool:
-    """Each block is held by sequences, kept for the prefix in it, or empty.
+    """Each block is in use by sequences, evictable with a cached prefix in it, or empty.
 
     Only full blocks are shared, and those are never written again, so none is ever copied.
 
-    Where memory is committed as it is touched, prefixes that nobody asks for again would slowly
-    take all of the cache's. So beyond an allowance, a kept block is given up before an untouched
-    one is used. When a prefix that was given up is asked for, the allowance grows to what would
-    have kept it.
+    Where memory is committed only as it is touched, cached prefixes that never hit would slowly
+    commit the whole cache. So beyond `allowance` evictable blocks, one is evicted before an
+    untouched block is used. A miss on an evicted prefix raises the allowance enough to keep it.
     """
 
     def __init__(self, blocks: int, block_size: int, prefix_caching: bool, allowance: int) -> None:
@@ -48,14 +47,14 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._evictions = 0
-        self._evicted: OrderedDict[bytes, int] = OrderedDict()  # The count when each was.
+        self._evicted: OrderedDict[bytes, int] = OrderedDict()  # `_evictions` at each eviction.
 
     @property
     def free(self) -> int:
         return len(self._empty) + len(self._evictable) + self._untouched
 
     def admit(self, table: BlockTable, tokens: array[int], reusable: int) -> int | None:
-        """Give an empty table room for `tokens`, sharing at most the first `reusable` of them.
+        """Allocate an empty table for `tokens`, of which the first `reusable` may be prefix hits.
 
         Returns how many tokens are already computed, or None if there is no room.
         """
@@ -83,7 +82,7 @@ class BlockPool:
         return len(hits) * self.block_size
 
     def grow(self, table: BlockTable, length: int) -> bool:
-        """Make room for `length` tokens, if there is any."""
+        """Allocate blocks until the table holds `length` tokens. False if the blocks run out."""
         while len(table.ids) * self.block_size < length:
             if self._empty:
                 block = self._empty.pop()
@@ -99,7 +98,7 @@ class BlockPool:
         return True
 
     def cache_full_blocks(self, table: BlockTable, tokens: array[int], computed: int) -> None:
-        """Offer the blocks that the first `computed` tokens have filled."""
+        """Add the blocks that the first `computed` tokens fill to the prefix cache."""
         while table.cached_blocks < self._shareable(table, computed):
             digest, block = (
                 self._hash(table, tokens, table.cached_blocks),
@@ -110,13 +109,13 @@ class BlockPool:
             table.cached_blocks += 1
 
     def uncache(self, table: BlockTable) -> None:
-        """Offer none of these blocks any longer. Those who hold them keep them."""
+        """Remove a table's blocks from the prefix cache. Sequences that use them keep them."""
         for block in table.ids:
             if digest := self._hash_of.pop(block, None):
                 del self._block_of[digest]
 
     def release(self, table: BlockTable) -> None:
-        while table.ids:  # From the end, so that a prefix outlives what follows it.
+        while table.ids:  # From the end, so that a prefix is evicted after what follows it.
             block = table.ids.pop()
             self._ref_counts[block] -= 1
             if not self._ref_counts[block]:
@@ -149,7 +148,7 @@ class BlockPool:
         return block
 
     def _hash(self, table: BlockTable, tokens: array[int], index: int) -> bytes:
-        # Cryptographic, since a collision would show one user what another wrote.
+        # The hash is cryptographic, since a collision would show one user what another wrote.
         while (known := len(table.hashes)) <= index:
             block = tokens[known * self.block_size : (known + 1) * self.block_size]
             parent = table.hashes[-1] if known else table.salt

@@ -1,4 +1,4 @@
-"""From a configuration to an engine that is ready for requests."""
+"""Starts an engine from its configuration: opens the device, loads the model, sizes the cache."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Launched(NamedTuple):
 
 
 def launch(config: EngineConfig, replica: int = 0, *, interactive: bool = False) -> Launched:
-    """`interactive` favours short steps, for callers that watch the tokens arrive."""
+    """`interactive` caps the length of steps, for a low inter-token latency while streaming."""
     device, worker = open_worker(config, replica)
     config = config.model_copy(update={"device": device})
     try:
@@ -44,4 +44,4 @@ def launch(config: EngineConfig, replica: int = 0, *, interactive: bool = False)
         runner.close()
         raise
     finally:
-        del worker, runner, speculator  # As in `LLM`: a library may have kept this frame.
+        del worker, runner, speculator  # A library may keep this frame, and so the device's memory.

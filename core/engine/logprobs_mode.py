@@ -1,4 +1,4 @@
-"""The values of `logprobs_mode` that workers do not compute, from the logits that they return."""
+"""Computes each `logprobs_mode` but raw_logprobs on the host, from a worker's logits."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from core.reference import sampler
 
 
 def rescore(result: StepResult, plan: StepPlan, row: int, mode: str) -> None:
-    """Replace the scores of one chosen token."""
+    """Overwrite the logprobs of one sampled row with the values of `mode`."""
     scores, draw, token = result.scores, plan.draws[row], int(result.tokens[row])
     if scores is None or result.logits is None:
         raise BackendError(f"The worker returned no logits or no scores for logprobs_mode={mode!r}")
@@ -28,12 +28,12 @@ def rescore(result: StepResult, plan: StepPlan, row: int, mode: str) -> None:
 
 
 def _processed(logits: Floats, draw: Any, chosen: int) -> Floats:
-    """Divided by the temperature, with -inf for each token that a filter removes."""
+    """The logits over the temperature, with -inf for each token that a filter removes."""
     if draw["temperature"] == 0:
         return logits
     if draw["min_p"] or draw["top_p"] < 1:
         kept = sampler.filter_logits(logits, draw) > 0
-    else:  # Not by weight, which is also 0 for a token that is merely very unlikely.
+    else:  # Top-k alone goes by logits, since a very unlikely token's probability is also 0.
         kept = logits >= np.partition(logits, -draw["top_k"])[-draw["top_k"]]
     kept[chosen] = True  # The worker may have rounded the other way at the cut.
     return np.where(kept, logits / draw["temperature"], np.float32(-np.inf))

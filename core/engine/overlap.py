@@ -1,4 +1,4 @@
-"""Beginning each step before the last has ended, so that the device never waits for Python."""
+"""Overlap scheduling: each step begins before the last ends, so the device never idles."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from core.executor.model_runner import ModelRunner
 from core.plugin import StepPlan, StepResult
 
 
-class Flight(NamedTuple):
-    """A step that has begun."""
-
+class InflightStep(NamedTuple):
     chunks: list[Chunk]
     plan: StepPlan
     owners: list[Sequence]
@@ -23,7 +21,7 @@ class Flight(NamedTuple):
 
 
 class Overlap:
-    """The next step is planned with a reference in place of each token that is still being drawn.
+    """Plans the next step with a negative placeholder for each token still being sampled.
 
     A sequence that stops on that token has run one step in vain. Its blocks may be given away at
     once, and blocks may be shared while they are being filled, since a device runs steps in order.
@@ -31,7 +29,7 @@ class Overlap:
 
     def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
         self._runner, self._scheduler = runner, scheduler
-        self._next: Flight | None = None
+        self._next: InflightStep | None = None
 
     def schedule(self) -> list[Chunk]:
         return self._next.chunks if self._next else self._scheduler.schedule()
@@ -43,22 +41,22 @@ class Overlap:
         self._next = self._begin_after(flight)
         return flight.plan, flight.collect(), flight.owners
 
-    def _begin_after(self, flight: Flight) -> Flight | None:
-        # A sequence's last draw is the one that chooses; any before it score its prompt.
-        references = dict(zip(flight.owners, itertools.count(-1, -1), strict=False))
-        drawing = [s for s in references if s.cached == len(s.tokens) and not s.finish_reason]
-        if any(sequence.request.resolved.reads_tokens for sequence in drawing):
+    def _begin_after(self, flight: InflightStep) -> InflightStep | None:
+        # A sequence's last row samples its token; earlier rows give prompt logprobs.
+        placeholders = dict(zip(flight.owners, itertools.count(-1, -1), strict=False))
+        sampling = [s for s in placeholders if s.cached == len(s.tokens) and not s.finish_reason]
+        if any(sequence.request.resolved.reads_tokens for sequence in sampling):
             return None
-        going_on = [s for s in drawing if s.cached + 1 < s.request.max_length]
-        for sequence in going_on:
-            sequence.tokens.append(references[sequence])
-        # Preempting can wait: the sequences that end with this flight may leave enough room.
+        continuing = [s for s in sampling if s.cached + 1 < s.request.max_length]
+        for sequence in continuing:
+            sequence.tokens.append(placeholders[sequence])
+        # Preempting can wait: the sequences that end with this step may leave enough room.
         chunks = self._scheduler.schedule(may_preempt=False)
         after = self._begin(chunks) if chunks else None
-        for sequence in going_on:
+        for sequence in continuing:
             sequence.tokens.pop()
         return after
 
-    def _begin(self, chunks: list[Chunk]) -> Flight:
+    def _begin(self, chunks: list[Chunk]) -> InflightStep:
         plan, owners = plan_step(chunks, self._runner.settings.block_size)
-        return Flight(chunks, plan, owners, self._runner.begin(plan))
+        return InflightStep(chunks, plan, owners, self._runner.begin(plan))

@@ -1,4 +1,4 @@
-"""From the scheduler's chunks to the arrays of a `StepPlan`."""
+"""Builds a `StepPlan`, the arrays that a worker runs, from the scheduler's chunks."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ pack_draw = struct.Struct("<" + "".join(CODES[field[1]] for field in DRAW.descr)
 pack_int_into = struct.Struct("<i").pack_into
 POSITION_FROM_END = DRAW["seed"].itemsize - DRAW.itemsize
 UNPROCESSED = (0.0, 1.0, 0.0, 0, 1.0, 0.0, 0.0, 0, 0, 0, 0, 0, -1)
-"""The fields of a draw from `temperature` on, for a token that is only scored."""
+"""The fields of `DRAW` from `temperature` on, for a prompt token that only needs a logprob."""
 
 DraftTokens = dict[Sequence, list[int]]
-"""Tokens that may come next. Each joins the step, with a draw of the token after it."""
+"""Speculative tokens by sequence. Each joins the step, which samples the token after it."""
 
 
 class TokenSpan(NamedTuple):
-    """A sequence's share of a batch."""
+    """A sequence's tokens in one batch, and the position of the first."""
 
     sequence: Sequence
     first: int
@@ -42,17 +42,17 @@ class TokenSpan(NamedTuple):
 def plan_step(
     chunks: list[Chunk], block_size: int, drafts: DraftTokens | None = None
 ) -> tuple[StepPlan, list[Sequence]]:
-    """The plan, and the sequence that each of its draws belongs to."""
-    if drafts is not None:  # Even with none, a sequence may hold blocks beyond its tokens.
-        return _any_step(chunks, block_size, drafts)
-    # Hundreds of sequences may decode in a few milliseconds, so the commonest step has a short cut.
+    """The plan, and the sequence that each of its sampled rows belongs to."""
+    if drafts is not None:  # Even with no drafts, a sequence may hold lookahead blocks.
+        return _mixed_step(chunks, block_size, drafts)
+    # Hundreds of sequences may decode in a few milliseconds, so pure decode has a fast path.
     plain = [s for s, _ in chunks if s.draw and len(s.tokens) - s.cached == 1]
     if len(plain) == len(chunks):
-        return _plain_decoding(plain, block_size), plain
-    return _any_step(chunks, block_size, {})
+        return _decode_step(plain, block_size), plain
+    return _mixed_step(chunks, block_size, {})
 
 
-def _plain_decoding(sequences: list[Sequence], block_size: int) -> StepPlan:
+def _decode_step(sequences: list[Sequence], block_size: int) -> StepPlan:
     count = len(sequences)
     cached = array("i", [sequence.cached for sequence in sequences])
     tokens = array("i", [sequence.tokens[-1] for sequence in sequences])
@@ -90,7 +90,7 @@ def batch_of(spans: list[TokenSpan], block_size: int) -> Batch:
     )
 
 
-def _any_step(
+def _mixed_step(
     chunks: list[Chunk], block_size: int, drafts: DraftTokens
 ) -> tuple[StepPlan, list[Sequence]]:
     spans: list[TokenSpan] = []
@@ -142,7 +142,7 @@ def _any_step(
                 biases += own.items()
             rows.append(position + shift)
             owners.append(sequence)
-            columns = (resolved.logprobs, *resolved.columns, *seen, *biased, mask)
+            columns = (resolved.logprobs, *resolved.draw_params, *seen, *biased, mask)
             draws += pack_draw(sequence.seed, position, NO_TOKEN, *columns)
         if not (resolved.penalised or resolved.biased or resolved.logprobs_mode or mask >= 0):
             sequence.draw = bytes(draws[-DRAW.itemsize :])

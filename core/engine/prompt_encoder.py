@@ -1,4 +1,4 @@
-"""Tokenising a prompt: with one start token, and no more of a long text than can be used."""
+"""Tokenises and truncates a prompt, with exactly one BOS token."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ import itertools
 from core.loader.tokenizer import Tokenizer
 
 SLICE = 1 << 16
-"""Characters. Tokenising takes a hundred times a text's memory, so a long one is first measured."""
+"""Tokenising takes a hundred times a text's memory, so a text is measured in slices this long."""
 MARGIN = 64
-"""Tokens near a cut, which may differ from those of the whole text."""
+"""How many tokens near a cut may differ from those of the whole text."""
 
 
 class PromptEncoder:
-    """`add_special_tokens` is as in transformers, but a text with the start token gets no other.
+    """`add_special_tokens` is as in transformers, but a text with a BOS token gets no other.
 
-    None is for a rendered chat, which gets the start token if it lacks it, and nothing at its end.
+    None is for a rendered chat, which gets a BOS token if it lacks one, and nothing at its end.
     """
 
     def __init__(self, tokenizer: Tokenizer, add_special_tokens: bool | None) -> None:
@@ -26,7 +26,7 @@ class PromptEncoder:
         self._end = end if add_special_tokens else []
 
     def encode(self, text: str, keep: int | None = None, side: str = "left") -> list[int]:
-        """With `keep`, tokens beyond that many go from one `side`, but not the special ones."""
+        """With `keep`, truncate from one `side` to that many tokens, sparing BOS and EOS."""
         has_start = bool(self._start) and text.lstrip().startswith(self._start_text)
         start = self._start if self._adds_start and not has_start else []
         if keep is None:

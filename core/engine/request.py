@@ -28,7 +28,7 @@ PendingOutputs = dict["Request", None]
 
 @dataclass(slots=True)
 class ResumeState:
-    """What a caller already has of one sequence."""
+    """The output of one sequence that its caller has already received."""
 
     tokens: array[int] = field(default_factory=lambda: array("i"))
     cumulative_logprob: float = 0.0
@@ -37,21 +37,21 @@ class ResumeState:
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """Until it is started it is plain data, which may be sent to an engine in another process."""
+    """A request is plain data until `start`, so it may be sent to an engine in another process."""
 
     id: str
     prompt: str | None
     prompt_tokens: list[int]
     resolved: ResolvedParams
     max_length: int
-    """Of prompt and output together."""
+    """The most tokens that prompt and output may have together."""
     seed: int = 0
     earlier: list[ResumeState] = field(default_factory=list)
-    """For each sequence, what an engine that has since been lost gave."""
+    """Each sequence's output so far, if the request was paused or its engine died."""
     salt: bytes = b""
-    """Of its blocks' hashes."""
+    """Begins its block hashes, so that it shares cached prefixes only within that salt."""
     content_finder: Callable[[], ContentFinder] | None = None
-    """For a reply that may begin with reasoning."""
+    """Finds the end of a reply's reasoning, where stop strings begin to apply."""
     sequences: list[Sequence] = field(default_factory=list)
     unfinished: int = 0
     prompt_logprobs: list[TokenLogprobs | None] | None = None
@@ -60,7 +60,7 @@ class Request:
     error: Exception | None = None
     pending: PendingOutputs = field(default_factory=dict)
     streamed: bool = False
-    """Whether every token is news, or only the end."""
+    """Whether its caller gets an output at every token, or only at the end."""
 
     def start(self) -> None:
         count = self.resolved.params.n
@@ -75,8 +75,8 @@ class Request:
             self.num_cached_tokens = cached
 
     def take_output(self) -> RequestOutput:
-        """What has happened since the last call; for a finished request's first call, all."""
-        outputs = [sequence.take_output() for sequence in self.sequences if sequence.has_news]
+        """The output since the last call."""
+        outputs = [sequence.take_output() for sequence in self.sequences if sequence.has_output]
         prompt_logprobs = None
         if not self.sequences[0].unscored or not self.unfinished:
             prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
@@ -93,7 +93,7 @@ class Request:
 
 
 class Sequence:
-    """Between steps: `cached < len(tokens) <= request.max_length`."""
+    """One of `n` choices. Between steps, `cached < len(tokens) <= request.max_length`."""
 
     __slots__ = (
         "__weakref__", "_cumulative", "_end_reported", "_logprobs", "_matcher", "_text",
@@ -109,15 +109,15 @@ class Sequence:
         self.cached = 0
         self.blocks = BlockTable(request.salt)
         self.mask = request.resolved.mask
-        """The tokens that may come next."""
+        """A bitmask of the tokens that may come next, or None for all."""
         self.must_end = False
-        """Whether its grammar has left it nothing but an end token, whatever `min_tokens` says."""
+        """Whether its grammar allows nothing but an EOS token, whatever `min_tokens` says."""
         self.draw = b""
-        """Its last draw, if the next differs only in its position."""
+        """The packed `DRAW` row that each decode reuses. Empty if penalties or masks vary it."""
         self._matcher = request.resolved.grammar.start() if request.resolved.grammar else None
         scores = index == 0 and request.prompt_logprobs is not None and len(self.tokens) > 1
         self.unscored = 1 if scores else 0
-        """The first prompt position that still needs its log-probability, or 0 if none does."""
+        """The first prompt position that still needs its logprob, or 0 if none does."""
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self._text: OutputText | None = None
@@ -131,7 +131,7 @@ class Sequence:
         return len(self.tokens) - self.cached
 
     def resume(self, delivered: ResumeState) -> None:
-        """Go through the same tokens again, so that text and stop rules stand where they stood."""
+        """Replay earlier output, to restore the detokenizer, the grammar and the stop strings."""
         for token in delivered.tokens:
             if self.append(token, None):
                 break
@@ -140,24 +140,24 @@ class Sequence:
         self.take_output()
 
     def forget_cache(self) -> None:
-        """For a new pool of blocks. Also drops a reference to a token that never came."""
+        """Drop its blocks for a new pool, and any placeholder that an overlapped step left."""
         self.cached, self.blocks = 0, BlockTable(self.request.salt)
         if self.tokens[-1] < 0:
             self.tokens.pop()
 
     def score(self, logprobs: TokenLogprobs) -> None:
-        """Record the next prompt token's log-probability."""
+        """Record the next prompt token's logprob."""
         assert self.request.prompt_logprobs is not None
         self.request.prompt_logprobs.append(logprobs)
         self.unscored = (self.unscored + 1) % len(self.request.prompt_tokens)
 
     def append(self, token: int, logprobs: TokenLogprobs | None) -> FinishReason | None:
-        """Record a chosen token. Returns the reason if it is the last."""
+        """Record a sampled token. Returns the finish reason if it is the last."""
         resolved, matcher = self.request.resolved, self._matcher
         if matcher and matcher.complete and token in resolved.endings:
             matcher = None  # The token is no part of the grammar's text.
         if matcher and not matcher.admit(token):
-            self.cached = len(self.tokens) - 1  # The next step draws again, with a smaller mask.
+            self.cached = len(self.tokens) - 1  # The next step resamples, with a smaller mask.
             return self._follow_grammar(None)
         self.tokens.append(token)
         if logprobs is not None:
@@ -166,7 +166,7 @@ class Sequence:
         if token in resolved.stop_reasons:
             self.stop_reason = resolved.stop_reasons[token]
             return self._stopped(matcher)
-        # Without stop strings, text waits until someone reads it: in one go it costs far less.
+        # Without stop strings, detokenising waits for a reader, since it is cheaper in bulk.
         if resolved.stops and (stop := self._decode()) is not None:
             self.stop_reason = stop
             return self._stopped(matcher)
@@ -183,7 +183,7 @@ class Sequence:
         return "stop" if matcher.accepts(text, self.tokens[-1]) else "length"
 
     def _follow_grammar(self, token: int | None) -> FinishReason | None:
-        """Done as a token is recorded, so that planning a step changes nothing."""
+        """Advance the grammar and compute the next mask, so that planning changes no state."""
         request, resolved, matcher = self.request, self.request.resolved, self._matcher
         assert matcher is not None
         try:
@@ -199,7 +199,7 @@ class Sequence:
                 self.mask = resolved.mask_after(matcher, self.tokens, prompt, may_end=True)
             if self.mask is not None:
                 return None
-            if matcher.complete:  # Even the end token is banned, but the text is whole.
+            if matcher.complete:  # Even the EOS token is banned, but the text is whole.
                 return "stop"
             cause = (
                 "every token that fits would repeat a key or an item, or is banned by "
@@ -212,7 +212,7 @@ class Sequence:
         return "error"
 
     @property
-    def has_news(self) -> bool:
+    def has_output(self) -> bool:
         ended = self.finish_reason is not None and not self._end_reported
         return ended or len(self.tokens) > self._tokens_taken
 
@@ -234,7 +234,7 @@ class Sequence:
         )
 
     def _decode(self) -> str | None:
-        """Bring the text up to date. Returns the stop string that this completed."""
+        """Detokenise the new tokens. Returns the stop string that they completed, if any."""
         prompt, resolved = self.request.prompt_tokens, self.request.resolved
         if resolved.tokenizer is None or len(self.tokens) == len(prompt):
             return None

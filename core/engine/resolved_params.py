@@ -1,10 +1,10 @@
-"""A request's sampling settings, checked against the model and put in the form that steps need."""
+"""`SamplingParams`, validated against the model and resolved into token ids, masks and biases."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,11 +29,23 @@ def check_token_ids(tokens: Iterable[int], vocab_size: int, where: str) -> None:
             )
 
 
+class DrawParams(NamedTuple):
+    """The fields of `DRAW` that stay the same for a whole request, in its order."""
+
+    temperature: float
+    top_p: float
+    min_p: float
+    top_k: int
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+
+
 class ResolvedParams:
     """Shared by all the requests of a call that share their `SamplingParams`."""
 
     def __init__(self, params: SamplingParams, model: ModelInfo, config: EngineConfig) -> None:
-        # Checked again as a whole, and copied: the user may have changed it, and may yet.
+        # Copied and validated again, since the user can change it before and after this call.
         self.params = params = SamplingParams(**vars(params))
         self.tokenizer = model.tokenizer if params.detokenize else None
         vocab = model.vocab_size
@@ -51,29 +63,28 @@ class ResolvedParams:
         )
         rescored = self.logprobs >= 0 and config.logprobs_mode != "raw_logprobs"
         self.logprobs_mode = config.logprobs_mode if rescored else None
-        """What the output's logprobs report, if not what workers compute."""
+        """The mode of the output's logprobs; None for raw_logprobs, which workers compute."""
         self.prompt_logprobs_mode = (
             "raw_logits" if config.logprobs_mode.endswith("logits") else None
         )
-        """The same for the prompt's, which no sampling setting touches."""
+        """The mode of the prompt's logprobs, which no sampling setting touches."""
         self.stop_reasons: dict[int, int | None] = {token: token for token in params.stop_token_ids}
-        """The tokens that end a sequence."""
+        """The tokens that end a sequence, each with its `stop_reason`."""
         if not params.ignore_eos:
             self.stop_reasons |= {t: None if t == model.eos_token else t for t in model.end_tokens}
 
-        self.columns = (
+        self.draw_params = DrawParams(
             params.temperature,
-            max(params.top_p, 1e-30),  # Not zero in float32.
+            max(params.top_p, 1e-30),  # A smaller value would be zero in float32.
             params.min_p,
             params.top_k if 0 < params.top_k < vocab else 0,
             params.repetition_penalty,
             params.frequency_penalty,
             params.presence_penalty,
         )
-        """The fields of a draw from `temperature` to `presence_penalty`."""
-        self.penalised = self.columns[-3:] != (1, 0, 0)
+        self.penalised = self.draw_params[-3:] != (1, 0, 0)
         self.mask = None
-        """The tokens that may come first; without a grammar, anywhere."""
+        """A bitmask of the tokens allowed first, or at every position if there is no grammar."""
         if params.allowed_token_ids is not None:
             self.mask = _bit_mask(params.allowed_token_ids, vocab)
         self._bias = params.logit_bias or {}
@@ -90,7 +101,7 @@ class ResolvedParams:
         """Whether a step can be planned only once the token before it is known."""
         if self.grammar is not None:
             assert model.tokenizer is not None
-            # With ignore_eos an end token ends nothing, so it may come only if it adds no text.
+            # With ignore_eos an EOS token ends nothing, so it may come only if it adds no text.
             self.endings = {*self.stop_reasons, *model.end_tokens & model.tokenizer.special_ids}
             """The tokens that may follow a text that is complete."""
             self._endings = _bit_mask(list(self.endings), vocab)
@@ -153,8 +164,8 @@ def _grammar(params: SamplingParams, model: ModelInfo, config: EngineConfig) -> 
 
     from core.engine.structured_output import Grammar
 
-    form = params.structured_outputs.model_copy(update=config.structured_outputs_config)
-    return Grammar.of(form, model.tokenizer, model.vocab_size, model.end_tokens)
+    constraint = params.structured_outputs.model_copy(update=config.structured_outputs_config)
+    return Grammar.of(constraint, model.tokenizer, model.vocab_size, model.end_tokens)
 
 
 def _logprob_count(name: str, wanted: int | None, limit: int, vocab: int) -> int:

@@ -1,4 +1,4 @@
-"""Which tokens run in the next step. First come, first served, but a long prompt shares."""
+"""The scheduler: continuous batching, first come, first served, chunked prefill and preemption."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from core.engine.request import Sequence
 from core.plugin import Settings
 
 Chunk = tuple[Sequence, int]
-"""A sequence and how many of its tokens to compute. Decoding is a chunk of one."""
+"""A sequence and how many of its tokens to compute in a step. A decode is a chunk of one."""
 
 LOOK_AHEAD = 256
-"""How far down the queue to look for a prompt that may run beside a long one."""
+"""How far down the queue to look for a short prefill that may run beside a long one."""
 LONGEST_WAIT = 16
-"""Where a step cannot mix prompts with decoding, decoding gets at least one in this many."""
+"""On a device that cannot mix prefill with decode, at least one step in this many decodes."""
 BACKLOG = 2
-"""Steps are never kept short while this many times more wait for a first token than for a next."""
+"""`prefill_budget` is lifted once pending prefills outnumber decodes by this factor."""
 
 
 class Scheduler:
-    """Only the sequence that started last is preempted, so the first always advances.
+    """Preempts only the sequence that started last, so the oldest always advances.
 
-    The queue is overtaken only beside a long prompt, by prompts under half of what it has left.
-    That prompt ends, so nothing starves.
+    A waiting prompt is overtaken only during a long prefill, by prompts under half of what that
+    has left. The long prefill ends, so nothing starves.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Scheduler:
         self.settings = settings
         self.mixed_batches = mixed_batches
         self.prefill_budget = prefill_budget
-        """The length of a step that is kept short. A prompt with more left than this is long."""
+        """A step's tokens, unless there is a backlog. A prefill with more left counts as long."""
         # Ordered sets, oldest first.
         self.running: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -71,11 +71,11 @@ class Scheduler:
         self._queue_followers(sequence)
 
     def schedule(self, may_preempt: bool = True) -> list[Chunk]:
-        """The next step. Until `advance` is called, scheduling again loses nothing."""
-        if not self._make_room(may_preempt):
+        """The next step's chunks. Until `advance` is called, scheduling again loses nothing."""
+        if not self._allocate_or_preempt(may_preempt):
             return []
         self._scored_rows = self.settings.max_scored_rows
-        # Not `uncomputed`: a call for each of hundreds of sequences shows on a fast device.
+        # `uncomputed` is inlined, since hundreds of calls a step would show on a fast device.
         decoding = [(s, 1) for s in self.running if len(s.tokens) - s.cached == 1]
         if len(decoding) == len(self.running) and not self.waiting:
             return decoding
@@ -84,12 +84,13 @@ class Scheduler:
             return self._schedule_unmixed(decoding, prompts)
         tokens = self.settings.max_num_batched_tokens - len(decoding)
         if len(prompts) + len(self.waiting) <= BACKLOG * max(len(decoding), 1):
-            # Short steps are kept equally long, as long as that leaves prompts half their share.
+            # Decodes count against the budget, but prefills always keep half of it.
             share = max(self.prefill_budget - len(decoding), (self.prefill_budget + 1) // 2)
             tokens = min(tokens, share)
         return decoding + self._schedule_prefills(tokens, prompts, math.inf)
 
     def advance(self, chunks: list[Chunk]) -> None:
+        """Mark the chunks as computed, and add the blocks that they filled to the prefix cache."""
         size = self.pool.block_size
         for sequence, count in chunks:
             cached = sequence.cached = sequence.cached + count
@@ -99,14 +100,14 @@ class Scheduler:
                     self._queue_followers(sequence)
 
     def _queue_followers(self, sequence: Sequence) -> None:
-        """At the front, which is where their request has got to."""
+        """They join the front of the queue, since their request has already waited its turn."""
         for follower in reversed(self.followers.pop(sequence, ())):
             if not follower.finish_reason:
                 self.waiting[follower] = None
                 self.waiting.move_to_end(follower, last=False)
 
     def _schedule_prefills(self, tokens: int, prompts: list[Sequence], below: float) -> list[Chunk]:
-        """Spend `tokens` on prompts in order. A long one offers half to much shorter ones."""
+        """Spend `tokens` on prefills in order. A long prefill offers half to much shorter ones."""
         chunks: list[Chunk] = []
         queue = self._next_prompts(prompts, below)
         while tokens and (sequence := next(queue, None)):
@@ -123,7 +124,7 @@ class Scheduler:
         return chunks
 
     def _schedule_unmixed(self, decoding: list[Chunk], prompts: list[Sequence]) -> list[Chunk]:
-        """One prompt, or else the decoding. A long one takes turns with it and shorter ones."""
+        """One prefill, or else all decodes. A long prefill alternates with those and short ones."""
         if decoding and next(self._steps) % LONGEST_WAIT == 0:
             return decoding
         sequence = next(self._next_prompts(prompts, math.inf), None)
@@ -147,7 +148,7 @@ class Scheduler:
         return count
 
     def _next_prompts(self, started: list[Sequence], below: float) -> Iterator[Sequence]:
-        """Those with fewer than `below` tokens left: out of `started`, and then off the queue."""
+        """Prefills with fewer than `below` tokens left: first from `started`, then the queue."""
         while sequence := next((s for s in started if s.uncomputed < below), None):
             started.remove(sequence)
             yield sequence
@@ -158,7 +159,7 @@ class Scheduler:
                 return
             yield sequence
 
-    def _make_room(self, may_preempt: bool) -> bool:
+    def _allocate_or_preempt(self, may_preempt: bool) -> bool:
         size = self.pool.block_size
         for sequence in [s for s in self.running if len(s.tokens) > len(s.blocks.ids) * size]:
             while sequence in self.running and not self.pool.grow(
@@ -178,7 +179,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Start a waiting sequence, if the cache has room for all that it has so far."""
+        """Start a waiting sequence, if the KV cache has room for all of its tokens."""
         # A token is computed afresh if its logits are needed, to sample or to score the next one.
         reusable = (sequence.unscored or len(sequence.tokens)) - 1
         cached = self.pool.admit(sequence.blocks, sequence.tokens, reusable)

@@ -1,4 +1,4 @@
-"""Searching a text for stop strings as it grows, in time linear in the text (Aho-Corasick)."""
+"""Searches a text for stop strings as it grows, in time linear in the text (Aho-Corasick)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding a worker for a model that transformers runs, which only a worker on torch can host."""
+"""Finds a worker for the transformers fallback, which only a worker on torch can host."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def fallback_worker(worker: Worker, config: EngineConfig) -> Worker:
-    """`worker` if it will do. One that runs natively on the host is closed, and replaced."""
+    """`worker` if it can host the model. A native worker on the host is replaced by torch's."""
     lead = f"{config.model} runs through transformers"
     if config.tensor_parallel_size * config.pipeline_parallel_size > 1:
         raise ValueError(
@@ -25,9 +25,9 @@ def fallback_worker(worker: Worker, config: EngineConfig) -> Worker:
             f"{lead}, which cannot promise the same bits in any batch; leave out batch_invariant"
         )
     if config.quantization:
-        raise ValueError(f"{lead}, whose weights core does not round; leave out quantization")
+        raise ValueError(f"{lead}, whose weights core does not quantise; leave out quantization")
     if config.kv_cache_dtype != "auto":
-        raise ValueError(f"{lead}, whose cache core does not round; leave out kv_cache_dtype")
+        raise ValueError(f"{lead}, whose cache core does not quantise; leave out kv_cache_dtype")
     capabilities, where = worker.capabilities(), ""
     if Transformers.name not in capabilities.ops:
         on_this_host = config.distributed_executor_backend != "ray" and worker.memory().shared

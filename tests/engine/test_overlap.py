@@ -1,4 +1,4 @@
-"""A device that can is kept one step ahead, and no answer changes. See also test_same_answer."""
+"""Overlap scheduling keeps a device a step ahead, and changes no answer."""
 
 import logging
 from dataclasses import replace

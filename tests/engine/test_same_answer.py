@@ -197,7 +197,7 @@ def test_the_same_with_steps_that_overlap(folders):
 
 @pytest.mark.parametrize("draft", ["ngram", "llama", "opt"])
 def test_the_same_with_speculation(folders, draft, monkeypatch):
-    monkeypatch.setattr("core.engine.spec_decode.ngram.MARGIN", 0.1)  # Guess boldly.
+    monkeypatch.setattr("core.engine.spec_decode.ngram.MARGIN", 0.1)  # Draft boldly.
     wanted = {"model": draft if draft == "ngram" else folders / draft, "prompt_lookup_min": 1}
     seen = Counter()
     for seed in range(1, 4):

@@ -1,4 +1,4 @@
-"""Guessing saves steps and changes no answer. See also test_same_answer."""
+"""Speculative decoding saves steps and changes no answer. See also test_same_answer."""
 
 import random
 from array import array
@@ -31,7 +31,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny_folder, tiny, setti
     assert_idle(llm)
 
 
-def test_a_step_with_no_room_for_guesses_leaves_no_hole_in_the_drafts_cache(tiny_folder):
+def test_a_step_with_no_room_for_drafts_leaves_no_hole_in_the_drafts_cache(tiny_folder):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
     llm = LLM(tiny_folder, device="cpu", speculative_config={"model": tiny_folder}, **limits)
     params = [SamplingParams(temperature=0, ignore_eos=True, max_tokens=n) for n in (200, 8, 1)]
@@ -40,7 +40,7 @@ def test_a_step_with_no_room_for_guesses_leaves_no_hole_in_the_drafts_cache(tiny
     assert made == accepted > 100
 
 
-def test_text_that_is_copied_is_mostly_guessed(smol_folder, smol):
+def test_text_that_is_copied_is_mostly_drafted(smol_folder, smol):
     llm = LLM(smol_folder, device="cpu", dtype="float32", speculative_config=NGRAM)
     line = "The quick brown fox jumps over the lazy dog, and then it runs far into the woods.\n"
     settings = {"max_tokens": 40, "stop": "woods.\nThe quick brown fox jumps over"}
@@ -52,7 +52,7 @@ def test_text_that_is_copied_is_mostly_guessed(smol_folder, smol):
 
 
 @pytest.mark.parametrize(("period", "fewest", "most"), [(2000, 0, 10), (50, 3000, 4000)])
-def test_it_guesses_only_where_matches_go_on(period, fewest, most):
+def test_ngram_drafts_only_where_matches_go_on(period, fewest, most):
     rng, lookup, sequence = random.Random(0), NgramProposer(2, 8, 8), Mock(tokens=array("i"))
     counts = []
     for token in (rng.choices(range(20), k=period) * 40)[:2000]:

@@ -1,4 +1,4 @@
-"""Structured output through `LLM`. A random model is the hardest: it follows no form by itself."""
+"""Structured output through `LLM`. A random model is the hardest: it follows no constraint by itself."""
 
 import json
 import math
@@ -16,7 +16,7 @@ import pytest
 from core import LLM
 from core.engine.request import ResumeState
 from core.engine.structured_output import matcher
-from core.sampling_params import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+from core.sampling_params import SamplingParams, StructuredOutputsParams
 from tests.api.cases import assert_idle
 from tests.support import write_plugin
 
@@ -34,12 +34,14 @@ SCHEMA = {
 }
 
 
-def sampled(form, **settings):
-    return SamplingParams(**{"seed": 0, "max_tokens": 240} | settings, structured_outputs=form)
+def sampled(constraint, **settings):
+    return SamplingParams(
+        **{"seed": 0, "max_tokens": 240} | settings, structured_outputs=constraint
+    )
 
 
-def outputs(llm, form, **settings):
-    return llm.generate("a b", sampled(form, **settings))[0].outputs
+def outputs(llm, constraint, **settings):
+    return llm.generate("a b", sampled(constraint, **settings))[0].outputs
 
 
 def ids(llm, *names):
@@ -60,8 +62,8 @@ def test_a_real_model_fills_in_a_class(smol):
         city: str = pydantic.Field(max_length=20)
         continent: Literal["Europe", "Asia"]
 
-    form = GuidedDecodingParams(json=Capital, backend="auto")
-    params = SamplingParams(temperature=0, max_tokens=64, guided_decoding=form)
+    constraint = StructuredOutputsParams(json=Capital)
+    params = SamplingParams(temperature=0, max_tokens=64, structured_outputs=constraint)
     [result] = smol.chat([{"role": "user", "content": "The capital of France, as JSON."}], params)
     assert Capital.model_validate_json(result.outputs[0].text).city == "Paris"
 
@@ -84,7 +86,9 @@ def test_greedy_takes_the_likeliest_token_that_fits(pieces):
 
 def test_the_same_tokens_alone_in_a_batch_preempted_and_from_threads(pieces, pieces_folder):
     forms = [{"json": SCHEMA}, {"regex": PATTERN}, None, {"json_object": True}] * 2
-    params = [sampled(form, seed=seed, n=2, max_tokens=40) for seed, form in enumerate(forms)]
+    params = [
+        sampled(constraint, seed=seed, n=2, max_tokens=40) for seed, constraint in enumerate(forms)
+    ]
     alone = [pieces.generate("a b", each)[0].outputs for each in params]
     assert all(re.fullmatch(PATTERN, output.text) for output in alone[1] + alone[5])
     tight = LLM(pieces_folder, device="cpu", block_size=16, num_gpu_blocks_override=6)
@@ -118,7 +122,7 @@ def test_a_request_resumes_in_another_engine(pieces):
     assert result.outputs[0].token_ids == expected.token_ids[9:]
 
 
-def test_min_tokens_lengthens_a_text_only_as_far_as_its_form_allows(pieces):
+def test_min_tokens_lengthens_a_text_only_as_far_as_its_constraint_allows(pieces):
     eager = {"logit_bias": {2: 100}, "min_tokens": 5}
     [output] = outputs(pieces, {"regex": "[0-9]+"}, **eager)
     assert re.fullmatch("[0-9]{5}", output.text) and output.token_ids[-1] == 2
@@ -126,7 +130,7 @@ def test_min_tokens_lengthens_a_text_only_as_far_as_its_form_allows(pieces):
     assert (len(output.text), output.token_ids[2:], output.finish_reason) == (2, [2], "stop")
 
 
-def test_ignore_eos_runs_to_the_length_and_keeps_the_form(pieces):
+def test_ignore_eos_runs_to_the_length_and_keeps_the_constraint(pieces):
     for output in outputs(pieces, {"regex": PATTERN}, ignore_eos=True, max_tokens=30, n=8):
         assert len(output.token_ids) == 30 and output.finish_reason == "length"
         assert re.fullmatch(PATTERN, output.text)
@@ -187,8 +191,8 @@ def test_a_model_that_would_repeat_an_item_draws_again(pieces):
 
 def test_an_added_token_that_is_not_special_is_text(pieces):
     [call] = ids(pieces, "<call>")
-    for form in {"regex": " <[a-z]+>"}, {"grammar": "root ::= <call>"}:
-        [output] = outputs(pieces, form, logit_bias={call: 100})
+    for constraint in {"regex": " <[a-z]+>"}, {"grammar": "root ::= <call>"}:
+        [output] = outputs(pieces, constraint, logit_bias={call: 100})
         assert output.token_ids[0] == call
 
 
@@ -234,20 +238,20 @@ def test_a_text_that_exhausts_the_lexer_harms_no_other(pieces, monkeypatch):
         return llguidance.LLParserLimits(**bounds, max_lexer_states=100)
 
     monkeypatch.setattr(matcher, "LLParserLimits", few_states)
-    form = {"regex": "1[0-9]{200}|2[0-9]{20}"}
+    constraint = {"regex": "1[0-9]{200}|2[0-9]{20}"}
     first = {name: dict.fromkeys(ids(pieces, name), 100) for name in ("<0x31>", "<0x32>")}
-    bystander = pieces.stream("a b", sampled(form, logit_bias=first["<0x32>"]))
+    bystander = pieces.stream("a b", sampled(constraint, logit_bias=first["<0x32>"]))
     text = next(bystander).outputs[0].text
     with monkeypatch.context() as patch:
         patch.setattr(pieces._engine.scheduler, "running", {})  # The bystander waits.
         with pytest.raises(ValueError, match="cannot go on"):
-            outputs(pieces, form, logit_bias=first["<0x31>"])
+            outputs(pieces, constraint, logit_bias=first["<0x31>"])
     assert text + "".join(piece.outputs[0].text for piece in bystander) == "2" * 21
-    assert outputs(pieces, form, logit_bias=first["<0x32>"])[0].text == "2" * 21
+    assert outputs(pieces, constraint, logit_bias=first["<0x32>"])[0].text == "2" * 21
 
 
 @pytest.mark.parametrize(
-    ("form", "cause"),
+    ("constraint", "cause"),
     [
         ({}, "exactly one"),
         ({"json_object": False}, "exactly one"),
@@ -258,16 +262,16 @@ def test_a_text_that_exhausts_the_lexer_harms_no_other(pieces, monkeypatch):
         ({"json": {}, "disable_any_whitespace": True, "whitespace_pattern": " "}, "not both"),
     ],
 )
-def test_bad_arguments(form, cause):
+def test_bad_arguments(constraint, cause):
     with pytest.raises(ValueError, match=cause):
-        StructuredOutputsParams(**form)
+        StructuredOutputsParams(**constraint)
 
 
-def test_a_form_is_checked_again_when_it_is_used(pieces, tiny):
+def test_a_constraint_is_checked_again_when_it_is_used(pieces, tiny):
     params = sampled({"regex": "a"})
     with pytest.raises(ValueError, match="needs a tokenizer"):
         tiny.generate([1], params)
-    params.guided_decoding.choice = ["b"]
+    params.structured_outputs.choice = ["b"]
     with pytest.raises(ValueError, match="exactly one"):
         pieces.generate("a", params)
 
@@ -286,7 +290,10 @@ def test_masks_and_processed_logprobs_on_static_shapes(pieces_folder, tmp_path, 
     write_plugin(tmp_path, "fixed", PLUGIN)
     monkeypatch.syspath_prepend(tmp_path)
     options = {"max_model_len": 32, "max_num_seqs": 3, "logprobs_mode": "processed_logprobs"}
-    params = [sampled(form, logprobs=5, max_tokens=8) for form in ({"choice": ["yes", "é"]}, None)]
+    params = [
+        sampled(constraint, logprobs=5, max_tokens=8)
+        for constraint in ({"choice": ["yes", "é"]}, None)
+    ]
     found, expected = (
         LLM(pieces_folder, device=device, **options).generate(["a", "b"], params)
         for device in ("fixed", "cpu")

@@ -16,8 +16,8 @@ def compiler():
     return matcher._Compiler(TOKENS, {})
 
 
-def start(**form):
-    source = compiler().prepare(to_lark(StructuredOutputsParams(**form)))
+def start(**constraint):
+    source = compiler().prepare(to_lark(StructuredOutputsParams(**constraint)))
     return Matcher(compiler().compile(source))
 
 
@@ -34,17 +34,17 @@ def takes(state, token):
     return fits
 
 
-def accepts(text, **form):
-    state = start(**form)
+def accepts(text, **constraint):
+    state = start(**constraint)
     return all(takes(state, byte) for byte in text.encode()) and state.complete
 
 
-def walk(rng: random.Random, longest=150, **form):
+def walk(rng: random.Random, longest=150, **constraint):
     """A random text that the grammar calls complete; None if it grew too long.
 
     It favours a few characters, so that keys and items would often repeat. A dead end fails.
     """
-    state, tokens = start(**form), []
+    state, tokens = start(**constraint), []
     while len(tokens) < longest:
         options = allowed(state)
         if state.complete and (not options or rng.random() < 0.4):

@@ -1,5 +1,5 @@
-"""Guessing a sequence's next tokens, and checking all the guesses in one step.
+"""Speculative decoding: propose draft tokens, and verify them all in one step of the model.
 
-A draw depends only on its logits, seed and position, so the model draws at every guessed position
-as it would have anyway. Its tokens stand up to and including the first that was guessed wrong.
+A sample depends only on its logits, seed and position, so the model samples at each draft position
+exactly as it would have anyway. Its tokens stand up to and including the first rejection.
 """

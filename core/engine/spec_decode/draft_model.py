@@ -1,4 +1,4 @@
-"""Guessing with a smaller model. It draws with the same noise, so it often draws the same."""
+"""Drafting with a smaller model. It samples with the target's noise, so the two often agree."""
 
 from __future__ import annotations
 
@@ -14,27 +14,25 @@ from core.plugin import NO_TOKEN, StepPlan, StepResult
 from core.plugin.step import greedy_plan
 
 FILTERS = ("temperature", "top_p", "min_p", "top_k")
-"""The first of `ResolvedParams.columns`. Guesses ignore the rest, at no cost but a few more misses."""
+"""The `DrawParams` that drafting uses. Ignoring the penalties costs only a few more rejections."""
 
 
 class DraftModel:
-    """Has a cache of its own under the same block ids, so it reads every token that the model does.
+    """Has its own KV cache under the target's block ids, so it computes every token too."""
 
-    Args:
-        run: Runs a step of the draft model.
-    """
-
-    def __init__(self, run: Callable[[StepPlan], StepResult], block_size: int) -> None:
-        self._run, self._block_size = run, block_size
+    def __init__(self, run_draft: Callable[[StepPlan], StepResult], block_size: int) -> None:
+        self._run, self._block_size = run_draft, block_size
         self._drafted: DraftTokens = {}
 
-    def propose(self, chunks: list[Chunk], room: dict[Sequence, int]) -> DraftTokens:
-        self._catch_up([each for each, _ in chunks if each in self._drafted and each not in room])
-        drafts = self._drafted = {sequence: [] for sequence in room}
+    def propose(self, chunks: list[Chunk], lookahead: dict[Sequence, int]) -> DraftTokens:
+        self._catch_up(
+            [each for each, _ in chunks if each in self._drafted and each not in lookahead]
+        )
+        drafts = self._drafted = {sequence: [] for sequence in lookahead}
         spans = []
         for sequence, count in chunks:
-            # It has not read its last guess, which may have been right.
-            first = max(sequence.cached - (sequence in room), 0)
+            # The last draft token is not yet in the draft's cache, and may have been accepted.
+            first = max(sequence.cached - (sequence in lookahead), 0)
             spans.append(
                 TokenSpan(sequence, first, sequence.tokens[first : sequence.cached + count])
             )
@@ -44,26 +42,26 @@ class DraftModel:
                     sequence, len(sequence.tokens) + len(drafts[sequence]) - 1, array("i", [token])
                 )
                 for sequence, token in self._draw(spans, drafts)
-                if len(drafts[sequence]) < room[sequence]
+                if len(drafts[sequence]) < lookahead[sequence]
             ]
         return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
 
     def _catch_up(self, sequences: list[Sequence]) -> None:
-        """Reads their last guesses. In a step of its own, since the next may be full."""
+        """Compute the last draft tokens of sequences that now draft none, in a separate step."""
         ends = [(each, each.cached - 1) for each in sequences if each.cached]
         if spans := [TokenSpan(each, at, each.tokens[at : at + 1]) for each, at in ends]:
             self._draw(spans, {})
 
     def _draw(self, spans: list[TokenSpan], drafts: DraftTokens) -> list[tuple[Sequence, int]]:
-        """Runs a step, and adds to the guesses of the sequences that are among them."""
+        """Run one step, and append a token to each of its sequences that is in `drafts`."""
         batch = batch_of(spans, self._block_size)
         wanted = [index for index, span in enumerate(spans) if span.sequence in drafts]
         plan = greedy_plan(batch, batch.starts[1:][np.array(wanted, np.intp)] - 1)
         for draw, index in zip(plan.draws, wanted, strict=True):
             sequence, first, tokens = spans[index]
             draw["seed"], draw["position"] = sequence.seed, first + len(tokens)
-            for name, value in zip(FILTERS, sequence.request.resolved.columns, strict=False):
-                draw[name] = value
+            for name in FILTERS:
+                draw[name] = getattr(sequence.request.resolved.draw_params, name)
         drawn = []
         for index, token in zip(wanted, self._run(plan).tokens.tolist(), strict=True):
             if token != NO_TOKEN:

@@ -1,4 +1,4 @@
-"""Guessing that a sequence goes on as it did the last time that it ended in the same tokens."""
+"""N-gram drafting (prompt lookup): propose what followed the last match of a sequence's end."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from core.engine.scheduler import Chunk
 LONGEST_RUN = 12
 """Matches of this length or more count as equally good."""
 MEMORY = 32
-"""About how many outcomes each estimate of a chance rests on."""
+"""About how many outcomes each estimate of an acceptance rate rests on."""
 MARGIN = 2.0
-"""How much better than break-even a guess must look."""
+"""How much better than break-even a draft token must look."""
 
 
 @dataclass(slots=True)
@@ -28,26 +28,26 @@ class Match:
 
 
 class NgramProposer:
-    """Guesses only as far as is likely to pay.
+    """Drafts only as many tokens as are likely to pay for themselves.
 
-    Whether a match would have given the next token is seen for free, guessed or not. From that it
-    learns how likely a match of each length is to go on.
+    Whether a match predicts the next token is seen for free, drafted or not. That gives a running
+    estimate of the acceptance rate for each length of match.
 
     Args:
-        overhead: What a step costs beside its tokens, in tokens.
+        overhead: The fixed cost of a step, measured in tokens.
     """
 
     def __init__(self, shortest: int, longest: int, overhead: float) -> None:
         self._shortest, self._longest, self._overhead = shortest, longest, overhead
         self._matches: weakref.WeakKeyDictionary[Sequence, Match] = weakref.WeakKeyDictionary()
         self._chances = [run / (run + 4) for run in range(LONGEST_RUN + 1)]
-        self._outcomes = [4] * (LONGEST_RUN + 1)  # What those first estimates count for.
+        self._outcomes = [4] * (LONGEST_RUN + 1)  # The weight of those first estimates.
 
-    def propose(self, chunks: list[Chunk], room: dict[Sequence, int]) -> DraftTokens:
-        # A guess costs one token's time, and if right saves what the step spends on each token.
+    def propose(self, chunks: list[Chunk], lookahead: dict[Sequence, int]) -> DraftTokens:
+        # A draft token costs one token's time, and if accepted saves a step's cost per token.
         cost = self._overhead + sum(count for _, count in chunks)
         gain, drafts = float(len(chunks)), {}
-        for sequence, most in room.items():
+        for sequence, most in lookahead.items():
             if (match := self._follow(sequence)) is None:
                 continue
             count, chance = 0, 1.0
@@ -56,7 +56,7 @@ class NgramProposer:
                 if chance < min(MARGIN * gain / cost, (1 + gain / cost) / 2):
                     break
                 count, cost, gain = count + 1, cost + 1, gain + chance
-            if count:  # What reaches the end begins again, as a loop in the text would.
+            if count:  # A draft that reaches the end of the text repeats, as a loop would.
                 following = sequence.tokens[match.source : match.source + count].tolist()
                 drafts[sequence] = (following * count)[:count]
         return drafts
@@ -74,7 +74,7 @@ class NgramProposer:
         return match
 
     def _search(self, tokens: array[int]) -> Match | None:
-        """The latest place of the longest ending that has come before."""
+        """The latest earlier occurrence of the longest suffix that has one."""
         data, size, end = tokens.tobytes(), tokens.itemsize, len(tokens)
         match, stop = None, len(data) - size
         for run in range(self._shortest, min(self._longest, end - 1) + 1):

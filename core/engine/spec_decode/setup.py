@@ -1,4 +1,4 @@
-"""From `speculative_config` to a `Speculator`."""
+"""Builds the `Speculator` that `speculative_config` asks for."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ SHARED_OPTIONS = {"device", "download_dir", "hf_token", "load_format", "trust_re
 
 def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> Worker:
     """`worker`, paired with one for the draft model if there is any. Loads nothing yet."""
-    if (wanted := config.speculation) is None:
+    if (speculation := config.speculation) is None:
         return worker
     if not mixes(worker.capabilities()):
         raise ValueError(
             f"speculative_config needs steps with several tokens of several sequences, which the "
             f"{config.device} plugin does not run; leave it out"
         )
-    if wanted.model is None:
+    if speculation.model is None:
         return worker
     if isinstance(worker, DistributedWorker):
         raise ValueError(
@@ -35,7 +35,10 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
     options = config.model_dump(include=SHARED_OPTIONS)
     draft = load_model_info(
         EngineConfig(
-            model=wanted.model, revision=wanted.revision, skip_tokenizer_init=True, **options
+            model=speculation.model,
+            revision=speculation.revision,
+            skip_tokenizer_init=True,
+            **options,
         )
     )
     if draft.vocab_size != model.vocab_size:
@@ -52,12 +55,14 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
 
 
 def make_speculator(runner: ModelRunner, config: EngineConfig) -> Speculator | None:
-    if (wanted := config.speculation) is None:
+    if (speculation := config.speculation) is None:
         return None
     proposer: Proposer
     if isinstance(runner.worker, WorkerWithDraft):
         proposer = DraftModel(runner.worker.run_draft, runner.settings.block_size)
     else:
         overhead = runner.capabilities.min_microbatch_tokens / 2
-        proposer = NgramProposer(wanted.prompt_lookup_min, wanted.prompt_lookup_max, overhead)
-    return Speculator(proposer, wanted.num_speculative_tokens)
+        proposer = NgramProposer(
+            speculation.prompt_lookup_min, speculation.prompt_lookup_max, overhead
+        )
+    return Speculator(proposer, speculation.num_speculative_tokens)

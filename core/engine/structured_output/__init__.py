@@ -1,7 +1,7 @@
-"""Structured output: which tokens keep a text within a schema, a regex or a grammar.
+"""Structured output: token masks that hold a text to a schema, a regex or a grammar.
 
-Every form is written as Lark, which llguidance compiles. A trial process imports this package
-each time it starts, so nothing here imports numpy or pydantic.
+Every constraint is translated to Lark, which llguidance compiles. The sandbox process imports this
+package each time it starts, so nothing here imports numpy or pydantic.
 """
 
 from core.engine.structured_output.lark import to_lark

@@ -1,4 +1,4 @@
-"""Writing a Lark grammar, without the rules that no text can satisfy."""
+"""Builds a Lark grammar, without the rules that no text can satisfy."""
 
 from __future__ import annotations
 

@@ -38,11 +38,11 @@ def intersection(one: Charset, other: Charset) -> Charset:
 
 UNESCAPED = intersection(ALL, complement(charset([(0, 0x1F), *of_characters('"\\')])))
 ESCAPED = intersection(ALL, charset([(0, 0x1F), (0x7F, LAST), *of_characters("\"\\/<>&'+=`")]))
-"""What some JSON library writes as \\uXXXX. None does that to an ASCII letter or digit."""
+"""The characters that some JSON library writes as \\uXXXX. ASCII letters and digits never are."""
 
 
 def plain_regex(chars: Charset) -> str:
-    """One character of the set."""
+    """A regex for one character of the set."""
 
     def spell(code: int) -> str:
         return chr(code) if code < 0x80 and chr(code).isalnum() else rf"\x{{{code:X}}}"
@@ -56,7 +56,7 @@ def plain_regex(chars: Charset) -> str:
 
 @functools.lru_cache(4096)
 def json_regex(chars: Charset, escaped: Charset = ESCAPED) -> str:
-    """One character of the set inside a JSON string. Those in `escaped` may be \\uXXXX."""
+    """A regex for one character in a JSON string. Those in `escaped` may be \\uXXXX."""
     raw = intersection(chars, UNESCAPED)
     escapes = [
         letter

@@ -1,4 +1,4 @@
-"""What no grammar can say: an object's keys differ, and so do the items under `uniqueItems`.
+"""Enforces what no grammar can: distinct keys in an object, and items under `uniqueItems`.
 
 The text is scanned as it grows. The grammar tells which brackets open such a container.
 """
@@ -60,7 +60,7 @@ class Container(NamedTuple):
 
 
 class DistinctMembers(NamedTuple):
-    """Where a text stands. It is empty outside any container whose members must differ."""
+    """The scanner's state. It is empty outside any container whose members must differ."""
 
     containers: tuple[Container, ...] = ()
     escape: bytes | None = None

@@ -1,4 +1,4 @@
-"""Reading GBNF, the notation of llama.cpp."""
+"""A parser for GBNF, the grammar notation of llama.cpp."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from core.engine.structured_output.lexemes import (
     Token,
     to_lark,
 )
-from core.engine.structured_output.limits import HARMLESS_CHARACTERS, on_trial
+from core.engine.structured_output.limits import HARMLESS_CHARACTERS, in_sandbox
 
 FIRST_RULE = re.compile(r"^[ \t]*[^#\s].*", re.MULTILINE)
 WORD = re.compile(
@@ -36,7 +36,7 @@ def is_gbnf(text: str) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def gbnf_to_lark(text: str) -> str:
-    return _convert(text) if len(text) <= HARMLESS_CHARACTERS else on_trial(_convert, text)
+    return _convert(text) if len(text) <= HARMLESS_CHARACTERS else in_sandbox(_convert, text)
 
 
 def _convert(text: str) -> str:

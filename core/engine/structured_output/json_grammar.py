@@ -46,7 +46,7 @@ class _Compiler:
             root, self._matches, self._lenient, bool(options.get("coerce_one_of"))
         )
         self._rules: dict[tuple[int, ...], tuple[Shape, str]] = {}
-        """By the ids of a shape's parts, which the entry keeps alive."""
+        """Each shape's rule, by the ids of its parts, which the entry keeps alive."""
         self._pending: list[tuple[Shape, str]] = []
 
         blank = options.get("whitespace_pattern")
@@ -188,7 +188,7 @@ class _Compiler:
     def _runs(self, members: list[tuple[str, bool]], cap: int) -> dict[int, str]:
         """Rules for the required members and any others, in order, by how many, up to `cap`.
 
-        By halves, since llguidance recurses along a chain of rules.
+        Splits in halves, since llguidance recurses along a chain of rules.
         """
         if not members:
             return {0: ""}
@@ -216,7 +216,7 @@ class _Compiler:
         return [self._builder.terminal(" | ".join(terminals)) if terminals else NEVER]
 
     def _unlisted_members(self, shape: Shape, allowed: list[str]) -> Iterator[str]:
-        """One for each combination of `patternProperties` that a name can match."""
+        """One key terminal for each combination of `patternProperties` that a name can match."""
         builder, closed = self._builder, bool(shape.each(CLOSED))
         searches = list(dict.fromkeys(itertools.chain(*shape.each("patternProperties"))))
         if not searches and (closed or False in shape.each("additionalProperties")):

@@ -1,4 +1,4 @@
-"""Each form of structured output as a grammar in llguidance's dialect of Lark."""
+"""Translates each kind of structured output to llguidance's dialect of Lark."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def to_lark(params: StructuredOutputsParams) -> str:
     for text in params.grammar, params.regex, params.whitespace_pattern:
         _check_text(text or "")
     if params.grammar is not None:
-        # As a file from Windows reads.
+        # A grammar that was read from a Windows file has a byte-order mark and CRLF.
         grammar = params.grammar.removeprefix("\ufeff").replace("\r\n", "\n")
         return gbnf_to_lark(grammar) if is_gbnf(grammar) else _rewrite(grammar, expression, {})
     if params.regex is not None:

@@ -229,7 +229,7 @@ class _Automaton:
 
 
 def _overlapping(edges: list[Edge]) -> list[list[Edge]]:
-    """In groups, so that no character can begin lexemes of two groups."""
+    """Group the lexemes, so that no character can begin lexemes of two groups."""
     groups: dict[int, list[Edge]] = {}
     for edge in edges:
         first, members = edge[1].first, [edge]

@@ -1,8 +1,8 @@
-"""What one constraint may cost.
+"""Limits on the size of a constraint, and a sandbox process that bounds its compile time.
 
 llguidance recurses along chains of rules and references, and some short regexes take it gigabytes.
 Neither can be told from the text, and neither can be caught. So a constraint that is long enough
-to do harm is first tried in a process that can be lost.
+to do harm is first tried in a separate, limited process.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 MAX_CHARACTERS = 1_000_000
 MAX_NESTING = 100
-"""Of a schema's objects and arrays."""
+"""How deeply a schema's objects and arrays may nest."""
 MAX_RULES = 50_000
 MAX_COMBINATIONS = 200_000
 MAX_PATTERN_TESTS = 2_000
@@ -30,11 +30,11 @@ MAX_PATTERN_TESTS = 2_000
 HARMLESS_CHARACTERS = 2_000
 """A grammar of this length needs 1.5 MB of stack at the worst."""
 HARMLESS_RULES = 1_000
-"""That a schema makes. A short one can make many, by intersecting references."""
-TRIAL_SECONDS = 3
-TRIAL_MEMORY = 512 << 20
-TRIAL_STACK = 4 << 20
-STACK = 4 * TRIAL_STACK
+"""The most rules of a harmless grammar. A short schema can make many, through references."""
+SANDBOX_SECONDS = 3
+SANDBOX_MEMORY = 512 << 20
+SANDBOX_STACK = 4 << 20
+STACK = 4 * SANDBOX_STACK
 
 _stack_size_lock = ProcessLock()
 
@@ -63,7 +63,7 @@ def with_stack(size: int, function: Callable[..., T], *arguments: Any) -> T:
     return outcome.result()
 
 
-def on_trial(function: Callable[..., T], *arguments: Any) -> T:
+def in_sandbox(function: Callable[..., T], *arguments: Any) -> T:
     """Call `function` in another process. Raises `ValueError` if it does, or exceeds a limit."""
     child = Child(f"{__name__}:_serve_trial")
     try:
@@ -72,11 +72,11 @@ def on_trial(function: Callable[..., T], *arguments: Any) -> T:
     except (EOFError, ConnectionError):
         status = child.process.wait()
         if status == -signal.SIGXCPU:
-            cause = f"it takes more than {TRIAL_SECONDS} seconds to compile"
+            cause = f"it takes more than {SANDBOX_SECONDS} seconds to compile"
         elif status in (-signal.SIGSEGV, -signal.SIGBUS):
             cause = "its chain of rules or references is too long"
         elif status == -signal.SIGABRT:
-            cause = f"it takes more than {TRIAL_MEMORY >> 20} MiB to compile"
+            cause = f"it takes more than {SANDBOX_MEMORY >> 20} MiB to compile"
         else:
             raise RuntimeError(f"The process that tries grammars {child.exit_reason()}") from None
         raise ValueError(f"{cause}; simplify it") from None
@@ -91,15 +91,15 @@ def _serve_trial(channel: Channel) -> None:
     function, arguments = channel.receive()
     for kind, limit in [
         (resource.RLIMIT_CORE, 0),
-        (resource.RLIMIT_CPU, TRIAL_SECONDS),  # Not the clock, which depends on the machine's load.
-        (resource.RLIMIT_DATA, TRIAL_MEMORY),
+        (resource.RLIMIT_CPU, SANDBOX_SECONDS),  # Wall time would depend on the machine's load.
+        (resource.RLIMIT_DATA, SANDBOX_MEMORY),
     ]:
         hard = resource.getrlimit(kind)[1]
         if hard == resource.RLIM_INFINITY or limit < hard:
             resource.setrlimit(kind, (limit, hard))
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Its last words would alarm the user.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A crash's message would alarm the user.
     try:
-        channel.send(with_stack(TRIAL_STACK, function, *arguments))
+        channel.send(with_stack(SANDBOX_STACK, function, *arguments))
     except ValueError as error:
         channel.send(error)
     except MemoryError:

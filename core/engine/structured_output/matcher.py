@@ -1,4 +1,4 @@
-"""Compiled grammars, and one text's way through one."""
+"""Compiled grammars, and the matcher that gives one sequence's token bitmask at each step."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Grammar:
 
 
 class Matcher:
-    """Where one text stands in a grammar. Give each drawn token to `admit`, then to `advance`."""
+    """One sequence's state in a grammar. Give each sampled token to `admit`, then to `advance`."""
 
     __slots__ = "_compiled", "_members", "_native", "_tokens", "allowed", "complete"
 
@@ -78,7 +78,7 @@ class Matcher:
     def admit(self, token: int) -> bool:
         """False if an allowed token would repeat a key or an item. `allowed` then drops it.
 
-        Finding all such tokens in advance would cost more than drawing again now and then.
+        Finding all such tokens in advance would cost more than resampling now and then.
         """
         text = self._compiled.vocabulary.tokens[token]
         if not self._compiled.has_marks or text.startswith(SPECIAL):
@@ -101,13 +101,13 @@ class Matcher:
         native = self._own()
         self._tokens.append(token)
         native.consume_token(token)
-        self.allowed, self.complete = self._compiled.outlook(native)
+        self.allowed, self.complete = self._compiled.next_mask(native)
         if native.is_error():
             # Copies share a lexer, which fails for all once any has exhausted it. Only a failure
             # with a new one is this text's own.
             native = self._native = self._compiled.renew()
             native.consume_tokens(self._tokens)
-            self.allowed, self.complete = self._compiled.outlook(native)
+            self.allowed, self.complete = self._compiled.next_mask(native)
         if native.is_error():
             raise ValueError(_explain(native.get_error()))
 
@@ -162,7 +162,7 @@ class _Vocabulary:
     def __init__(self, tokens: Sequence[bytes]) -> None:
         self.index = index_tokens(tokens)
         self.size = len(tokens) + -len(tokens) % 32
-        """The id of the first made-up token."""
+        """The id of the first synthetic token."""
         self.tokens = [*tokens, *[b""] * (self.size - len(tokens)), *BYTES]
 
     def as_tokens(self, text: bytes) -> list[int]:
@@ -190,14 +190,14 @@ class _Compiled:
             limits.with_stack, limits.STACK, _compile, vocabulary.index, source
         )
         self.native = self._build()
-        self.allowed, self.complete = self.outlook(self.native.deep_copy())
+        self.allowed, self.complete = self.next_mask(self.native.deep_copy())
 
     def renew(self) -> LLMatcher:
         """A matcher at the start, with a new lexer, which texts that start later will share."""
         self.native = self._build()
         return self.native.deep_copy()
 
-    def outlook(self, native: LLMatcher) -> tuple[bytes, bool]:
+    def next_mask(self, native: LLMatcher) -> tuple[bytes, bool]:
         return native.compute_bitmask()[: self.vocabulary.size // 8], native.is_accepting()
 
 
@@ -211,11 +211,11 @@ class _Compiler:
         def prepare(lark: str) -> str:
             """The source for llguidance, once it is known to be safe to compile."""
             if len(lark) > limits.HARMLESS_CHARACTERS:
-                return limits.on_trial(_try, few, lark, token_ids)
+                return limits.in_sandbox(_try, few, lark, token_ids)
             source = limits.with_stack(limits.STACK, link, lark, token_ids)
             # A multipleOf, which is left as %json, takes a state for each remainder.
             if source.count("\\n") > limits.HARMLESS_RULES or "%json" in source:
-                limits.on_trial(_try, few, lark, token_ids)
+                limits.in_sandbox(_try, few, lark, token_ids)
             return source
 
         self.prepare = prepare

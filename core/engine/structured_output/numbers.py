@@ -83,7 +83,7 @@ def numbers(builder: LarkBuilder, bounds: Bounds, integer: bool, steps: list[Num
 
 
 def _lowest_multiple(bounds: Bounds, step: Fraction) -> int | None:
-    """In steps."""
+    """The lowest multiple of `step` that the bounds allow, counted in steps."""
     counts = [(exact(limit) / step, strict) for limit, strict in bounds.lower]
     return max(
         (math.floor(n) + 1 if strict else math.ceil(n) for n, strict in counts), default=None

@@ -83,7 +83,7 @@ _EXPECTED: list[tuple[str, Callable[[Any], bool], str]] = [
     ),
 ]
 KEYWORDS = {name: (test, what) for names, test, what in _EXPECTED for name in names.split()}
-"""Those that are enforced, each with a test of its value."""
+"""The keywords that are enforced, each with a test of its value."""
 
 
 def check_keywords(part: Schema) -> None:
@@ -171,7 +171,7 @@ def _own_copy(schema: Any) -> Schema:
 
 
 def _check_size(schema: Schema) -> None:
-    """A level at a time, since a dict may hold itself, or the same dict very many times."""
+    """Walks a level at a time, since a dict may hold itself, or the same dict very many times."""
     level: list[Any] = [schema]
     characters = 0
     for _ in range(MAX_NESTING + 1):
@@ -188,7 +188,7 @@ def _check_size(schema: Schema) -> None:
 
 
 def _subschemas(root: Schema) -> Iterator[tuple[Schema, str]]:
-    """Each with its base URI."""
+    """Every subschema, with its base URI."""
     names_itself = "id" if "draft-04" in str(root.get("$schema")) else "$id"
     pending: list[tuple[Any, str]] = [(root, "")]
     while pending:

@@ -278,7 +278,7 @@ class Shapes:
 
 
 def _differ_in_a_constant(branches: list[list[list[Schema]]]) -> bool:
-    """As those of a tagged union do, or of an enum with titles. Either may have thousands."""
+    """True for a tagged union or an enum with titles, which may have thousands of branches."""
     shapes = [(index, Shape(parts)) for index, own in enumerate(branches) for parts in own]
 
     def tag(shape: Shape, name: str) -> Shape:

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 SPECIAL = b"\xff"
 """Begins a token that is no text: a grammar allows it only by its name or its id."""
 DISTINCT = "<|core:distinct|>"
-"""A made-up token, which a grammar allows after a bracket whose members must all differ."""
+"""A synthetic token, which a grammar allows after a bracket whose members must all differ."""
 BYTES = [bytes([byte]) for byte in range(0xF5)]
 """All that occur in UTF-8."""
-MADE_UP = [*BYTES, SPECIAL + DISTINCT.encode(), *[b""] * (255 - len(BYTES)), SPECIAL + b"<[end]>"]
-"""Tokens that follow the model's, from a whole word of the mask on, and are never drawn.
+SYNTHETIC = [*BYTES, SPECIAL + DISTINCT.encode(), *[b""] * (255 - len(BYTES)), SPECIAL + b"<[end]>"]
+"""Tokens that follow the model's, from a whole word of the mask on, and are never sampled.
 
-With the bytes, any text can be tried on a grammar. The last is llguidance's end token: which of the
+With the bytes, any text can be tried on a grammar. The last is llguidance's EOS token: which of the
 model's tokens end a text depends on the request, and a grammar may name those like any other.
 """
 
@@ -53,7 +53,7 @@ class _Tokens:
     bos_token_id = None
 
     def __init__(self, tokens: Sequence[bytes]) -> None:
-        self.tokens = [*tokens, *[b""] * (-len(tokens) % 32), *MADE_UP]
+        self.tokens = [*tokens, *[b""] * (-len(tokens) % 32), *SYNTHETIC]
         self.eos_token_id = len(self.tokens) - 1
 
     def __call__(self, text: bytes) -> NoReturn:

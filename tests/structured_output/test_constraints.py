@@ -1,4 +1,4 @@
-"""Which texts each form allows, and what is refused."""
+"""Which texts each constraint allows, and what is refused."""
 
 import json
 import pickle
@@ -30,18 +30,18 @@ def tokenizer(smol):
     return smol._model.tokenizer
 
 
-def grammar(tokenizer, **form):
-    return Grammar.of(StructuredOutputsParams(**form), tokenizer, 49152, frozenset({2}))
+def grammar(tokenizer, **constraint):
+    return Grammar.of(StructuredOutputsParams(**constraint), tokenizer, 49152, frozenset({2}))
 
 
-def accepts(tokenizer, text, form):
-    matcher = grammar(tokenizer, **form).start()
+def accepts(tokenizer, text, constraint):
+    matcher = grammar(tokenizer, **constraint).start()
     tokens = tokenizer.encode(text, add_special_tokens=False)
     return all(takes(matcher, token) for token in tokens) and matcher.complete
 
 
 @pytest.mark.parametrize(
-    ("form", "good", "bad"),
+    ("constraint", "good", "bad"),
     [
         ({"regex": r"^\d+/\w$"}, ["12/a"], ["12/", "١/a", "12/ab"]),
         ({"regex": ""}, [""], ["a"]),
@@ -77,9 +77,11 @@ def accepts(tokenizer, text, form):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_what_each_form_allows(tokenizer, form, good, bad):
-    nested = {"grammar": "start: %lark {\n" + to_lark(StructuredOutputsParams(**form)) + "\n}"}
-    for each in form, nested:
+def test_what_each_constraint_allows(tokenizer, constraint, good, bad):
+    nested = {
+        "grammar": "start: %lark {\n" + to_lark(StructuredOutputsParams(**constraint)) + "\n}"
+    }
+    for each in constraint, nested:
         assert [text for text in good + bad if accepts(tokenizer, text, each)] == good
 
 
@@ -102,7 +104,7 @@ def circular():
 
 
 @pytest.mark.parametrize(
-    ("form", "cause"),
+    ("constraint", "cause"),
     [
         ({"regex": "("}, "unclosed group"),
         ({"regex": "a\\"}, "backslash"),
@@ -147,9 +149,9 @@ def circular():
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
-def test_what_is_refused(tokenizer, form, cause, capfd):
+def test_what_is_refused(tokenizer, constraint, cause, capfd):
     with pytest.raises(ValueError, match=f"structured_outputs.*({cause})") as refusal:
-        grammar(tokenizer, **form)
+        grammar(tokenizer, **constraint)
     assert len(str(refusal.value)) < 1000 and not capfd.readouterr().err
 
 
@@ -162,7 +164,7 @@ def test_large_constraints_that_users_bring(tokenizer):
     assert accepts(tokenizer, "w77", {"grammar": f"root ::= {words}"})
 
 
-def test_the_deepest_grammar_that_skips_its_trial_fits_any_callers_stack(tokenizer):
+def test_the_deepest_grammar_that_skips_the_sandbox_fits_any_callers_stack(tokenizer):
     def rule(i):
         return f"r{i}:{'(' * 27}r{i + 1}{')' * 27}\n"
 
