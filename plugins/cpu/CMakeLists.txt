@@ -20,7 +20,7 @@ if(CORE_CPU_SANITIZE)
 endif()
 
 # pip builds each time in a new folder. Through a link in that folder, the sources have the same
-# relative paths in every build, so ccache knows them again. CCACHE_DISABLE=1 turns it off.
+# relative paths in every build, so ccache gets hits. CCACHE_DISABLE=1 turns it off.
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/csrc)
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
@@ -38,8 +38,8 @@ add_library(core_cpu SHARED ${sources})
 target_link_libraries(core_cpu PRIVATE Threads::Threads)
 set_target_properties(core_cpu PROPERTIES SUFFIX .so)
 
-# The kernels are one source, and so are those for quantised weights. Each is compiled once for each
-# instruction set, into a namespace of that name.
+# The float kernels are one translation unit, and the integer kernels another. Each is compiled once
+# for each instruction set, into a namespace of that name.
 function(add_kernels source isa)
   string(TOUPPER ${isa} upper)
   string(MAKE_C_IDENTIFIER ${source}_${isa} target)

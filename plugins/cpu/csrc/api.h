@@ -13,7 +13,7 @@ constexpr int32_t kNone = -1;
 constexpr int32_t kBrokenLink = -2;
 
 enum class Format : int32_t { kF32, kBf16, kF16 };
-// The last two take an `amount`.
+// kScale and kSoftCap take an `amount`.
 enum class Activation : int32_t { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kScale, kSoftCap };
 enum class Opcode : int32_t {
   kEmbedTokens,
@@ -31,18 +31,18 @@ enum class Opcode : int32_t {
   kPick,
   kAllReduce,
   kAllGather,
-  kSend,  // Of `out`.
+  kSend,  // Sends `out`.
   kReceive,
   kHeadRmsNorm,
-  kExperts,  // Of `a`, scored by `b`, plus `c`. It works in `d` and `e`.
+  kExperts,  // Input `a`, router logits `b`, residual `c`; scratch `d` and `e`.
 };
 
-// How a matrix is quantised: a weight is a whole number times its group's scale, plus its minimum.
+// How a matrix is quantised: a weight is an integer times its group's scale, plus its minimum.
 struct Coding {
   int32_t bits;      // 4, 5, 6 or 8. With 0, the matrix is in the engine's format.
-  int32_t group;     // Inputs: 256 if rotated, or else 16 or 32.
+  int32_t group;     // Inputs per scale: 256 if rotated, or else 16 or 32.
   int32_t rotated;   // Whether the rows come as floats, to be rotated and rounded.
-  int32_t minimums;  // Whether there are any. The whole numbers are then unsigned.
+  int32_t minimums;  // Whether groups have minimums. The integers are then unsigned.
   int32_t factored;  // Whether a scale, and a minimum, is a float16 times a signed byte.
   int32_t shared;    // Whether that float16 is the same for each 256 inputs.
 };
@@ -57,15 +57,15 @@ struct Instruction {
   Columns out, a, b, c, d, e;
   int32_t matrix, weight, bias;  // Ids, or kNone.
   Activation activation;
-  int32_t offset, partial;  // Of an embedding.
+  int32_t offset, partial;  // For embeddings: see `Embed`.
   int32_t heads, kv_heads, head_size, window, only_picked;
   int32_t byte_cache;               // Whether keys and values are kept in 8 bits.
   int32_t q_norm, k_norm;           // Ids, or kNone.
-  int32_t down, chosen, normalise;  // Of experts, whose gated pairs are `matrix`.
+  int32_t down, chosen, normalise;  // For experts; `matrix` holds their gate and up weights.
   float epsilon;
-  float scale;           // Of attention's scores, or of rotary angles.
-  float amount;          // Of the activation, or the soft cap on attention's scores; 0 for none.
-  int64_t cache_offset;  // Of this layer within a block, in bytes.
+  float scale;           // Multiplies attention scores, or RoPE's cosines and sines.
+  float amount;          // The activation's parameter, or attention's soft cap; 0 for none.
+  int64_t cache_offset;  // Byte offset of this layer within a KV cache block.
 };
 
 // `core.plugin.DRAW`, which may have more fields after these.
@@ -83,8 +83,8 @@ struct Bias {
   float value;
 };
 
-// The sizes in bytes of a `StepPlan`'s arrays, and then of a `StepResult`'s. Each lot lies end to
-// end in one buffer, because Python spends microseconds on every address that it is asked for.
+// The sizes in bytes of a `StepPlan`'s arrays, and then of a `StepResult`'s. Each set lies end to
+// end in one buffer, because taking an array's address costs microseconds in Python.
 struct Sizes {
   int64_t tokens, starts, cached, block_table, rows, draws, history, biases, masks;
   int64_t noise;  // A row for each draw that samples; or nothing, for Philox.
@@ -96,13 +96,13 @@ struct Usage {
   double seconds, bytes, operations, multiply_rate;
 };
 
-// A rank, as this one reaches it.
+// How this rank reaches another.
 struct Peer {
   char* mailbox;     // In shared memory; null if it is on another host.
-  int32_t lifeline;  // A descriptor that becomes readable once it has gone.
+  int32_t lifeline;  // A descriptor that becomes readable once the peer has exited.
 };
 
-// Gathers from, sends to or receives from ranks on other hosts. Returns whether it could.
+// Gathers from, sends to or receives from ranks on other hosts. Returns false on failure.
 using Remote = bool (*)(Opcode kind, float* outgoing, float* incoming, int32_t rows,
                         int32_t columns);
 
@@ -131,7 +131,7 @@ int32_t cpu_buffer(cpu::Engine* engine, int32_t width, cpu::Format format, int32
                    int32_t depth);
 int32_t cpu_vector(cpu::Engine* engine, const float* values, int32_t count);
 int32_t cpu_matrix(cpu::Engine* engine, int32_t outputs, int32_t inputs, const cpu::Coding* coding);
-// Gives a matrix its next rows, a multiple of 64 of them. `coding.h` has the form of those that are
+// Appends rows to a matrix, a multiple of 64 of them. `coding.h` has the layout of rows that are
 // quantised already.
 int32_t cpu_pack(cpu::Engine* engine, int32_t matrix, const char* rows, int64_t size,
                  cpu::Format format);
@@ -146,8 +146,8 @@ int32_t cpu_emit(cpu::Engine* engine, const cpu::Instruction* instruction);
 
 int32_t cpu_start(cpu::Engine* engine, int32_t blocks, int64_t block_bytes);
 int32_t cpu_step(cpu::Engine* engine, const cpu::Sizes* sizes, const char* plan, char* result);
-// What was done since the last call, which is also what starts the counting: by each instruction on
-// every token, by each on the picked rows, and by sampling. Returns the bandwidth of memory.
+// Usage since the last call; the first call starts the counting. One entry per instruction on every
+// token, one per instruction on the picked rows, and one for sampling. Returns memory bandwidth.
 int64_t cpu_profile(cpu::Engine* engine, cpu::Usage* usage, int32_t count);
 
 int64_t cpu_mailbox_bytes();

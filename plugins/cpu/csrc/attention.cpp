@@ -7,9 +7,9 @@
 namespace cpu {
 namespace {
 
-// A task's tokens share each span while it is in the cache. Pieces end where pages do.
+// A task's tokens share each span while it is in the CPU cache. Pieces end at page boundaries.
 constexpr int kPieceTokens = 2 * kPage;
-// With fewer tasks than this for each thread, a decoding step shares out its spans instead.
+// With fewer tasks than this for each thread, a decode step is split by span instead.
 constexpr int kTasksPerThread = 8;
 
 Range visible_spans(const Attention& op, const Tokens& tokens) {

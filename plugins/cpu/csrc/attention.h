@@ -16,7 +16,7 @@ class PagedAttention {
 
   void allocate(int blocks, int64_t block_bytes);
   int blocks() const { return blocks_; }
-  // Checks that the layer lies within a block, and makes room for it.
+  // Checks that the layer lies within a block, and allocates its scratch memory.
   void reserve(const Attention& op, int max_tokens, int threads);
 
   void begin_step(const Batch& batch);
@@ -43,7 +43,7 @@ class PagedAttention {
   size_t query_bytes_ = 0;
   size_t scratch_floats_ = 0, room_bytes_ = 0;  // For each thread.
 
-  int tokens_ = 0, spans_ = 0;  // Of the step, and of its longest sequence.
+  int tokens_ = 0, spans_ = 0;  // Tokens in the step, and spans in its longest sequence.
   std::vector<Piece> pieces_;
   std::vector<float> partials_;
 };

@@ -19,12 +19,12 @@ ALWAYS_INLINE constexpr int padded_inputs(const Coding& coding, int inputs) {
   return round_up(inputs, coding.rotated ? kTailGroup : 32);
 }
 
-// In a slab of so many inputs.
+// The group size in a slab of `inputs` inputs.
 ALWAYS_INLINE constexpr int group_of(const Coding& coding, int inputs) {
   return coding.rotated && inputs < kSlabInputs ? kTailGroup : coding.group;
 }
 
-// Of a slab's scales, or of its minimums: 16 bits, for each group or for all, and any factors.
+// The size of a slab's scales, or of its minimums: 16 bits per group or per slab, and any factors.
 ALWAYS_INLINE constexpr int scale_bytes(const Coding& coding, int inputs) {
   const int groups = inputs / group_of(coding, inputs);
   return kStrip * (coding.shared ? 2 + groups : (coding.factored ? 3 : 2) * groups);
@@ -45,7 +45,7 @@ ALWAYS_INLINE int64_t strip_bytes(const Matrix& matrix) {
          (rest ? slab_bytes(matrix.coding, rest) : 0);
 }
 
-// Of a row that is given already quantised: a signed byte for each input; then for each group a
+// The size of a row that arrives quantised: a signed byte for each input; then for each group a
 // float16 scale, and then a factor if there are any; then minimums in the same way.
 ALWAYS_INLINE int64_t given_row_bytes(const Matrix& matrix) {
   const Coding& coding = matrix.coding;
@@ -57,7 +57,7 @@ ALWAYS_INLINE int64_t given_row_bytes(const Matrix& matrix) {
 // this for each *stretch*: as much of a group as the instruction set can sum in integers.
 struct Stretch {
   float scale;
-  float total;     // Of the inputs: what a minimum multiplies.
+  float total;     // The sum of the inputs, which a minimum multiplies.
   uint32_t start;  // What the sum of products starts from, to cancel the codes' offset.
 };
 

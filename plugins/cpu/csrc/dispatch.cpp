@@ -55,7 +55,7 @@ struct InstructionSet {
 #endif
 
 #ifdef X86_KERNELS
-// Linux lets a process use the matrix unit once it has asked, and its forks too.
+// Linux requires a process to request AMX before using it. Forks inherit the permission.
 bool may_use_amx() {
 #if defined(EMULATE)
   return true;

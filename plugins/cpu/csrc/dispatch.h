@@ -1,4 +1,4 @@
-// Choosing kernels for the processor that we find ourselves on.
+// Chooses the kernels for this processor at run time.
 #pragma once
 
 #include <string>

@@ -11,11 +11,11 @@ namespace cpu {
 namespace {
 
 constexpr int kMaxThreads = 1024, kMaxTokens = 1 << 20;
-// Weights beyond this for each thread leave the caches before they are read again, and push out
-// what would have been: the KV cache, and Python.
+// Weights beyond this many bytes a thread leave the CPU caches before they are read again, and
+// evict data that would have been reused: the KV cache, and Python's.
 constexpr int64_t kCachedBytes = 32 << 20;
 
-// The next weights to be read. Null if they are experts, of which none is chosen yet.
+// The next linear layer, for prefetching. Null if experts come first, as none is chosen yet.
 const Linear* first_linear(const std::vector<Op>& ops, size_t from, const Linear* after = nullptr) {
   for (size_t i = from; i < ops.size(); ++i) {
     if (const Linear* linear = std::get_if<Linear>(&ops[i])) return linear;

@@ -16,7 +16,7 @@
 
 namespace cpu {
 
-// A program, its cache and its threads. One caller at a time.
+// A program, with its KV cache and thread pool. Not thread-safe.
 class Engine {
  public:
   Engine(const Kernels& kernels, int threads, int max_tokens, int block_size);
@@ -42,7 +42,7 @@ class Engine {
 
   void reserve(const Op& op, int max_rows);
   Work work(const Op& op, int rows) const;
-  // `first` is the number of the first instruction, among the tallies.
+  // `first` is the index of the first instruction in `tallies_`.
   void run_all(const std::vector<Op>& ops, Rows rows, const Linear* after, size_t first);
   void tally(size_t number, const Work& work = {});
   void run(const Embed& op, Rows rows);
@@ -65,15 +65,15 @@ class Engine {
   Mixture mixture_;
   std::unique_ptr<Pool> pool_;
   pid_t pool_owner_ = 0;
-  Arena arena_, sampler_arena_{/*huge_pages=*/false};  // Most draws touch little of theirs.
+  Arena arena_, sampler_arena_{/*huge_pages=*/false};  // Most draws touch few pages.
   LinearScratch* linear_scratch_;
-  const Linear* upcoming_ = nullptr;  // The product after the one that is running, if known.
+  const Linear* upcoming_ = nullptr;  // The matmul after the one that is running, if known.
   bool started_ = false;
   std::vector<Sampler> samplers_;  // Empty if another rank samples.
   Batch batch_;
   Sampling sampling_;
   std::vector<Tally> tallies_;  // Empty until a profile is asked for.
-  double tallied_ = 0;          // The time of the last.
+  double tallied_ = 0;          // The time of the last tally.
 };
 
 }  // namespace cpu

@@ -10,7 +10,7 @@ namespace {
 // NaN beats every number, so it is chosen and reaches the output instead of going unnoticed.
 bool beats(float a, float b) { return !(a <= b) && b == b; }
 
-// Fills a row's choices, best first. Whatever the scores are, they name different experts.
+// Fills in a row's top-k experts, best first. They are distinct whatever the scores are.
 void route(const Experts& op, const float* scores, Choice* choices) {
   const int count = op.scores.width, last = op.chosen - 1;
   for (int expert = 0; expert < count; ++expert) {

@@ -23,7 +23,7 @@ class Mixture {
   void reserve(const Experts& op, int max_rows, int threads);
   // `next` is the linear layer that follows, if one does. There is a `scratch` for each thread.
   void run(Pool& pool, const Experts& op, int rows, const Linear* next, LinearScratch* scratch);
-  // Of the last run.
+  // The work done by the last `run`.
   Work work(const Experts& op) const;
 
  private:
@@ -52,7 +52,7 @@ class Mixture {
   Quantizer& quantizer_;
   Arena arena_;
   std::vector<Choice> choices_;  // Row by row.
-  std::vector<int> rows_;        // Of the sorted choices.
+  std::vector<int> rows_;        // The input row of each sorted choice.
   std::vector<int> places_;      // For each expert, where its next choice goes.
   std::vector<Block> blocks_;
   std::vector<Gathered> gathered_;  // For each thread.

@@ -68,7 +68,7 @@ struct Matrix {
   int strips = 0, lines = 0;
   Coding coding = {};
   int64_t bytes = 0;
-  int input_bytes = 0;  // Of a quantised row.
+  int input_bytes = 0;  // The size of a quantised row of activations.
 
   ALWAYS_INLINE bool quantized() const { return coding.bits; }  // Then see `coding.h`.
   ALWAYS_INLINE int64_t largest_strip() const {

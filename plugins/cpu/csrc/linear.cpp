@@ -8,7 +8,7 @@ constexpr int kWorthABlock = 120;
 
 constexpr int kTasksPerThread = 4;
 
-// Every strip goes over a block's quantised inputs, too fast for any cache beyond the second.
+// Every strip rereads a block's quantised inputs, so they must fit in the L2 cache.
 constexpr int kBlockBytes = 640 << 10, kFewestBlockRows = 48;
 
 int64_t quantized_stride(const Matrix& matrix) {
@@ -20,11 +20,11 @@ int64_t quantized_stride(const Matrix& matrix) {
 constexpr int kBandlessBytes = 1100 << 10;
 
 // A task is a block of rows times a band of strips.
-struct Cut {
+struct TaskGrid {
   int blocks, bands;
 };
 
-Cut cut(const Pool& pool, const Kernels& kernels, const Linear& op, int rows) {
+TaskGrid task_grid(const Pool& pool, const Kernels& kernels, const Linear& op, int rows) {
   const Matrix& matrix = op.matrix;
   const bool banded = matrix.quantized() ? kernels.integers->takes_bands && matrix.coding.rotated
                                          : kernels.takes_bands;
@@ -37,7 +37,7 @@ Cut cut(const Pool& pool, const Kernels& kernels, const Linear& op, int rows) {
   return {blocks, std::clamp(enough, ceil_div(matrix.strips, kBandStrips), matrix.strips)};
 }
 
-// Of `total`, in parts that are as even as can be.
+// The `index`th of `parts` near-equal parts of `total`.
 Range part(int64_t total, int index, int parts) {
   return {static_cast<int>(total * index / parts), static_cast<int>(total * (index + 1) / parts)};
 }
@@ -75,7 +75,7 @@ int block_rows(const Matrix& matrix) {
 
 void run_linear(Pool& pool, const Kernels& kernels, const Linear& op, int rows,
                 LinearScratch* scratch) {
-  const Cut tasks = cut(pool, kernels, op, rows);
+  const TaskGrid tasks = task_grid(pool, kernels, op, rows);
   pool.run(tasks.blocks * tasks.bands, [&](int task, int thread) {
     kernels.multiply(op, part(rows, task / tasks.bands, tasks.blocks),
                      part(op.matrix.strips, task % tasks.bands, tasks.bands), scratch[thread]);
@@ -83,7 +83,7 @@ void run_linear(Pool& pool, const Kernels& kernels, const Linear& op, int rows,
 }
 
 void expect_linear(Pool& pool, const Kernels& kernels, const Linear& op, int rows) {
-  const Cut tasks = cut(pool, kernels, op, rows);
+  const TaskGrid tasks = task_grid(pool, kernels, op, rows);
   expect_strips(pool, op.matrix, tasks.blocks * tasks.bands, [&](int task) {
     return part(op.matrix.strips, task % tasks.bands, tasks.bands).begin;
   });

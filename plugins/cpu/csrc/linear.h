@@ -7,13 +7,13 @@
 
 namespace cpu {
 
-// Holds the inputs of a quantised matrix, for one product at a time.
+// Quantises the activations for a quantised matrix, for one matmul at a time.
 class Quantizer {
  public:
   explicit Quantizer(const Kernels& kernels) : kernels_(kernels) {}
 
   void reserve(const Matrix& matrix, int64_t rows);
-  // `x` in the form that `matrix` multiplies, which for floats is as it is.
+  // `x` in the format that `matrix` multiplies: unchanged if the matrix is not quantised.
   View inputs_for(Pool& pool, const Matrix& matrix, const View& x, int rows);
 
  private:
@@ -23,7 +23,7 @@ class Quantizer {
   int64_t bytes_ = 0;
 };
 
-// Of the rows that `inputs_for` gives, in bytes: what is used of each, and the distance between.
+// For the rows that `inputs_for` returns: the bytes used in each, and the stride in bytes.
 int64_t used_bytes(const Matrix& matrix, const View& x);
 int64_t stride_for(const Matrix& matrix, const View& x);
 // The most rows for a task to take.
@@ -33,7 +33,7 @@ int block_rows(const Matrix& matrix);
 void run_linear(Pool& pool, const Kernels& kernels, const Linear& op, int rows,
                 LinearScratch* scratch);
 
-// Tells each thread which weights it will start on, in a job whose task reads `strip_of(task)`.
+// Tells each thread which weights to prefetch, for a job whose task reads `strip_of(task)`.
 template <class StripOf>
 void expect_strips(Pool& pool, const Matrix& matrix, int tasks, StripOf strip_of) {
   constexpr int64_t kExpectedBytes = 256 << 10;  // Well within a core's second-level cache.

@@ -28,7 +28,7 @@ struct alignas(128) Counter {
 };
 
 // A rank's part of the shared memory, at first all zeros. Only that rank writes tiles to it, so the
-// pages are on its NUMA node. Each lot has two, so that one is written while the other is read.
+// pages are on its NUMA node. Tiles are double-buffered: one is written while the other is read.
 struct Mailbox {
   static constexpr int kTileFloats = 1 << 18;
 
@@ -41,7 +41,7 @@ class Links {
  public:
   Links(const Peer* peers, int size, int index, int stages, bool spins, Remote remote);
 
-  // Whether this is the rank whose draws count.
+  // Whether this rank samples: the first rank of the last pipeline stage.
   bool samples() const { return index_ == std::ssize(peers_) - count_; }
   void check(const Exchange& op) const;
   void run(Pool& pool, const Exchange& op, int rows);
@@ -66,7 +66,7 @@ class Links {
 
   const std::vector<Peer> peers_;
   const int index_;
-  int count_, first_;  // Of the group.
+  int count_, first_;  // The tensor-parallel group's size and first rank.
   const bool spins_;
   bool group_is_local_ = true;
   const Remote remote_;

@@ -14,7 +14,7 @@ struct Embed {
   bool partial;  // Whether a row outside the table is zeros, rather than an error.
 };
 
-// How weights are asked for when there are few rows, so that memory sets the pace.
+// How weights are prefetched when there are few rows, so that the matmul is memory-bound.
 enum class Fetch : uint8_t {
   kInOrder,
   kBypass,   // A lone row's quantised weights stay out of the caches.
@@ -167,7 +167,7 @@ struct IntegerKernels {
 };
 
 struct Kernels {
-  Format weights;  // Of the cache too.
+  Format weights;  // Also the KV cache's format.
   Format operand;
 
   // Packs kStrip rows into a strip, and returns its size.
@@ -182,8 +182,8 @@ struct Kernels {
 
   // Two positions that share a line must not be stored by different threads.
   void (*store)(const Attention&, const AttentionMemory&, const Tokens&);
-  // Merges `spans` into a partial for each token and head of the group. A cache of bytes is
-  // expanded into `room`, after the `attention_bytes` that this may work in.
+  // Merges `spans` into a partial for each token and head of the group. `room` is scratch: first
+  // `attention_bytes` for the kernel, then space to dequantise an int8 KV cache.
   void (*attend)(const Attention&, const AttentionMemory&, const Tokens&, int kv_head, Range spans,
                  float* partials, char* room);
   // Merges `count` sets of partials, `stride` floats apart, and writes the output.
@@ -198,18 +198,18 @@ struct Kernels {
   void (*sum_chunks)(const float* weights, int padded, float floor, float* sums);
   // The first index from `begin` on whose value is at least `floor`; `padded` if there is none.
   int (*find)(const float* values, int begin, int padded, float floor);
-  // The same, of values under `ceiling`.
+  // Like `find`, among the values under `ceiling`.
   int (*find_between)(const float* values, int begin, int padded, float floor, float ceiling);
   int (*count_above)(const float* values, int padded, float floor);
 
-  // For measuring the machine. The second returns the operations that it did.
+  // For measuring peak rates. `multiply_only` returns the number of operations that it did.
   uint32_t (*read_only)(const char* data, int64_t bytes, int streams);
   double (*multiply_only)(int64_t turns);
 
   bool takes_bands = false;  // Whether `linear` reads its inputs once for a whole band.
   size_t (*attention_bytes)(int head_size);
 
-  // Set apart, by `kernels_for`.
+  // Filled in by `kernels_for`.
   const IntegerKernels* integers = nullptr;
   Fetch fetch = Fetch::kInOrder;  // The best that is known for the processor.
 

@@ -18,7 +18,7 @@ struct Entry {
   uint64_t checksum;
 };
 
-// Fletcher's, on eight lanes of 64 bits, so that it keeps up with the reading.
+// Fletcher's checksum, on eight lanes of 64 bits, so that it keeps up with memory.
 uint64_t checksum(const char* data, int64_t size, uint64_t seed) {
   uint64_t sums[8] = {}, sums_of_sums[8] = {};
   for (const char* end = data + size; data < end; data += kLine) {

@@ -10,7 +10,7 @@
 
 namespace cpu {
 
-// Throws if the file cannot take what it is given.
+// Throws if a write fails.
 class RecordWriter {
  public:
   explicit RecordWriter(int file) : file_(file) {}
@@ -27,11 +27,11 @@ class RecordWriter {
 
 struct Record {
   int64_t bytes = 0;
-  std::vector<int64_t> sizes;  // Of the strips.
+  std::vector<int64_t> sizes;  // Bytes in each strip.
 };
 
-// Points `matrix.strip` into the record at the start of `data`. The result is empty unless that is
-// whole and has the same key.
+// Points `matrix.strip` into the record at the start of `data`. The result is empty unless the
+// record is intact and has the same key.
 Record open_record(Pool& pool, uint64_t key, std::span<const char> data, const Matrix& matrix);
 
 }  // namespace cpu

@@ -13,7 +13,7 @@ namespace {
 
 // Longer than Python takes between two steps, and far shorter than a time slice.
 constexpr std::chrono::microseconds kSpin{500};
-// The runs of tasks that a helper looks at, its own included. The caller looks at all of them.
+// The task queues that a helper steals from, its own included. The caller looks at all of them.
 constexpr int kReach = 8;
 constexpr int kWarmedAtOnce = 8 * kLine;
 
@@ -112,7 +112,7 @@ void Pool::help(int thread) {
   }
 }
 
-// The two ends are read apart, so they may not match. A prefetch is harmless at any address.
+// The two ends are loaded separately, so they may not match. A prefetch is safe at any address.
 bool Pool::warm(Slot& slot) {
   const char* start = slot.expected.load(std::memory_order_relaxed);
   if (start != slot.warming) slot.warming = slot.warmed = start;

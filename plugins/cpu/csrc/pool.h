@@ -20,11 +20,10 @@ class FloatMode {
   [[maybe_unused]] unsigned saved_ = 0;
 };
 
-// Runs tasks on the caller, as thread 0, and on helpers.
+// A work-stealing thread pool. Runs tasks on the caller, as thread 0, and on helper threads.
 //
-// Each thread starts with a run of consecutive tasks, then takes from the others' ends. A job is
-// over when its tasks are, whoever did them, so a helper that has lost its core holds up at most
-// the task in its hands.
+// Each thread starts with a run of consecutive tasks, then steals from the ends of the others'. A
+// job is over when its tasks are, so a descheduled helper delays only the task that it is running.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -54,10 +53,10 @@ class Pool {
     });
   }
 
-  // Waits on the caller's thread, for no longer than is cheaper than sleeping. False if in vain.
+  // Spins on the caller's thread, for only as long as that beats sleeping. False on timeout.
   bool spin_until(const std::function<bool()>& ready);
 
-  // Memory that `thread` will soon read. It pulls that into its cache whenever it has to wait, so
+  // Names memory that `thread` will soon read. The thread prefetches it whenever it has to wait, so
   // the memory bus stays busy between jobs.
   void expect(int thread, const char* data, size_t bytes);
 
@@ -67,8 +66,8 @@ class Pool {
 
   using Function = void (*)(const void*, int, int);
   struct alignas(128) Slot {
-    std::atomic<uint64_t> tasks{
-        0};  // Unclaimed ones: the end in the high half, the next in the low.
+    // Unclaimed tasks: the end in the high half, the next in the low.
+    std::atomic<uint64_t> tasks{0};
     std::atomic<const char*> expected{nullptr}, expected_end{nullptr};
     alignas(128) const char* warming = nullptr, *warmed = nullptr;  // The thread's own.
   };

@@ -7,13 +7,13 @@
 namespace cpu {
 
 struct Work {
-  double bytes = 0, operations = 0;  // A multiply-add is two.
-  int bits = 0;                      // Of the weights, if they are quantised.
+  double bytes = 0, operations = 0;  // A multiply-add is two operations.
+  int bits = 0;                      // Bits per weight if quantised, or else 0.
 };
 
 Work work_of(const Matrix& matrix, int rows);
 
-// A second's worth on all threads, at the best of several tries.
+// Bytes or operations per second on all threads, the best of several tries.
 double measure_bandwidth(Pool& pool, const Kernels& kernels);
 double measure_multiply_rate(Pool& pool, const Kernels& kernels, int bits);
 

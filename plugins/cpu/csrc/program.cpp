@@ -40,8 +40,8 @@ int Program::add_buffer(int width, Format format, bool picked, int depth) {
   require(width > 0 && width <= kMaxWidth, "a buffer's width is out of range");
   require(format == Format::kF32 || format == kernels_.operand, "a buffer's format is unusable");
   require(depth > 0 && depth <= kMaxDepth, "a token cannot choose more than 1024 experts");
-  // An odd number of lines, so that the rows of a tile fall in different sets of the cache. That
-  // is always one to spare.
+  // An odd number of lines, so that the rows of a tile fall in different sets of the CPU cache.
+  // That also leaves a spare line after each row.
   const int64_t stride = (round_up(width, kStrip) * size_of(format) / kLine | 1) * kLine;
   char* data = arena_.allocate(stride * depth * (picked ? kPickedRows : max_tokens_));
   buffers_.push_back({{data, stride, width, format}, picked, depth});

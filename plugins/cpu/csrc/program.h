@@ -66,7 +66,7 @@ class Program {
   const Kernels& kernels_;
   Links* links_ = nullptr;
   int max_tokens_;
-  Arena arena_, weights_;  // Apart, so that matrices follow each other in the order of their use.
+  Arena arena_, weights_;  // Separate, so that matrices are contiguous in the order of use.
   int64_t restored_ = 0;   // Bytes of weights that lie in the caller's memory.
   std::vector<Buffer> buffers_;
   std::vector<Vector> vectors_;

@@ -12,7 +12,7 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLeastWeight = std::numeric_limits<float>::min();
-// The search for top-p's cut ends with at most so many weights left, or with weights this alike.
+// The search for the top-p threshold ends with this few weights left, or within this ratio.
 constexpr float kWorthRanking = 256, kCloseEnough = 1.001f;
 
 constexpr auto ranks_before = [](const auto& a, const auto& b) {
@@ -111,7 +111,7 @@ int Sampler::draw_token(const Draw& draw, float maximum, const float* noise) {
          gumbel_max(&weights_[chunk * kChunk], noise + sums_.size(), kChunk, floor);
 }
 
-// The highest floor that keeps `top_p` of the mass above the present one, without a sort.
+// The highest weight threshold that keeps `top_p` of the mass above `floor`. It does not sort.
 float Sampler::top_p_floor(float top_p, float floor) {
   const double total = mass(floor);
   double wanted = total * top_p;

@@ -7,7 +7,7 @@
 
 namespace cpu {
 
-// Carries out draws as `core.reference.sample` defines them. One for each thread.
+// Samples tokens as `core.reference.sample` does. There is one sampler for each thread.
 class Sampler {
  public:
   // Its memory comes from `arena`, and so costs nothing until a draw needs it.

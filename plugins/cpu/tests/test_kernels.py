@@ -94,7 +94,7 @@ def block(rng, x, size, inner):
 
 
 def sparse_block(rng, x, size, inner):
-    """The rest that it fuses: norms of heads and before residuals, experts, and soft caps."""
+    """The other fusions: per-head norms, norms before residuals, experts, and soft caps."""
     q, k, v = (linear(rng, x, heads * size) for heads in (6, 2, 2))
     q, k = (rope(head_norm(rng, y, size), size, 8, scale=1.2) for y in (q, k))
     h = linear(rng, apply(Attention(6, 2, size, 0.2, window=41, soft_cap=3.0), q, k, v), x.width)
@@ -214,7 +214,7 @@ def test_an_expert_with_more_rows_than_a_task_takes(matches_reference, rng):
 
 
 @pytest.mark.parametrize("normalise", [False, True])
-def test_a_score_that_is_no_number_spoils_only_its_row(new_worker, rng, normalise):
+def test_a_non_finite_router_logit_spoils_only_its_row(new_worker, rng, normalise):
     scores = rng.normal(size=(TOKENS, 9))
     scores[0], scores[1], scores[2, 8], scores[3, 4] = np.nan, -np.inf, np.nan, np.inf
     scores[4, 1:] = -np.inf
@@ -256,7 +256,7 @@ def test_rope(matches_reference, rng, size, pairs):
     ],
     ids=str,
 )
-def test_attention_with_prompts_and_decoding_mixed(matches_reference, rng, dtype, shape):
+def test_attention_with_prefill_and_decode_mixed(matches_reference, rng, dtype, shape):
     def chunk(count, blocks, cached=0):
         return Chunk(rng.integers(TOKENS, size=count), blocks, cached)
 

@@ -1,4 +1,4 @@
-"""The cache of packed weights never changes a result, and whatever befalls it costs only time."""
+"""The cache of packed weights never changes a result, and losing or damaging it only costs time."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ from core_plugin_cpu import native, options, packed
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(packed, "FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(packed, "MIN_PARAMETERS", 0)
     return tmp_path / "cache/cpu"
 
 
@@ -29,7 +29,7 @@ def model(tmp_path):
 
 @pytest.fixture
 def start(cache, model, monkeypatch):
-    """Gives what the model says, and whether any weight had to be packed."""
+    """Gives the model's outputs, and whether any weight had to be packed."""
     calls, call = [], native.Engine.call
     monkeypatch.setattr(native.Engine, "call", lambda *a: calls.append(a[1]) or call(*a))
 
@@ -46,7 +46,7 @@ def test_each_format_is_packed_once(start, cache):
     formats = [{}, {"dtype": "float32"}, {"quantization": "int8"}, {"quantization": "int4"}]
     first = [start(**options) for options in formats]
     assert all(packs for _, packs in first)
-    assert [start(**options) for options in formats] == [(said, False) for said, _ in first]
+    assert [start(**options) for options in formats] == [(outputs, False) for outputs, _ in first]
     assert len(list(cache.iterdir())) == len(formats)
 
 
@@ -73,13 +73,13 @@ def test_a_change_that_leaves_the_files_times_alone_is_seen(start, model):
 
 
 def test_another_version_of_core_packs_again(start, monkeypatch):
-    said, _ = start()
+    outputs, _ = start()
     monkeypatch.setattr("core.weights.weight.__version__", "later")
-    assert start() == (said, True)
+    assert start() == (outputs, True)
 
 
 def test_any_damage_is_noticed_and_mended(start, cache):
-    said, _ = start()
+    outputs, _ = start()
     [path] = cache.iterdir()
     whole, rng = path.read_bytes(), np.random.default_rng(0)
     damaged = [b"", whole[:7], whole[:-1], whole[: len(whole) // 2], bytes(len(whole))]
@@ -88,7 +88,7 @@ def test_any_damage_is_noticed_and_mended(start, cache):
     for data in damaged:
         path.unlink()
         path.write_bytes(data)
-        assert start() == (said, True)
+        assert start() == (outputs, True)
         assert path.read_bytes() == whole
 
 
@@ -98,26 +98,26 @@ def test_a_full_disk_leaves_nothing_behind(start, cache, caplog):
     assert handler == signal.SIG_IGN  # As Python sets it, so the write fails instead.
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
     try:
-        said, _ = start()
+        outputs, _ = start()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert os.strerror(errno.EFBIG) in caplog.text and not list(cache.iterdir())
-    assert start() == (said, True)
+    assert start() == (outputs, True)
 
 
-def test_a_folder_that_cannot_be_written(start, cache):
+def test_an_unwritable_folder_means_packing_at_every_start(start, cache):
     cache.parent.touch()
     assert start() == start()
 
 
-def test_several_fill_it_at_once(start, cache):
+def test_several_engines_fill_the_cache_at_once(start, cache):
     with ThreadPoolExecutor(3) as pool:
         results = [future.result()[0] for future in [pool.submit(start) for _ in range(3)]]
     assert len(list(cache.iterdir())) == 1
-    assert [start()] * 3 == [(said, False) for said in results]
+    assert [start()] * 3 == [(outputs, False) for outputs in results]
 
 
-def test_the_files_used_longest_ago_make_room(start, cache):
+def test_the_least_recently_used_files_are_evicted(start, cache):
     cache.mkdir(parents=True)
     for age, name in enumerate(["new.packed", "killed.partial", "old.packed"]):
         with (cache / name).open("wb") as file:
@@ -127,7 +127,7 @@ def test_the_files_used_longest_ago_make_room(start, cache):
     assert [path.name for path in cache.iterdir() if len(path.stem) < 32] == ["new.packed"]
 
 
-def test_it_can_be_turned_off(start, cache, monkeypatch):
+def test_the_cache_can_be_turned_off(start, cache, monkeypatch):
     monkeypatch.setenv("CORE_CPU_CACHE_GIB", "0")
     assert start()[1] and not cache.exists()
     monkeypatch.setenv("CORE_CPU_CACHE_GIB", "much")

@@ -83,7 +83,7 @@ def whole_inputs(rng, width):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("columns", [range(512), range(224, 512)], ids=str)
-def test_a_gguf_matrix_is_not_rounded_again(load, from_gguf, rng, kind, columns):
+def test_a_gguf_matrix_is_not_quantised_again(load, from_gguf, rng, kind, columns):
     weight, values = from_gguf(kind, (70, 512), columns)
     np.testing.assert_array_equal(run(load(tokens(weight)), 70), values.astype(np.float32))
 
@@ -94,7 +94,7 @@ def test_a_gguf_matrix_is_not_rounded_again(load, from_gguf, rng, kind, columns)
         np.testing.assert_allclose(run(harness, rows), expected[:rows], rtol=0, atol=bound)
 
 
-def test_a_cut_that_splits_shared_scales_is_refused(load, from_gguf):
+def test_a_shard_that_splits_shared_scales_is_refused(load, from_gguf):
     weight = from_gguf("Q4_K", (3, 512), range(32, 288))[0]
     with pytest.raises(ValueError, match="cut inside its blocks"):
         load(tokens(weight))
@@ -122,7 +122,7 @@ def test_weights_stay_small_in_memory(load, from_gguf, rng):
 
 @every_quantization
 @pytest.mark.parametrize(("inputs", "outputs"), [(17, 65), (64, 64), (835, 70)])
-def test_rounding_loses_little_at_any_width(load, rng, quantization, inputs, outputs):
+def test_quantisation_loses_little_at_any_width(load, rng, quantization, inputs, outputs):
     x, w, bias = rng.normal(size=(ROWS, inputs)), matrix(rng, outputs, inputs), rng.random(outputs)
     x[:, 3] *= 100  # Trained models have such outliers.
     actual = run(load(linear(given(x), w, bias), quantization), ROWS)

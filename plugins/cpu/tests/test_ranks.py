@@ -27,7 +27,7 @@ SHAPES = [(1, 1), (3, 17), (700, 1031), (2, 2**18 + 5)]
 def exchange_everything(rank):
     """Holds each result to numpy's, bit for bit, with sums in the order of the ranks."""
     communicator, count = CpuCommunicator(rank), len(rank.group)
-    communicator.prove()
+    communicator.check_links()
     for shape in SHAPES:
         values = np.random.default_rng(0).standard_normal((rank.size, *shape), np.float32)
         own, shares = values[rank.index], [values[i] for i in rank.group]

@@ -45,7 +45,7 @@ def test_the_build_of_torch_is_read_from_its_file(versions, build):
     assert detection.build_in(text) == build
 
 
-def test_that_agrees_with_the_torch_that_is_installed():
+def test_the_detected_build_is_that_of_the_installed_torch():
     builds = [build for name, build in detection.BUILDS.items() if getattr(torch.version, name)]
     assert detection.torch_build() == [*builds, "the CPU"][0]
 
@@ -116,7 +116,7 @@ def test_each_rank_takes_its_own_among_the_visible_devices():
     assert device_index(Rank(local_index=5, local_size=8)) == 5
 
 
-def test_the_mask_is_widened_if_ray_has_narrowed_it(bare):
+def test_the_affinity_mask_is_widened_if_ray_has_narrowed_it(bare):
     bare.setenv("ZE_AFFINITY_MASK", "10")
     variables = backend("xpu").environment(ALLOTTED)
     assert variables["ZE_AFFINITY_MASK"] == "2,5,10" and "ONEAPI_DEVICE_SELECTOR" not in variables

@@ -86,7 +86,7 @@ def test_a_step_has_one_upload_and_one_wait_and_decoding_only_replays(device, op
     assert device.compilations == compiled
 
 
-def test_every_kind_of_draw_gives_the_tokens_of_the_cpu(device, opened):
+def test_every_kind_of_sampling_gives_the_tokens_of_the_cpu(device, opened):
     def params(**fields):
         return SamplingParams(seed=3, max_tokens=6, ignore_eos=True, **fields)
 
@@ -97,7 +97,7 @@ def test_every_kind_of_draw_gives_the_tokens_of_the_cpu(device, opened):
             assert tokens(llm, each) == tokens(cpu, each)
 
 
-def test_invariant_results_have_the_same_bits_alone_and_in_company(device, opened):
+def test_batch_invariant_results_have_the_same_bits_alone_and_in_a_batch(device, opened):
     params = SamplingParams(temperature=0, max_tokens=3, logprobs=3)
     with opened(batch_invariant=True, enable_prefix_caching=False) as llm:
         alone, *_ = llm.generate(PROMPTS[:1], params, use_tqdm=False)
@@ -106,7 +106,7 @@ def test_invariant_results_have_the_same_bits_alone_and_in_company(device, opene
 
 
 @pytest.mark.parametrize(
-    ("name", "wish", "options", "captured"),
+    ("name", "variable", "options", "captured"),
     [
         ("rocm", "", {}, True),
         ("rocm", "0", {}, False),
@@ -116,15 +116,15 @@ def test_invariant_results_have_the_same_bits_alone_and_in_company(device, opene
     ],
 )
 def test_when_graphs_are_captured(
-    installed, opened, replays, monkeypatch, name, wish, options, captured
+    installed, opened, replays, monkeypatch, name, variable, options, captured
 ):
-    monkeypatch.setenv("CORE_GPU_GRAPHS", wish)
+    monkeypatch.setenv("CORE_GPU_GRAPHS", variable)
     with installed(name), opened(name, **options) as llm, opened("cpu") as cpu:
         assert tokens(llm) == tokens(cpu)
     assert bool(replays()) == captured
 
 
-def test_a_wish_for_graphs_that_cannot_be_met_is_refused(installed, opened, monkeypatch):
+def test_a_bad_or_unsupported_graphs_variable_is_refused(installed, opened, monkeypatch):
     with installed("xpu"), monkeypatch.context() as patch:
         patch.setenv("CORE_GPU_GRAPHS", "yes")
         with pytest.raises(BackendError, match="CORE_GPU_GRAPHS is 'yes'; set it to 1"):
@@ -289,7 +289,7 @@ def test_draws_are_read_where_they_land_for_each_width_of_block_table(device):
 def test_speculative_steps_replay_graphs(device, opened, replays, folder):
     draft = {"model": str(folder), "num_speculative_tokens": 2}
     with opened(speculative_config=draft) as llm, opened("cpu") as cpu:
-        before, prompts = replays(), [list(range(10, 24))]  # The guesses cross into a new block.
+        before, prompts = replays(), [list(range(10, 24))]  # The drafts cross into a new block.
         params = SamplingParams(temperature=0, max_tokens=7, ignore_eos=True)
         assert tokens(llm, params, prompts) == tokens(cpu, params, prompts)
     # After the prompt, twice: two steps of the draft and one of the model, each of two graphs.

@@ -31,10 +31,10 @@ SMALL = {"max_model_len": 64, "max_num_seqs": 4, "block_size": 8}
 
 
 @pytest.fixture(autouse=True)
-def short_ladders(monkeypatch):
-    """So that tiny contexts reach several rungs, and go beyond the last."""
-    ladders = {"prefill_tokens": (16,), "prefill_context": (64,), "decode_context": (24, 80)}
-    monkeypatch.setattr(capabilities, "BUCKETS", replace(capabilities.BUCKETS, **ladders))
+def small_buckets(monkeypatch):
+    """So that tiny contexts reach several buckets, and go beyond the last."""
+    sizes = {"prefill_tokens": (16,), "prefill_context": (64,), "decode_context": (24, 80)}
+    monkeypatch.setattr(capabilities, "BUCKETS", replace(capabilities.BUCKETS, **sizes))
 
 
 def started(folder, **options):

@@ -23,11 +23,11 @@ def environment(monkeypatch, tmp_path):
 def test_buckets_are_read_after_the_import():
     assert capabilities().buckets.default_max_model_len == 8192
     os.environ.update({PREFILL: "128,512,16384", DECODE: " 16384, 64,64", BATCH: "4"})
-    can = capabilities()
-    assert can.buckets.prefill_tokens == can.buckets.prefill_context == (128, 512, 16384)
-    assert (can.buckets.decode_context, can.buckets.decode_sequences) == ((64, 16384), (4,))
-    assert can.buckets.default_max_model_len is None
-    assert can.default_max_num_batched_tokens == 512
+    caps = capabilities()
+    assert caps.buckets.prefill_tokens == caps.buckets.prefill_context == (128, 512, 16384)
+    assert (caps.buckets.decode_context, caps.buckets.decode_sequences) == ((64, 16384), (4,))
+    assert caps.buckets.default_max_model_len is None
+    assert caps.default_max_num_batched_tokens == 512
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def test_buckets_are_read_after_the_import():
 )
 def test_long_prompts_are_cut_into_chunks_that_fill_a_bucket(given, chunks, longest):
     os.environ[PREFILL] = given
-    can = capabilities()
-    assert (can.buckets.prefill_tokens, can.default_max_num_batched_tokens) == (chunks, longest)
+    caps = capabilities()
+    assert (caps.buckets.prefill_tokens, caps.default_max_num_batched_tokens) == (chunks, longest)
 
 
 def test_short_prompt_buckets_do_not_limit_the_context():

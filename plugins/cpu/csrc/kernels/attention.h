@@ -15,7 +15,7 @@ inline void squash_scores(float* scores, int count, float squash) {
   for (int i = 0; i < count; i += kLanes) store(scores + i, tanh(load(scores + i) * squash));
 }
 
-// Hides all but the `visible` of a row's scores.
+// Masks a row's scores outside `visible`.
 ALWAYS_INLINE void hide_scores(float* scores, int count, Range visible) {
   if (visible.begin <= 0 && visible.end >= count) return;
   for (int i = visible.begin > 0 ? 0 : most(visible.end, 0) / kLanes * kLanes; i < count;
@@ -35,7 +35,7 @@ ALWAYS_INLINE float largest_score(const float* scores, int count) {
   return most(max_of(max(even, odd)), kNoScore);
 }
 
-// Turns a row's scores into weights, and returns their sum in each lane.
+// Turns a row's scores into unnormalised softmax weights, and returns their sum in each lane.
 template <class Dot>
 ALWAYS_INLINE Floats weigh_scores(const float* scores, int count, float scale, float largest,
                                   char* weights) {
@@ -72,7 +72,7 @@ class SpanAttention {
   // Merges the span into each row's partial.
   void run(int span, bool first_span, float* partials) {
     span_.open(span);
-    if (first_span && span_.cold) span_.ask_keys(span_.first_page);
+    if (first_span && span_.cold) span_.prefetch_keys(span_.first_page);
     const Tiles tiles(span_.tokens.count * span_.head.group);
     for (int t = 0; t < tiles.count; ++t) {
       const Range rows = tiles[t];
@@ -101,8 +101,8 @@ class SpanAttention {
     const int pages = keys.end / kPage;
     for (int p = keys.begin / kPage; p < pages; p += kPageBatch) {
       if (span_.cold)
-        p + kPageBatch < pages ? span_.ask_keys(p + kPageBatch)
-                               : span_.ask_values(span_.first_page);
+        p + kPageBatch < pages ? span_.prefetch_keys(p + kPageBatch)
+                               : span_.prefetch_values(span_.first_page);
       Keys source{span_.pages + p, span_.head.layout.key_lines};
       const Product product{span_.query(rows.begin), span_.head.query_bytes, scores_[0] + p * kPage,
                             false};
@@ -134,8 +134,8 @@ class SpanAttention {
     const int first = keys.begin / kPage * kPage, step = span_.cold ? kPageBatch * kPage : kSpan;
     for (int key = first; key < keys.end; key += step) {
       if (span_.cold)
-        key + step < keys.end ? span_.ask_values(key / kPage + kPageBatch)
-                              : span_.ask_keys(kSpanPages);
+        key + step < keys.end ? span_.prefetch_values(key / kPage + kPageBatch)
+                              : span_.prefetch_keys(kSpanPages);
       const int lines = ceil_div(least(keys.end - key, step), kDepth);
       SpanValues source{span_.pages + key / kPage, span_.head.layout.key_bytes(), lines};
       const Product product{weights_[0] + key * size_of(Dot::kOperand), kWeightBytes, fresh_[0],

@@ -1,5 +1,5 @@
 // One line of AVX2's full tile in 16 bits, in assembly. It needs nearly every register, and gcc
-// spills sums in the C++ form, which costs a fifth of the speed.
+// spills sums in the C++ version, which costs a fifth of the speed.
 #pragma once
 
 #if defined(ISA_AVX2) && !defined(EMULATE)

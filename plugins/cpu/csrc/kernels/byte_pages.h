@@ -22,7 +22,7 @@ ALWAYS_INLINE void round_head(const float* x, int size, char* codes, uint16_t* s
     }
     int32_t largest = 0;
     for (int lane = 0; lane < kLanes; ++lane) largest = most(largest, sizes[lane]);
-    // Upwards, so that no code is beyond 127.
+    // Round the scale up, so that no code exceeds 127.
     const uint32_t scale = bits<uint32_t>(bits<float>(largest) * (1.0f / 127));
     *scales = least<uint32_t>((scale + 0xffff) >> 16, 0x7fc0);
     const float inverse = 1 / most(bits<float>(uint32_t{*scales++} << 16), 1e-30f);

@@ -1,4 +1,4 @@
-// How each format of weights meets the activations. A line takes `kPhases` multiply-adds.
+// The multiply-add for each format of weights. A line takes `kPhases` multiply-adds.
 #pragma once
 
 #include "vector.h"

@@ -10,11 +10,11 @@
 
 namespace cpu::ISA {
 
-// Asks for the weights that come next, a little at each step of the work on these. Weights that
-// are used once are wanted soon, in the nearest cache; otherwise the next run waits in the second.
+// Prefetches the next weights, a little at each step of the work on these. Weights that are used
+// once are needed soon, and go to the L1 cache; otherwise the next run waits in L2.
 template <int kCount, bool kSoon>
 struct Ahead {
-  static constexpr int kAsks = kCount;
+  static constexpr int kPrefetches = kCount;
   static constexpr bool kStreaming = kSoon;
   const char* next;
   int64_t pace;
@@ -22,9 +22,9 @@ struct Ahead {
 
   ALWAYS_INLINE void step() {
     UNROLL
-    for (int i = 0; i < kAsks; ++i, next += pace) {
+    for (int i = 0; i < kPrefetches; ++i, next += pace) {
       if (kStreaming && kMayBraid && braided) {
-        ask_braided(next);
+        prefetch_braided(next);
       } else {
         __builtin_prefetch(next, 0, kStreaming ? 3 : 2);
       }
@@ -50,7 +50,7 @@ struct Run {
     const auto take = [&]() __attribute__((always_inline)) {
       visit([=](int panel) { return line + panel * kLine; });
       line += Matrix::kStep;
-      // Keeps the compiler from loading the next line early, at the sums' cost.
+      // Keeps the compiler from loading the next line early, which would spill the sums.
       if constexpr (kByFours) asm volatile("" ::: "memory");
     };
     for (const char* end = line + lines * Matrix::kStep; line < end;) {
@@ -75,8 +75,8 @@ ALWAYS_INLINE void widen(const char* from, int lines, char* to) {
   }
 }
 
-// What follows the product, on a tile's sums while they are still at hand. It writes float32 or
-// kOperand. Activations are `kRough` if the next product will round them anyway.
+// Bias, activation and residual, applied to a tile's sums while they are in L1. Writes float32 or
+// kOperand. Activations are `kRough` if the next matmul will round them anyway.
 template <Format kOperand, bool kRough = kOperand == Format::kBf16>
 class Epilogue {
  public:
@@ -85,7 +85,7 @@ class Epilogue {
         first_(strip * (op.gated ? kStrip / 2 : kStrip)),
         bias_(op.bias ? op.bias + strip * kStrip : nullptr) {}
 
-  // Its rows may have left the cache, and the product gives them time to come back.
+  // Prefetches the output and residual rows, which then arrive while the matmul runs.
   ALWAYS_INLINE void prepare(Range rows) const {
     const int size = size_of(op_.out.format), count = op_.gated ? kStrip / 2 : kStrip;
     for (int row = rows.begin; row < rows.end; ++row) {
@@ -95,7 +95,7 @@ class Epilogue {
   }
 
   ALWAYS_INLINE void run(Range rows, const float* sums) const {
-    // The commonest two, with nothing left to decide in the loop.
+    // The two commonest cases are specialised, so their loops do not branch on the activation.
     if (op_.gated && op_.activation == Activation::kSilu)
       return run<true>(rows, sums, Activation::kSilu);
     if (!op_.gated && op_.activation == Activation::kIdentity)
@@ -104,12 +104,12 @@ class Epilogue {
   }
 
  private:
-  // It holds every activation, so one copy serves all callers.
+  // Not inlined: it contains every activation, so one copy serves all callers.
   __attribute__((noinline)) void run_any(Range rows, const float* sums) const {
     op_.gated ? run<true>(rows, sums, op_.activation) : run<false>(rows, sums, op_.activation);
   }
 
-  // A whole strip is written, for buffers are padded to strips.
+  // A whole strip is written, since buffers are padded to strips.
   template <bool kGated>
   ALWAYS_INLINE void run(Range rows, const float* sums, Activation activation) const {
     constexpr int kCount = kGated ? kStrip / 2 : kStrip;
@@ -134,7 +134,7 @@ class Epilogue {
   const float* const bias_;
 };
 
-// `passes` is how often each run is gone through, expanding it included.
+// `passes` is the number of passes over each run, including the one that expands it.
 template <class Dot, class Lookahead, bool kWidenFirst = false>
 void linear_passes(const Linear& op, Range rows, int strip, LinearScratch& scratch,
                    const Tiles& tiles, int passes) {
@@ -152,7 +152,7 @@ void linear_passes(const Linear& op, Range rows, int strip, LinearScratch& scrat
         Lookahead::kStreaming ? kStreamAhead + kSlabLines * kStoredStep / 2 : lines * kStoredStep;
     const bool braided = Lookahead::kStreaming && op.fetch == Fetch::kBraided;
     Lookahead ahead{stored + distance + braided * kBraidBytes,
-                    ceil_div(kStoredStep, passes * Lookahead::kAsks), braided};
+                    ceil_div(kStoredStep, passes * Lookahead::kPrefetches), braided};
     const char* weights = kCompressed ? scratch.expanded : stored;
     if constexpr (kCompressed) {
       for (int line = 0; line < lines; line += kSlabLines) {
@@ -184,17 +184,17 @@ void linear_passes(const Linear& op, Range rows, int strip, LinearScratch& scrat
 template <class Dot>
 void linear(const Linear& op, Range rows, int strip, LinearScratch& scratch) {
   constexpr bool kCompressed = Dot::kWeights == Format::kBf16;
-  constexpr int kAsks = kCompressed ? 2 : 4;
+  constexpr int kPrefetches = kCompressed ? 2 : 4;
   const Tiles tiles(rows.end - rows.begin);
   const int passes = tiles.count * kStripPanels / panels_for(tiles.thin) + kCompressed;
   if constexpr (kLanes == 16 && Dot::kPhases == 2) {
     if (tiles.count >= kTilesToWiden && op.matrix.lines % 2 == 0)
       return linear_passes<Dot, Ahead<1, false>, true>(op, rows, strip, scratch, tiles, passes / 2);
   }
-  // Each line is asked for at least once.
+  // Either way, each line is prefetched at least once.
   if (passes >= kStripPanels)
     return linear_passes<Dot, Ahead<1, false>>(op, rows, strip, scratch, tiles, passes);
-  linear_passes<Dot, Ahead<kAsks, true>>(op, rows, strip, scratch, tiles, passes);
+  linear_passes<Dot, Ahead<kPrefetches, true>>(op, rows, strip, scratch, tiles, passes);
 }
 
 template <auto kLinear>

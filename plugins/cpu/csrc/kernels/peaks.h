@@ -1,11 +1,11 @@
-// Loops that do nothing but read, or nothing but multiply: what no kernel can outrun.
+// Loops that only read, or only multiply, to measure the machine's peak rates.
 #pragma once
 
 #include "linear.h"
 
 namespace cpu::ISA {
 
-// As `streams` runs side by side. Some processors keep more reads in flight that way.
+// Reads `streams` ranges side by side. Some processors keep more reads in flight that way.
 inline uint32_t read_only(const char* data, int64_t bytes, int streams) {
   const int64_t each = bytes / streams;
   Words seen{};

@@ -21,7 +21,7 @@ ALWAYS_INLINE float sum_row(int padded, Term term) {
 }
 
 inline void norm(const Norm& given, int row) {
-  const Norm op = given;  // Or each store would make the compiler read it again.
+  const Norm op = given;  // A copy, or each store would make the compiler reload it.
   const float* x = op.x.floats(row);
   const int width = op.x.width, padded = round_up(width, kPanel);
   const float mean = op.bias ? sum_row(padded, [&](int i) { return load(x + i); }) / width : 0;

@@ -53,14 +53,16 @@ struct Span {
     return op.window ? most(stop_of(row), op.window) - op.window : 0;
   }
 
-  // The first tile to read a span asks for each batch of pages while it works on the one before.
-  ALWAYS_INLINE void ask(int first, int offset, int bytes) const {
+  // The first tile to read a span prefetches each batch of pages while working on the one before.
+  ALWAYS_INLINE void prefetch_batch(int first, int offset, int bytes) const {
     for (int p = first; p < least(first + kPageBatch, live_pages); ++p)
       prefetch(pages[p] + offset, bytes);
   }
-  ALWAYS_INLINE void ask_keys(int first) const { ask(first, 0, head.layout.key_bytes()); }
-  ALWAYS_INLINE void ask_values(int first) const {
-    ask(first, head.layout.key_bytes(), head.layout.value_bytes());
+  ALWAYS_INLINE void prefetch_keys(int first) const {
+    prefetch_batch(first, 0, head.layout.key_bytes());
+  }
+  ALWAYS_INLINE void prefetch_values(int first) const {
+    prefetch_batch(first, head.layout.key_bytes(), head.layout.value_bytes());
   }
 
   const Attention& op;

@@ -1,4 +1,4 @@
-// The one product behind linear layers and both halves of attention: a few rows times a few panels,
+// The matmul behind linear layers and both halves of attention: a few rows times a few panels,
 // with every sum in a register. Each sum takes its inputs in order, whatever the tile's shape.
 #pragma once
 
@@ -62,7 +62,7 @@ ALWAYS_INLINE void step(Floats (&sums)[kRows][kVectors], Lines line_of, const ch
         sums[r][v] = Dot::multiply_add(weights[v], x, sums[r][v]);
       }
     }
-    // Keeps the compiler from holding a line in registers for the next phase, at the sums' cost.
+    // Keeps the compiler from holding a line in registers for the next phase, spilling the sums.
     if constexpr (Dot::kPhases > 1) asm volatile("" ::: "memory");
   }
 }

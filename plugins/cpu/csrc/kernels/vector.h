@@ -236,7 +236,6 @@ ALWAYS_INLINE float max_of(Floats x) {
   return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// Asks for memory that is about to be used.
 ALWAYS_INLINE void prefetch(const char* data, int bytes) {
   for (int at = 0; at < bytes; at += kLine) __builtin_prefetch(data + at);
 }

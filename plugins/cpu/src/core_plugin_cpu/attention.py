@@ -1,4 +1,4 @@
-"""The attention backend: the size of the native pages, and the instruction that uses them."""
+"""The attention backend: the KV cache's page size, and the native attention instruction."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ BYTE_GROUP = 32
 
 
 class HeadNorms(NamedTuple):
-    """The vectors, if any, by which each head of q and k is to be normalised before all else."""
+    """Vector ids of the per-head RMS norm weights for q and k, applied before RoPE; or NONE."""
 
     q_norm: int = NONE
     k_norm: int = NONE
@@ -29,9 +29,9 @@ class Layer(NamedTuple):
 
     out: Value
     cache_offset: int
-    """Of this layer's pages within each block, in bytes."""
+    """Byte offset of this layer's pages within each block."""
     angles: Value | None
-    """If given, q and k are still to be rotated."""
+    """RoPE angles. If given, the attention kernel rotates q and k itself."""
     norms: HeadNorms
     only_picked: bool
     """Whether only the rows that need logits are ever read."""

@@ -1,4 +1,4 @@
-"""Writing a native program: buffers that are used again once free, packed weights, instructions."""
+"""Builds a native program: reusable activation buffers, packed weights and instructions."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Buffer:
     format: int
     picked: bool
     depth: int
-    """Rows for each token."""
+    """Rows per token: 1, or the number of experts per token."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Value:
 
 @dataclass(frozen=True)
 class Stack:
-    """Matrices of one input, packed as one."""
+    """Weight matrices that share an input, packed as one."""
 
     matrix: int
     bias: int
     firsts: list[int]
-    """The first output column of each."""
+    """The first output column of each matrix."""
     width: int
 
 
@@ -58,14 +58,14 @@ class Builder:
     ) -> None:
         self.engine, self.codings, self._cache = engine, codings, cache
         self.names: dict[bool, list[str]] = {False: [], True: []}
-        """Of the instructions on every token, and of those on the picked rows."""
+        """Instruction names: False for those on every token, True for those on the picked rows."""
         self._shapes: dict[int, str] = {}
         self._operand_format = engine.call("cpu_operand_format")
         self._free: dict[tuple[int, int, bool, int], list[Buffer]] = defaultdict(list)
         self._matrices: dict[tuple[tuple[Weight, ...], bool], int] = {}
 
     def operand_format(self, weight: Weight) -> int:
-        """In which a product with `weight` takes its input, and can give its output."""
+        """The activation format that a matmul with `weight` reads, and can write."""
         return FLOAT32 if self.codings[weight].bits else self._operand_format
 
     def value(self, width: int, picked: bool, format: int = FLOAT32, depth: int = 1) -> Value:
@@ -130,7 +130,7 @@ class Builder:
         return self._matrix(len(parts[0]) * each, list(zip(*parts, strict=True)))
 
     def _matrix(self, outputs: int, groups: Sequence[Sequence[Weight]]) -> int:
-        """The groups follow one another, and the weights of each share its strips."""
+        """Pack the groups one after another. The weights within a group share each strip."""
         coding, inputs = self.codings[groups[0][0]], groups[0][0].shape[1]
         matrix = self.engine.call("cpu_matrix", outputs, inputs, coding.native())
         self._shapes[matrix] = f"{inputs} to {outputs}"

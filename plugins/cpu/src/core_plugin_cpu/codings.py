@@ -19,12 +19,12 @@ BITS = {
     "int8": {"vocabulary": 8, "qkv": 8, "down": 8, "other": 8},
     "int4": {"vocabulary": 6, "qkv": 5, "down": 5, "other": 4},
 }
-"""By a matrix's role. Those whose errors move the logits most get more."""
+"""Bits by the matrix's role. Roles whose errors move the logits most get more bits."""
 
 
 @dataclass(frozen=True)
 class Coding:
-    """As in `api.h`. The default is a matrix of floats."""
+    """A matrix's quantisation format, as in `api.h`. The default is unquantised."""
 
     bits: int = 0
     group: int = 0
@@ -41,7 +41,7 @@ FLOATS = Coding()
 
 
 def choose_codings(graph: Graph, quantization: str | None) -> dict[Weight, Coding]:
-    """For every matrix of the graph."""
+    """The quantisation format of every matrix in the graph."""
     codings = {
         weight: _coding(weight, BITS[quantization][role] if quantization and role else None)
         for weight, role in reversed([*_roles(graph)])  # A tied matrix keeps its first role.
@@ -51,15 +51,15 @@ def choose_codings(graph: Graph, quantization: str | None) -> dict[Weight, Codin
         parts = [{codings[weight] for weight in part} for part in (op.gate + op.up, op.down)]
         if any(len(part) > 1 or FLOATS in part for part in parts):
             for role, part in ("other", op.gate + op.up), ("down", op.down):
-                coding = _rounded(BITS[quantization][role]) if quantization else FLOATS
+                coding = _quantized(BITS[quantization][role]) if quantization else FLOATS
                 codings.update(dict.fromkeys(part, coding))
     return codings
 
 
 def _roles(graph: Graph) -> Iterator[tuple[Weight, str | None]]:
-    """No role for the small ones that are not worth rounding: positions, and routers."""
+    """Each matrix's key in `BITS`; None for position tables and routers, too small to quantise."""
     routers = {node.inputs[1] for node in graph.nodes if isinstance(node.op, Experts)}
-    qkv = {_product_behind(source) for node in graph.attentions for source in node.inputs}
+    qkv = {_linear_behind(source) for node in graph.attentions for source in node.inputs}
     heads = [node for node in graph.nodes if node.picked and isinstance(node.op, Linear)][-1:]
     for node in graph.nodes:
         match op := node.op:
@@ -79,27 +79,27 @@ def _roles(graph: Graph) -> Iterator[tuple[Weight, str | None]]:
                 yield from ((weight, "down") for weight in op.down)
 
 
-def _product_behind(node: Node) -> Node:
+def _linear_behind(node: Node) -> Node:
     while node.inputs and not isinstance(node.op, Linear):
         node = node.inputs[0]
     return node
 
 
-def _rounded(bits: int) -> Coding:
+def _quantized(bits: int) -> Coding:
     return Coding(bits, SLAB, rotated=True)
 
 
 def _coding(weight: Weight, wanted: int | None) -> Coding:
-    """A checkpoint's own numbers are kept, unless fewer bits are wanted."""
+    """Keep a checkpoint's own quantisation, unless fewer bits are wanted."""
     given, inputs = weight.encoding, weight.shape[1]
     if given is None or inputs % 32 or given.bits > (wanted or 8):
-        return _rounded(wanted) if wanted else FLOATS
+        return _quantized(wanted) if wanted else FLOATS
     shared = given.has_factors and inputs % SLAB == 0
     return Coding(given.bits, given.group, False, given.has_minimums, given.has_factors, shared)
 
 
 def given_rows(weight: Weight, coding: Coding) -> NDArray[Any]:
-    """A quantised weight's rows, as the library takes them."""
+    """The rows of an already quantised weight, in the layout that `cpu_pack` takes."""
     numbers = weight.read_quantized()
     fields: Sequence[NDArray[Any] | None] = (
         *(numbers.integers, numbers.scales, numbers.factors),

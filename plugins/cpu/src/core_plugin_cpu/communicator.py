@@ -10,37 +10,39 @@ from numpy.typing import NDArray
 
 from core.plugin import Rank, host_cores
 from core_plugin_cpu import native
-from core_plugin_cpu.meeting import Meeting
 from core_plugin_cpu.native import PANEL, Opcode
+from core_plugin_cpu.rendezvous import Rendezvous
 
 Floats = NDArray[np.float32]
 
 
 class CpuCommunicator:
-    """Of float32 matrices: through shared memory within a host, and over gloo between hosts."""
+    """Collectives on float32 matrices: shared memory within a host, and gloo between hosts."""
 
     def __init__(self, rank: Rank) -> None:
-        self._rank, self._meeting, self._gloo = rank, None, None
+        self._rank, self._rendezvous, self._gloo = rank, None, None
         hosts = rank.hosts or ("",) * rank.size
         local = [i for i, host in enumerate(hosts) if host == hosts[rank.index]]
         if sys.platform != "linux":
             local = []
         if len(local) < rank.size:
-            from core_plugin_cpu.gloo import Gloo  # Only now, since it imports torch.
+            from core_plugin_cpu.gloo import Gloo  # Imported late: it loads torch.
 
             self._gloo = Gloo(rank)
         peers = (native.Peer * rank.size)()
         if local:
             each = native.library().cpu_mailbox_bytes()
-            name, place = f"{rank.rendezvous} {local[0]}", local.index(rank.index)
-            self._meeting = Meeting(name, place, len(local), each * len(local))
-            start = ctypes.addressof(ctypes.c_char.from_buffer(self._meeting.memory))
-            for i, (peer, pipe) in enumerate(zip(local, self._meeting.lifelines, strict=True)):
+            name, local_rank = f"{rank.rendezvous} {local[0]}", local.index(rank.index)
+            self._rendezvous = Rendezvous(name, local_rank, len(local), each * len(local))
+            start = ctypes.addressof(ctypes.c_char.from_buffer(self._rendezvous.memory))
+            for i, (peer, pipe) in enumerate(zip(local, self._rendezvous.lifelines, strict=True)):
                 peers[peer] = native.Peer(start + i * each, pipe.fileno())
-        # A rank that spun on a core which it shares would hold up the one that it waits for.
+        # Spinning on a shared core would delay the very rank that this one waits for.
         spins = max(rank.local_size, len(local)) <= host_cores()
         remote = self._gloo.exchange if self._gloo else None
-        self._links: native.Links | None = native.Links(peers, rank, spins, remote, self._meeting)
+        self._links: native.Links | None = native.Links(
+            peers, rank, spins, remote, self._rendezvous
+        )
 
     @property
     def links(self) -> native.Links:
@@ -61,8 +63,8 @@ class CpuCommunicator:
         assert rank == self._rank.index - len(self._rank.group), "Only the stage before is linked"
         return self._exchange(Opcode.RECEIVE, like, like.shape[1])
 
-    def prove(self) -> None:
-        """Try each link that this rank will use."""
+    def check_links(self) -> None:
+        """Send test data over each link that this rank will use."""
         rank, count, ones = self._rank, len(self._rank.group), np.ones((1, 8), np.float32)
         total = self.all_reduce(ones)
         if rank.index >= count:
@@ -76,11 +78,11 @@ class CpuCommunicator:
             )
 
     def close(self) -> None:
-        if self._meeting is not None:
-            self._meeting.leave()
+        if self._rendezvous is not None:
+            self._rendezvous.leave()
         if self._gloo is not None:
             self._gloo.close()
-        self._links = self._meeting = self._gloo = None
+        self._links = self._rendezvous = self._gloo = None
 
     def _exchange(self, kind: Opcode, x: Floats, width: int) -> Floats:
         x = np.ascontiguousarray(x, np.float32)

@@ -1,4 +1,4 @@
-"""Which nodes of a graph become one native instruction."""
+"""Operator fusion: which nodes of a graph become one native instruction."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Pointwise = Activation | Scale | SoftCap
 
 @dataclass(frozen=True)
 class Product:
-    """Linear nodes of one input, and what is done to their sums while those are still at hand.
+    """Linear nodes that share an input, and the epilogue fused into their matmul.
 
     Either several plain ones side by side, or `activation(linears[0]) * linears[1] + residual`,
     of which any part but the first may be absent.
@@ -49,7 +49,7 @@ class Product:
 
 @dataclass(frozen=True)
 class WithResidual:
-    """A norm or a mixture of experts that adds a residual as it writes, and so gives `output`."""
+    """A norm or a mixture of experts, fused with the residual add that gives `output`."""
 
     node: Node
     residual: Node
@@ -62,7 +62,7 @@ class WithResidual:
 
 @dataclass(frozen=True)
 class FusedAttention:
-    """Attention that may normalise and rotate q and k itself, on their way into the cache."""
+    """Attention, with the optional per-head norms and RoPE of q and k fused in."""
 
     node: Node
     inputs: tuple[Node, ...]
@@ -74,7 +74,7 @@ Work = Node | Product | WithResidual | FusedAttention
 
 
 def fuse(graph: Graph, codings: Mapping[Weight, Coding]) -> list[Work]:
-    """The graph's work, in an order that can be run."""
+    """The graph's fused instructions, in execution order."""
     fusion = _Fusion(graph, codings)
     for node in graph.nodes:
         fusion.work[node] = fusion.absorb_inputs(node)
@@ -85,7 +85,7 @@ def fuse(graph: Graph, codings: Mapping[Weight, Coding]) -> list[Work]:
 class _Fusion:
     def __init__(self, graph: Graph, codings: Mapping[Weight, Coding]) -> None:
         self.work: dict[Node, Work] = {}
-        """By the node that each gives, in the graph's order."""
+        """Keyed by output node, in the graph's order."""
         self._users, self._codings = graph.users, codings
         self._tables = {node.op.table for node in graph.nodes if isinstance(node.op, Embed)}
 
@@ -94,44 +94,53 @@ class _Fusion:
             return Product((node,), (node,))
         if isinstance(node.op, Attention):
             return self._absorb_into_attention(node, node.op)
-        for ours, other in zip(node.inputs, reversed(node.inputs), strict=True):
-            if (extended := self._extend(ours, node, other)) is not None:
-                del self.work[ours]
+        for source, other in zip(node.inputs, reversed(node.inputs), strict=True):
+            if (extended := self._extend(source, node, other)) is not None:
+                del self.work[source]
                 return replace(extended, outputs=(node,))
-            if isinstance(node.op, Add) and self._takes_residual(ours):
-                del self.work[ours]
-                return WithResidual(ours, other, node)
+            if isinstance(node.op, Add) and self._takes_residual(source):
+                del self.work[source]
+                return WithResidual(source, other, node)
         return node
 
     def stack_siblings(self) -> None:
-        """A product that stayed plain joins the first such one of the same input: Q, K and V."""
+        """Merge plain linear nodes that share an input, such as Q, K and V, into one matmul."""
         first: dict[tuple[Node, Coding], Node] = {}
         for node in [node for node in self.work if self._stackable(node)]:
-            leader = first.setdefault(self._kind(node), node)
+            leader = first.setdefault(self._stack_key(node), node)
             product = self.work[leader]
             if leader is not node and isinstance(product, Product):
                 self.work[leader] = Product((*product.linears, node), (*product.outputs, node))
                 del self.work[node]
 
-    def _extend(self, ours: Node, node: Node, other: Node) -> Product | None:
-        """The product that gives `ours`, made to do `node` as well, if it can."""
-        product = self.work[ours]
-        if not (isinstance(product, Product) and self._private(ours) and product.residual is None):
+    def _extend(self, source: Node, node: Node, other: Node) -> Product | None:
+        """The product that gives `source`, with `node` fused into it; None if they cannot fuse."""
+        product = self.work[source]
+        if not (
+            isinstance(product, Product) and self._has_one_user(source) and product.residual is None
+        ):
             return None
         if isinstance(node.op, Add):
             return replace(product, residual=other)
         if isinstance(node.op, Pointwise) and not (product.activation or product.gated):
             return replace(product, activation=node.op)
         gate = product.linears[0]
-        paired = all(map(self._stackable, (gate, other))) and self._kind(gate) == self._kind(other)
-        if isinstance(node.op, Multiply) and paired and self._private(other) and not product.gated:
+        paired = all(map(self._stackable, (gate, other))) and self._stack_key(
+            gate
+        ) == self._stack_key(other)
+        if (
+            isinstance(node.op, Multiply)
+            and paired
+            and self._has_one_user(other)
+            and not product.gated
+        ):
             del self.work[other]
             return replace(product, linears=(gate, other), gated=True)
         return None
 
     def _takes_residual(self, node: Node) -> bool:
         whole_row = isinstance(node.op, RmsNorm) and not node.op.per_head
-        return (whole_row or isinstance(node.op, LayerNorm | Experts)) and self._private(node)
+        return (whole_row or isinstance(node.op, LayerNorm | Experts)) and self._has_one_user(node)
 
     def _absorb_into_attention(self, node: Node, op: Attention) -> FusedAttention:
         q, k, v = node.inputs
@@ -147,16 +156,16 @@ class _Fusion:
 
     def _absorb(self, *nodes: Node) -> bool:
         """Take the nodes out of the work, unless something else reads one of them."""
-        if not all(map(self._private, nodes)):
+        if not all(map(self._has_one_user, nodes)):
             return False
         for node in nodes:
             del self.work[node]
         return True
 
-    def _private(self, node: Node) -> bool:
+    def _has_one_user(self, node: Node) -> bool:
         return len(self._users[node]) == 1
 
-    def _kind(self, node: Node) -> tuple[Node, Coding]:
+    def _stack_key(self, node: Node) -> tuple[Node, Coding]:
         """Linear nodes can share a matrix only if this is equal."""
         return node.inputs[0], self._codings[cast(Linear, node.op).weight]
 

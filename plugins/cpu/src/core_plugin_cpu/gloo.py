@@ -1,4 +1,4 @@
-"""What the native links call for a rank on another host."""
+"""The gloo transport, which the native links call to reach ranks on other hosts."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from core_plugin_cpu.native import Opcode
 
 class Gloo:
     def __init__(self, rank: Rank) -> None:
-        torch.set_num_threads(1)  # It only copies, and its threads would spin on the step's cores.
+        torch.set_num_threads(1)  # Torch only copies; more threads would spin on our cores.
         self._rank, self._communicator = rank, TorchCommunicator(rank)
 
     def exchange(self, kind: int, outgoing: Any, incoming: Any, rows: int, columns: int) -> None:
@@ -27,7 +27,7 @@ class Gloo:
         elif kind == Opcode.RECEIVE:
             target = at(incoming, columns)
             target.copy_(gloo.receive(target, index - count))
-        else:  # For a sum too, which the native code adds as it does within a host.
+        else:  # All-reduce also gathers: the native code then sums in rank order.
             at(incoming, count * columns).copy_(gloo.all_gather(at(outgoing, columns)))
 
     def close(self) -> None:

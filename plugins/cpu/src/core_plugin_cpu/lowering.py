@@ -1,4 +1,4 @@
-"""From a graph to a native program."""
+"""Lowers a graph to a native program."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _activation(op: Pointwise | None) -> dict[str, Any]:
 
 
 def _multiplier(user: Node, node: Node) -> Weight | None:
-    """A weight that `user` multiplies `node` by, if it reads it for nothing else."""
+    """The weight that `user` multiplies `node` by; None if it uses `node` in another way."""
     if node in user.inputs[1:]:
         return None
     if isinstance(user.op, Experts):
@@ -109,9 +109,9 @@ class Lowering:
         return cast(Value, self._attention.attend(cast(Attention, node.op), q, k, v, (layer,), ()))
 
     def _output(self, node: Node, writer: Weight | None = None) -> Value:
-        """A value that only products read is written in the format that they take, if they agree.
+        """Allocate `node`'s output: in its readers' format if all are matmuls that agree on one.
 
-        `writer` is a weight of the product that gives it, if one does.
+        `writer` is the weight of the matmul that produces the value, if a matmul does.
         """
         builder = self._builder
         weights = [_multiplier(user, node) for user in self._graph.users[node]]

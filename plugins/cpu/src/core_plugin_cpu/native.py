@@ -130,17 +130,17 @@ def library() -> ctypes.CDLL:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor can run, best first."""
+    """The instruction sets that this processor can run, best first."""
     return str(library().cpu_instruction_sets().decode()).split()
 
 
 class _Handle:
-    """On a native object, which is freed with it."""
+    """Owns a native object, and frees it when garbage collected."""
 
     def __init__(self, create: str, destroy: str, *arguments: Any) -> None:
         self._library = library()
         self._causes: list[BaseException] = []
-        """What a callback raised, on its way across the native call."""
+        """Exceptions from callbacks, kept to be re-raised once the native call returns."""
         self._handle = getattr(self._library, create)(*arguments)
         if not self._handle:
             raise self._error()
@@ -162,7 +162,7 @@ class _Handle:
 
 
 class Links(_Handle):
-    """A rank's ways to the others. `memory` owns the mailboxes, and is kept for as long."""
+    """A rank's connections to the others. Keeps `memory`, which owns the mailboxes, alive."""
 
     def __init__(
         self,
@@ -189,7 +189,7 @@ class Links(_Handle):
 
 
 class Engine(_Handle):
-    """A program, its cache and its threads."""
+    """A native program, with its KV cache and thread pool."""
 
     def __init__(
         self, isa: str, dtype: str, threads: int, max_tokens: int, block_size: int
@@ -199,7 +199,7 @@ class Engine(_Handle):
         super().__init__("cpu_create", "cpu_destroy", *arguments)
 
     def restore(self, matrix: int, key: int, data: NDArray[Any]) -> int:
-        """Returns how many bytes of `data`, which it keeps, are now the matrix."""
+        """Use the start of `data` as the matrix, without copying. Returns the bytes used."""
         self._restored = data
         return self.call("cpu_restore", matrix, key, data.ctypes.data, data.nbytes)
 

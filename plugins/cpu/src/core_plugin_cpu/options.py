@@ -1,4 +1,4 @@
-"""What the environment can override."""
+"""The plugin's environment variables."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def instruction_set() -> str:
 
 
 def thread_count(ranks: int = 1) -> int:
-    """For each of the `ranks` on this host."""
+    """Threads per rank, when `ranks` ranks share this host."""
     if given := os.environ.get("CORE_CPU_THREADS", "").strip():
         if not (given.isdecimal() and 1 <= int(given) <= MAX_THREADS):
             raise ValueError(f"CORE_CPU_THREADS={given} must be a number from 1 to {MAX_THREADS}")
@@ -31,7 +31,7 @@ def thread_count(ranks: int = 1) -> int:
 
 
 def cache_bytes() -> int:
-    """The most for packed weights to take on disk."""
+    """The size limit of the on-disk cache of packed weights."""
     given = os.environ.get("CORE_CPU_CACHE_GIB", "").strip() or "16"
     if not given.isdecimal():
         raise ValueError(f"CORE_CPU_CACHE_GIB={given} must be a whole number; 0 keeps nothing")

@@ -1,6 +1,6 @@
 """A disposable cache of packed weights on disk: a file for each model, format and build.
 
-Whatever befalls it between runs costs only time. `csrc/packed.h` has the form of a file.
+A lost or damaged file only costs time. `csrc/packed.h` describes the file format.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from core_plugin_cpu.codings import Coding
 
 log = logging.getLogger(__name__)
 
-FEWEST_WEIGHTS = 1 << 24
-"""Fewer are packed in no time."""
+MIN_PARAMETERS = 1 << 24
+"""Models with fewer parameters pack too quickly to be worth caching."""
 
 
 def _digest(key: object) -> str:
@@ -36,36 +36,36 @@ def _digest(key: object) -> str:
 
 
 class PackedCache:
-    """Restores matrices in the order of their making. If any is missing, leaving it saves all."""
+    """Restores matrices in creation order. After any miss, `__exit__` rewrites the whole file."""
 
     def __init__(
         self, engine: native.Engine, codings: Mapping[Weight, Coding], isa: str, dtype: str
     ) -> None:
         self._engine, self._limit = engine, options.cache_bytes()
         self._keys = array.array("Q")
-        self._rest: NDArray[np.uint8] | None = None
-        """Of the file, while all that was asked for has been there."""
+        self._unread: NDArray[np.uint8] | None = None
+        """The unread part of the cache file; None after the first miss."""
         self._path: Path | None = None
-        self._prints: dict[Weight, str | None] = {}
-        if self._limit and sum(weight.size for weight in codings) >= FEWEST_WEIGHTS:
+        self._fingerprints: dict[Weight, str | None] = {}
+        if self._limit and sum(weight.size for weight in codings) >= MIN_PARAMETERS:
             with ThreadPoolExecutor(host_cores()) as pool:
-                prints = pool.map(operator.attrgetter("fingerprint"), codings)
-                self._prints = dict(zip(codings, prints, strict=True))
-        if self._prints and all(self._prints.values()):
+                fingerprints = pool.map(operator.attrgetter("fingerprint"), codings)
+                self._fingerprints = dict(zip(codings, fingerprints, strict=True))
+        if self._fingerprints and all(self._fingerprints.values()):
             build = os.stat(native.library()._name)
-            matrices = [(self._prints[weight], coding) for weight, coding in codings.items()]
+            matrices = [(self._fingerprints[weight], coding) for weight, coding in codings.items()]
             name = _digest((build.st_size, build.st_mtime_ns, isa, dtype, matrices))
             self._path = cache_folder() / "cpu" / f"{name}.packed"
 
     def __enter__(self) -> PackedCache:
         if self._path:
-            with contextlib.suppress(OSError, ValueError):  # The second is for an empty file.
-                self._rest = _map(self._path)
-                os.utime(self._path)  # Those used longest ago go first.
+            with contextlib.suppress(OSError, ValueError):  # ValueError: the file is empty.
+                self._unread = _map(self._path)
+                os.utime(self._path)  # Eviction is least recently used first.
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        if self._path and self._rest is None and not error:
+        if self._path and self._unread is None and not error:
             try:
                 self._save(self._path)
             except (OSError, ValueError) as failure:
@@ -74,12 +74,12 @@ class PackedCache:
     def restore(self, matrix: int, groups: Sequence[Sequence[Weight]], coding: Coding) -> bool:
         if not self._path:
             return False
-        sources = [[self._prints[weight] for weight in group] for group in groups]
+        sources = [[self._fingerprints[weight] for weight in group] for group in groups]
         self._keys.append(int(_digest((self._path.name, sources, coding))[:16], 16))
-        if self._rest is None:
+        if self._unread is None:
             return False
-        taken = self._engine.restore(matrix, self._keys[-1], self._rest)
-        self._rest = self._rest[taken:] if taken else None
+        taken = self._engine.restore(matrix, self._keys[-1], self._unread)
+        self._unread = self._unread[taken:] if taken else None
         if not taken:
             log.info("Packing the weights again, since the cache %s is damaged", self._path)
         return taken > 0
@@ -89,7 +89,7 @@ class PackedCache:
         if size > self._limit:
             raise OSError("it would be larger than CORE_CPU_CACHE_GIB")
         path.parent.mkdir(parents=True, exist_ok=True)
-        _trim(path.parent, self._limit - size)
+        _evict(path.parent, self._limit - size)
         if 2 * size > shutil.disk_usage(path.parent).free:
             raise OSError("it would take more than half of the disk's free space")
         file, name = tempfile.mkstemp(".partial", dir=path.parent)
@@ -110,8 +110,8 @@ def _map(path: Path) -> NDArray[np.uint8]:
     return np.frombuffer(mapping, np.uint8)
 
 
-def _trim(folder: Path, room: int) -> None:
-    """Keeps the newest files that fit. What a killed process left behind goes the same way."""
+def _evict(folder: Path, room: int) -> None:
+    """Evict the oldest files until the rest fit in `room`, abandoned partial files included."""
     files = []
     for path in (*folder.glob("*.packed"), *folder.glob("*.partial")):
         with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.

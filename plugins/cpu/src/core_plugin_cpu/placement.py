@@ -1,4 +1,4 @@
-"""Which cores a rank runs on, when several divide a host. Its memory then follows by first use."""
+"""Pins each of a host's ranks to its own cores. Memory then follows by NUMA first touch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from core.plugin import Rank
 TOPOLOGY = Path("/sys/devices/system/cpu")
 
 Core = list[int]
-"""The numbers of its hardware threads."""
+"""The CPU numbers of a physical core's hardware threads."""
 
 
 def _nodes(allowed: set[int]) -> list[list[Core]]:
@@ -27,11 +27,11 @@ def _nodes(allowed: set[int]) -> list[list[Core]]:
 
 
 def share_of(allowed: set[int], rank: Rank) -> set[int]:
-    """As many whole cores as every other rank gets, on one node if that leaves none short."""
+    """This rank's equal share of whole cores, within one NUMA node if every rank's can be."""
     nodes = _nodes(allowed)
     cores = [core for node in nodes for core in node]
     each = len(cores) // rank.local_size
-    if not each:  # Ranks must take turns, and the scheduler knows best which core is free.
+    if not each:  # More ranks than cores: leave placement to the OS scheduler.
         return allowed
 
     def runs(cores: list[Core]) -> list[list[Core]]:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.plugin import (
+    OPS,
     Capabilities,
     Footprint,
     Graph,
@@ -37,13 +38,6 @@ from core_plugin_cpu.packed import PackedCache
 from core_plugin_cpu.placement import Pinning
 
 MAX_HEAD_SIZE = 1024
-OPS = frozenset({
-    "embed", "linear", "rms_norm", "layer_norm", "rope", "attention", "window_attention",
-    "silu", "gelu", "gelu_tanh", "relu", "add", "multiply", "pick",
-    "head_rms_norm", "offset_rms_norm", "scaled_rope", "capped_attention",
-    "scale", "soft_cap", "experts",
-    "partial_embed", "all_reduce", "all_gather", "send", "receive",
-})  # fmt: skip
 
 
 class CpuWorker:
@@ -61,7 +55,7 @@ class CpuWorker:
             quantizations=("int8", "int4"),
             kv_cache_dtypes=("int8",),
             keeps_quantized=True,
-            ops=OPS,
+            ops=OPS - {"transformers"},
             head_sizes=tuple(range(1, MAX_HEAD_SIZE + 1)),
             block_sizes=tuple(range(PAGE, 8192 + 1, PAGE)),
             default_block_size=32,
@@ -86,7 +80,7 @@ class CpuWorker:
         if (communicator := self._parts.communicator) is not None:
             if not isinstance(communicator, CpuCommunicator):
                 raise TypeError(f"The CPU worker needs a CpuCommunicator, not {communicator!r}")
-            communicator.prove()
+            communicator.check_links()
             engine.join(communicator.links)
         # A block holds every layer's share of it, so memory is committed as blocks are used.
         offsets, self._block_bytes = {}, 0
@@ -145,7 +139,7 @@ class CpuWorker:
 
     def _noise(self, draws: NDArray[Any]) -> bytes:
         generator = self._parts.generator
-        if type(generator) is PhiloxGenerator:  # The step makes the same numbers itself.
+        if type(generator) is PhiloxGenerator:  # The native sampler computes Philox itself.
             return b""
         sampled, count = draws[draws["temperature"] != 0], noise_count(self._vocabulary)
         return generator.noise(sampled["seed"], sampled["position"], count).tobytes()

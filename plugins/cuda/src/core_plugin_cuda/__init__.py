@@ -7,7 +7,7 @@ from core_gpu_kernels.placement import nccl_environment, visible_devices
 DETECTOR = Detector(
     build="CUDA",
     module="cuda",
-    device_files=("/dev/nvidiactl", "/dev/dxg", "/dev/nvmap"),  # Then WSL's, and Jetson's.
+    device_files=("/dev/nvidiactl", "/dev/dxg", "/dev/nvmap"),  # The last two: WSL and Jetson.
     variables="CUDA_VISIBLE_DEVICES",
 )
 

@@ -1,4 +1,4 @@
-"""Whether a vendor's GPU is here. Unless it is likely to be, torch is not even imported."""
+"""Detects a vendor's GPU, importing torch only when one is likely to be present."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class Detector:
     build: str
     """A value of `BUILDS`."""
     module: str
-    """The one in torch that counts the devices."""
+    """The torch module that counts the devices."""
     device_files: tuple[str, ...]
-    """Patterns, one of which the vendor's driver makes."""
+    """Glob patterns of the device files, one of which the vendor's driver creates."""
     variables: str
-    """Those that can hide devices, for messages."""
+    """The environment variables that can hide devices, for error messages."""
 
     def probe(self) -> str | None:
         if (build := torch_build()) != self.build:
@@ -38,7 +38,7 @@ class Detector:
         return None
 
     def count(self) -> int:
-        """Unlike `is_available`, this asks the vendor's management library, and starts nothing."""
+        """Unlike `is_available`, this asks the management library, and creates no GPU context."""
         import torch
 
         return int(getattr(torch, self.module).device_count())

@@ -1,4 +1,4 @@
-"""All that the shared code knows of a vendor."""
+"""A GPU, as the vendor-neutral code sees it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from core.plugin import DType, Memory
 from core_gpu_kernels.tuning import Tuning
 
 NO_CAPTURE = threading.RLock()
-"""Held to capture a graph, and for what would spoil another thread's capture: waiting for the
-whole device, and giving memory back to it."""
+"""Held during graph capture, and for calls that would break another thread's capture: synchronising
+the whole device, and emptying torch's cache."""
 
 
 class Usage(NamedTuple):
@@ -41,9 +41,9 @@ class Gpu:
     tuning: Tuning
     has_bfloat16: bool
     integrated: bool
-    """Its memory is the host's."""
+    """Whether the GPU shares the host's memory."""
     graph: Callable[[], Any] | None
-    """The class of graphs, if this torch has one."""
+    """The class of captured graphs, such as `CUDAGraph`; None if this torch has none."""
     captures_by_default: bool = True
     capture_options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -65,11 +65,11 @@ class Gpu:
         return scope
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Host memory that copies need not wait for. Torch reuses none before those are over."""
+        """Pinned memory for asynchronous copies. Torch reuses it only after they have finished."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def trim(self) -> None:
-        """Give back to the driver what no tensor needs."""
+        """Return torch's unused cached memory to the driver."""
         with NO_CAPTURE, self.scope():
             self.api.empty_cache()
 
@@ -82,7 +82,7 @@ class Gpu:
         return Memory(total=total, free=free, shared=self.integrated)
 
     def usage(self) -> Usage:
-        """Once all work is done, and torch has given back what it can."""
+        """Memory in use, after synchronising and emptying torch's cache."""
         with NO_CAPTURE, self.scope():
             self.api.synchronize()
             memory, reserved = self.memory(), self.api.memory_reserved()

@@ -1,4 +1,4 @@
-"""Capturing functions of tensors as graphs, which cost the host one call however long they are."""
+"""CUDA graphs and their equivalents: a captured function replays with one call from the host."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ BUCKETS = Buckets(
 
 
 def captures(gpu: Gpu) -> bool:
-    wish = os.environ.get(VARIABLE, "")
-    if wish not in ("", "0", "1"):
-        raise ValueError(f"{VARIABLE} is {wish!r}; set it to 1 to capture graphs, or 0 not to")
-    if wish == "1" and gpu.graph is None:
+    setting = os.environ.get(VARIABLE, "")
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"{VARIABLE} is {setting!r}; set it to 1 to capture graphs, or 0 not to")
+    if setting == "1" and gpu.graph is None:
         raise ValueError(f"{VARIABLE} is 1, but this torch has no {gpu.type} graphs; upgrade it")
-    return wish == "1" if wish else gpu.captures_by_default
+    return setting == "1" if setting else gpu.captures_by_default
 
 
 class Replay(Generic[T]):
-    """Stands for the function that was captured, on inputs of the same shapes."""
+    """Replays a captured function on new inputs of the same shapes."""
 
     def __init__(self, graph: Any, inputs: tuple[Tensor, ...], output: T) -> None:
         self._graph, self._inputs, self._output = graph, inputs, output
@@ -49,7 +49,7 @@ class Replay(Generic[T]):
 
 
 class Graphs:
-    """They share one pool of memory, so a replay may overwrite the output of any other.
+    """Captured graphs. They share a memory pool, so a replay may overwrite any other's output.
 
     Whatever reads an output must be queued before the next step's first replay.
     """
@@ -80,7 +80,7 @@ class Graphs:
 
 @contextlib.contextmanager
 def _without_collecting() -> Iterator[None]:
-    """The garbage may hold another model's graphs, and freeing those would spoil a capture."""
+    """Pause the garbage collector: freeing another model's graphs would break a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:

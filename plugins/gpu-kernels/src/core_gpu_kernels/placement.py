@@ -1,4 +1,4 @@
-"""Which GPU is a rank's. It sees those of its neighbours too, or they could not talk directly."""
+"""Maps ranks to GPUs. A rank also sees its neighbours' GPUs, for peer-to-peer transfers."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from core.plugin import Rank
 
 
 def _allotted(rank: Rank) -> list[str]:
-    """In rising order, since not every vendor's runtime keeps the order that it is given."""
+    """The rank's devices in ascending order, since not every runtime keeps the order given."""
     return sorted(rank.devices, key=lambda name: (len(name), name))
 
 
 def visible_devices(rank: Rank) -> str:
-    """What a cluster has allotted on this host. If nothing, the user's own setting stands."""
+    """The devices that a cluster has allotted on this host; empty if there is no cluster."""
     return ",".join(_allotted(rank))
 
 
 def device_index(rank: Rank) -> int:
-    """Among the visible ones."""
+    """The index of the rank's GPU among the visible ones."""
     if rank.devices:
         return _allotted(rank).index(rank.devices[rank.local_index])
     return rank.local_index

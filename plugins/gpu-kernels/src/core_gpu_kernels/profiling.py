@@ -22,12 +22,12 @@ from core_gpu_kernels.gpu import Gpu, Usage
 
 SLACK = 256 << 20
 """For fragmentation, and for kernels that are first loaded later."""
-MOST_PER_GRAPH = 8 << 20
-"""Outside torch. Anything more is taken for another process's doing."""
+MAX_PER_GRAPH = 8 << 20
+"""A cap on a graph's memory outside torch. Any more is put down to another process."""
 
 
-def most_rows(settings: Settings) -> int:
-    """Of logits, in any step."""
+def max_logit_rows(settings: Settings) -> int:
+    """The most rows of logits in any step."""
     rows = min(settings.max_num_batched_tokens, settings.max_num_seqs + settings.max_scored_rows)
     return max([rows, *(shape.rows for shape in settings.shapes)])
 
@@ -35,7 +35,7 @@ def most_rows(settings: Settings) -> int:
 def peak_bytes(
     gpu: Gpu, before: Usage, settings: Settings, run: Callable[[StepPlan], object]
 ) -> int:
-    """All that was taken since `before`, at the height of the largest step."""
+    """Peak memory use since `before`, measured by running the largest step."""
     gpu.trim()
     gpu.api.reset_peak_memory_stats()
     run(_largest_step(settings))
@@ -44,20 +44,20 @@ def peak_bytes(
 
 
 def graph_bytes(gpu: Gpu, settings: Settings, run: Callable[[StepPlan], object]) -> int:
-    """For all shapes, from capturing the largest: the others reuse its working memory."""
+    """Memory for all graphs, estimated from the largest: the others reuse its working memory."""
     shapes, largest = settings.shapes, settings.shapes[-1]
     before = gpu.usage()
     run(_decode_step(settings, largest))
     grown = gpu.usage().since(before)
     outputs = grown.tensors * sum(shape.rows for shape in shapes[:-1]) // largest.rows
-    return grown.reserved + outputs + min(grown.outside, MOST_PER_GRAPH) * len(shapes)
+    return grown.reserved + outputs + min(grown.outside, MAX_PER_GRAPH) * len(shapes)
 
 
 def _largest_step(settings: Settings) -> StepPlan:
     tokens, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
     starts = np.arange(sequences + 1) * tokens // sequences
     blocks = -(-int(np.diff(starts).max()) // settings.block_size)
-    plan = _greedy(_batch(starts, blocks, settings), min(most_rows(settings), tokens))
+    plan = _greedy(_batch(starts, blocks, settings), min(max_logit_rows(settings), tokens))
     # Penalties need a copy of the logits.
     plan.history, plan.draws["history_stop"] = np.zeros(1, np.int32), 1
     return plan
@@ -70,7 +70,7 @@ def _decode_step(settings: Settings, shape: Shape) -> StepPlan:
 
 
 def _batch(starts: NDArray[Any], blocks: int, settings: Settings) -> Batch:
-    """On the spare block, so that a cache of one block will do."""
+    """A dummy batch that uses only the spare block, so that a one-block KV cache will do."""
     sequences = len(starts) - 1
     return Batch(
         tokens=np.zeros(starts[-1], np.int32),

@@ -1,4 +1,4 @@
-"""A plan's draws, carried out on the GPU, where the next step can read their tokens."""
+"""Sampling on the GPU. The sampled tokens stay there for the next step to read."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Sampler:
         self._drawn = torch.zeros(rows, dtype=torch.int32, device=gpu.device)
 
     def resolve(self, tokens: Tensor) -> None:
-        """Replace each reference by the token that the step before has drawn."""
+        """Replace each placeholder by the token that the previous step sampled."""
         resolve(tokens, self._drawn)
 
     def inputs(self, plan: StepPlan, needs: Needs) -> list[NDArray[Any]]:

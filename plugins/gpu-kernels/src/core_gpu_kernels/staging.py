@@ -19,12 +19,12 @@ ALIGNMENT = 16
 IN_FLIGHT = 2
 KNOWN_LAYOUTS = 512
 
-Forms = tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
+ArraySpecs = tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
 """The shape and dtype of each array."""
 
 
 class Layout(NamedTuple):
-    """Views of a pinned buffer and the device's, which cost more to make than to fill."""
+    """Views into a pinned buffer and a device buffer. Cached: they cost more to make than fill."""
 
     source: Tensor
     target: Tensor
@@ -54,11 +54,11 @@ class Staging:
         self._turn = (self._turn + 1) % IN_FLIGHT
         if not (event := self._events[self._turn]).query():  # Its step was never collected.
             event.synchronize()
-        forms = tuple([(array.shape, array.dtype) for array in arrays])
-        layout = self._layouts[self._turn](forms)
+        specs = tuple([(array.shape, array.dtype) for array in arrays])
+        layout = self._layouts[self._turn](specs)
         if layout is None:
-            host = self._gpu.pinned(_offsets(forms)[-1:], torch.uint8)
-            layout = _lay_out(host, self._device.new_empty(host.shape), forms)
+            host = self._gpu.pinned(_offsets(specs)[-1:], torch.uint8)
+            layout = _lay_out(host, self._device.new_empty(host.shape), specs)
             assert layout is not None
         for place, array in zip(layout.arrays, arrays, strict=True):
             place[...] = array
@@ -70,7 +70,7 @@ class Staging:
         return self._gpu.pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True).numpy()
 
     def fence(self) -> Any:
-        """An event that follows all work so far, and until which the pinned buffer stays as is."""
+        """Record an event after all work so far. The pinned buffer is not reused before it."""
         event = self._events[self._turn]
         event.record()
         return event
@@ -81,23 +81,23 @@ def as_words(records: NDArray[Any]) -> NDArray[np.int32]:
     return np.ascontiguousarray(records).view(np.int32).reshape(-1, records.itemsize // 4)
 
 
-def _offsets(forms: Forms) -> list[int]:
+def _offsets(specs: ArraySpecs) -> list[int]:
     """Where each array starts, and then where a next one would."""
     offsets = [0]
-    for shape, dtype in forms:
+    for shape, dtype in specs:
         offsets.append(offsets[-1] + -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT)
     return offsets
 
 
-def _lay_out(host: Tensor, device: Tensor, forms: Forms) -> Layout | None:
+def _lay_out(host: Tensor, device: Tensor, specs: ArraySpecs) -> Layout | None:
     """None if the arrays do not fit."""
-    *starts, size = _offsets(forms)
+    *starts, size = _offsets(specs)
     if size > len(host):
         return None
     memory = host.numpy()
     arrays: list[NDArray[Any]] = [
         np.ndarray(shape, dtype, memory, start)
-        for (shape, dtype), start in zip(forms, starts, strict=True)
+        for (shape, dtype), start in zip(specs, starts, strict=True)
     ]
     tensors = tuple(
         device[start : start + array.nbytes]

@@ -1,4 +1,4 @@
-"""Launch settings for each vendor. They change how work is cut into programs, never its meaning."""
+"""Launch settings for each vendor. They change how work is tiled, never what is computed."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     stages: int
-    """Of the pipeline. Attention spends half of them on the block table, ahead of the keys."""
+    """Software pipeline stages. Attention spends half of them on loading the block table."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -39,22 +39,22 @@ class Tuning:
     lanes: int = 32
     """Threads in a warp."""
     elements: int = 2048
-    """What a program of a row-wise kernel takes, unless a single row is longer."""
+    """Elements per program in a row-wise kernel, unless a single row is longer."""
     fitted: bool = False
-    """Cut those tiles to the batch. A compiler would need a binary for each size."""
+    """Shrink those tiles to the batch. For the interpreter: a GPU would compile each size."""
     decode: Tile
     """Attention's queries by keys, for heads of up to 128."""
     prefill: Tile
     most_splits: int = 32
     """Into how many programs a small batch may divide its context."""
     fixed_splits: int = 4
-    """How many divide it whatever the batch, for batch-invariant results."""
+    """The number of splits for batch-invariant results, whatever the batch."""
     product: Tile
-    """Of linear layers and experts: tokens by outputs."""
+    """The matmul tile of linear layers and experts: tokens by outputs."""
     bulk: Tile
-    """Of experts that each get many tokens."""
+    """The matmul tile of experts that each get many tokens."""
     depth: int = 64
-    """The inputs that a product takes at a time."""
+    """The inputs that a matmul takes at a time: the K side of its tile."""
 
     def rows(self, count: int, width: int) -> int:
         """How many of `count` rows, padded to `width`, make a tile."""
@@ -62,7 +62,7 @@ class Tuning:
         return min(most, padded(count)) if self.fitted else most
 
     def options(self, elements: int) -> dict[str, Any]:
-        """For a row-wise kernel. Products and sums round apart, as they do in the reference."""
+        """Launch options for a row-wise kernel. FMA is off, to round as the reference does."""
         threads = min(max(elements // 8, self.lanes), 512 if elements <= 8192 else 1024)
         return {"num_warps": threads // self.lanes, "num_stages": 1, "enable_fp_fusion": False}
 

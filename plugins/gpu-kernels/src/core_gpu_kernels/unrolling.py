@@ -1,7 +1,7 @@
-"""Running a few tokens of each sequence as a decode step, which has a graph.
+"""Runs a step with a few tokens per sequence as a decode step, which has a captured graph.
 
-Launched kernel by kernel, such a step would leave the GPU waiting for the host, and speculative
-decoding makes little else. Each token becomes a sequence on the blocks of its own. That is sound
+Speculative decoding makes mostly such steps, and launched kernel by kernel they would leave the GPU
+waiting for the host. Each token becomes a sequence that shares its original's blocks. That is sound
 for `PagedAttention`, which writes all of a step's keys before it reads any.
 """
 
@@ -13,19 +13,19 @@ import numpy as np
 
 from core.plugin import SPARE_BLOCK, Batch, Shape, StepPlan
 
-MOST_REREAD = 1 << 16
-"""Tokens of context. Those of a chunk no longer share one pass over their keys."""
+MAX_REREAD = 1 << 16
+"""The most extra context tokens to read: unrolled tokens no longer share a pass over their keys."""
 
 
 def unrolled(plan: StepPlan, shapes: tuple[Shape, ...]) -> StepPlan:
-    """Padded to the smallest of `shapes` that holds it; or as it was, if that would not pay."""
+    """The plan, unrolled and padded to the smallest shape that fits; or unchanged, if faster."""
     batch, count, rows = plan.batch, len(plan.batch.tokens), len(plan.rows)
     width = batch.block_table.shape[1]
-    if count > shapes[-1].tokens or not batch.cached.all():  # Fresh prompts keep their own tiles.
+    if count > shapes[-1].tokens or not batch.cached.all():  # First chunks keep the prefill tile.
         return plan
     shape = next((s for s in shapes if s.tokens >= max(count, rows) and s.blocks >= width), None)
     positions = batch.positions()
-    if shape is None or positions.sum() - positions[batch.starts[1:] - 1].sum() > MOST_REREAD:
+    if shape is None or positions.sum() - positions[batch.starts[1:] - 1].sum() > MAX_REREAD:
         return plan
 
     tokens, cached, picked = np.zeros((3, shape.tokens), np.int32)

@@ -54,12 +54,12 @@ CAPTURING = "capturing or running a graph; lower gpu_memory_utilization, or set 
 class GpuWorker(TorchWorker):
     def __init__(self, parts: Parts, gpu: Gpu) -> None:
         self._gpu, self._attention, self._generator = gpu, parts.attention, parts.generator
-        self._reports = parts.rank.samples
+        self._returns_results = parts.rank.samples
         self._graphs: Graphs | None = None
         self._staging: Staging | None = None
         self._sampler: Sampler | None = None
         self._logits: dict[int, Tensor] = {}
-        """By rows, views of the one buffer that all graphs of whole steps write to."""
+        """Views, by row count, of the one logits buffer that all whole-step graphs write to."""
         versions = f"torch {torch.__version__}, Triton {triton.__version__}"
         capabilities = Capabilities(
             description=f"{gpu.description}, {versions}",
@@ -82,12 +82,10 @@ class GpuWorker(TorchWorker):
 
     def capabilities(self) -> Capabilities:
         capabilities = super().capabilities()
-        if isinstance(self._attention, PagedAttention):
-            return replace(
-                capabilities,
-                description=f"{capabilities.description}; {self._attention.description}",
-            )
-        return capabilities
+        if not isinstance(self._attention, PagedAttention):
+            return capabilities
+        description = f"{capabilities.description}; {self._attention.description}"
+        return replace(capabilities, description=description)
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         gpu, self._limits = self._gpu, settings
@@ -145,7 +143,9 @@ class GpuWorker(TorchWorker):
         super().start(blocks)
         self._staging = Staging(gpu, _staged_bytes(settings, vocabulary))
         if vocabulary:
-            self._sampler = Sampler(gpu, self._generator, profiling.most_rows(settings), vocabulary)
+            self._sampler = Sampler(
+                gpu, self._generator, profiling.max_logit_rows(settings), vocabulary
+            )
         if settings.shapes and not settings.enforce_eager:
             self._graphs = Graphs(gpu)
         if self._graphs and self.capturable:
@@ -169,8 +169,8 @@ class GpuWorker(TorchWorker):
                 graphs = self._graphs if shape and self._logits else None
                 drawn = sampler.draw(needs, output, tensors[len(arrays) :], graphs, shape)
                 # Queued at once, since the next step overwrites what the graphs gave.
-                fields = staging.download(drawn) if self._reports else None
-            if plan.return_logits and self._reports:
+                fields = staging.download(drawn) if self._returns_results else None
+            if plan.return_logits and self._returns_results:
                 logits = staging.download(output[:count])
         finally:
             done = staging.fence()
@@ -186,7 +186,9 @@ class GpuWorker(TorchWorker):
     def _run_model(self, inputs: tuple[Tensor, ...], shape: Shape | None) -> Tensor:
         if shape is None or self._graphs is None or not self._logits:
             return self._forward(inputs, shape)
-        return self._graphs.run(shape, functools.partial(self._whole, shape.rows), inputs)
+        return self._graphs.run(
+            shape, functools.partial(self._forward_whole_step, shape.rows), inputs
+        )
 
     def _forward(self, inputs: tuple[Tensor, ...], shape: Shape | None) -> Tensor:
         if self._sampler:
@@ -194,14 +196,14 @@ class GpuWorker(TorchWorker):
         with torch.no_grad():
             return self.forward(inputs, shape)
 
-    def _whole(self, rows: int, *inputs: Tensor) -> Tensor:
-        """Or each graph would keep logits of its own, which together come to gigabytes."""
+    def _forward_whole_step(self, rows: int, *inputs: Tensor) -> Tensor:
+        """Write to the shared logits buffer: one buffer per graph would come to gigabytes."""
         return self._logits[rows].copy_(self._forward(inputs, None))
 
     def _capture_piece(
         self, piece: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...]
     ) -> Callable[..., tuple[Tensor, ...]]:
-        """Of a step that sends, receives or has collectives that cannot be captured."""
+        """Capture one piece of a step that is split at sends, receives or collectives."""
         assert self._graphs is not None
         return self._graphs.capture(piece, inputs)
 
@@ -216,5 +218,5 @@ def _staged_bytes(settings: Settings, vocabulary: int) -> int:
     whole = -(-settings.max_model_len // settings.block_size)
     blocks = max([whole, *(shape.blocks for shape in settings.shapes)])
     words = blocks + vocabulary // 32 + min(settings.max_model_len, STAGED_HISTORY) + 64
-    rows = profiling.most_rows(settings) * (DRAW.itemsize + 4)
+    rows = profiling.max_logit_rows(settings) * (DRAW.itemsize + 4)
     return 4 * (sequences * words + 4 * settings.max_num_batched_tokens) + rows

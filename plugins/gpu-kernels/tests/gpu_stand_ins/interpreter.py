@@ -16,7 +16,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 semantic = interpreter.interpreter_semantic
-_settle_operands, _operands = semantic.binary_op_type_checking_impl, {}
+_promote_operands, _operands = semantic.binary_op_type_checking_impl, {}
 _cast = InterpreterBuilder.cast_impl
 _patch_lang, _patched_for = interpreter._patch_lang, set()
 _init_block_type, _block_types = tl.block_type.__init__, {}
@@ -97,12 +97,14 @@ def broadcast(left, right):
 
 
 def operands(left, right, *flags, **named):
-    """Triton settles the types of each kind of binary operation once, and numpy broadcasts."""
+    """Triton promotes the types of each kind of binary operation once, and numpy broadcasts."""
     kinds = (x.type.name if type(x) is tl.tensor else (type(x), repr(x)) for x in (left, right))
     key = *kinds, *flags, *named.items()
     if (known := _operands.get(key)) is None:
-        settled = _settle_operands(left, right, *flags, **named)
-        known = _operands[key] = [(x.type, x.handle.data.flat[:1], x.handle.dtype) for x in settled]
+        promoted = _promote_operands(left, right, *flags, **named)
+        known = _operands[key] = [
+            (x.type, x.handle.data.flat[:1], x.handle.dtype) for x in promoted
+        ]
     return _operand(left, *known[0]), _operand(right, *known[1])
 
 

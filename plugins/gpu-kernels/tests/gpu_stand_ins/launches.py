@@ -53,9 +53,9 @@ def _run_once(kernel, args, kwargs):
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     memories = [_memory(tensor) for tensor in tensors]
     spans = [(x.data_ptr(), len(memory)) for x, memory in zip(tensors, memories, strict=True)]
-    forms = [_form(x, spans) if isinstance(x, torch.Tensor) else x for x in arguments]
+    layouts = [_layout(x, spans) if isinstance(x, torch.Tensor) else x for x in arguments]
     name = kernel.fn.__module__, kernel.fn.__name__
-    digest = hashlib.sha1(repr((name, list(kwargs), forms)).encode())
+    digest = hashlib.sha1(repr((name, list(kwargs), layouts)).encode())
     for memory in memories:
         digest.update(memory)
     database, key = _database(os.environ[FOLDER_VARIABLE]), digest.digest()
@@ -77,8 +77,8 @@ def _run_once(kernel, args, kwargs):
     database.execute("insert or ignore into launches values (?, ?)", [key, pickle.dumps(written)])
 
 
-def _form(tensor, spans):
-    """With its place in each tensor that it starts inside."""
+def _layout(tensor, spans):
+    """Dtype, shape and strides, and the tensor's offset in each argument that it aliases."""
     address = tensor.data_ptr()
     inside = [
         (i, address - start) for i, (start, n) in enumerate(spans) if 0 <= address - start < n

@@ -1,4 +1,4 @@
-"""A vendor's attention is used only if it is installed, suits the model and proves right.
+"""A vendor's attention is used only if it is installed, suits the model and passes its check.
 
 The stand-ins take the leading arguments of the real functions, in their order, and compute what
 those document.

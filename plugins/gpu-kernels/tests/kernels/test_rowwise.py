@@ -53,7 +53,7 @@ def test_activations(tuning, dtype, kind, random, close):
 
 @tunings
 @dtypes
-def test_products(tuning, dtype, random, close):
+def test_matmuls(tuning, dtype, random, close):
     op, linear = Linear(ANY), offered(tuning, batch_invariant=True)["linear"]
     for rows, inputs, outputs in (0, 8, 8), (1, 1, 1), (19, 100, 130), (600, 20, 70):
         x, weight = (
@@ -92,7 +92,7 @@ def test_experts(tuning, rows, count, chosen, normalise, kind, dtype, random, cl
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_experts_keep_nan_to_those_who_chose_it(tuning, random, close):
+def test_nan_in_an_expert_or_a_row_does_not_reach_other_rows(tuning, random, close):
     op, weights = mixture(random, count=5, chosen=2)
     x, scores = random(9, 24), random(9, 5)
     scores[:, 3] = -50

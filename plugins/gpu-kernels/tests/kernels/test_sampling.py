@@ -135,13 +135,13 @@ def test_stages_that_no_draw_needs_change_nothing(tuning, fields, random):
     ],
     ids=str,
 )
-def test_a_cut_keeps_its_ties(tuning, fields, kept):
+def test_top_k_top_p_and_min_p_keep_ties(tuning, fields, kept):
     logits = torch.full((126, 300), -torch.inf)
     logits[:, :4] = torch.tensor([1, 0.5, 0.5, 0.4])
     assert set(compare(tuning, logits, plan_of(126, **{"temperature": 1} | fields))) == kept
 
 
-def test_a_cut_between_weights_that_differ_in_their_last_bits(tuning):
+def test_top_k_separates_weights_that_differ_in_their_last_bits(tuning):
     logits = -torch.arange(300.0).expand(126, -1) * 2**-20
     assert set(compare(tuning, logits, plan_of(126, temperature=1, top_k=3))) == {0, 1, 2}
 
@@ -157,7 +157,7 @@ def test_logits_that_are_not_numbers(tuning, temperature, token, random):
         assert list(compare(tuning, logits, plan, needs)[:3]) == [NO_TOKEN] * 3
 
 
-def test_every_token_can_be_listed(tuning, random):
+def test_top_logprobs_can_cover_the_whole_vocabulary(tuning, random):
     compare(tuning, random(1, 260).round(), plan_of(1, logprobs=260))
 
 

@@ -46,7 +46,7 @@ def kind() -> str:
 
 
 def environment(rank: Rank) -> dict[str, str]:
-    """What the bridge reads as it is imported. A lone rank is left to `confine`."""
+    """The variables that the bridge reads on import. A single rank uses `confine` instead."""
     if rank.local_size == 1 and not rank.devices:
         return {}
     modules = rank.devices or _visible()

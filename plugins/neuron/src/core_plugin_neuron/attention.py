@@ -11,7 +11,7 @@ from torch import Tensor
 from core.plugin import Attention, Batch, CacheTensor, Settings
 from core.reference import TorchAttention
 
-HIDDEN = -1e30  # Finite, since Trn1 can turn an infinity into NaN.
+MASKED = -1e30  # Finite, since Trn1 can turn an infinity into NaN.
 
 
 class NeuronAttention(TorchAttention):
@@ -24,7 +24,7 @@ class NeuronAttention(TorchAttention):
 
     def __init__(self) -> None:
         self.written: list[tuple[Tensor, Tensor]] | None = None
-        """While it is a list, `attend` adds each tensor that it writes, and its value before."""
+        """While this is a list, `attend` appends each cache tensor it writes and its old value."""
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
         shape = (blocks, settings.block_size, op.kv_heads * op.head_size)
@@ -69,6 +69,6 @@ class NeuronAttention(TorchAttention):
         scores = torch.einsum("sqhgd,skhd->shgqk", queries, keys.float())
         if op.soft_cap is not None:
             scores = torch.tanh(scores / op.soft_cap) * op.soft_cap
-        scores = torch.where(visible[:, None, None], scores, torch.full_like(scores, HIDDEN))
+        scores = torch.where(visible[:, None, None], scores, torch.full_like(scores, MASKED))
         mixed = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1).to(q.dtype), values)
         return mixed.reshape(q.shape)

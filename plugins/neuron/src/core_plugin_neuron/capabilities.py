@@ -26,7 +26,7 @@ def capabilities(description: str = "AWS Neuron") -> Capabilities:
         description=description,
         device="xla",
         dtypes=("bfloat16", "float32"),
-        # Its models have shapes that depend on values, and unequal splits, which XLA gets wrong.
+        # That op has shapes that depend on values, and unequal splits, which XLA gets wrong.
         ops=OPS - {"transformers"},
         block_sizes=(16, 32, 64, 128),
         default_block_size=32,
@@ -38,7 +38,7 @@ def capabilities(description: str = "AWS Neuron") -> Capabilities:
         buckets=Buckets(
             default_max_model_len=None if decode else reach or DEFAULT_CONTEXT,
             prefill_tokens=chunks,
-            # As far as decoding goes, since a preempted sequence comes back as a prompt.
+            # Up to the longest decode context, since a preempted sequence is prefilled again.
             prefill_context=prefill + tuple(n for n in contexts if n > reach),
             decode_sequences=_sizes(BATCH),
             decode_context=contexts,

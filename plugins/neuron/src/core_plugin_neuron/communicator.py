@@ -1,4 +1,4 @@
-"""Collectives as nodes of the compiled graph. A pipeline's stages meet on the host."""
+"""Collectives as nodes of the compiled graph. Pipeline stages send through the host."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def create_communicator(rank: Rank) -> Communicator[Tensor]:
 
 
 def agree_on_root(rank: Rank, link: Communicator[Tensor]) -> str:
-    """Where the ranks' runtimes meet. The default is one port, on which engines would collide."""
+    """A free address for the runtimes' rendezvous. Engines would collide on the default port."""
     address = rank.hosts[0] if rank.hosts else "127.0.0.1"
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     if rank.index == 0:
@@ -73,7 +73,7 @@ class NeuronCommunicator:
     def receive(self, like: Tensor, rank: int) -> Tensor:
         return self._link.receive(like, rank)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait on the host for the stage's other ranks, since a collective gives up after 30 s."""
         self._link.all_reduce(torch.zeros(1))
 

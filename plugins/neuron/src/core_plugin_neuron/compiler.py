@@ -26,10 +26,10 @@ DEFAULT_FLAGS = {
     # Otherwise the cache replays a failure for ever, even one that Ctrl-C caused.
     "--retry_failed_compilation": ("--retry_failed_compilation",),
 }
-"""With the spellings by which a user overrides each."""
+"""Each default flag, with the spellings by which a user overrides it."""
 
 WRAPPER = "NEURON_CC_WRAPPER"
-"""The logger of the library that runs the compiler. The exception says little but that it did."""
+"""The logger of the library that runs the compiler. It has the details that the exception lacks."""
 FAILED = re.compile(r"RunNeuronCCImpl|neuronx-cc|Compilation failed")
 CODE = re.compile(r"\[(?:NCC_)?([A-Z]{1,4}\d{3})\].*")
 WORK_FOLDER = re.compile(r"--output\W+?(/[^\s']+)/[^/\s']+\.neff")
@@ -39,7 +39,7 @@ CACHE_SIZE = "kv_cache_memory_bytes"
 
 
 def configure() -> None:
-    """Keeps whatever the user has set."""
+    """Set the compiler's flags, cache and path, keeping whatever the user has set."""
     flags = os.environ.get(FLAGS, "")
     given, defaults = set(re.split(r"[\s=]+", flags)), dict(DEFAULT_FLAGS)
     if pairing := os.environ.get(PAIRING):  # The compiler and the runtime must agree.
@@ -71,7 +71,7 @@ class _Errors(logging.Handler):
 
 @contextlib.contextmanager
 def explained(batch: Batch | None = None) -> Iterator[None]:
-    """Turns a failure of the compiler into one error that says all there is to know."""
+    """Turn a compiler failure into one error with the bucket, log, flags and remedy."""
     logger, errors = logging.getLogger(WRAPPER), _Errors()
     logger.addHandler(errors)
     try:

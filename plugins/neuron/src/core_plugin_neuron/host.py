@@ -15,7 +15,7 @@ SYSFS = Path("/sys/devices/virtual/neuron_device")
 VISIBLE = "NEURON_RT_VISIBLE_CORES"
 PAIRING = "NEURON_LOGICAL_NC_CONFIG"
 SDK = {"torch_xla": "torch-xla", "libneuronxla": "libneuronxla", "neuronxcc": "neuronx-cc"}
-"""Distributions, by module."""
+"""The SDK's package names, by the module that each provides."""
 
 
 class Chip(NamedTuple):

@@ -1,8 +1,8 @@
 """Running a compiled graph again without tracing it again.
 
 In its lazy mode torch-xla records every op of every step, only to find that it has compiled them
-before. Its `torch.compile` backend avoids that, but copies the KV cache at each step. This makes
-the calls that the backend makes, and also donates the cache's memory to the graph's outputs.
+before. Its `torch.compile` backend avoids that, but copies the KV cache at each step. `Replay`
+makes that backend's calls, and also donates the cache's memory to the graph's outputs.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Forward = Callable[..., Values]
 
 
 def can_replay(xla: Xla) -> bool:
-    """The calls are private, so only in the version that they are tested with."""
+    """`Replay` uses private calls, so it runs only on the torch-xla that it is tested with."""
     return xla.version.startswith("2.9.")
 
 
@@ -43,7 +43,7 @@ class Replay:
             self._compile([*self._caches, *outputs], [old for _, old in written], example)
         finally:
             attention.written = None
-            for cache, old in written:  # Tracing is not running.
+            for cache, old in written:  # Tracing must leave the cache as it was.
                 native._replace_xla_tensor(cache, old)
             # The last collective's token would make this graph a part of the next.
             native._set_all_reduce_token(str(xla.module.device()), None)
@@ -52,8 +52,8 @@ class Replay:
         self._materialise(inputs)
         native, varying = self._native, [*self._caches, *inputs]
         arguments = [varying[each] if isinstance(each, int) else each for each in self._arguments]
-        # Running destroys the old caches. So it and storing the new ones are one call into C,
-        # which Ctrl-C cannot come between.
+        # Running destroys the old caches. So the run and the storing of the new caches are one call
+        # into C, which Ctrl-C cannot interrupt.
         runs = map(native._run_cached_graph, [self._hash], [arguments])
         results = itertools.chain.from_iterable(runs)
         list(map(native._replace_xla_tensor, self._caches, results))

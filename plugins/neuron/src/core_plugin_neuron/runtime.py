@@ -47,10 +47,10 @@ class Xla:
         return f"{host.chip().name}, torch-xla {self.version}, {compiler.version()}"
 
     def launch(self) -> None:
-        """Compile if need be, and start, all that has been recorded. It does not wait."""
+        """Compile the recorded ops if need be, and start them. Does not wait."""
         (getattr(self.module, "sync", None) or self.model.mark_step)()
 
     def compilations(self) -> int:
-        """In this process so far, by XLA's own count."""
+        """XLA's count of compilations in this process so far."""
         samples = self._metrics.metric_data("CompileTime")
         return int(samples[0]) if samples else 0

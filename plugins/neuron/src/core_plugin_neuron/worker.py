@@ -42,12 +42,17 @@ class NeuronWorker(TorchWorker):
         def capture(forward: Forward, example: Values) -> Forward:
             replay = Replay(xla, attention, forward, example)
             if isinstance(communicator, NeuronCommunicator):  # Others may compile for longer.
-                communicator.meet()
+                communicator.barrier()
             return replay
 
         self._xla, self._replays = xla, can_replay(xla)
-        can = capabilities(xla.description + ("" if self._replays else ", tracing every step"))
-        super().__init__(parts, can, memory=core_memory, capture=capture if self._replays else None)
+        description = xla.description + ("" if self._replays else ", tracing every step")
+        super().__init__(
+            parts,
+            capabilities(description),
+            memory=core_memory,
+            capture=capture if self._replays else None,
+        )
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         self._replays &= not settings.enforce_eager

@@ -15,7 +15,7 @@ from core_gpu_kernels.worker import GpuWorker
 
 
 def find_gpu(index: int | None = None) -> Gpu:
-    """By default the current one."""
+    """The GPU with this index, by default the current one."""
     index = torch.xpu.current_device() if index is None else index
     found = torch.xpu.get_device_properties(index)
     return Gpu(
@@ -26,7 +26,7 @@ def find_gpu(index: int | None = None) -> Gpu:
         has_bfloat16=found.has_bfloat16_conversions,
         integrated=getattr(found, "is_integrated_gpu", False),  # Older torch does not say.
         graph=getattr(torch.xpu, "XPUGraph", None),  # From torch 2.11 on.
-        captures_by_default=False,  # They are young, and wrong results have been reported.
+        captures_by_default=False,  # XPU graphs are new, and wrong results have been reported.
     )
 
 

@@ -27,7 +27,7 @@ class UnitAttention {
     span_.open(span);
     gathered_ = 0;
     for (int half = 0; first_span && half < 2; ++half)
-      ask_pages(span_.first_page / kPageBatch, half);
+      prefetch_pages(span_.first_page / kPageBatch, half);
     const int count = span_.tokens.count * span_.head.group;
     for (int row = 0; row < count; row += kBlockRows) {
       rows_ = least(kBlockRows, count - row), queries_ = span_.query(row);
@@ -61,11 +61,11 @@ class UnitAttention {
   };
 
   ALWAYS_INLINE float* fresh(int r) const { return room_.fresh + r * floats_; }
-  // What is taken from a row's scores. It has the place of the largest in a partial.
+  // The offset subtracted from a row's scores. It takes the largest score's slot in a partial.
   ALWAYS_INLINE float& offset(int r) const { return fresh(r)[span_.width + kPanel]; }
 
-  // Asks for one half of each page in a batch, a line of each in turn, as `fetch.h` explains.
-  ALWAYS_INLINE void ask_pages(int batch, int half) const {
+  // Prefetches one half of each page in a batch, a line of each in turn, as `fetch.h` explains.
+  ALWAYS_INLINE void prefetch_pages(int batch, int half) const {
     const int first = batch * kPageBatch, end = least(first + kPageBatch, span_.live_pages);
     const int bytes = span_.head.page_bytes / 2;
     for (int at = half * bytes; span_.cold && at < (half + 1) * bytes; at += kLine) {
@@ -76,7 +76,7 @@ class UnitAttention {
   // A weight of zero would not cancel a stale NaN, so values that no row sees become zeros.
   ALWAYS_INLINE void gather(int key) {
     const PageLayout layout = span_.head.layout;
-    ask_pages(key / kPage / kPageBatch + 1, key / kScoreUnit % 2);
+    prefetch_pages(key / kPage / kPageBatch + 1, key / kScoreUnit % 2);
     const int live = ceil_div(span_.tokens.position + span_.tokens.count - span_.start, 2);
     for (int p = key / kPage; p < key / kPage + 2; ++p) {
       const int lines = p < span_.first_page ? 0 : live - p * kPageLines;
@@ -166,9 +166,9 @@ class UnitAttention {
   const int floats_;
   const float scale_;
   Unit<false> unit_;
-  int gathered_;  // The keys whose values are there end here.
+  int gathered_;  // Values have been gathered for the keys before this one.
 
-  // Of the block.
+  // The current block of rows.
   int rows_;
   const char* queries_;
   Range keys_, visible_[kBlockRows];

@@ -1,4 +1,4 @@
-// For tests: the matrix unit's instructions on any processor. Where they would fault, these trap.
+// For tests: the AMX instructions on any processor. Where they would fault, these trap.
 #pragma once
 
 namespace cpu::ISA::registers {

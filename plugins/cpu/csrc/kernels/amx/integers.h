@@ -64,28 +64,28 @@ class IntegerTask {
                            : done + size < total_ ? stored(strips.begin, done + size)
                                                   : stored(strip, done) + bytes;
         const int steps = 2 * ceil_div(count_, kBlockRows) * size / kLine;
-        const int early = asked_early(bytes, count_);
-        open(stored(strip, done), size, Asker(next, early, size / kQuad, braided));
+        const int early = prefetched_early(bytes, count_);
+        open(stored(strip, done), size, Prefetcher(next, early, size / kQuad, braided));
         multiply(strip, {done, done + size},
                  scratch_.sums + (strip - strips.begin) * count_ * kStrip,
-                 Asker(next + early, bytes - early, steps, braided));
+                 Prefetcher(next + early, bytes - early, steps, braided));
       }
     }
   }
 
  private:
-  void open(const char* slab, int size, Asker asker) {
+  void open(const char* slab, int size, Prefetcher prefetcher) {
     for (int i = 0; size > 0; ++i, size -= kSlabInputs, slab += slab_bytes(coding_, kSlabInputs)) {
       const Weights& own = slabs_[i] =
           open_slab(coding_, slab, least(size, kSlabInputs), i, scratch_);
       char* to = scratch_.expanded + i * kSlabInputs * kPanel;
       for_coding(coding_, [&]<class, int kBits>() {
-        expand_codes<kBits, kLine, kPanelBytes>(own.codes, own.quads, to, asker);
+        expand_codes<kBits, kLine, kPanelBytes>(own.codes, own.quads, to, prefetcher);
       });
     }
   }
 
-  ALWAYS_INLINE void multiply(int strip, Range run, float* all_sums, Asker asker) {
+  ALWAYS_INLINE void multiply(int strip, Range run, float* all_sums, Prefetcher prefetcher) {
     const Epilogue<Format::kF32, true> epilogue(op_, strip);
     const int64_t stride = op_.x.stride;
     Unscaled last{};
@@ -109,7 +109,7 @@ class IntegerTask {
             for (const int stop = done + group; done < stop; done += kLine) {
               unit_.step<true>(inputs + done, stride, weights, weights + kPanelBytes);
               weights += kUnitBytes;
-              asker.step();
+              prefetcher.step();
               last.take(each, stride, epilogue);
             }
             unit_.write(wholes_[turn ^= 1], kBlockOutputs);

@@ -1,7 +1,7 @@
 // Linear layers in bfloat16.
 //
-// The unit multiplies faster than the second-level cache can feed it. So a run of weights is laid
-// out panel by panel, and two panels stay in the first while every block of rows passes them.
+// AMX multiplies faster than the L2 cache can feed it. So a run of weights is laid out panel by
+// panel, and two panels stay in L1 while every block of rows passes them.
 #pragma once
 
 #include "kernels/linear.h"
@@ -9,23 +9,23 @@
 
 namespace cpu::ISA {
 
-// Between the panels of an expanded run.
+// The distance between the panels of an expanded run.
 constexpr int kPanelBytes = kRunLines * kLine;
 
-// Asks for some columns of some rows of inputs, a few lines at each step.
-struct InputAsker {
+// Prefetches some columns of some rows of inputs, a few lines at each step.
+struct InputPrefetcher {
   const char* row;
   int64_t stride;
-  int bytes, rows, asks, at = 0;
+  int bytes, rows, prefetches, at = 0;
 
-  ALWAYS_INLINE InputAsker(const View& x, Range some, Range columns, int steps)
+  ALWAYS_INLINE InputPrefetcher(const View& x, Range some, Range columns, int steps)
       : row(x.row(some.begin) + columns.begin),
         stride(x.stride),
         bytes(columns.end - columns.begin),
         rows(some.end - some.begin),
-        asks(ceil_div(rows * bytes, steps * kLine)) {}
+        prefetches(ceil_div(rows * bytes, steps * kLine)) {}
   ALWAYS_INLINE void step() {
-    for (int i = 0; i < asks && rows; ++i) {
+    for (int i = 0; i < prefetches && rows; ++i) {
       __builtin_prefetch(row + at, 0, 2);
       if ((at += kLine) >= bytes) at = 0, row += stride, --rows;
     }
@@ -40,10 +40,12 @@ ALWAYS_INLINE int slabs_in_run(int slabs, int rows) {
   return rows <= kFewRows ? 1 : ceil_div(slabs, ceil_div(slabs, 4));
 }
 
-// Of the `bytes` of the next run, how many are asked for while this one is expanded.
-ALWAYS_INLINE int asked_early(int bytes, int rows) { return bytes / (rows <= kFewRows ? 2 : 8); }
+// How many of the next run's `bytes` are prefetched while this run is expanded.
+ALWAYS_INLINE int prefetched_early(int bytes, int rows) {
+  return bytes / (rows <= kFewRows ? 2 : 8);
+}
 
-// Rows whose sums are whole. They are finished a few at a time, while the unit makes the next.
+// Rows whose sums are complete. Their epilogue runs a few rows at a time, overlapped with AMX.
 template <class Finisher>
 struct Backlog {
   const Finisher& epilogue;
@@ -73,16 +75,16 @@ class FloatTask {
     for (int done = 0; done < total; done += most_lines) {
       const int lines = least(most_lines, total - done), bytes = lines * kCompressedStep;
       const int steps = 2 * ceil_div(count_, kBlockRows) * lines / kUnitRows;
-      const int early = asked_early(bytes, count_), ahead = (done + lines) % total;
+      const int early = prefetched_early(bytes, count_), ahead = (done + lines) % total;
       const Range columns{4 * ahead, 4 * (count > 1 ? least(ahead + most_lines, total) : ahead)};
       for (int s = 0; s < count; ++s) {
         const bool last = !ahead && s == count - 1;
         const char* next = count == 1 || last ? stored[s] + bytes : stored[(s + 1) % count];
         const Range share{rows_.begin + count_ * s / count, rows_.begin + count_ * (s + 1) / count};
-        stored[s] = expand_run(stored[s], lines, Asker(next, early, lines, braided));
+        stored[s] = expand_run(stored[s], lines, Prefetcher(next, early, lines, braided));
         multiply(strips.begin + s, {done, done + lines}, scratch_.sums + s * count_ * kStrip,
-                 Asker(next + early, bytes - early + kHeaderBytes, steps, braided),
-                 InputAsker(op_.x, share, columns, steps));
+                 Prefetcher(next + early, bytes - early + kHeaderBytes, steps, braided),
+                 InputPrefetcher(op_.x, share, columns, steps));
       }
     }
   }
@@ -90,19 +92,19 @@ class FloatTask {
  private:
   static constexpr int kHeaderBytes = 4 * kLine;  // About what slabs add for their outliers.
 
-  ALWAYS_INLINE const char* expand_run(const char* stored, int lines, Asker asker) {
+  ALWAYS_INLINE const char* expand_run(const char* stored, int lines, Prefetcher prefetcher) {
     for (int line = 0; line < lines; line += kSlabLines) {
       const Slab& slab = *reinterpret_cast<const Slab*>(stored);
       const int count = least(lines - line, kSlabLines);
       expand<kLine, kPanelBytes>(slab, count, scratch_.expanded + line * kLine,
-                                 [&] { asker.step(); });
+                                 [&] { prefetcher.step(); });
       stored = slab.end(count);
     }
     return stored;
   }
 
-  ALWAYS_INLINE void multiply(int strip, Range lines, float* all_sums, Asker asker,
-                              InputAsker input_asker) {
+  ALWAYS_INLINE void multiply(int strip, Range lines, float* all_sums, Prefetcher prefetcher,
+                              InputPrefetcher input_prefetcher) {
     const Epilogue<Format::kBf16> epilogue(op_, strip);
     Backlog<Epilogue<Format::kBf16>> backlog{epilogue};
     const int steps = (lines.end - lines.begin) / kUnitRows, each = ceil_div(kBlockRows, steps);
@@ -119,7 +121,7 @@ class FloatTask {
         for (int i = 0; i < steps; ++i) {
           const char* left = weights + i * kUnitBytes;
           unit_.step<true>(inputs + i * kLine, stride, left, left + kPanelBytes);
-          asker.step(), input_asker.step();
+          prefetcher.step(), input_prefetcher.step();
           if (!finishes) continue;
           epilogue.prepare({row + i * each, least(row + (i + 1) * each, end)});
           backlog.take(each);

@@ -16,7 +16,7 @@ namespace {
 
 const Kernels& vectors() { return avx512_bf16::kernels(Format::kBf16); }
 
-// The unit rounds in its own way, so what it takes may depend on the layer, but not on the rows.
+// AMX rounds differently, so whether it is used may depend on the layer but never on the batch.
 void float_product(const Linear& op, Range rows, Range strips, LinearScratch& scratch) {
   if (op.matrix.lines % kUnitRows) return vectors().linear(op, rows, strips, scratch);
   FloatTask(op, rows, scratch).run(strips);

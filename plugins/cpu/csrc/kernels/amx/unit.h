@@ -1,4 +1,4 @@
-// The matrix unit: eight registers of 16 lines each, and the one product that is made with them.
+// AMX, or the *unit*: eight tile registers of 16 lines each, and the matmul that uses them.
 //
 // A register of weights is 16 lines of a panel, just as `layout.h` has them. A row of sums depends
 // on no other row, so again its bits do not depend on how many there are.
@@ -30,7 +30,7 @@ template <int kTo>
 ALWAYS_INLINE void clear() {
   asm volatile("tilezero %%tmm%c0" ::"i"(kTo));
 }
-// What is read `kOnce` pushes little else out of the first-level cache.
+// `kOnce` is a non-temporal load, which evicts little else from the L1 cache.
 template <int kTo, bool kOnce = false>
 ALWAYS_INLINE void read(const void* from, int64_t stride) {
   if constexpr (kOnce) {
@@ -43,7 +43,7 @@ template <int kFrom>
 ALWAYS_INLINE void write(void* to, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(to), "r"(stride), "i"(kFrom) : "memory");
 }
-// Of bfloat16, or of signed inputs and unsigned codes.
+// Multiplies bfloat16 values or, with kBytes, signed inputs by unsigned codes.
 template <bool kBytes, int kSums, int kInputs, int kWeights>
 ALWAYS_INLINE void multiply_add() {
   if constexpr (kBytes) {
@@ -69,7 +69,7 @@ class Unit {
  public:
   ALWAYS_INLINE ~Unit() { registers::release(); }
 
-  // Of the blocks to come. A change clears the sums.
+  // Configures the tiles for blocks of `rows` rows. A change clears the sums.
   ALWAYS_INLINE void shape(int rows) {
     if (rows == rows_) return;
     rows_ = rows;

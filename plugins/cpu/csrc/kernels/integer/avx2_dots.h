@@ -16,7 +16,7 @@ ALWAYS_INLINE Words add_shorts(Words a, Words b) {
 ALWAYS_INLINE Words widen_shorts(Words x, Words multipliers = 0x10001 + Words{}) {
   return bits<Words>(_mm256_madd_epi16(bits<__m256i>(x), bits<__m256i>(multipliers)));
 }
-// As `fma_in_place`.
+// Keeps the sum in its register, as `fma_in_place` does.
 ALWAYS_INLINE Words in_place(Words sum) {
 #ifndef EMULATE
   asm volatile("" : "+x"(sum));
@@ -46,7 +46,7 @@ struct SmallDot : WholeSums {
 
 // For codes of 8 bits, two steps at a time. The four inputs that meet in 16 bits are scaled so that
 // their positive ones add up to no more than 128, and their negative ones too. Widening multiplies
-// anyway, so it undoes that for nothing.
+// anyway, so it undoes the scaling at no cost.
 struct WeightedDot : WholeSums {
   static constexpr int kRows = 4, kQuadBytes = kQuad + 8;
   static constexpr bool kWeighted = true;
@@ -56,7 +56,7 @@ struct WeightedDot : WholeSums {
   static constexpr int kLargestMultiplier = 512;  // A slab's sum then ends within 2^30.
 
   // Two vectors of each of two steps, times a row's two steps and their multipliers. It takes every
-  // register, so gcc's own form of it is full of moves.
+  // register, so gcc's own code for it is full of moves.
   static ALWAYS_INLINE void add(const Words (&first)[2], const Words (&second)[2],
                                 const char* inputs, Words& left, Words& right) {
 #ifdef EMULATE

@@ -36,7 +36,7 @@ ALWAYS_INLINE Words read_codes(int bits, const char* codes, int quad, int step) 
   return low | (high & (bits == 5 ? 0x10 : 0x30) * kEachByte);
 }
 
-// Into memory that was zero.
+// The destination must start as zeros.
 ALWAYS_INLINE void write_codes(int bits, char* codes, int quad, int step, Words values) {
   const Place place(bits, quad, step);
   const auto put = [=](int at, Words part) { store(codes + at, load<Words>(codes + at) | part); };

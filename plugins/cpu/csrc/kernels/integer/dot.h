@@ -1,4 +1,4 @@
-// How four codes in each lane meet four inputs. The sums are exact, whatever the instructions.
+// Dot products of the four codes in each lane with four inputs. Exact on every instruction set.
 #pragma once
 
 #include "sums.h"
@@ -61,7 +61,7 @@ ALWAYS_INLINE auto with_dot(const Coding&, Use use) {
 }
 #endif
 
-// Calls `use.operator()<Dot, kBits>()` with those that serve the coding.
+// Calls `use.operator()<Dot, kBits>()` with the Dot and the bit width for this coding.
 template <class Use>
 ALWAYS_INLINE auto for_coding(const Coding& coding, Use use) {
   const auto with = [&]<int kBits>() {
@@ -76,7 +76,7 @@ ALWAYS_INLINE auto for_coding(const Coding& coding, Use use) {
   }
 }
 
-// What is added to a whole number to make its code.
+// The offset added to a quantised integer to make its stored code.
 ALWAYS_INLINE int offset_of(const Coding& coding) {
   return for_coding(coding, [&]<class Dot, int kBits>() {
     return coding.minimums || (kBits == 8 && Dot::kSigned) ? 0 : 1 << (kBits - 1);

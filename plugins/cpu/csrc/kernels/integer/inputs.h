@@ -1,4 +1,4 @@
-// Rounds a row of inputs to 8 bits, each group with a scale of its own.
+// Quantises a row of activations to 8 bits, with a scale for each group.
 #pragma once
 
 #include <utility>

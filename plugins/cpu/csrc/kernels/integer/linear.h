@@ -42,7 +42,7 @@ ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], const char* codes, i
         sums[r][v] = Dot::add(four[v], x, sums[r][v]);
       }
     }
-    // Keeps the compiler from loading the next step early, at the sums' cost.
+    // Keeps the compiler from loading the next step early, which would spill the sums.
     if constexpr (kRows > 1) asm volatile("" ::: "memory");
   }
 }
@@ -69,7 +69,7 @@ ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], const char* codes, i
 }
 
 template <class Dot, int kBits, int kRows>
-__attribute__((noinline)) void integer_tile(const IntegerProduct& product, Asker& asker,
+__attribute__((noinline)) void integer_tile(const IntegerProduct& product, Prefetcher& prefetcher,
                                             int first_panel) {
   constexpr int kVectors = panels_for(kRows) * kPanelVectors;
   const int64_t stride = product.stride;
@@ -77,7 +77,7 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& product, Asker
   const char *inputs = product.inputs, *stretch = product.stretches;
   const float* before = product.before + first_panel * kPanel;
   float* const out = product.sums + first_panel * kPanel;
-  Asker ahead = asker;
+  Prefetcher ahead = prefetcher;
   for (const Weights* slab = product.begin; slab < product.end; ++slab) {
     const char* const codes = slab->codes + first_panel * kLine;
     const int quads = slab->quads, group_quads = slab->group_quads;
@@ -97,7 +97,7 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& product, Asker
         inputs += Dot::kQuadBytes;
       } while (++quad < end);
 
-      // Goes through memory, for the integers take the registers.
+      // The float sums go through memory, since the integer sums fill the registers.
       const auto add_to_sums = [&](const float* factors, int field,
                                    auto term) __attribute__((always_inline)) {
         UNROLL
@@ -121,22 +121,23 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& product, Asker
       if (group_quads <= Dot::kStretch / kQuad) own += kStrip;  // Or else the slab is one group.
     }
   }
-  asker = ahead;
+  prefetcher = ahead;
 }
 
 template <class Dot, int kBits, int kRows = Dot::kRows>
-ALWAYS_INLINE void multiply_integers(int rows, const IntegerProduct& product, Asker& asker) {
+ALWAYS_INLINE void multiply_integers(int rows, const IntegerProduct& product,
+                                     Prefetcher& prefetcher) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_integers<Dot, kBits, kRows - 1>(rows, product, asker);
+    if (rows < kRows) return multiply_integers<Dot, kBits, kRows - 1>(rows, product, prefetcher);
   }
   for (int panel = 0; panel < kStripPanels; panel += panels_for(kRows))
-    integer_tile<Dot, kBits, kRows>(product, asker, panel);
+    integer_tile<Dot, kBits, kRows>(product, prefetcher, panel);
 }
 
 // Gives each code a byte of its own. A panel's lines go kLines bytes apart, and the panels kPanels.
 template <int kBits, int kLines = Matrix::kStep, int kPanels = kLine>
-ALWAYS_INLINE void expand_codes(const char* codes, int quads, char* to, Asker& asker) {
-  Asker ahead = asker;
+ALWAYS_INLINE void expand_codes(const char* codes, int quads, char* to, Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
   for (int quad = 0; quad < quads; ++quad, to += 4 * kLines) {
     ahead.step();
     UNROLL_BY(4)
@@ -149,7 +150,7 @@ ALWAYS_INLINE void expand_codes(const char* codes, int quads, char* to, Asker& a
       for (int step = 0; step < 4; ++step) store(place + step * kLines, four[step]);
     }
   }
-  asker = ahead;
+  prefetcher = ahead;
 }
 
 ALWAYS_INLINE const float* expand_scales(const Coding coding, const char* from, int groups,
@@ -173,7 +174,7 @@ ALWAYS_INLINE Weights open_slab(const Coding& coding, const char* slab, int size
       size / kQuad, group / kQuad};
 }
 
-// One row takes its codes from where they are stored. More share the work of expanding them.
+// A single row reads the packed codes directly. Several rows share the work of expanding them.
 template <class Dot, int kBits>
 void integer_strip(const Linear& op, Range rows, int strip, LinearScratch& scratch) {
   const Coding coding = op.matrix.coding;
@@ -191,7 +192,8 @@ void integer_strip(const Linear& op, Range rows, int strip, LinearScratch& scrat
     Weights weights[kRunSlabs];
     const int first = done, size = least(total - done, run * kSlabInputs);
     const int distance = count == 1 ? kStreamAhead : streams ? whole : whole * size / kSlabInputs;
-    Asker asker(slab + distance, whole, passes * kSlabInputs / kQuad, op.fetch == Fetch::kBraided);
+    Prefetcher prefetcher(slab + distance, whole, passes * kSlabInputs / kQuad,
+                          op.fetch == Fetch::kBraided);
     int opened = 0, stretch_count = 0;
     for (; done < first + size; done += kSlabInputs, slab += whole, ++opened) {
       Weights& own = weights[opened] =
@@ -199,13 +201,13 @@ void integer_strip(const Linear& op, Range rows, int strip, LinearScratch& scrat
       stretch_count += own.quads / least(own.group_quads, Dot::kStretch / kQuad);
       if (!expands) continue;
       char* expanded = scratch.expanded + opened * kSlabInputs * kStrip;
-      expand_codes<kBits>(own.codes, own.quads, expanded, asker);
+      expand_codes<kBits>(own.codes, own.quads, expanded, prefetcher);
       own.codes = expanded;
     }
     for (int t = 0; t < tiles.count; ++t) {
       const auto [begin, end] = tiles[t];
       const int64_t row = begin * op.x.stride;
-      // They are kept only if another run is to come.
+      // The sums are kept only if another run follows.
       float* sums = scratch.sums + (size == total ? 0 : begin * kStrip);
       const IntegerProduct product{inputs + row + first / kQuad * Dot::kQuadBytes,
                                    stretches + row,
@@ -217,8 +219,8 @@ void integer_strip(const Linear& op, Range rows, int strip, LinearScratch& scrat
                                    op.fetch == Fetch::kBypass && count == 1};
       const Range own{rows.begin + begin, rows.begin + end};
       if (done >= total) epilogue.prepare(own);
-      count == 1 ? multiply_integers<Dot, kBits, 1>(1, product, asker)
-                 : multiply_integers<Dot, 8>(end - begin, product, asker);
+      count == 1 ? multiply_integers<Dot, kBits, 1>(1, product, prefetcher)
+                 : multiply_integers<Dot, 8>(end - begin, product, prefetcher);
       if (done >= total) epilogue.run(own, sums);
     }
     stretches += stretch_count * sizeof(Stretch);

@@ -10,8 +10,8 @@ ALWAYS_INLINE Floats nearest(Floats x, float top) {
   return min(splat(top - 1), max(splat(-top), x)) + kRounder - kRounder;
 }
 
-// The scales that lose least, of several that put the largest weight near the end of the range.
-// A smaller one clips that weight, but rounds all the others more finely.
+// Tries several scales that put the largest weight near the end of the range, and returns those
+// with the least error. A smaller scale clips that weight, but rounds the others more finely.
 template <int kGroup>
 Floats search_scales(const Floats (&weights)[kGroup], int bits_each) {
   const float top = 1 << (bits_each - 1);

@@ -1,4 +1,4 @@
-// What a *Dot* says of itself, with the answers of most.
+// The traits of a *Dot*, an integer dot product, with their defaults.
 #pragma once
 
 #include "coding.h"
@@ -13,8 +13,8 @@ struct WholeSums {
   static constexpr int kStretch = kSlabInputs;
   static constexpr bool kSigned = false;    // Whether codes of 8 bits are stored without an offset.
   static constexpr bool kWeighted = false;  // Whether each two steps of inputs have multipliers.
-  static constexpr int kQuadBytes = kQuad;  // Of a row of inputs.
-  static constexpr int kLargestHalf = 0;    // Of a stretch's sum, if a lane holds two.
+  static constexpr int kQuadBytes = kQuad;  // Bytes per quad in a row of inputs.
+  static constexpr int kLargestHalf = 0;    // The limit of each half, if a lane holds two sums.
 
   // `pairs` has the sums of the inputs that come first or second of their four, and of the others.
   static ALWAYS_INLINE uint32_t start(int offset, const int (&pairs)[2]) {

@@ -1,4 +1,4 @@
-"""Paged attention by our Triton kernels, or by a vendor's library where one proves itself."""
+"""Paged attention by our Triton kernels, or by a vendor's library that matches the reference."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from core_gpu_kernels.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
-TRIED_WINDOW = 7
-"""A model's own window is longer than a trial's context, so its edge would go untried."""
+CHECKED_WINDOW = 7
+"""The sliding window for kernel checks: a model's own is longer than the check's context."""
 
 
 class PagedAttention:
@@ -47,12 +47,12 @@ class PagedAttention:
     def select(self, graph: Graph, settings: Settings, device: str) -> None:
         """Take the first library that is installed and matches the reference on every layer.
 
-        None promises batch-invariant results. Call it inside the device's scope, before any step.
+        No library is batch invariant. Call this inside the device's scope, before any step.
         """
         self._batch_invariant = settings.batch_invariant
         self._adapter, self.description = None, "Triton attention"
         ops = dict.fromkeys(
-            replace(op, window=op.window and min(op.window, TRIED_WINDOW))
+            replace(op, window=op.window and min(op.window, CHECKED_WINDOW))
             for op in graph.attentions.values()
         )
         for library in self._libraries if ops and not settings.batch_invariant else ():

@@ -1,4 +1,4 @@
-"""Vendors' attention kernels. They read the same cache as ours, which has been written by then."""
+"""Vendors' attention kernels. They read our KV cache, after our kernel has written to it."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from core_gpu_kernels.kernels.paging import Sequences
 class Library(NamedTuple):
     name: str
     modules: tuple[str, ...]
-    """Where its releases keep the function, the newest first."""
+    """The modules that hold the function in the library's releases, newest first."""
     function: str
     adapter: Callable[..., Tensor]
-    """Takes the function, the op, q, the keys, the values, the sequences and room for a result."""
+    """Takes the function, the op, q, the keys, the values, the sequences and an output buffer."""
     block_multiple: int = 1
 
     def suits(self, settings: Settings) -> bool:

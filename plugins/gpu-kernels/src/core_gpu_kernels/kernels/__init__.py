@@ -21,7 +21,7 @@ NORMS = ("rms_norm", "offset_rms_norm", "layer_norm")
 
 
 def offered(tuning: Tuning, batch_invariant: bool) -> dict[str, Callable[..., Any]]:
-    """The `kernels` of a `TorchWorker`. Products are the vendor's, unless batch-invariant."""
+    """The `kernels` of a `TorchWorker`. Matmuls are the vendor's, unless batch-invariant."""
     kernels: dict[str, Callable[..., Any]] = {
         **dict.fromkeys((*NORMS, "head_rms_norm"), partial(norm, tuning)),
         **{f"add_{name}": partial(add_norm, tuning) for name in NORMS},

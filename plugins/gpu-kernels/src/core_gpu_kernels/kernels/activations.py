@@ -1,4 +1,4 @@
-"""An activation, and the product that gates it."""
+"""An activation, fused with the multiplication of a gated MLP."""
 
 import triton
 import triton.language as tl

@@ -4,7 +4,7 @@ A row is one token's query for one head. The rows of a sequence that share a KV 
 tiles, so that grouped queries fill the matrix units even in decode, whatever their ratio. A program
 takes one such tile through the keys with an online softmax.
 
-Tiles of keys lie at fixed positions, and a context that is split deals them out in turn. So the
+Tiles of keys lie at fixed positions, and the splits of a context take them round-robin. So the
 launch needs no lengths from the host, and with a fixed number of splits a row meets the same keys
 in the same order however its tokens were batched or chunked.
 """
@@ -23,7 +23,7 @@ from core_gpu_kernels.tuning import SMALLEST_DOT, Tile, Tuning, padded, tiles
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NOTHING = tl.constexpr(-1e30)
-"""The peak of no scores. Finite, so that a row that has seen no key gives zeros and not NaN."""
+"""The initial running maximum. Finite, so that a row that has seen no key gives zeros, not NaN."""
 
 PROGRAMS_A_PROCESSOR = 4
 
@@ -35,7 +35,7 @@ def _attend(
     WINDOW: tl.constexpr, CAP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """With `masses`, `out` takes a result for each split, and they the log2 of its weight."""
+    """With `masses`, each split writes its own result to `out`, and its log2 weight to `masses`."""
     # The last tiles of a prompt have the most keys, so they start first. Neighbours read the
     # same blocks, each for its own head.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -163,7 +163,7 @@ def attend(
 
 
 def _fit(tile: Tile, columns: int, itemsize: int) -> Tile:
-    """Wider heads and wider numbers leave registers and shared memory for fewer of both sides."""
+    """Shrink the tile for wider heads and float32, which need more registers and shared memory."""
     excess = max(columns // 128, 1) * (4 if itemsize > 2 else 1)
     rows, keys = (max(side // excess, SMALLEST_DOT) for side in tile[:2])
     return Tile(rows, keys, max(tile.warps, 8) if columns > 128 else tile.warps, tile.stages)

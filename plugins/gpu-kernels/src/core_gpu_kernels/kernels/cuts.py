@@ -1,6 +1,6 @@
 """Top-k and top-p without a sort.
 
-Each is the highest cut that leaves enough at or above it: k tokens, or the share p of the mass.
+Each filter is the highest threshold that keeps enough: k tokens, or the share p of the mass.
 A weight is at most 1, so its 30 bits order it, and three histograms of ten bits each find the cut
 exactly. Mass is counted in whole units, so the order of the atomic sums changes nothing.
 """
@@ -17,12 +17,12 @@ SHIFTS = (20, 10, 0)
 FIRST = tl.constexpr(SHIFTS[0])
 BINS = tl.constexpr(1024)
 UNITS = tl.constexpr(2.0**40)
-"""In a weight of 1. An int64 then holds the mass of eight million tokens."""
+"""Fixed-point units in a weight of 1. An int64 then holds the mass of eight million tokens."""
 
 
 @triton.jit
 def _bin(digit):
-    """Most weights fall into neighbouring bins. On different cache lines they wait less."""
+    """Spread neighbouring bins, which get most weights, over cache lines to reduce contention."""
     return (digit & 31) * 32 + (digit >> 5)
 
 
@@ -82,7 +82,7 @@ def find_cuts(
     by_mass: bool,
     floors: Tensor | None = None,
 ) -> Tensor:
-    """For each draw, the bits of the least weight that stays. Those under `floors` are gone."""
+    """Per draw, the bits of the smallest weight kept. Weights under `floors` do not count."""
     rows = draws.shape[0]
     cuts, lacking = draws.new_zeros(rows), draws.new_empty(rows, dtype=torch.int64)
     histograms = lacking.new_zeros((len(SHIFTS), rows, BINS.value))

@@ -1,4 +1,4 @@
-"""Masks, biases and penalties. The sparse ones are first spread over the vocabulary."""
+"""Masks, logit biases and penalties. The sparse ones are first scattered over the vocabulary."""
 
 import torch
 import triton
@@ -77,7 +77,7 @@ def _edit(
 def edit(
     tuning: Tuning, logits: Tensor, draws: Tensor, history: Tensor, biases: Tensor, masks: Tensor
 ) -> Tensor:
-    """Float32 logits for each draw. One that scores a given token keeps them as they are."""
+    """Float32 logits for each draw. A draw that only scores a given token is left unedited."""
     shape = rows, vocabulary = draws.shape[0], logits.shape[1]
     offsets, marks = logits.new_zeros(shape, dtype=torch.float32), draws.new_zeros(shape)
     _spread[(rows,)](

@@ -1,8 +1,8 @@
-"""A mixture of experts as two grouped products, which read only the experts that were chosen.
+"""A mixture of experts as two grouped matmuls, which read only the experts that were chosen.
 
-A visit is one token's passage through one of its experts. Routing lists each expert's visits on the
-device, and the products are launched for the most tiles that any routing could need, so the host
-waits for nothing. The order within a list is a matter of chance, and no result depends on it.
+A visit is a (token, chosen expert) pair. Routing lists each expert's visits on the device, and the
+matmuls are launched for the most tiles that any routing could need, so the host never synchronises.
+The order within a list is not deterministic, and no result depends on it.
 """
 
 import torch

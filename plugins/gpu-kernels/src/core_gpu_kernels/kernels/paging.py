@@ -10,7 +10,7 @@ from core.plugin import Attention
 from core_gpu_kernels.tuning import Tuning, padded, tiles
 
 SEARCH = tl.constexpr(256)
-"""The sequences that a program looks through at a time, to find its own."""
+"""How many sequences a program scans at a time to find its own."""
 
 
 class Sequences(NamedTuple):
@@ -18,13 +18,13 @@ class Sequences(NamedTuple):
 
     starts: Tensor
     lengths: Tensor
-    """Of each context, this step's tokens included."""
+    """Each sequence's context length, this step's tokens included."""
     table: Tensor
 
 
 @triton.jit
-def _turned(heads, inside, cos, sin, token, real, PAIRS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The heads that start at these addresses, each pair (i, i + PAIRS) turned by its angle."""
+def _rotated(heads, inside, cos, sin, token, real, PAIRS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Load the heads at these addresses and apply RoPE to each pair (i, i + PAIRS)."""
     column = tl.arange(0, COLUMNS)[None, None, :]
     x = tl.load(heads + column, inside, 0.0)
     if PAIRS > 0:
@@ -39,7 +39,7 @@ def _turned(heads, inside, cos, sin, token, real, PAIRS: tl.constexpr, COLUMNS: 
 
 @triton.jit(do_not_specialize=["starts", "lengths", "table", "tokens", "sequences", "table_stride"])
 def _write(
-    out, turned, keys, values, q, k, v, cos, sin, starts, lengths, table,
+    out, rotated, keys, values, q, k, v, cos, sin, starts, lengths, table,
     tokens, sequences, table_stride, q_stride, k_stride, v_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     BLOCK: tl.constexpr, TOKENS: tl.constexpr, SOME: tl.constexpr, SOME_KV: tl.constexpr,
@@ -60,7 +60,9 @@ def _write(
     column = tl.arange(0, COLUMNS)[None, None, :]
     head = (tl.program_id(1) * SOME_KV + tl.arange(0, SOME_KV))[None, :, None]
     inside = real & (head < KV_HEADS) & (column < SIZE)
-    key = _turned(k + token * k_stride + head * SIZE, inside, cos, sin, token, real, PAIRS, COLUMNS)
+    key = _rotated(
+        k + token * k_stride + head * SIZE, inside, cos, sin, token, real, PAIRS, COLUMNS
+    )
     value = tl.load(v + token * v_stride + head * SIZE + column, inside, 0.0)
     place = (slot * KV_HEADS + head) * SIZE + column
     tl.store(keys + place, key, inside)
@@ -72,8 +74,8 @@ def _write(
     tl.store(out + place, 0.0, inside & (token >= end))
     if PAIRS > 0:
         heads = q + token * q_stride + head * SIZE
-        query = _turned(heads, inside, cos, sin, token, real, PAIRS, COLUMNS)
-        tl.store(turned + place, query, inside)
+        query = _rotated(heads, inside, cos, sin, token, real, PAIRS, COLUMNS)
+        tl.store(rotated + place, query, inside)
 
 
 def write(
@@ -87,18 +89,18 @@ def write(
     cos: Tensor | None,
     sin: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Cache k and v. Returns q, turned like k, and room for the result with zeros for padding."""
+    """Cache k and v. Returns q after RoPE, and an output buffer with its padding rows zeroed."""
     (keys, values), (starts, lengths, table) = cache, sequences
     count, out = q.shape[0], q.new_empty(q.shape)
-    turned = None if cos is None else q.new_empty(q.shape)
+    rotated = None if cos is None else q.new_empty(q.shape)
     columns = padded(op.head_size)
     some = min(padded(op.heads), max(tuning.elements // 2 // columns, 1))
     tokens = tuning.rows(count, max(2 * some * columns, SEARCH.value))
     _write[tiles(count, tokens), tiles(op.heads, some)](
-        out, turned, keys, values, q, k, v, cos, sin, starts, lengths, table,
+        out, rotated, keys, values, q, k, v, cos, sin, starts, lengths, table,
         count, lengths.shape[0], table.stride(0), q.stride(0), k.stride(0), v.stride(0),
         op.heads, op.kv_heads, op.head_size, 0 if cos is None else cos.shape[1],
         keys.shape[1], tokens, some, min(some, padded(op.kv_heads)), columns,
         **tuning.options(tokens * some * columns),
     )  # fmt: skip
-    return q if turned is None else turned, out
+    return q if rotated is None else rotated, out

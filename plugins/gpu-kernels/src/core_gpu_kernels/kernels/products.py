@@ -1,4 +1,4 @@
-"""A matrix product that gives a row the same bits in any batch.
+"""A batch-invariant matmul: a row gets the same bits in any batch.
 
 The vendors' libraries choose tiles, and split the sum, by the number of rows. Here the weight alone
 decides, and one program adds up the whole of each output, in order.

@@ -1,4 +1,4 @@
-"""`core.reference.sample` on the device: no sort, and nothing for the host to wait for."""
+"""`core.reference.sample` on the device, with no sort and no synchronisation with the host."""
 
 from typing import Any, NamedTuple
 
@@ -36,9 +36,9 @@ RESOLVE = tl.constexpr(1024)
 
 
 class Needs(NamedTuple):
-    """The stages that some draw needs. With the shapes, they fix every launch.
+    """The sampler stages that any draw of a step needs. With the shapes, they fix every launch.
 
-    A stage leaves alone the draws that do not ask for it, so more needs cost only time.
+    A stage skips the draws that do not use it, so an extra stage costs only time.
     """
 
     edits: bool = False
@@ -70,7 +70,7 @@ def _greedy(
     out, peaks, bests, draws, rows,
     VOCABULARY: tl.constexpr, SOME: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Settle every row but those that draw at random, which get their peak."""
+    """Write each row's argmax or given token. Rows that sample at random also get their peak."""
     chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
     row = (tl.program_id(0).to(tl.int64) * SOME + tl.arange(0, SOME))[:, None]
     chunk, real = tl.arange(0, COLUMNS)[None, :], row < rows
@@ -106,7 +106,7 @@ def _add_up(
 
 
 @triton.jit
-def _race(weight, noise):
+def _gumbel_max(weight, noise):
     logs = tl.where(weight > 0, tl.log(tl.where(weight > 0, weight, 1.0)), -INFINITY)
     return tl.argmax(logs + noise, 1, keep_dims=True)
 
@@ -123,10 +123,10 @@ def _draw(
     random = tl.load(peaks + row, row < rows, INFINITY) < INFINITY
     inside, own_noise = random & (chunk < chunks), noise + row * (chunks + CHUNK)
     mass = tl.load(masses + row * chunks + chunk, inside, 0.0)
-    first = _race(mass, tl.load(own_noise + chunk, inside, 0.0)) * CHUNK
+    first = _gumbel_max(mass, tl.load(own_noise + chunk, inside, 0.0)) * CHUNK
     weight = weigh(logits, stride, draws, peaks, row, first + place, random, VOCABULARY)
     weight = _kept(weight, by_count, by_mass, row, random)
-    token = first + _race(weight, tl.load(own_noise + chunks + place, random, 0.0))
+    token = first + _gumbel_max(weight, tl.load(own_noise + chunks + place, random, 0.0))
     tl.store(out + row, token, random)
 
 
@@ -176,7 +176,7 @@ def sample(
 
 
 def unpack(fields: NDArray[Any]) -> StepResult:
-    """From what `sample` gave, once it is on the host. The result shares no memory with it."""
+    """Unpack the output of `sample`, once it is on the host. The result is a copy."""
     if len(fields) == 1:
         return StepResult(fields[0].copy())
     tokens, logprobs, ranks = fields[: FIELDS.value].copy()

@@ -1,4 +1,4 @@
-"""Log-probabilities, ranks and the likeliest tokens, of the logits as the model gave them."""
+"""Logprobs, ranks and top tokens, from the model's raw logits."""
 
 import torch
 import triton
@@ -23,13 +23,12 @@ from core_gpu_kernels.kernels.draws import (
 from core_gpu_kernels.tuning import Tuning, tiles
 
 FIELDS = tl.constexpr(3)
-"""A result's token, log-probability and rank. A token and its log-probability follow for each of
-the likeliest."""
+"""A result's token, logprob and rank. A (token, logprob) pair follows for each top token."""
 
 
 @triton.jit
 def _scored(out, logits, stride, draws, row, rows, VOCABULARY: tl.constexpr):
-    """Whether these rows are scored, and the tokens that they chose, and their logits."""
+    """Whether each row wants logprobs, its sampled token, and that token's logit."""
     token = tl.load(out + row, row < rows, NONE)
     wanted = (token != NONE) & (tl.load(draws + row * WORDS + LOGPROBS, row < rows, -1) >= 0)
     token = tl.maximum(token, 0)

@@ -1,6 +1,6 @@
 """All that needs torch or Intel's bridge.
 
-The bridge settles its mode as it is imported, which `import torch` can cause. So its environment is
+The bridge fixes its mode when it is imported, which `import torch` can cause. So its environment is
 set here, ahead of every module in this package. The user's own values win.
 """
 
@@ -42,7 +42,7 @@ def _keep_recipes() -> None:
         os.environ[RECIPES] = f"{folder},False,{RECIPE_MEGABYTES}"
 
 
-if "habana_frameworks.torch" not in sys.modules:  # Or the variables would belie what is loaded.
+if "habana_frameworks.torch" not in sys.modules:  # Once it is loaded, the mode is fixed.
     _choose_mode()
 if RECIPES not in os.environ:
     _keep_recipes()

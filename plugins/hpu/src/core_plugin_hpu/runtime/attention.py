@@ -15,17 +15,17 @@ from core.plugin import SPARE_BLOCK, Attention, Batch, CacheTensor, Settings
 from core.reference import TorchAttention
 from core_plugin_hpu.runtime import bridge
 
-HIDDEN = -1e30  # Finite, so that a block in which nothing is visible gives no NaN.
+MASKED = -1e30  # Finite, so that a block in which nothing is visible gives no NaN.
 MAX_PAIRS = 1 << 22
-"""Of a query and a key, that are scored at once where the fused kernel cannot serve."""
+"""The most (query, key) pairs scored at once, where the fused kernel cannot be used."""
 
 
 class HpuAttention(TorchAttention):
     """The cache is K and V, each [slots, kv_heads, head_size].
 
-    `meta` is each token's slot, the blocks to read and the offsets within a block. For a chunk, its
-    positions follow. For decoding, each block's sequence follows, and how far past the block's
-    start that sequence's token lies.
+    `meta` is each token's slot, the blocks to read and the offsets within a block. For prefill, the
+    positions follow. For decode, each block's sequence follows, and how far past the block's start
+    that sequence's token lies.
     """
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
@@ -63,14 +63,14 @@ class HpuAttention(TorchAttention):
         cache: tuple[Tensor, ...],
         meta: tuple[Tensor, ...],
     ) -> Tensor:
-        bridge.flush()  # Cut here, the layers make equal graphs, which are compiled only once.
+        bridge.flush()  # Ending the graph here makes every layer's graph equal: one compilation.
         slots, blocks, offsets, *rest = meta
         heads = (op.kv_heads, op.head_size)
         for store, new in zip(cache, (k, v), strict=True):
             store.index_copy_(0, slots, new.reshape(-1, *heads))
         k, v = (x.view(-1, offsets.shape[0], *heads).index_select(0, blocks) for x in cache)
         if len(rest) == 1:
-            return _chunk(op, q, k.flatten(0, 1), v.flatten(0, 1), rest[0])
+            return _prefill(op, q, k.flatten(0, 1), v.flatten(0, 1), rest[0])
         owners, reach = rest
         return _decode(op, q, k, v, owners, _visible(op, reach, offsets))
 
@@ -104,11 +104,11 @@ def _scores(op: Attention, q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
     scores = (q.float() * op.scale) @ k.float().transpose(-1, -2)
     if op.soft_cap is not None:
         scores = torch.tanh(scores / op.soft_cap) * op.soft_cap
-    return _keep(visible, scores, HIDDEN)
+    return _keep(visible, scores, MASKED)
 
 
-def _chunk(op: Attention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
-    """One sequence's tokens, against its keys and values of [keys, kv_heads, head_size]."""
+def _prefill(op: Attention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+    """Prefill of one sequence, against keys and values of [keys, kv_heads, head_size]."""
     tokens, count = q.shape[0], k.shape[0]
     keys = torch.arange(count, dtype=positions.dtype, device=q.device)
     written = (keys <= positions.amax(0))[:, None, None]
@@ -118,7 +118,7 @@ def _chunk(op: Attention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) ->
 
     mixed: Tensor
     if op.soft_cap is None:
-        mask = _keep(visible, q.new_zeros(()), HIDDEN)[None, None]
+        mask = _keep(visible, q.new_zeros(()), MASKED)[None, None]
         softmax = "fp32" if q.dtype == torch.bfloat16 else "None"
         # No dropout; not causal, since the mask has that; recompute, which keeps no scores.
         arguments = (mask, 0.0, False, op.scale, softmax, True)
@@ -147,14 +147,14 @@ def _decode(
 
     queries = q.index_select(0, owners).reshape(blocks, op.kv_heads, -1, op.head_size)
     scores = _scores(op, queries, k.transpose(1, 2), visible[:, None, None])
-    peaks = _keep(owns[..., None], scores.amax(-1).reshape(blocks, op.heads), HIDDEN).amax(1)
+    peaks = _keep(owns[..., None], scores.amax(-1).reshape(blocks, op.heads), MASKED).amax(1)
     weights = torch.exp(scores - peaks.index_select(0, owners).reshape(blocks, op.kv_heads, -1, 1))
     mixed = weights.to(v.dtype) @ _keep(visible[..., None, None], v).transpose(1, 2)
 
     # The product below would carry one sequence's NaN into all, so NaN goes by way of the totals.
-    sound = mixed.float().sum(-1, keepdim=True).isfinite()
-    sums = owns.float() @ _keep(sound, mixed).reshape(blocks, -1).float()
-    masses = _keep(sound, weights.sum(-1, keepdim=True), math.nan).reshape(blocks, op.heads)
+    finite = mixed.float().sum(-1, keepdim=True).isfinite()
+    sums = owns.float() @ _keep(finite, mixed).reshape(blocks, -1).float()
+    masses = _keep(finite, weights.sum(-1, keepdim=True), math.nan).reshape(blocks, op.heads)
     totals = _keep(owns[..., None], masses).sum(1)
     totals = _keep(totals != 0, totals, 1)  # A padding sequence has no blocks.
     return (sums.reshape(sequences, op.heads, -1) / totals[..., None]).reshape(q.shape).to(q.dtype)

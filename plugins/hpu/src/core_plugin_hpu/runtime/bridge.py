@@ -15,11 +15,11 @@ from core.plugin import BackendError, Memory
 from core_plugin_hpu import cards
 
 LAZY: bool = is_lazy()
-"""Ops gather until `flush`, and steps replay as HPU graphs. Otherwise `torch.compile` runs them."""
+"""In lazy mode, ops queue until `flush` and steps replay as HPU graphs; else `torch.compile`."""
 
 
 def describe() -> str:
-    """Without taking a card, which would then serve no other process until this one ends."""
+    """Describe the device without acquiring a card, which this process would hold until it ends."""
     if not hpu.is_available():
         raise RuntimeError(
             "The Gaudi software finds no card that it can use; see that `hl-smi` lists one, and "
@@ -41,21 +41,21 @@ def _acquire() -> None:
 
 
 def flush() -> None:
-    """Launch the ops that have gathered, as one graph. It does not wait for them."""
+    """In lazy mode, launch the queued ops as one graph. Does not wait for them."""
     if LAZY:
         htcore.mark_step()
 
 
 @contextlib.contextmanager
 def scope() -> Iterator[None]:
-    """On the stream where graphs replay, whichever the calling thread has chosen for itself."""
+    """Run on the default stream, where graphs replay, whichever stream the caller has chosen."""
     with hpu.stream(hpu.default_stream()):
         yield
         flush()
 
 
 def memory() -> Memory:
-    """The first call takes the card."""
+    """The card's memory. The first call acquires the card."""
     _acquire()
     hpu.synchronize()  # Work that is still queued has not allocated yet.
     free, total = hpu.mem_get_info()
@@ -63,5 +63,5 @@ def memory() -> Memory:
 
 
 def compilations() -> int:
-    """By the bridge's own count, which also sees the graphs that core did not ask for."""
+    """The bridge's count of compilations, which includes graphs that core did not ask for."""
     return int(dict(metric_global("graph_compilation").stats())["TotalNumber"])

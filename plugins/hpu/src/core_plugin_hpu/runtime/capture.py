@@ -1,4 +1,4 @@
-"""Turning a step of one shape into something that launches at once, in either mode."""
+"""Captures a step of one shape: as an HPU graph in lazy mode, or with `torch.compile`."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ def _compiled(forward: Forward) -> Forward:
     def step(*tensors: Tensor) -> tuple[Tensor, ...]:
         return forward(*tensors)
 
-    # Dynamo files compilations under the code object, tries them in turn, and allows only a few.
-    # With code of its own, a shape has one entry, which no limit touches.
+    # Dynamo caches compilations by code object, tries them in turn, and allows only a few. With
+    # its own code object, each shape has one entry and never reaches the recompile limit.
     own = types.FunctionType(step.__code__.replace(), globals(), closure=step.__closure__)
     return cast(Forward, torch.compile(own, backend="hpu_backend", fullgraph=True, dynamic=False))
 

@@ -1,4 +1,4 @@
-"""Intel's fused kernels. Core tries each against the reference when a model is loaded."""
+"""Intel's fused kernels. Core checks each against the reference when a model is loaded."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Drawing on the card from the host's noise, so that usually only token ids have to come back.
+"""Sampling on the card from the host's noise, so that usually only token ids have to come back.
 
-The host still does the draws that edit their logits, and all log-probabilities. Where a token is
-drawn depends on its own request alone.
+Masks, biases, penalties and logprobs are still done on the host. Where a token is sampled depends
+only on its own request.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from core_plugin_hpu.runtime import bridge
 from core_plugin_hpu.runtime.capture import Capture, Forward
 
 WORKING_BYTES = 32
-"""For each logit."""
+"""The sampler's scratch memory per logit."""
 
 
 class Sampler:
@@ -46,7 +46,7 @@ class Sampler:
             return torch.from_numpy(array).to(logits.device, non_blocking=True)
 
         temperature, floor = (upload(draws[name][:, None]) for name in ("temperature", "min_p"))
-        # Core's warm-up is greedy, so the first step of each size goes every way.
+        # Core's warm-up is greedy, so the first step of each size runs every path to compile it.
         first = (_draw, rows) not in self._graphs
         if first or (draws["top_k"] > 0).any() or (draws["top_p"] < 1).any():
             top_k, top_p = (upload(draws[name][:, None]) for name in ("top_k", "top_p"))
@@ -118,7 +118,7 @@ def _draw(logits: Tensor, temperature: Tensor, floor: Tensor, noise: Tensor) -> 
 
 
 def _first_largest(x: Tensor) -> Tensor:
-    """[rows, 1]. A card's `argmax` makes no promise about equals."""
+    """The argmax as [rows, 1], with ties to the lowest index, which a card's does not promise."""
     others = x != x.amax(-1, keepdim=True)
     places = _places(x.shape[1], x).expand_as(x)
     return places.masked_fill(others, x.shape[1]).amin(-1, keepdim=True)

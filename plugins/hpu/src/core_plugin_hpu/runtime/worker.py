@@ -34,13 +34,13 @@ class HpuWorker(TorchWorker):
         footprint = super().load(graph, settings)
         taken = free - self.memory().free
         if self._rank.samples and graph.head:
-            # In lazy mode its few ops become one graph anyway, while the card is still busy.
+            # In lazy mode the sampler's few ops become one graph anyway, while the card is busy.
             way = leave_eager if bridge.LAZY or settings.enforce_eager else capture
             self._sampler = sampler.Sampler(self._generator, way)
 
         itemsize, width = getattr(torch, settings.dtype).itemsize, graph.output.width
         rows = [shape.rows if graph.head else shape.tokens for shape in settings.shapes]
-        # The allocator's rounding, and what the kernels have left, only the card can tell.
+        # Only the card knows the allocator's rounding, and what the kernel checks left behind.
         extra = max(taken - itemsize * sum(weight.size for weight in graph.weights), 0)
         if self._sampler:
             extra += max(rows) * width * sampler.WORKING_BYTES

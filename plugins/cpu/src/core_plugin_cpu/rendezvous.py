@@ -1,6 +1,6 @@
-"""How the ranks of a host come to share memory that has no name, and so is never left behind.
+"""Gives the ranks of a host anonymous shared memory, which a crash cannot leave behind.
 
-They meet at an abstract socket, which is no file either, and hand each other descriptors.
+The ranks connect to an abstract Unix socket, which has no file either, and pass descriptors.
 """
 
 from __future__ import annotations
@@ -15,16 +15,16 @@ import struct
 import time
 
 MAX_RANKS = 250
-"""On one host. Linux passes 253 descriptors at most in a message."""
+"""Ranks per host. Linux passes at most 253 descriptors in a message."""
 
-_PLACE = struct.Struct("i")
+_LOCAL_RANK = struct.Struct("i")
 _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
 
-class Meeting:
-    """Waits until all `count` ranks that give the same `name` have come, each with its `place`."""
+class Rendezvous:
+    """Blocks until all `count` local ranks with the same `name` have connected."""
 
-    def __init__(self, name: str, place: int, count: int, size: int) -> None:
+    def __init__(self, name: str, local_rank: int, count: int, size: int) -> None:
         if count > MAX_RANKS:
             raise ValueError(f"A host takes {MAX_RANKS} ranks at most, not {count}; use fewer")
         address = "\0core-cpu-" + hashlib.sha256(os.fsencode(name)).hexdigest()
@@ -32,14 +32,14 @@ class Meeting:
         self._held = open(held, "wb", buffering=0)  # noqa: SIM115
         try:
             memory, *lifelines = (
-                _visit(address, place, count, watched)
-                if place
-                else _host(address, count, size, watched)
+                _connect(address, local_rank, count, watched)
+                if local_rank
+                else _serve(address, count, size, watched)
             )
         finally:
             os.close(watched)
         self.lifelines = [open(each, "rb", buffering=0) for each in lifelines]  # noqa: SIM115
-        """By place: pipes that end when their rank leaves or dies."""
+        """One pipe per local rank, which reaches EOF when that rank leaves or dies."""
         self.memory = mmap.mmap(memory, size)
         os.close(memory)
 
@@ -48,28 +48,28 @@ class Meeting:
             pipe.close()
 
 
-def _host(address: str, count: int, size: int, lifeline: int) -> list[int]:
-    lifelines, guests = {0: os.dup(lifeline)}, []
+def _serve(address: str, count: int, size: int, lifeline: int) -> list[int]:
+    lifelines, clients = {0: os.dup(lifeline)}, []
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         listener.bind(address)
         listener.listen(count)
         while len(lifelines) < count:
-            guest = stack.enter_context(listener.accept()[0])
-            if _is_ours(guest):
-                place, (descriptor,) = _receive(guest, 1)
-                lifelines[place] = descriptor
-                guests.append(guest)
-        memory = _nameless_memory()
+            client = stack.enter_context(listener.accept()[0])
+            if _is_same_user(client):
+                local_rank, (descriptor,) = _receive(client, 1)
+                lifelines[local_rank] = descriptor
+                clients.append(client)
+        memory = _anonymous_memory()
         os.ftruncate(memory, size)
-        descriptors = [memory, *(lifelines[place] for place in range(count))]
+        descriptors = [memory, *(lifelines[local_rank] for local_rank in range(count))]
         listener.close()
-        for guest in guests:
-            socket.send_fds(guest, [_PLACE.pack(0)], descriptors)
+        for client in clients:
+            socket.send_fds(client, [_LOCAL_RANK.pack(0)], descriptors)
     return descriptors
 
 
-def _nameless_memory() -> int:
+def _anonymous_memory() -> int:
     """Conda's builds of Python have no `os.memfd_create`."""
     close_on_exec = 1
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"core-cpu", close_on_exec)
@@ -78,31 +78,31 @@ def _nameless_memory() -> int:
     return descriptor
 
 
-def _visit(address: str, place: int, count: int, lifeline: int) -> list[int]:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as host:
+def _connect(address: str, local_rank: int, count: int, lifeline: int) -> list[int]:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         while True:
-            with contextlib.suppress(ConnectionRefusedError):  # It is still starting.
-                host.connect(address)
+            with contextlib.suppress(ConnectionRefusedError):  # Rank 0 is still starting.
+                server.connect(address)
                 break
             time.sleep(0.01)
-        if not _is_ours(host):
+        if not _is_same_user(server):
             raise PermissionError("Another user's process holds the ranks' socket; start again")
-        socket.send_fds(host, [_PLACE.pack(place)], [lifeline])
-        return _receive(host, 1 + count)[1]
+        socket.send_fds(server, [_LOCAL_RANK.pack(local_rank)], [lifeline])
+        return _receive(server, 1 + count)[1]
 
 
-def _is_ours(peer: socket.socket) -> bool:
-    """An abstract socket has no permissions."""
+def _is_same_user(peer: socket.socket) -> bool:
+    """Whether the peer runs as this user. An abstract socket has no file permissions."""
     credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
 def _receive(peer: socket.socket, count: int) -> tuple[int, list[int]]:
-    message, descriptors, _, _ = socket.recv_fds(peer, _PLACE.size, count)
+    message, descriptors, _, _ = socket.recv_fds(peer, _LOCAL_RANK.size, count)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     if len(descriptors) != count:
         raise ConnectionError(
             "The ranks of this host could not meet: one has gone, or has too many open files"
         )
-    return _PLACE.unpack(message)[0], descriptors
+    return _LOCAL_RANK.unpack(message)[0], descriptors
