@@ -1,4 +1,4 @@
-"""The arguments of `LLM`."""
+"""The engine's options: the arguments of `LLM` and `AsyncLLM`, and the flags that mirror them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ WITHOUT_EFFECT = frozenset({
     "use_tqdm_on_load", "use_v2_block_manager", "worker_use_ray",
 })  # fmt: skip
 
-# vLLM options that are not implemented, with the values that ask for nothing.
+# vLLM options that are not implemented, each with the values that leave the feature off.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "config_format": ("auto", "hf", "gguf"),
     "enable_lora": (False,),
@@ -37,8 +37,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "task": ("auto", "generate"),
 }
 
-# vLLM's values for what core does anyway.
-AS_THE_DEFAULT: dict[str, tuple[Any, ...]] = {
+# Values of vLLM's options that mean the same as core's default.
+SAME_AS_DEFAULT: dict[str, tuple[Any, ...]] = {
     "distributed_executor_backend": ("uni",),
     "load_format": ("safetensors", "pt", "hf", "gguf"),
     "max_model_len": (-1, "-1", "auto"),
@@ -46,12 +46,12 @@ AS_THE_DEFAULT: dict[str, tuple[Any, ...]] = {
     "tokenizer_mode": ("hf",),
 }
 
-FORM_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
+SCHEMA_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 class SpeculativeConfig(Arguments):
-    """The keys of `speculative_config`, as vLLM has them."""
+    """The keys of `speculative_config`, under vLLM's names."""
 
     label: ClassVar[str] = "speculative_config"
 
@@ -65,7 +65,7 @@ class SpeculativeConfig(Arguments):
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
         refuse_unsupported(arguments, {"draft_tensor_parallel_size": (1,)})
-        arguments.pop("max_model_len", None)  # In vLLM, where speculation stops: only speed.
+        arguments.pop("max_model_len", None)  # The draft's limit in vLLM; affects only speed.
         arguments = {name: value for name, value in arguments.items() if value is not None}
         if isinstance(model := arguments.get("model"), os.PathLike):
             arguments["model"] = os.fspath(model)
@@ -110,14 +110,14 @@ class EngineConfig(Arguments):
     )
     model_impl: Literal["auto", "vllm", "transformers"] = Field(
         default="auto",
-        description="whose code runs the model: core's (vllm), that of transformers, which is "
-        "slower, or core's if it has any (auto)",
+        description="vllm is core's own implementation, transformers is slower, and auto "
+        "prefers the first",
     )
     hf_overrides: dict[str, Any] = Field(default={}, description="changes to config.json")
     rope_scaling: dict[str, Any] | None = Field(default=None, description="as in config.json")
     rope_theta: float | None = Field(default=None, gt=0, description="as in config.json")
     load_format: Literal["auto", "dummy"] = Field(
-        default="auto", description="dummy makes up random weights, for benchmarks"
+        default="auto", description="dummy uses random weights, for benchmarks"
     )
     chat_template: str | None = Field(default=None, description="a Jinja template, or its file")
     generation_config: str = Field(
@@ -137,32 +137,32 @@ class EngineConfig(Arguments):
         default="auto", description="auto keeps the checkpoint's precision"
     )
     quantization: Literal["int8", "int4"] | None = Field(
-        default=None, description="round the weights at load: faster and smaller, but less exact"
+        default=None, description="quantise the weights at load: faster, smaller, less exact"
     )
     kv_cache_dtype: Literal["auto", "int8"] = Field(
         default="auto", description="int8 about halves a 16-bit KV cache, but is less exact"
     )
     enforce_eager: bool = Field(default=False, description="do not capture or compile steps")
     batch_invariant: bool = Field(
-        default=False, description="insist on the same bits in any batch, which may cost speed"
+        default=False, description="give bit-identical results in any batch; may cost speed"
     )
     seed: int = Field(default=0, description="seeds the requests that have no seed of their own")
     max_logprobs: int = Field(
-        default=20, ge=-1, description="the most log-probabilities a token; -1 for no limit"
+        default=20, ge=-1, description="the most logprobs per token; -1 for no limit"
     )
     logprobs_mode: Literal[
         "raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"
     ] = Field(default="raw_logprobs", description="what the logprobs of output tokens report")
     max_model_len: int | None = Field(
-        default=None, ge=1, description="the most tokens in a prompt plus its output"
+        default=None, ge=1, description="context length, prompt plus output (default: the model's)"
     )
-    max_num_seqs: int | None = Field(default=None, ge=1, description="the most sequences a step")
+    max_num_seqs: int | None = Field(default=None, ge=1, description="most sequences per step")
     max_num_batched_tokens: int | None = Field(
-        default=None, ge=1, description="the most tokens a step"
+        default=None, ge=1, description="most tokens per step; longer prefills are chunked"
     )
 
     speculative_config: dict[str, Any] | None = Field(
-        default=None, description='guess tokens ahead: {"method": "ngram"}, or {"model": DRAFT}'
+        default=None, description='speculative decoding: {"method": "ngram"} or {"model": DRAFT}'
     )
 
     block_size: int | None = Field(default=None, ge=1, description="tokens in a KV cache block")
@@ -170,13 +170,13 @@ class EngineConfig(Arguments):
     gpu_memory_utilization: float | None = Field(
         default=None, gt=0, le=1, description="share of the device's memory for weights and cache"
     )
-    kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="the cache's size")
+    kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="KV cache size")
     num_gpu_blocks_override: int | None = Field(
-        default=None, ge=1, description="the cache's size in blocks"
+        default=None, ge=1, description="KV cache size, in blocks"
     )
 
-    tensor_parallel_size: int = Field(default=1, ge=1, description="ranks that share each layer")
-    pipeline_parallel_size: int = Field(default=1, ge=1, description="stages of layers")
+    tensor_parallel_size: int = Field(default=1, ge=1, description="ranks to shard layers over")
+    pipeline_parallel_size: int = Field(default=1, ge=1, description="pipeline stages")
     data_parallel_size: int = Field(
         default=1, ge=1, le=256, description="replicas of the model, for the server and AsyncLLM"
     )
@@ -184,7 +184,7 @@ class EngineConfig(Arguments):
         default=None, description="start ranks as local processes (mp) or on a Ray cluster"
     )
     distributed_timeout_seconds: float = Field(
-        default=300, gt=0, description="how long a rank may take over a step before it is given up"
+        default=300, gt=0, description="seconds that a rank may take for a step before it fails"
     )
 
     @property
@@ -193,7 +193,7 @@ class EngineConfig(Arguments):
 
     @field_validator("speculative_config")
     @classmethod
-    def _sound_speculation(cls, value: dict[str, Any]) -> dict[str, Any]:
+    def _valid_speculative_config(cls, value: dict[str, Any]) -> dict[str, Any]:
         if value:
             SpeculativeConfig(**value)
         return value
@@ -203,16 +203,16 @@ class EngineConfig(Arguments):
     def _only_switches(cls, given: dict[str, Any]) -> dict[str, Any]:
         given = {name: value for name, value in given.items() if name != "backend"}
         refuse_unsupported(given, {"reasoning_parser": ("",), "enable_in_reasoning": (False,)})
-        if given.keys() - FORM_SWITCHES or not all(type(each) is bool for each in given.values()):
+        if given.keys() - SCHEMA_SWITCHES or not all(type(each) is bool for each in given.values()):
             raise ValueError(
-                f"it takes backend, and true or false for {' and '.join(FORM_SWITCHES)}"
+                f"it takes backend, and true or false for {' and '.join(SCHEMA_SWITCHES)}"
             )
         return {name: True for name in given if given[name]}
 
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
         refuse_unsupported(arguments, UNSUPPORTED)
-        for name, values in AS_THE_DEFAULT.items():
+        for name, values in SAME_AS_DEFAULT.items():
             if arguments.get(name) in values:
                 del arguments[name]
         given = [name for name in arguments if name in WITHOUT_EFFECT]

@@ -11,6 +11,6 @@ class BackendError(RuntimeError):
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A "did you mean" clause for a mistyped name, or nothing."""
+    """A "did you mean" clause for a mistyped name; empty if no known name is close."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" (did you mean {close[0]!r}?)" if close else ""

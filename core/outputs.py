@@ -17,7 +17,7 @@ class Logprob:
 
 
 TokenLogprobs = dict[int, Logprob]
-"""One position: the chosen token first, then the likeliest ones."""
+"""The logprobs at one position, by token id: the chosen token first, then the top ones."""
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class CompletionOutput:
 
 @dataclass(slots=True)
 class RequestMetrics:
-    """Moments in a request's life, as `time.time()`."""
+    """A request's timestamps, from `time.time()`."""
 
     arrival_time: float
     first_scheduled_time: float | None = None

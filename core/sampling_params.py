@@ -1,4 +1,4 @@
-"""What a request asks for: its prompt and how to sample."""
+"""The inputs of a request: its prompt and its sampling parameters."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ Prompt = str | TextPrompt | TokensPrompt | list[int]
 
 
 class RequestOutputKind(enum.Enum):
-    """What each result of `AsyncLLM.generate` holds: all so far, what is new, or the whole."""
+    """What `AsyncLLM.generate` yields: the output so far, each delta, or only the final output."""
 
     CUMULATIVE = 0
     DELTA = 1
@@ -47,11 +47,11 @@ class RequestOutputKind(enum.Enum):
 
 
 with warnings.catch_warnings():
-    # vLLM's name for the field is also that of a method that pydantic has retired.
+    # vLLM's field `json` shadows a deprecated method of pydantic's `BaseModel`.
     warnings.filterwarnings("ignore", 'Field name "json"')
 
     class StructuredOutputsParams(Arguments):
-        """The form that the output must have. `docs/structured-output.md` describes each field."""
+        """A constraint on the output. `docs/structured-output.md` describes each field."""
 
         model_config = ConfigDict(revalidate_instances="always")
         label: ClassVar[str] = "StructuredOutputsParams"
@@ -85,12 +85,12 @@ with warnings.catch_warnings():
             return value
 
         @model_validator(mode="after")
-        def _one_form(self) -> StructuredOutputsParams:
-            forms = ["json", "regex", "choice", "grammar", "json_object"]
-            given = [name for name in forms if getattr(self, name) not in (None, False)]
+        def _one_constraint(self) -> StructuredOutputsParams:
+            kinds = ["json", "regex", "choice", "grammar", "json_object"]
+            given = [name for name in kinds if getattr(self, name) not in (None, False)]
             if len(given) != 1:
                 raise ValueError(
-                    f"give exactly one of {', '.join(forms)}, not {' and '.join(given) or 'none'}"
+                    f"give exactly one of {', '.join(kinds)}, not {' and '.join(given) or 'none'}"
                 )
             if self.disable_any_whitespace and self.whitespace_pattern is not None:
                 raise ValueError("give disable_any_whitespace or whitespace_pattern, not both")
@@ -102,9 +102,9 @@ GuidedDecodingParams = StructuredOutputsParams
 
 
 class SamplingParams(Arguments):
-    """How to choose tokens and when to stop. `docs/usage.md` describes each field.
+    """How to choose tokens and when to stop. `docs/python-api.md` describes each field.
 
-    Fields may be assigned in any order: they are checked again, as a whole, when a call uses them.
+    Fields may be assigned in any order: they are validated together when a request is made.
     """
 
     label: ClassVar[str] = "SamplingParams"
@@ -160,7 +160,7 @@ class SamplingParams(Arguments):
                 "use_beam_search": (False,),
                 "logits_processors": ([],),
                 "flat_logprobs": (False,),
-                # Text is what the tokenizer decodes, which both values give for a fast tokenizer.
+                # With a fast tokenizer, both values give the same text.
                 "spaces_between_special_tokens": (True, False),
             },
         )
@@ -177,7 +177,7 @@ class SamplingParams(Arguments):
 
     @field_validator("temperature")
     @classmethod
-    def _not_tiny(cls, value: float) -> float:
+    def _clamp_temperature(cls, value: float) -> float:
         return max(value, MIN_TEMPERATURE) if value else 0.0
 
     @field_validator("seed")
@@ -187,7 +187,7 @@ class SamplingParams(Arguments):
 
     @field_validator("truncate_prompt_tokens")
     @classmethod
-    def _keeps_something(cls, value: int | None) -> int | None:
+    def _nonzero_truncation(cls, value: int | None) -> int | None:
         if value == 0:
             raise ValueError("keep at least 1 token, or pass -1 for as many as fit")
         return value

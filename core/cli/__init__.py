@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(_module(name).run(arguments) or 0)
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # The reader has had enough, as `head` does.
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, BackendError) as error:

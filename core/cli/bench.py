@@ -1,6 +1,6 @@
 """`core bench MODEL`: wall time of `LLM.generate`, greedy, on fresh random tokens, warm.
 
-If the worker has a `profile`, each result stands beside the limits that it measures.
+If the worker has a `profile`, each result is compared with the hardware limits that it measures.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workloads", nargs="+", choices=WORKLOADS, help="by default, all that fit the context"
     )
-    parser.add_argument("--rounds", type=int, default=3, help="the median of this many is reported")
+    parser.add_argument("--rounds", type=int, default=3, help="report the median of this many")
     parser.add_argument("--ops", action="store_true", help="print the time of each op too")
-    parser.add_argument("--json", action="store_true", help="print a JSON object a line")
+    parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -54,18 +54,18 @@ def run(arguments: argparse.Namespace) -> None:
         result = {"workload": name, "device": llm.device, **workload._asdict()}
         result["seconds"] = statistics.median(times)
         if profiles:
-            result |= _beside_limits(profiles, times, arguments.ops)
+            result |= _utilisation(profiles, times, arguments.ops)
         print(json.dumps(result) if arguments.json else _text(result), flush=True)
 
 
-def _fitting(asked: list[str] | None, context: int) -> list[str]:
+def _fitting(requested: list[str] | None, context: int) -> list[str]:
     names = []
-    for name in asked or WORKLOADS:
+    for name in requested or WORKLOADS:
         _, prompt, output = WORKLOADS[name]
         problem = f"{name} needs {prompt + output} tokens, but max_model_len is {context}"
         if prompt + output <= context + (output == 1):
             names.append(name)
-        elif asked:
+        elif requested:
             raise ValueError(problem)
         else:
             print(f"Leaving out a workload: {problem}", file=sys.stderr)
@@ -82,12 +82,12 @@ def _time(llm: LLM, workload: Workload, rng: random.Random) -> float:
     return time.perf_counter() - began
 
 
-def _beside_limits(profiles: list[Profile], times: list[float], by_op: bool) -> dict[str, Any]:
+def _utilisation(profiles: list[Profile], times: list[float], by_op: bool) -> dict[str, Any]:
     every = [op for profile in profiles for op in profile.ops]
     bandwidth = statistics.median(profile.bandwidth for profile in profiles)
 
     def rates(ops: Sequence[Usage], seconds: float) -> dict[str, float]:
-        """Ops may multiply at different rates, so their limit is that of their mixture."""
+        """Achieved rates and their limits. Peak multiply rates differ by op, so are weighted."""
         operations, seconds = sum(op.operations for op in ops), max(seconds, 1e-9)
         least = sum(op.operations / op.multiply_rate for op in ops if op.operations)
         return {

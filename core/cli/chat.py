@@ -1,4 +1,4 @@
-"""`core chat MODEL`: a message a line, until the end of the input."""
+"""`core chat MODEL`: one message per line, until the end of the input."""
 
 from __future__ import annotations
 

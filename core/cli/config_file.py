@@ -25,10 +25,10 @@ def words_from(path: Path, known: Collection[str]) -> list[str]:
     try:
         _check_limits(data)
         root = yaml.compose(data, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+    except yaml.MarkedYAMLError as error:  # Its message quotes the line, perhaps an API key.
         line = (mark.line + 1) if (mark := error.problem_mark or error.context_mark) else 1
         raise ValueError(f"{path} cannot be read as YAML at line {line}; {REMEDY}") from None
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two, for an escape.
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two: a bad escape.
         raise ValueError(f"{path} cannot be read as YAML: {error}") from None
     if root is None or not root.value:
         return []
@@ -39,13 +39,13 @@ def words_from(path: Path, known: Collection[str]) -> list[str]:
         try:
             name = key.value.strip().lower().lstrip("-").replace("_", "-")
             words += _words(name, node, known)
-        except Exception as error:  # PyYAML raises many kinds for a value that belies its type.
+        except Exception as error:  # PyYAML raises many kinds for a value that defies its tag.
             raise ValueError(
                 f"Line {key.start_mark.line + 1} of {path} is not a flag and its value "
                 f"({type(error).__name__}); {REMEDY}"
             ) from None
         if f"--{name}" not in known:  # argparse would take one with a space for the model's name.
-            flag = "--" + re.split("[^a-z-]", name)[0]  # What follows may be a key.
+            flag = "--" + re.split("[^a-z-]", name)[0]  # The rest may be an API key.
             raise ValueError(
                 f"Line {key.start_mark.line + 1} of {path} has the unknown flag "
                 f"{flag}{suggestion(flag, known)}; {REMEDY}"
@@ -61,7 +61,7 @@ def _check_limits(data: bytes) -> None:
         values += isinstance(event, yaml.NodeEvent)
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
-        if isinstance(event, yaml.AliasEvent):  # A few of them can spell gigabytes.
+        if isinstance(event, yaml.AliasEvent):  # A few aliases can expand to gigabytes.
             raise yaml.YAMLError("it has an alias; write the value out")
         if values > MAX_VALUES:
             raise yaml.YAMLError(f"it has more than the limit of {MAX_VALUES:,} keys and values")
@@ -71,7 +71,7 @@ def _check_limits(data: bytes) -> None:
 
 def _words(name: str, node: yaml.Node, known: Collection[str]) -> list[str]:
     if node.tag.endswith(":null"):
-        # A template that was not filled in must not leave the server open.
+        # A template that was not filled in must not leave the server without a key.
         return ["--api-key="] if name == "api-key" else []
     if node.tag.endswith(":bool"):
         if f"--no-{name}" in known:
@@ -80,7 +80,7 @@ def _words(name: str, node: yaml.Node, known: Collection[str]) -> list[str]:
             return [f"--{name}" if _typed(node) else f"--{name.removeprefix('no-')}"]
     if isinstance(node, yaml.MappingNode):
         return [f"--{name}={json.dumps(_typed(node), default=str)}"]
-    written = yaml.BaseLoader("").construct_document(node)  # 0123 and 3.10 are a key and a name.
+    written = yaml.BaseLoader("").construct_document(node)  # As text, to keep 0123 and 3.10.
     return [f"--{name}={json.dumps(written) if isinstance(written, list) else written}"]
 
 

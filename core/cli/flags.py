@@ -33,7 +33,7 @@ SAMPLING_FLAGS = {
     "presence_penalty": "subtracted from tokens already generated",
     "frequency_penalty": "subtracted each time a token was generated",
     "stop": "end at this text; may be repeated",
-    "ignore_eos": "go on past the end token",
+    "ignore_eos": "keep generating after the EOS token",
 }
 SHORT_FLAGS = {
     "tensor_parallel_size": "-tp",
@@ -49,7 +49,7 @@ A = TypeVar("A", bound=Arguments)
 
 
 class _Gather(argparse.Action):
-    """Takes several values, again and again, or as vLLM has some: one list in JSON."""
+    """Collects a list from several values, a repeated flag, or (as in vLLM) one JSON list."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
         if len(values) == 1 and values[0].startswith("["):

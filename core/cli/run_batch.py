@@ -24,26 +24,23 @@ from core.entrypoints.openai.service import Service
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, also_as_flag=True)
     for letter, name, help in [
-        ("i", "input", "OpenAI's batch format: a JSON request a line"),
-        ("o", "output", "a result a line; a run goes on from what it holds"),
+        ("i", "input", "OpenAI's batch format: one JSON request per line"),
+        ("o", "output", "one result per line; a run resumes from those already there"),
     ]:
         spellings = f"-{letter}", f"--{name}-file", f"--{name}_file"
         parser.add_argument(*spellings, type=Path, required=True, metavar="FILE", help=help)
     parser.add_argument(
         "--keep-earlier-results",
         action="store_true",
-        help="go on from results of other or unknown weights and settings, or of other requests",
+        help="resume even from results of other or unknown weights, settings or requests",
     )
     flags.add_fields(parser.add_argument_group("the API"), ServiceOptions)
 
 
 def run(arguments: argparse.Namespace) -> int:
     config, options = flags.engine_config(arguments), flags.read_fields(ServiceOptions, arguments)
-    source, target, keep_all = (
-        arguments.input_file,
-        arguments.output_file,
-        arguments.keep_earlier_results,
-    )
+    source, target = arguments.input_file, arguments.output_file
+    keep_all = arguments.keep_earlier_results
     if source.is_file() and target.exists() and source.samefile(target):
         raise ValueError(f"{target} is the input too; name another output file")
     with contextlib.ExitStack() as stack:

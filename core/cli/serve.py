@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.api_key == []:
         raise ValueError("--api-key is an empty list; give a key, or leave it out")
-    # A deployment that sets vLLM's variable must not come up unguarded.
+    # A deployment that sets vLLM's variable must not start without a key.
     variable = next((name for name in ("CORE_API_KEY", "VLLM_API_KEY") if name in os.environ), None)
     if variable and not arguments.api_key:
         arguments.api_key = [os.environ[variable].strip()]

@@ -1,4 +1,4 @@
-"""Printing what a model wrote."""
+"""Printing a model's output."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show(text: str) -> None:
-    """Print at once. On a terminal, a model's control characters are shown rather than obeyed."""
+    """Print at once. On a terminal, control characters are escaped, so that they do nothing."""
     if sys.stdout.isatty():
         text = CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
     encoding = sys.stdout.encoding or "utf-8"

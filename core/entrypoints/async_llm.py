@@ -27,20 +27,20 @@ class AsyncEngineArgs(SimpleNamespace):
 
 
 @dataclass
-class _Claim:
-    """A caller's name for a request, which can be aborted before the engine has named it."""
+class _Handle:
+    """A running request. The caller may abort it before the engine has assigned it an id."""
 
     ids: list[str] = field(default_factory=list)
     aborted: bool = False
 
 
 class AsyncLLM:
-    """Takes the options of `LLM`. Making one waits for the model to load."""
+    """Takes the options of `LLM`. The constructor blocks until the model has loaded."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._client = EngineClient(EngineConfig(**{"model": model, **options}))
         weakref.finalize(self, self._client.stop)
-        self._open: dict[str, _Claim] = {}
+        self._open: dict[str, _Handle] = {}
         del self  # As in `LLM`: libraries keep the stack on which they were first imported.
 
     @classmethod
@@ -56,7 +56,7 @@ class AsyncLLM:
         lora_request: None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yield as `sampling_params.output_kind` says. Closing or cancelling this aborts it."""
+        """Yield as `sampling_params.output_kind` says. Closing or cancelling aborts the request."""
         refuse_unsupported(
             {"lora_request": lora_request, "priority": priority},
             {"lora_request": (), "priority": (0,)},
@@ -69,34 +69,34 @@ class AsyncLLM:
         if request_id in self._open:
             raise ValueError(f"The request {request_id!r} is still running; give each its own id")
         name = os.urandom(16).hex() if request_id is None else request_id
-        claim = self._open[name] = _Claim()
+        handle = self._open[name] = _Handle()
         try:
             (request,) = await asyncio.to_thread(self._client.processor.admit, [prompt], [params])
-            claim.ids.append(request.id)
+            handle.ids.append(request.id)
             stream = self._client.router.submit([request])
-            if claim.aborted:
-                self._client.router.abort(claim.ids)
-            kind, whole = request.resolved.params.output_kind, None
-            async for pieces in stream:
-                for piece in pieces:
-                    piece.request_id = name
-                    whole = join(whole, piece)
-                assert whole is not None
+            if handle.aborted:
+                self._client.router.abort(handle.ids)
+            kind, merged = request.resolved.params.output_kind, None
+            async for outputs in stream:
+                for output in outputs:
+                    output.request_id = name
+                    merged = join(merged, output)
+                assert merged is not None
                 if kind is RequestOutputKind.DELTA:
-                    news, whole = whole, None
-                    yield news
-                elif kind is RequestOutputKind.CUMULATIVE or whole.finished:
-                    yield snapshot(whole)
+                    delta, merged = merged, None
+                    yield delta
+                elif kind is RequestOutputKind.CUMULATIVE or merged.finished:
+                    yield snapshot(merged)
         finally:
             del self._open[name]
-            self._client.router.abort(claim.ids)
+            self._client.router.abort(handle.ids)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """End requests, with the finish reason "abort". One that has ended is left as it is."""
+        """End requests, with the finish reason "abort". Finished requests are unaffected."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
-            if claim := self._open.get(name):
-                claim.aborted = True
-                self._client.router.abort(claim.ids)
+            if handle := self._open.get(name):
+                handle.aborted = True
+                self._client.router.abort(handle.ids)
 
     async def check_health(self) -> None:
         """Raises `BackendError` once the engine has died or been shut down."""
@@ -107,13 +107,13 @@ class AsyncLLM:
         return True
 
     def get_tokenizer(self) -> Any:
-        """The tokenizer of transformers."""
+        """The model's Hugging Face tokenizer."""
         return self._client.processor.tokenizer.pretrained
 
     def shutdown(self) -> None:
-        """Fail open requests and end the engine. Dropping the last reference does the same."""
+        """Fail running requests and stop the engine. Dropping the last reference does the same."""
         self._client.close()
 
 
 AsyncLLMEngine = AsyncLLM
-"""Its name in old vLLM."""
+"""vLLM's other name for `AsyncLLM`."""

@@ -30,7 +30,7 @@ Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 
 
 class LLM:
-    """A model on a device. `docs/usage.md` lists the options. Threads may share one."""
+    """A model on a device. `docs/python-api.md` lists the options. Threads may share one."""
 
     def __init__(
         self, model: str | os.PathLike[str], tokenizer: str | None = None, **options: Any
@@ -53,8 +53,8 @@ class LLM:
             model_config=SimpleNamespace(max_model_len=runner.settings.max_model_len)
         )
         """Only `model_config.max_model_len`, where vLLM's scripts look for it."""
-        # The first LLM imports libraries that keep the stack of that moment, some for good. This
-        # frame is on it, and would keep the device's memory after the user has dropped the LLM.
+        # Some libraries keep a reference to the stack on which they were first imported. Through
+        # this frame, they would hold the device's memory after the user has dropped the LLM.
         del self, runner
 
     def generate(
@@ -67,7 +67,7 @@ class LLM:
         lora_request: None = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Complete each prompt. Returns one result a prompt, in their order."""
+        """Complete each prompt. Returns one `RequestOutput` per prompt, in input order."""
         highest = max(priority or [0], key=abs) if isinstance(priority, Sequence) else priority
         refuse_unsupported(
             {"lora_request": lora_request, "priority": highest},
@@ -79,7 +79,7 @@ class LLM:
     def stream(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> Generator[RequestOutput, None, None]:
-        """Like `generate`, but yields what is new as it comes. Closing it aborts the requests."""
+        """Like `generate`, but yields deltas. Closing the generator aborts the requests."""
         return self._stream(self._admit(_prompt_list(prompts, None), sampling_params))
 
     def chat(
@@ -108,21 +108,21 @@ class LLM:
         chat_template: str | None = None,
         **template_options: Any,
     ) -> Generator[RequestOutput, None, None]:
-        """Is to `chat` what `stream` is to `generate`."""
+        """Like `chat`, but yields deltas, as `stream` does."""
         return self._stream(
             self._admit_chat(messages, sampling_params, chat_template, template_options)
         )
 
     def abort(self, request_id: str) -> None:
-        """End a request, with the finish reason "abort". One that has ended is left as it is."""
+        """End a request, with the finish reason "abort". A finished request is unaffected."""
         self._shared.abort([request_id])
 
     def get_tokenizer(self) -> Any:
-        """The tokenizer of transformers."""
+        """The model's Hugging Face tokenizer."""
         return self._processor.tokenizer.pretrained
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call with no `SamplingParams` uses, from generation_config.json."""
+        """The defaults from generation_config.json, used when a call passes no `SamplingParams`."""
         return hf_config.default_sampling(self._model.generation_defaults)
 
     def reset_prefix_cache(self) -> bool:
@@ -187,7 +187,7 @@ class LLM:
 
 
 def _report_failures(requests: list[Request], results: list[RequestOutput]) -> None:
-    """A request that its own settings have failed must not cost the others their results."""
+    """Raise if the backend failed or every request did. Otherwise warn, and keep the results."""
     errors = {index: request.error for index, request in enumerate(requests) if request.error}
     faults = [index for index, error in errors.items() if isinstance(error, BackendError)]
     if faults or (errors and len(errors) == len(requests)):

@@ -34,7 +34,7 @@ class Progress:
             self._due = time.monotonic() + INTERVAL
 
     def finish(self) -> None:
-        """Apart from `close`, so that the bar of interrupted work stays where it stopped."""
+        """Draw the final state. `close` does not, so an interrupted bar stays where it stopped."""
         if self._bar is not None:
             self._draw()
 
@@ -54,5 +54,5 @@ class Progress:
             self._bar = self._make_bar(total=total, initial=done, desc="Generating", unit="tok")
             self._shown = done
         self._bar.set_postfix_str(f"{finished}/{len(self._requests)} prompts", refresh=False)
-        self._bar.update(max(done - self._shown, 0))  # Preemption takes work back.
+        self._bar.update(max(done - self._shown, 0))  # Preemption can lower `done`.
         self._shown = max(done, self._shown)

@@ -1,4 +1,4 @@
-"""A disposable cache on disk. Whatever goes wrong with it costs only time."""
+"""A disposable cache on disk. A failed read or write counts as a miss."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ def _path(kind: str, key: object) -> Path:
 
 
 def _checksum(data: bytes) -> bytes:
-    """An entry's first line. Without it, a changed digit would give another model or verdict."""
+    """An entry's first line. Without it, a changed digit could pass for a valid entry."""
     return b"%08x" % zlib.crc32(data)
 
 
 def get(kind: str, key: object) -> dict[str, Any]:
-    """What was stored under an equal `repr(key)` by this version of core; else nothing."""
+    """The value that this version of core stored under `repr(key)`; empty on a miss."""
     try:
         checksum, _, data = read_limited(_path(kind, key)).partition(b"\n")
         return parse_object(data, kind) if checksum == _checksum(data) else {}

@@ -8,13 +8,13 @@ from typing import Any
 
 MAX_BYTES = 64 << 20
 MAX_VALUES = 4_000_000
-"""Each takes some 80 bytes once parsed. The largest tokenizers have about half as many."""
+"""A parsed value takes about 80 bytes. The largest tokenizers have about half as many."""
 MAX_NESTING = 100
-"""Whatever copies or prints the result recurses, a few frames for each level."""
+"""Copying or printing the result recurses, using a few stack frames per level."""
 
 
 def parse_object(data: bytes, where: object) -> dict[str, Any]:
-    if sum(map(data.count, (b",", b":", b"[", b"{"))) > MAX_VALUES:  # At least the true number.
+    if sum(map(data.count, (b",", b":", b"[", b"{"))) > MAX_VALUES:  # An upper bound.
         raise ValueError(f"{where} has more than the limit of {MAX_VALUES:,} keys and values")
     try:
         value = json.loads(data)  # From bytes, json recognises byte-order marks itself.
@@ -37,7 +37,7 @@ def _too_deep(where: object) -> ValueError:
 
 
 def read_limited(path: Path, limit: int = MAX_BYTES) -> bytes:
-    """`limit` is whole MiB. A pipe or a device has no size to check beforehand."""
+    """Read up to `limit` bytes (whole MiB), in pieces, since a pipe has no size to check first."""
     data = bytearray()
     with path.open("rb") as file:
         while piece := file.read(1 << 20):

@@ -21,4 +21,4 @@ class ProcessLock:
 
 
 TRANSFORMERS = ProcessLock()
-"""For importing that library or loading with it, both of which change the whole process."""
+"""Held while importing transformers or loading with it: both change process-wide state."""

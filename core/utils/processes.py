@@ -62,7 +62,7 @@ class Channel:
 class Child:
     """Calls `target`, a "module:function", with the other end of `channel`.
 
-    It has a session of its own, so Ctrl-C reaches only the parent, which decides what it means.
+    The child runs in its own session, so Ctrl-C reaches only the parent.
     """
 
     def __init__(self, target: str, environment: Mapping[str, str] | None = None) -> None:
@@ -96,7 +96,7 @@ class Child:
             self._lifeline.close()
 
     def exit_reason(self) -> str:
-        """How a child that has stopped came to its end, as the rest of a sentence."""
+        """Wait for the child, and say how it ended, such as "exited with status 1"."""
         status = self.process.wait()
         if status >= 0:
             return f"exited with status {status}"
@@ -118,10 +118,7 @@ os.register_at_fork(after_in_child=_disown)
 
 
 def _end_with_parent(lifeline: int) -> None:
-    """Nothing is ever written to `lifeline`: it stirs only when the parent's end is closed.
-
-    The whole process group ends, which this process leads, so that what it started goes with it.
-    """
+    """Kill this process's whole group once the parent's end of the pipe `lifeline` closes."""
     group = os.getpid()
     if sys.platform == "linux":
         # The kernel does the killing, so this holds even in a process that is frozen or hung.
@@ -130,7 +127,7 @@ def _end_with_parent(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
     def watch() -> None:
-        os.read(lifeline, 1)
+        os.read(lifeline, 1)  # Nothing is ever written, so this returns only at EOF.
         os.killpg(group, signal.SIGKILL)
 
     threading.Thread(target=watch, name="lifeline", daemon=True).start()

@@ -25,7 +25,7 @@ def _in_slices(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 FailFastDict = WrapValidator(_in_slices)
-"""As pydantic's `fail_fast` is for a list: describing a million bad items would take a minute."""
+"""pydantic's `fail_fast`, for dicts: reporting a million bad items would take a minute."""
 
 
 def explain(error: ValidationError) -> str:
@@ -46,12 +46,12 @@ def explain(error: ValidationError) -> str:
 
 
 class Arguments(BaseModel):
-    """Keyword arguments from a user. `None` means the default, as wrappers round vLLM expect."""
+    """Keyword arguments from a user. `None` means the default, as wrappers of vLLM expect."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
     label: ClassVar[str]
-    """What the user called, for error messages."""
+    """The name that the user knows this by; it prefixes error messages."""
     nullable: ClassVar[frozenset[str]] = frozenset()
     """Fields for which `None` means something other than the default."""
 
