@@ -1,6 +1,6 @@
-"""The default of each part of a backend, on plain torch. Part of the plugin API.
+"""The default implementation of each backend part, in plain torch. Part of the plugin API.
 
-Everything here keeps to what torch 2.1 and XLA accept.
+This package uses only what torch 2.1 and XLA support.
 """
 
 from core.reference.attention import TorchAttention

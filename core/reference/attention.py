@@ -12,18 +12,18 @@ from torch import Tensor
 
 from core.plugin import Attention, Batch, CacheTensor, Settings
 
-HIDDEN = -1e30  # Finite, since infinities turn into NaN on some devices.
+MASKED = -1e30  # Finite, since infinities turn into NaN on some devices.
 
-# Without static shapes, groups are cut to these sizes, so that a long context costs only time.
-MAX_PAIRS = 1 << 22  # Of a query and a key.
-MAX_GATHERED = 1 << 16  # Keys.
+# Without static shapes, a group is split at these sizes, which bounds scratch memory.
+MAX_PAIRS = 1 << 22  # Query-key pairs.
+MAX_GATHERED = 1 << 16  # Keys gathered from the cache.
 
 
 class TorchAttention:
-    """The cache is K and V, each [blocks, block_size, kv_heads, head_size].
+    """The KV cache is two tensors, each [blocks, block_size, kv_heads, head_size].
 
-    Sequences are attended in rectangular groups. `meta` is each token's block and offset, the
-    order that puts the groups' rows back, and then each group's rows, positions and block table.
+    Sequences are attended in rectangular groups. `meta` holds each token's block and offset, the
+    permutation that restores token order, and then each group's rows, positions and block table.
     """
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
@@ -32,23 +32,21 @@ class TorchAttention:
 
     def prepare(self, batch: Batch) -> tuple[NDArray[Any], ...]:
         positions, slots = batch.positions(), np.divmod(batch.slots(), batch.block_size)
-        if shape := batch.shape:  # Already a rectangle: one chunk, or one token a sequence.
+        if shape := batch.shape:  # Already rectangular: one prefill chunk, or all decodes.
             rows = np.arange(shape.tokens, dtype=np.int32).reshape(shape.sequences, -1)
             return *slots, rows.ravel(), rows, positions[rows], batch.block_table
 
         counts = np.diff(batch.starts)
         blocks = -(-(batch.cached + counts) // batch.block_size)
-        alike = defaultdict(list)  # As many tokens, and contexts within a factor of two.
-        for sequence, (count, width) in enumerate(
-            zip(counts.tolist(), blocks.tolist(), strict=True)
-        ):
-            alike[count, width.bit_length()].append(sequence)
+        alike = defaultdict(list)  # Same token count, and contexts within a factor of two.
+        for index, (count, width) in enumerate(zip(counts.tolist(), blocks.tolist(), strict=True)):
+            alike[count, width.bit_length()].append(index)
         groups = []
         for (count, _), members in alike.items():
             width = blocks[members].max()
             keys = width * batch.block_size
-            for some in _cut(members, min(MAX_GATHERED // keys, MAX_PAIRS // (count * keys))):
-                for offsets in _cut(np.arange(count, dtype=np.int32), MAX_PAIRS // keys):
+            for some in _split(members, min(MAX_GATHERED // keys, MAX_PAIRS // (count * keys))):
+                for offsets in _split(np.arange(count, dtype=np.int32), MAX_PAIRS // keys):
                     rows = batch.starts[some, None] + offsets
                     groups += [rows, positions[rows], batch.block_table[some, :width]]
         order = np.concatenate([rows.ravel() for rows in groups[::3]]).argsort()
@@ -105,11 +103,11 @@ class TorchAttention:
         scores = torch.einsum("sqhgd,skhd->shgqk", q * op.scale, k)
         if op.soft_cap is not None:
             scores = torch.tanh(scores / op.soft_cap) * op.soft_cap
-        scores = torch.where(visible[:, None, None], scores, torch.full_like(scores, HIDDEN))
+        scores = torch.where(visible[:, None, None], scores, torch.full_like(scores, MASKED))
         mixed = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), v)
         return mixed.reshape(sequences * count, -1)
 
 
-def _cut(items: Any, size: int) -> list[Any]:
+def _split(items: Any, size: int) -> list[Any]:
     size = max(size, 1)
     return [items[start : start + size] for start in range(0, len(items), size)]

@@ -16,15 +16,14 @@ from torch import Tensor, distributed
 
 from core.plugin import Communicator, Rank
 
-# A rank may wait long for one that is compiling. Whoever started them decides when that is a hang.
+# A rank may wait a long time for a peer that is compiling. The executor detects real hangs.
 TIMEOUT = datetime.timedelta(days=1)
 INTERFACE = "GLOO_SOCKET_IFNAME"
 LOOPBACK = "127.0.0.1"
 
 
 class TorchCommunicator:
-    """Over gloo, by way of the host, which works for any device. Name another `backend` to keep
-    tensors on theirs.
+    """Uses gloo through host memory, which suits any device. Another `backend` avoids the copy.
 
     Args:
         capturable: `TorchWorker` may capture `all_reduce` and `all_gather` with the other ops.
@@ -33,23 +32,23 @@ class TorchCommunicator:
     def __init__(self, rank: Rank, backend: str = "gloo", *, capturable: bool = False) -> None:
         self._through_host, self.capturable = backend == "gloo", capturable
         self.in_order = False
-        """Add in the order of the ranks. `TorchWorker` sets it for `Settings.batch_invariant`."""
+        """Whether to sum in rank order. `TorchWorker` sets it for `Settings.batch_invariant`."""
         if capturable and self._through_host:
             raise ValueError(
-                "gloo goes by way of the host, which cannot be captured; name the device's own "
+                "gloo copies through host memory, which cannot be captured; name the device's own "
                 "backend, or leave capturable out"
             )
-        # Left to itself, gloo would listen at whatever the host's name resolves to.
+        # By default gloo listens on whatever address the hostname resolves to.
         if not rank.hosts:
             os.environ[INTERFACE] = _interface(LOOPBACK)
         elif not os.environ.get(INTERFACE):
             os.environ[INTERFACE] = _interface(rank.hosts[rank.index])
         distributed.init_process_group(
-            backend, timeout=TIMEOUT, world_size=rank.size, rank=rank.index, **_meeting(rank)
+            backend, timeout=TIMEOUT, world_size=rank.size, rank=rank.index, **_rendezvous(rank)
         )
         self._count = len(rank.group)
         self.group: distributed.ProcessGroup | None = None
-        """This stage's process group; None if that is all the ranks."""
+        """This pipeline stage's process group, or None if there is only one stage."""
         if rank.stages > 1:
             for first in range(0, rank.size, self._count):  # Each rank must make every group.
                 group = distributed.new_group(list(range(first, first + self._count)), TIMEOUT)
@@ -57,15 +56,15 @@ class TorchCommunicator:
                     self.group = group
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        # From three terms on, a library's own sum adds in an order that depends on the size of x.
+        # With three or more ranks, a library's summation order depends on the size of x.
         if self._through_host or (self.in_order and self._count > 2):
-            return functools.reduce(torch.add, self._shares(x)).to(x.device, x.dtype)
+            return functools.reduce(torch.add, self._gather(x)).to(x.device, x.dtype)
         total = self._staged(x)
         distributed.all_reduce(total, group=self.group)
         return total
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return torch.cat(self._shares(x), -1).to(x.device, x.dtype)
+        return torch.cat(self._gather(x), -1).to(x.device, x.dtype)
 
     def send(self, x: Tensor, rank: int) -> None:
         distributed.send(self._staged(x), rank)
@@ -79,8 +78,8 @@ class TorchCommunicator:
     def close(self) -> None:
         if not distributed.is_initialized():
             return
-        # Gloo's threads need the GIL to free their last tensors, and torch 2.1 holds it while a
-        # dropped group waits for them. It lets go for a dropped backend, so that must go last.
+        # Gloo's threads need the GIL to free their last tensors. torch 2.1 holds the GIL while it
+        # destroys a group, but releases it to destroy a backend, so drop the backend last.
         gloo = self._gloo() if self._through_host else None
         self.group = None
         distributed.destroy_process_group()
@@ -91,22 +90,22 @@ class TorchCommunicator:
         group: Any = self.group or distributed.group.WORLD
         return group._get_backend(torch.device("cpu"))
 
-    def _shares(self, x: Tensor) -> list[Tensor]:
+    def _gather(self, x: Tensor) -> list[Tensor]:
         """Each rank's `x`, in the order of the group."""
         own = self._staged(x)
-        shares = [torch.empty_like(own) for _ in range(self._count)]
-        distributed.all_gather(shares, own, group=self.group)
-        return shares
+        shards = [torch.empty_like(own) for _ in range(self._count)]
+        distributed.all_gather(shards, own, group=self.group)
+        return shards
 
     def _staged(self, x: Tensor) -> Tensor:
-        """A copy that the backend can work on. Old gloo has no bfloat16."""
+        """A contiguous copy of `x` for the backend. gloo gets float32: old gloo lacks bfloat16."""
         if self._through_host:
             x = x.cpu().float() if x.is_floating_point() else x.cpu()
         return x.clone(memory_format=torch.contiguous_format)
 
 
-def prove(communicator: Communicator[Tensor], rank: Rank, dtype: torch.dtype, device: str) -> None:
-    """Try each link that this rank will use, so that a bad one shows before any weight is read."""
+def self_test(comm: Communicator[Tensor], rank: Rank, dtype: torch.dtype, device: str) -> None:
+    """Exercise each link of this rank, so that a broken one fails before the weights are loaded."""
 
     def filled(value: int) -> Tensor:
         return torch.full((1, 8), value, dtype=dtype).to(device)
@@ -120,11 +119,11 @@ def prove(communicator: Communicator[Tensor], rank: Rank, dtype: torch.dtype, de
 
     count = len(rank.group)
     if count > 1:
-        check("all_reduce", communicator.all_reduce(filled(1)), count)
+        check("all_reduce", comm.all_reduce(filled(1)), count)
     if rank.index >= count:
-        check("receive", communicator.receive(filled(0), rank.index - count), 1)
+        check("receive", comm.receive(filled(0), rank.index - count), 1)
     if rank.index + count < rank.size:
-        communicator.send(filled(1), rank.index + count)
+        comm.send(filled(1), rank.index + count)
 
 
 def _interface(address: str) -> str:
@@ -138,8 +137,8 @@ def _interface(address: str) -> str:
     )
 
 
-def _meeting(rank: Rank) -> dict[str, Any]:
-    """Left to itself, torch would listen on every interface rather than at the address given."""
+def _rendezvous(rank: Rank) -> dict[str, Any]:
+    """Arguments of `init_process_group`. Unless given a socket, torch listens on all interfaces."""
     url = urllib.parse.urlsplit(rank.rendezvous)
     if url.scheme != "tcp":
         return {"init_method": rank.rendezvous}

@@ -13,7 +13,7 @@ from core.plugin import Graph, Linear, Rope, Weight
 from core.reference.fusion import MERGED_LINEAR, calls_of
 
 Stored = Weight | tuple[Weight, ...]
-"""What becomes one tensor. A tuple is stacked along a new first dimension."""
+"""The source of one device tensor. A tuple is stacked along a new first dimension."""
 
 
 def stored_by(op: Op) -> list[Stored]:
@@ -32,7 +32,7 @@ def to_tensor(stored: Stored, dtype: torch.dtype, device: str) -> Tensor:
 
 
 def _joined(weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
-    """Cast on the host, a strip at a time, so that the peak is one tensor and a strip."""
+    """Concatenate and cast on the host, strip by strip: peak memory is the result and a strip."""
     rows = [weight.shape[0] for weight in weights]
     whole = torch.empty((sum(rows), *weights[0].shape[1:]), dtype=dtype)
     for part, weight in zip(whole.split(rows), weights, strict=True):
@@ -42,7 +42,7 @@ def _joined(weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
 
 
 class Constants:
-    """With `merge`, linears that `merged_linear` could serve keep their weights in one tensor."""
+    """A graph's weights and rope tables on the device. `merge` joins those of `merged_linear`."""
 
     def __init__(
         self, graph: Graph, dtype: torch.dtype, device: str, context: int, merge: bool = False

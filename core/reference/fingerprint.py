@@ -1,4 +1,4 @@
-"""Telling whether a kernel is still the one that an earlier process checked."""
+"""A kernel's identity across processes, which keys the cached result of checking it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import Any
 
 
 def fingerprint(value: Any, depth: int = 4) -> Any:
-    """Changes when a kernel's code, its source file or the values bound into it do.
+    """A value that changes with a kernel's code, its source file or the values bound into it.
 
-    What it calls in other files is not seen; `Capabilities.description` has to cover that.
+    Callees in other files are not covered; `Capabilities.description` has to identify those.
     """
     if not depth:
         return repr(value)
@@ -40,7 +40,7 @@ def _source(code: CodeType) -> str:
 
 
 def _code(code: CodeType) -> list[Any]:
-    """What really runs: the file may have been edited since it was imported."""
+    """The bytecode that really runs: the source file may have been edited since its import."""
     constants = [_code(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
     return [code.co_name, code.co_code, code.co_names, constants]
 
@@ -54,7 +54,7 @@ def _bound_into(function: FunctionType) -> list[Any]:
 
 
 def _methods(value: Any) -> list[FunctionType]:
-    """The Python methods of a callable object. Its repr says nothing of them."""
+    """The Python methods of a callable object, which its repr does not identify."""
     if not callable(value) or inspect.isclass(value):
         return []
     found = (inspect.getattr_static(type(value), name, None) for name in ("__call__", "forward"))

@@ -1,4 +1,4 @@
-"""Trying a plugin's optional kernels on a model's real shapes, before trusting them."""
+"""Checks a plugin's optional kernels against the reference at load, on the model's own shapes."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ from core.plugin import (
 )
 from core.reference.device_weights import Constants
 from core.reference.fingerprint import fingerprint
-from core.reference.fusion import FUSED, MERGED_LINEAR, ROPE_ATTEND, Call, calls_of
-from core.reference.kernel_trials import Fault, as_slice, check_attention, judge, random_values
+from core.reference.fusion import FUSED, MERGED_LINEAR, ROPE_ATTEND, KernelCall, calls_of
+from core.reference.kernel_trials import Fault, as_slice, check_attention, find_fault, random_values
 from core.reference.ops import KERNELS, Kernel
 from core.utils import disk_cache
 
 log = logging.getLogger(__name__)
 
 REFERENCES: Mapping[str, Kernel] = {**FUSED, **KERNELS}
-"""In the order of trial: what is fused decides what the rest must serve."""
+"""In checking order. Fused kernels come first, since they decide which plain calls remain."""
 
 
 def checked_kernels(
@@ -44,7 +44,7 @@ def checked_kernels(
     capabilities: Capabilities,
     attention: AttentionBackend[Tensor],
 ) -> tuple[dict[str, Kernel], dict[str, str]]:
-    """A kernel for every op and the fused ones that passed; and why any was turned down."""
+    """The kernels to run, fused ones included, and the reason for each that was rejected."""
     for name in offered:
         if name not in REFERENCES:
             raise ValueError(
@@ -66,7 +66,7 @@ def checked_kernels(
             reason = next(filter(None, faults), None)
         else:
             sliced = {node for call in every if call.name == MERGED_LINEAR for node in call.outputs}
-            reason = _verdict(kernel, calls, sliced, constants, settings, capabilities)
+            reason = _rejection_reason(kernel, calls, sliced, constants, settings, capabilities)
         if reason and settings.batch_invariant and name in KERNELS:
             raise ValueError(
                 f"The device's {name} kernel {reason}. The reference that would replace it is not "
@@ -74,23 +74,24 @@ def checked_kernels(
             )
         if reason:
             rejected[name] = reason
-            function = getattr(kernel, "func", kernel)  # That of a partial.
+            function = getattr(kernel, "func", kernel)  # Unwraps a functools.partial.
             label = getattr(function, "__qualname__", repr(kernel))
+            # The conformance suite matches this record's prefix and reads its arguments.
             log.warning("Using the reference for %s: the kernel %s %s", name, label, reason)
         else:
             kernels[name] = kernel
     return kernels, rejected
 
 
-def _verdict(
+def _rejection_reason(
     kernel: Kernel,
-    calls: list[Call],
+    calls: list[KernelCall],
     sliced: Container[Node],
     constants: Constants,
     settings: Settings,
     capabilities: Capabilities,
 ) -> str | None:
-    """Why `kernel` cannot serve `calls`, or None if it can."""
+    """Why `kernel` cannot serve `calls`, or None if it can. The answer is cached on disk."""
     cases = {_signature(call, sliced): call for call in calls}
     device = (capabilities.device, capabilities.description, torch.__version__)
     limits = (settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
@@ -99,22 +100,21 @@ def _verdict(
         case {"passed": True}:
             return None
         case {"passed": False, "reason": str(reason)}:
-            return (
-                f"{reason} (cached; delete {disk_cache.cache_folder() / 'kernels'} to try it again)"
-            )
+            folder = disk_cache.cache_folder() / "kernels"
+            return f"{reason} (cached; delete {folder} to try it again)"
 
     for call in cases.values():
         for inputs in _inputs(call, sliced, constants, settings, capabilities.device):
-            if fault := _try(kernel, call, inputs, constants, settings):
-                if fault.lasting:
+            if fault := _check_call(kernel, call, inputs, constants, settings):
+                if fault.repeatable:
                     disk_cache.put("kernels", key, {"passed": False, "reason": fault.reason})
                 return fault.reason
     disk_cache.put("kernels", key, {"passed": True})
     return None
 
 
-def _signature(call: Call, sliced: Container[Node]) -> str:
-    """Equal for calls that differ only in the values of their weights."""
+def _signature(call: KernelCall, sliced: Container[Node]) -> str:
+    """A key that is equal for calls that differ only in the values of their weights."""
     inputs = [(source.width, source in sliced) for source in call.inputs]
     return repr((call.name, _shapes(call.op), inputs, call.outputs[0].picked))
 
@@ -127,22 +127,16 @@ def _shapes(value: Any) -> Any:
     return [_shapes(each) for each in value] if isinstance(value, tuple) else value
 
 
-def _row_counts(node: Node, settings: Settings) -> list[int]:
-    """One row, an awkward few, and a full step."""
-    return sorted(
-        {1, 19, settings.max_num_seqs if node.picked else settings.max_num_batched_tokens}
-    )
-
-
 def _inputs(
-    call: Call, sliced: Container[Node], constants: Constants, settings: Settings, device: str
+    call: KernelCall, sliced: Container[Node], constants: Constants, settings: Settings, device: str
 ) -> Iterator[list[Tensor]]:
     rng, op = np.random.default_rng(0), call.op
 
     def index(rows: int, stop: int) -> Tensor:
         return torch.from_numpy(rng.integers(stop, size=rows, dtype=np.int32)).to(device)
 
-    for rows in _row_counts(call.outputs[0], settings):
+    full_step = settings.max_num_seqs if call.outputs[0].picked else settings.max_num_batched_tokens
+    for rows in sorted({1, 19, full_step}):  # 19 rows fill no tile evenly.
         inputs = []
         for source in call.inputs:
             x = random_values(rng, (rows, source.width), settings, device)
@@ -158,26 +152,26 @@ def _inputs(
         yield inputs
 
 
-def _try(
-    kernel: Kernel, call: Call, inputs: list[Tensor], constants: Constants, settings: Settings
+def _check_call(
+    kernel: Kernel, call: KernelCall, inputs: list[Tensor], constants: Constants, settings: Settings
 ) -> Fault | None:
     op, arguments = call.op, [*inputs, *constants.of(call.op)]
     case = f"on inputs of {[list(x.shape) for x in inputs]} in {settings.dtype}"
     reference = REFERENCES[call.name](op, *arguments)
-    # The weights are copied too: a kernel that wrote to them would spoil the reference's.
+    # Copy the weights too: a kernel that wrote to them would corrupt the model.
     copies = [None if x is None else _copy(x) for x in arguments]
-    fault = judge(lambda: kernel(op, *copies), reference, settings, case)
+    fault = find_fault(lambda: kernel(op, *copies), reference, settings, case)
     for original, copy in zip(arguments, copies, strict=True):
         if not fault and original is not None and copy is not None and _differ(original, copy):
-            return Fault(f"overwrote an input {case}", lasting=True)
+            return Fault(f"overwrote an input {case}", repeatable=True)
     return fault
 
 
 def _copy(x: Tensor) -> Tensor:
-    """A slice of columns stays one."""
+    """A copy of `x` that is still a non-contiguous column slice if `x` is one."""
     return x.clone() if x.dim() != 2 or x.stride(0) == x.shape[1] else as_slice(x)
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:
-    """Compared on the device, to spare copying a weight; NaN equals NaN here."""
+    """Compares on the device, to avoid copying a weight to the host. NaN equals NaN here."""
     return a.shape != b.shape or bool(((a != b) & ((a == a) | (b == b))).any().cpu())

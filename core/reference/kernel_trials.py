@@ -1,4 +1,4 @@
-"""Holding a kernel's results, or an attention backend's, against the reference's."""
+"""Compares the results of a kernel or an attention backend with those of the reference."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from core.reference.attention import TorchAttention
 from core.reference.ops import KERNELS
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
-"""Of the largest error, relative to the largest value."""
+"""The largest error allowed, relative to the largest expected value."""
 
-REFUSALS = (AssertionError, IndexError, NotImplementedError, TypeError, ValueError)
-"""Errors that the arguments cause. Any other, `RuntimeError` above all, may be a lack of memory."""
+ARGUMENT_ERRORS = (AssertionError, IndexError, NotImplementedError, TypeError, ValueError)
+"""Errors that the arguments cause. Any other, notably `RuntimeError`, may be an out-of-memory."""
 
-LONGEST = 300
-"""The context on which attention is tried at most."""
+MAX_CONTEXT = 300
+"""The longest context, in tokens, on which attention is checked."""
 
 
 class Fault(NamedTuple):
     reason: str
-    lasting: bool
-    """Whether the same kernel and shapes would always give it, so that it may be cached."""
+    repeatable: bool
+    """Whether the same kernel and shapes always fail this way, so that the fault may be cached."""
 
 
 def random_values(
@@ -38,37 +38,42 @@ def random_values(
 
 
 def as_slice(x: Tensor) -> Tensor:
-    """A copy that is the right half of a wider matrix, as the results of merged linears are."""
+    """A non-contiguous copy of `x`: a column slice of a wider matrix, like a merged linear's."""
     return torch.cat([torch.zeros_like(x), x], 1)[:, x.shape[1] :]
 
 
-def judge(run: Callable[[], Any], reference: Any, settings: Settings, case: str) -> Fault | None:
-    """What is wrong with the tensor, or the tuple of them, that `run` gives."""
+def find_fault(
+    run: Callable[[], Any], reference: Any, settings: Settings, case: str
+) -> Fault | None:
+    """How the tensor or tuple that `run` returns differs from `reference`, if it does."""
     try:
         result = run()
         # An asynchronous device reports its errors only here.
-        actual = [x.cpu().float() for x in _each(result)]
+        actual = [x.cpu().float() for x in _as_tuple(result)]
     except Exception as error:  # Whatever a vendor's kernel raises, it cannot serve this model.
-        return Fault(f"raised {type(error).__name__} {case}: {error}", isinstance(error, REFUSALS))
-    if _form(result) != _form(reference):
-        return Fault(f"returned {_form(result)}, not {_form(reference)}, {case}", lasting=True)
+        reason = f"raised {type(error).__name__} {case}: {error}"
+        return Fault(reason, repeatable=isinstance(error, ARGUMENT_ERRORS))
+    if _layout(result) != _layout(reference):
+        return Fault(
+            f"returned {_layout(result)}, not {_layout(reference)}, {case}", repeatable=True
+        )
 
-    for found, wanted in zip(actual, (x.cpu().float() for x in _each(reference)), strict=True):
-        # NaN in the weights, or an overflow, is this model's doing and says nothing about a kernel.
-        sound = wanted.isfinite()
-        wanted, found = (torch.where(sound, x, torch.zeros_like(x)) for x in (wanted, found))
+    for found, wanted in zip(actual, (x.cpu().float() for x in _as_tuple(reference)), strict=True):
+        # Ignore NaN weights and overflows: they come from the model, not from the kernel.
+        finite = wanted.isfinite()
+        wanted, found = (torch.where(finite, x, torch.zeros_like(x)) for x in (wanted, found))
         worst = float((found - wanted).abs().max())
         if not worst <= TOLERANCES[settings.dtype] * float(wanted.abs().max()):
-            return Fault(f"is off by {worst:.3g} {case}", lasting=True)
+            return Fault(f"is off by {worst:.3g} {case}", repeatable=True)
     return None
 
 
-def _each(value: Any) -> tuple[Tensor, ...]:
+def _as_tuple(value: Any) -> tuple[Tensor, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _form(value: Any) -> str:
-    return " and ".join(f"{x.dtype} {list(x.shape)} on {x.device.type}" for x in _each(value))
+def _layout(value: Any) -> str:
+    return " and ".join(f"{x.dtype} {list(x.shape)} on {x.device.type}" for x in _as_tuple(value))
 
 
 def check_attention(
@@ -78,15 +83,15 @@ def check_attention(
     device: str,
     rope: Rope | None = None,
 ) -> str | None:
-    """Why `backend` cannot serve `op`, or None if it can. With `rope`, by way of `rope_attend`.
+    """Why `backend` cannot serve `op`, or None if it can. With `rope`, checks `rope_attend`.
 
-    It gets a prompt, a later chunk and a decode step, on shuffled blocks whose unwritten slots hold
-    NaN. q, k and v are slices of columns. Call it inside the device's scope.
+    Runs a prefill, a chunked prefill and a decode on shuffled blocks whose unwritten slots hold
+    NaN. q, k and v are non-contiguous column slices. Call this inside the device's scope.
     """
     rng, reference = np.random.default_rng(0), TorchAttention()
     batches = list(_batches(rng, settings))
     blocks = 1 + max(int(batch.block_table.max()) for batch in batches)
-    caches = [_spoiled_cache(each, op, blocks, settings, device) for each in (reference, backend)]
+    caches = [_nan_cache(each, op, blocks, settings, device) for each in (reference, backend)]
 
     def attend(which: int, batch: Batch, inputs: list[Tensor], angles: list[Tensor]) -> Tensor:
         attention: Any = (reference, backend)[which]
@@ -100,21 +105,19 @@ def check_attention(
         q, k, v = (random_values(rng, (len(batch.tokens), n), settings, device) for n in widths)
         given, angles = [as_slice(x) for x in (q, k, v)], []
         if rope:
-            angles = [
-                torch.from_numpy(x[batch.positions()]).to(device) for x in rope.table(LONGEST)
-            ]
+            tables = rope.table(MAX_CONTEXT)
+            angles = [torch.from_numpy(table[batch.positions()]).to(device) for table in tables]
             q, k = (KERNELS[rope.name](rope, x, *angles) for x in (q, k))
         expected = attend(0, batch, [q, k, v], [])
         counts, cached = np.diff(batch.starts).tolist(), batch.cached.tolist()
         case = f"on {counts} tokens after {cached} in {settings.dtype}"
-        if fault := judge(
-            functools.partial(attend, 1, batch, given, angles), expected, settings, case
-        ):
+        run = functools.partial(attend, 1, batch, given, angles)
+        if fault := find_fault(run, expected, settings, case):
             return fault.reason
     return None
 
 
-def _spoiled_cache(
+def _nan_cache(
     backend: AttentionBackend[Tensor], op: Attention, blocks: int, settings: Settings, device: str
 ) -> tuple[Tensor, ...]:
     return tuple(
@@ -124,8 +127,8 @@ def _spoiled_cache(
 
 
 def _batches(rng: np.random.Generator, settings: Settings) -> Iterator[Batch]:
-    """Two prompts; more of one while the other decodes; and both decoding, beside padding."""
-    size, length = settings.block_size, max(min(settings.max_model_len, LONGEST), 4)
+    """Three batches: two prefills; a prefill chunk beside a decode; two decodes with padding."""
+    size, length = settings.block_size, max(min(settings.max_model_len, MAX_CONTEXT), 4)
     width = -(-length // size)
     table = rng.permutation(2 * width).reshape(2, width).astype(np.int32) + 1
     cached = np.zeros(2, np.int32)

@@ -1,4 +1,4 @@
-"""What each op means. A plugin's kernel has the signature of the function that it replaces."""
+"""The reference kernel of each op. A plugin's kernel has the signature of the one it replaces."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from core.plugin import (
 Kernel = Callable[..., Tensor]
 
 MAX_EXPERT_VALUES = 1 << 25
-"""Experts run side by side while none of their activations grows beyond this."""
+"""Experts are batched together as long as no activation has more elements than this."""
 
 
 def embed(op: Embed, index: Tensor, table: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def rope(op: Rope, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`cos` and `sin` are float32 [tokens, frequencies], from `op.table` at each position."""
     n = len(op.frequencies)
     heads = x.float().reshape(x.shape[0], -1, op.head_size)
-    # Slices rather than `split`, whose unequal form is silently wrong on some XLA devices.
+    # Use slices: `split` into unequal sizes is silently wrong on some XLA devices.
     a, b, cos, sin = heads[..., :n], heads[..., n : 2 * n], cos[:, None], sin[:, None]
     parts = [a * cos - b * sin, b * cos + a * sin]
     if 2 * n < op.head_size:
@@ -101,11 +101,11 @@ def soft_cap(op: SoftCap, x: Tensor) -> Tensor:
 def experts(
     op: Experts, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor
 ) -> Tensor:
-    """The weights come stacked, with a first axis of experts. No shape depends on a value."""
+    """The weights are stacked as [experts, ...]. No shape depends on the routing."""
     ids, shares = _route(op, scores)
     count, inner, width = gate.shape
     rows = x.shape[0]
-    if rows * op.chosen < count:  # Each choice fetches its expert, and the others are not read.
+    if rows * op.chosen < count:  # Few tokens: gather only the routed experts' weights.
         wanted = ids.reshape(-1).to(torch.int32)
         copies = x[:, None].expand(rows, op.chosen, width).reshape(rows * op.chosen, 1, width)
         each = _mlps(op, copies, [w.index_select(0, wanted) for w in (gate, up, down)])
@@ -120,7 +120,7 @@ def experts(
         share = spread[start : start + step]
         some = [w[start : start + step] for w in (gate, up, down)]
         each = _mlps(op, x.expand(share.shape[0], rows, width), some)
-        # An expert may overflow on a row that is not its own, which a share of 0 would not cancel.
+        # An expert may overflow on a row not routed to it, which a weight of 0 would not cancel.
         total = total + torch.where(share == 0, torch.zeros_like(each), each * share).sum(0)
     return total.to(x.dtype)
 
@@ -134,9 +134,9 @@ def experts_working_bytes(op: Experts, rows: int, itemsize: int) -> int:
 
 
 def _route(op: Experts, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's experts and their shares, both float32 [rows, chosen].
+    """Each row's top-k expert ids and routing weights, both float32 [rows, chosen].
 
-    By repeated maxima, since some XLA devices have no `topk`.
+    Uses repeated maxima, since some XLA devices have no `topk`.
     """
     left = scores.float().softmax(-1)
     every = torch.arange(left.shape[1], dtype=torch.float32, device=left.device)
@@ -151,7 +151,7 @@ def _route(op: Experts, scores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _mlps(op: Experts, x: Tensor, weights: list[Tensor]) -> Tensor:
-    """Float32 [n, rows, width], from an x of that shape and the weights of n experts."""
+    """Run n experts' MLPs on `x`. Both `x` and the float32 result are [n, rows, width]."""
     gate, up, down = [w.transpose(1, 2) for w in weights]
     gated = _ACTIVATIONS[op.activation](op, torch.bmm(x, gate))
     return torch.bmm(gated * torch.bmm(x, up), down).float()
@@ -176,4 +176,4 @@ _ALL = (
 )  # fmt: skip
 _VARIANTS: dict[str, Kernel] = {"offset_rms_norm": rms_norm, "scaled_rope": rope}
 KERNELS: Mapping[str, Kernel] = MappingProxyType({k.__name__: k for k in _ALL} | _VARIANTS)
-"""By op name. Attention and the collectives are not here: they are parts of their own."""
+"""The kernels by op name. Attention and the collectives are separate parts of a backend."""

@@ -24,7 +24,7 @@ from core.plugin import (
     Send,
 )
 from core.reference.device_weights import Constants
-from core.reference.fusion import MERGED_LINEAR, ROPE_ATTEND, Call, calls_of
+from core.reference.fusion import MERGED_LINEAR, ROPE_ATTEND, KernelCall, calls_of
 from core.reference.ops import Kernel
 
 Values = tuple[Tensor, ...]
@@ -33,12 +33,12 @@ Forward = Callable[..., Values]
 COLLECTIVES = (AllReduce, AllGather)
 
 
-class Piece:
-    """Consecutive calls as a function. Its arguments are the step's inputs, then `needs`."""
+class Segment:
+    """Consecutive kernel calls as one function of the step's inputs and the values of `live_in`."""
 
     def __init__(
         self,
-        calls: list[Call],
+        calls: list[KernelCall],
         later: set[Node],
         graph: Graph,
         constants: Constants,
@@ -46,19 +46,19 @@ class Piece:
         parts: Parts,
         caches: Mapping[Node, tuple[Tensor, ...]],
     ) -> None:
-        """`later` holds the nodes whose values are read after this piece."""
+        """`later` holds the nodes whose values are read after this segment."""
         made = dict.fromkeys(node for call in calls for node in call.outputs)
         last_reader = {source: call for call in calls for source in call.inputs}
-        self.needs = [source for source in last_reader if source not in made]
-        self.gives = [node for node in made if node in later]
+        self.live_in = [source for source in last_reader if source not in made]
+        self.live_out = [node for node in made if node in later]
 
         self._kernels, self._communicator = dict(kernels), parts.communicator
         self._attention: Any = parts.attention  # `rope_attend` is optional.
         ropes = list(dict.fromkeys(call.rope for call in calls if call.rope))
         self._tables = [constants.tables[op] for op in ropes]
         # Only lists and integers are looked up while running, which tracers can follow.
-        index = {node: i for i, node in enumerate([*self.needs, *made])}
-        self._given, self._results = len(self.needs), [index[node] for node in self.gives]
+        index = {node: i for i, node in enumerate([*self.live_in, *made])}
+        self._given, self._results = len(self.live_in), [index[node] for node in self.live_out]
         self._logits = index.get(graph.output, -1) if graph.head else -1
         self._steps = [
             (
@@ -74,10 +74,8 @@ class Piece:
             for call in calls
         ]
 
-    def __call__(
-        self, tokens: Tensor, positions: Tensor, rows: Tensor, *rest: Tensor
-    ) -> tuple[Tensor, ...]:
-        """The values of `gives`. Also writes the caches."""
+    def __call__(self, tokens: Tensor, positions: Tensor, rows: Tensor, *rest: Tensor) -> Values:
+        """Return the values of `live_out`, and write the KV caches."""
         meta = rest[: len(rest) - self._given]
         values = {i: rest[len(meta) + i] for i in range(self._given)}
         angles = [[table.index_select(0, positions) for table in pair] for pair in self._tables]
@@ -113,8 +111,9 @@ class Piece:
 
 
 class Program:
-    """A graph as pieces, and between them what cannot be captured: sending and receiving, and
-    collectives that go by way of the host. A lone rank has one piece.
+    """A graph as capturable segments, split at the ops that cannot be captured.
+
+    Those are sends, receives, and collectives that go through the host. One rank has one segment.
     """
 
     def __init__(
@@ -127,41 +126,41 @@ class Program:
     ) -> None:
         self._graph, self._communicator, self._dtype = graph, parts.communicator, constants.dtype
         inline = getattr(parts.communicator, "capturable", False)
-        apart = (Send, Receive) if inline else (Send, Receive, *COLLECTIVES)
-        runs = itertools.groupby(calls_of(graph, kernels), lambda call: isinstance(call.op, apart))
-        self._work: list[Piece | Node] = []
+        uncapturable = (Send, Receive) if inline else (Send, Receive, *COLLECTIVES)
+        runs = itertools.groupby(calls_of(graph, kernels), lambda c: isinstance(c.op, uncapturable))
+        self._work: list[Segment | Node] = []
         later = {graph.output}
         for between, calls in reversed([(between, list(calls)) for between, calls in runs]):
             if between:
                 self._work[:0] = [call.outputs[0] for call in calls]
             else:
-                self._work.insert(0, Piece(calls, later, graph, constants, kernels, parts, caches))
+                self._work[:0] = [Segment(calls, later, graph, constants, kernels, parts, caches)]
             later.update(source for call in calls for source in call.inputs)
         self._last_reader = {
             source: item
             for item in self._work
-            for source in (item.needs if isinstance(item, Piece) else item.inputs)
+            for source in (item.live_in if isinstance(item, Segment) else item.inputs)
         }
 
     def run(
         self, inputs: tuple[Tensor, ...], call: Callable[[Forward, tuple[Tensor, ...]], Values]
     ) -> Tensor:
-        """Float32 logits, or what was sent. `call` runs a piece, or a captured form of it."""
+        """Return float32 logits, or what this stage sent. `call` runs a segment, or replays it."""
         values: dict[Node, Tensor] = {}
         for item in self._work:
             given = [
                 values.pop(source) if self._last_reader[source] is item else values[source]
-                for source in (item.needs if isinstance(item, Piece) else item.inputs)
+                for source in (item.live_in if isinstance(item, Segment) else item.inputs)
             ]
-            if isinstance(item, Piece):
-                values.update(zip(item.gives, call(item, (*inputs, *given)), strict=True))
+            if isinstance(item, Segment):
+                values.update(zip(item.live_out, call(item, (*inputs, *given)), strict=True))
             else:
                 values[item] = self._exchange(item, given, tokens=inputs[0])
         output = values[self._graph.output]
         return output.float() if self._graph.head else output
 
     def _exchange(self, node: Node, given: list[Tensor], tokens: Tensor) -> Tensor:
-        assert self._communicator is not None, "A rank's share of a graph needs a communicator"
+        assert self._communicator is not None, "A sharded graph needs a communicator"
         if isinstance(node.op, Receive):
             like = tokens.new_empty((tokens.shape[0], node.width), dtype=self._dtype)
             return cast(Tensor, self._communicator.receive(like, node.op.rank))
@@ -172,8 +171,8 @@ class Program:
 
 
 def _collective(communicator: Communicator[Tensor] | None, op: Op, x: Tensor) -> Tensor:
-    """A step that needs no logits has nothing to exchange in its head."""
-    assert communicator is not None, "A rank's share of a graph needs a communicator"
+    """Run a collective, or skip it for the empty LM head of a step that needs no logits."""
+    assert communicator is not None, "A sharded graph needs a communicator"
     if not isinstance(op, AllGather):
         return communicator.all_reduce(x) if x.shape[0] else x
     return communicator.all_gather(x)[:, : op.width] if x.shape[0] else x.new_zeros((0, op.width))

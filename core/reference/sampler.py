@@ -1,4 +1,4 @@
-"""What a draw means. Every backend gives these tokens for these logits."""
+"""The reference sampler. Every backend must sample the same tokens from the same logits."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from core.plugin.step import Floats, blank_scores
 
 
 def sample(logits: Floats, plan: StepPlan, generator: GeneratorFactory) -> StepResult:
-    """Carry out the draws of `plan` on the host, given a row of float32 logits for each."""
+    """Sample on the host. `logits` has one float32 row for each of `plan.draws`."""
     draws = plan.draws
     tokens, scores = draws["token"].copy(), blank_scores(draws)
     for row, draw in enumerate(draws):
@@ -33,14 +33,14 @@ def sample(logits: Floats, plan: StepPlan, generator: GeneratorFactory) -> StepR
         elif draw["token"] == NO_TOKEN:
             one = draws[row : row + 1]
             noise = generator.noise(one["seed"], one["position"], noise_count(len(raw)))[0]
-            tokens[row] = _draw(filter_logits(edited, draw), noise)
+            tokens[row] = _gumbel_max(filter_logits(edited, draw), noise)
         if scores is not None and draw["logprobs"] >= 0:
             score_token(raw, tokens[row], draw["logprobs"], scores, row)
     return StepResult(tokens, scores, logits[: len(draws)].copy() if plan.return_logits else None)
 
 
 def edit_logits(logits: Floats, draw: Any, plan: StepPlan) -> Floats:
-    """The mask, then biases, then the repetition, frequency and presence penalties."""
+    """Apply the token mask, logit biases, and repetition, frequency and presence penalties."""
     x = logits.copy()
     if draw["mask"] >= 0:
         allowed = np.unpackbits(plan.masks[draw["mask"]].view(np.uint8), bitorder="little")
@@ -48,10 +48,8 @@ def edit_logits(logits: Floats, draw: Any, plan: StepPlan) -> Floats:
     biases = plan.biases[draw["bias_start"] : draw["bias_stop"]]
     x[biases["token"]] += biases["value"]
 
-    seen, penalty = (
-        plan.history[draw["history_start"] : draw["history_stop"]],
-        draw["repetition_penalty"],
-    )
+    seen = plan.history[draw["history_start"] : draw["history_stop"]]
+    penalty = draw["repetition_penalty"]
     x[seen] = np.where(x[seen] > 0, x[seen] / penalty, x[seen] * penalty)
     output = plan.history[draw["output_start"] : draw["history_stop"]]
     tokens, counts = np.unique(output, return_counts=True)
@@ -63,7 +61,7 @@ def edit_logits(logits: Floats, draw: Any, plan: StepPlan) -> Floats:
 def filter_logits(logits: Floats, draw: Any) -> Floats:
     """Each token's weight after temperature, min-p, top-k and top-p; the largest is 1.
 
-    Each filter is a threshold, so tokens that tie at the cut all stay.
+    Each filter is a threshold, so tokens that tie at the threshold are all kept.
     """
     weights: Floats = np.exp((logits - logits.max()) / draw["temperature"])
     weights[weights < draw["min_p"]] = 0
@@ -76,8 +74,8 @@ def filter_logits(logits: Floats, draw: Any) -> Floats:
     return weights
 
 
-def _draw(weights: Floats, noise: Floats) -> int:
-    """Gumbel-max over chunks, then within the chunk that won.
+def _gumbel_max(weights: Floats, noise: Floats) -> int:
+    """Sample by Gumbel-max over chunks of the vocabulary, then within the chunk that won.
 
     Unlike an inverse CDF, this rarely changes its choice when the logits change a little, so
     devices and precisions mostly agree; unlike plain Gumbel-max, it needs little noise.

@@ -1,4 +1,4 @@
-"""The worker that every torch plugin assembles, and none copies."""
+"""The worker that every torch plugin configures with its own parts and kernels."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from core.plugin import (
     host_memory,
 )
 from core.reference.attention import TorchAttention
-from core.reference.communicator import TorchCommunicator, prove
+from core.reference.communicator import TorchCommunicator, self_test
 from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR
 from core.reference.kernel_checks import checked_kernels
@@ -42,7 +42,7 @@ from core.utils.locks import TRANSFORMERS
 from core.weights.weight import itemsize
 
 if TYPE_CHECKING:
-    from core.reference.transformers import HostedModel
+    from core.reference.transformers import FallbackModel
 
 
 @functools.cache
@@ -56,12 +56,12 @@ class TorchWorker:
 
     Args:
         memory: Reports the device's memory.
-        kernels: Faster versions of `core.reference.KERNELS`, by op name. Each is tried on the
+        kernels: Faster versions of `core.reference.KERNELS`, by op name. Each is checked on the
             model's shapes at load, and replaced by the reference, with a warning, if it fails.
-            If they depend on the `Settings`, give a function of those.
-        capture: With static shapes, called once a shape as `capture(forward, inputs)`. Returns a
+            Pass a function of the `Settings` if the kernels depend on them.
+        capture: With static shapes, called per shape as `capture(forward, inputs)`. Returns a
             function like `forward`: a compiled one, or one that replays a device graph. Unless the
-            communicator is `capturable`, each stretch between collectives is captured by itself.
+            communicator is `capturable`, each segment between collectives is captured separately.
         scope: Makes a context that all work on the device runs inside.
     """
 
@@ -77,12 +77,12 @@ class TorchWorker:
     ) -> None:
         self._parts, self._memory, self._capture = parts, memory, capture
         self.scope = scope
-        """For code outside the worker that puts tensors on its device."""
+        """The device's context, for code outside the worker that puts tensors on the device."""
         self._choose_kernels = kernels if callable(kernels) else None
         self._offered = {} if callable(kernels) else dict(kernels or {})
         self._capabilities = capabilities or Capabilities()
-        self._program: Program | HostedModel | None = None
-        self._hosted: HostedModel | None = None
+        self._program: Program | FallbackModel | None = None
+        self._fallback: FallbackModel | None = None
         self._constants: Constants | None = None
         self._captured: dict[tuple[Forward, Shape], Forward] = {}
         self.rejected_kernels: dict[str, str] = {}
@@ -105,10 +105,12 @@ class TorchWorker:
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         if isinstance(graph.output.op, Transformers):
             with TRANSFORMERS.held():  # Another thread's load would change torch's default dtype.
-                from core.reference.transformers import HostedModel  # It imports transformers.
+                from core.reference.transformers import FallbackModel  # It imports transformers.
 
-                self._hosted = HostedModel(graph.output, settings, self._capabilities, self.scope)
-            graph = self._hosted.outline
+                self._fallback = FallbackModel(
+                    graph.output, settings, self._capabilities, self.scope
+                )
+            graph = self._fallback.outline
         self._graph, self._settings = graph, settings
         dtype, device = getattr(torch, settings.dtype), self._capabilities.device
         attention = self._parts.attention
@@ -118,12 +120,12 @@ class TorchWorker:
             if self._choose_kernels:
                 self._offered = dict(self._choose_kernels(settings))
             if self._parts.communicator is not None:
-                prove(self._parts.communicator, self._parts.rank, dtype, device)
-            if self._hosted:  # It runs ops of its own, and only attention is the plugin's.
+                self_test(self._parts.communicator, self._parts.rank, dtype, device)
+            if self._fallback:  # The transformers model uses only the plugin's attention.
                 self._offered = {}
             merge = MERGED_LINEAR in self._offered
             self._constants = Constants(graph, dtype, device, settings.max_model_len, merge)
-            if not self._hosted:
+            if not self._fallback:
                 self._kernels, self.rejected_kernels = checked_kernels(
                     self._offered, graph, self._constants, settings, self._capabilities, attention
                 )
@@ -132,25 +134,23 @@ class TorchWorker:
             for op in graph.attentions.values()
             for tensor in attention.cache(op, 1, settings)
         )
-        weights = (self._hosted or self._constants).nbytes
+        weights = (self._fallback or self._constants).nbytes
         return Footprint(fixed=weights + self._working_bytes(), per_block=per_block)
 
     def start(self, blocks: int) -> None:
-        """A second call replaces the cache, so a subclass can try a step out as it loads."""
-        assert self._constants is not None, "start comes after load"
+        """Allocate the KV cache. A second call replaces it, so a subclass can profile at load."""
+        assert self._constants is not None, "Call load() before start()"
         self._program = None
         self._captured.clear()
-        attention = self._parts.attention
+        attention, settings = self._parts.attention, self._settings
         with self._on_device():
             caches = {
-                node: tuple(
-                    self._zeros(*each) for each in attention.cache(op, blocks, self._settings)
-                )
+                node: tuple(self._zeros(*each) for each in attention.cache(op, blocks, settings))
                 for node, op in self._graph.attentions.items()
             }
         self._program = (
-            self._hosted.attach(attention, caches)
-            if self._hosted
+            self._fallback.attach(attention, caches)
+            if self._fallback
             else Program(self._graph, self._constants, self._kernels, self._parts, caches)
         )
 
@@ -163,7 +163,7 @@ class TorchWorker:
         def collect() -> StepResult:
             samples = self._parts.rank.samples
             with self._on_device():
-                host = (output if samples else output[:1, :1]).cpu()  # The step's one wait.
+                host = (output if samples else output[:1, :1]).cpu()  # The step's only sync.
             if not samples:
                 return StepResult(np.zeros(0, np.int32))
             result = sample(host.numpy(), plan, self._parts.generator)
@@ -173,14 +173,14 @@ class TorchWorker:
         return collect
 
     def inputs(self, plan: StepPlan) -> tuple[NDArray[Any], ...]:
-        """What `forward` needs on the device, the tokens first. For a `step` of your own."""
+        """The host arrays that `forward` needs, tokens first. For a subclass's own `step`."""
         batch, shape = plan.batch, plan.batch.shape
         decodes = shape is not None and shape.tokens == shape.sequences
         positions = batch.cached if decodes else batch.positions()
         return batch.tokens, positions, plan.rows, *self._parts.attention.prepare(batch)
 
     def upload(self, plan: StepPlan) -> Values:
-        """Copies of `inputs` on the device, made without waiting. Call it inside `scope`."""
+        """Copy `inputs` to the device without blocking. Call this inside `scope`."""
         device = self._capabilities.device
         return tuple(
             torch.from_numpy(np.array(array, order="C")).to(device, non_blocking=True)
@@ -188,19 +188,19 @@ class TorchWorker:
         )
 
     def forward(self, inputs: Values, shape: Shape | None = None) -> Tensor:
-        """Logits, or what a stage has sent. Call it inside `scope`; a `shape` uses `capture`."""
-        assert self._program is not None, "A step comes after start, and before close"
+        """Logits, or what this stage sent. Call this inside `scope`; a `shape` uses `capture`."""
+        assert self._program is not None, "A step must run between start() and close()"
         return self._program.run(inputs, functools.partial(self._call, shape))
 
     @property
     def capturable(self) -> bool:
-        """Once loaded: whether `forward` may be captured as a whole, as one graph."""
+        """Whether `forward` may be captured whole, as one graph. Valid after `load`."""
         rank, communicator = self._parts.rank, self._parts.communicator
         inline = rank.size == 1 or (rank.stages == 1 and getattr(communicator, "capturable", False))
-        return inline and not self._hosted
+        return inline and not self._fallback
 
     def close(self) -> None:
-        self._program = self._constants = self._hosted = None
+        self._program = self._constants = self._fallback = None
         self._captured.clear()
         if self._parts.communicator is not None:
             self._parts.communicator.close()
@@ -226,11 +226,11 @@ class TorchWorker:
         return torch.from_numpy(raw).view(dtype).view(shape)
 
     def _working_bytes(self) -> int:
-        """An estimate for the largest step: a few activations, ops' scratch, and logits."""
+        """Estimate the largest step's memory: a few activations, ops' scratch, and the logits."""
         settings, graph = self._settings, self._graph
         tokens, attention = settings.max_num_batched_tokens, self._parts.attention
         rows = min(tokens, settings.max_num_seqs + settings.max_scored_rows)
-        if shapes := settings.shapes:  # Buckets may reach beyond the limits, and run in full.
+        if shapes := settings.shapes:  # A bucket may exceed the limits, and is computed in full.
             padded = max(s.tokens for s in shapes), max(s.rows for s in shapes)
             if self._capabilities.buckets and self._capabilities.buckets.decode_only:
                 padded = max(padded[0], tokens), max(padded[1], rows)

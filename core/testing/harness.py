@@ -19,11 +19,11 @@ H = TypeVar("H", bound="Harness")
 
 
 class Chunk(NamedTuple):
-    """A sequence's share of a step."""
+    """One sequence's new tokens in a step, after `cached` tokens that are in the KV cache."""
 
     tokens: Sequence[int]
     blocks: Sequence[int]
-    """Ids from 1 up."""
+    """The sequence's block table. Block ids start at 1."""
     cached: int = 0
 
 
@@ -68,7 +68,7 @@ class Harness:
         )
 
     def run(self, plan: StepPlan) -> StepResult:
-        """One step, which must keep within `settings`. It is padded if shapes are static."""
+        """Run one step, which must keep within `settings`. It is padded if shapes are static."""
         return self._runner.run(plan)
 
     def begin(self, plan: StepPlan) -> Callable[[], StepResult]:
@@ -78,7 +78,7 @@ class Harness:
     def values(self, chunks: Sequence[Chunk], rows: Sequence[int] | None = None) -> Floats:
         """The output's value at `rows` of one step."""
         logits = self.run(replace(self.plan(chunks, rows), return_logits=True)).logits
-        assert logits is not None, "The plan asked for logits, and the worker returned none"
+        assert logits is not None, "The plan set return_logits, but the worker returned no logits"
         return logits
 
     def close(self) -> None:

@@ -36,7 +36,7 @@ _LIKE_LLAMA: dict[str, dict[str, Any]] = {
     "mixtral": {"num_local_experts": 5},
     "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 44},
 }
-"""What a family adds to the tiny Llama's config, so that what sets it apart has an effect."""
+"""What each family adds to the tiny Llama's config, so that its own features have an effect."""
 
 
 def tiny_config(family: str) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def tiny_model(family: str, folder: Path, seed: int = 0, **config: Any) -> Any:
     from numpy.random import default_rng
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    # Only eager attention heeds every option, and only eager experts take every width.
+    # Only eager attention honours every option, and only eager experts accept every width.
     settings = AutoConfig.for_model(family, **copy.deepcopy(tiny_config(family) | config))
     if hasattr(settings, "_experts_implementation"):
         settings._experts_implementation = "eager"
@@ -63,10 +63,9 @@ def tiny_model(family: str, folder: Path, seed: int = 0, **config: Any) -> Any:
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in family
-            # A router is scaled by its inputs, or its first choice would take the whole share.
-            fan = (
-                parameter.shape[-1] if name.endswith(".gate.weight") else min(parameter.shape[-2:])
-            )
+            # Scale a router by its fan-in, or its top expert would get all of the weight.
+            is_router = name.endswith(".gate.weight")
+            fan = parameter.shape[-1] if is_router else min(parameter.shape[-2:])
             spread = 0.2 if parameter.ndim == 1 else 1.2 * fan**-0.5
             parameter.copy_(torch.from_numpy(rng.normal(is_gain, spread, parameter.shape)))
     model.save_pretrained(folder)

@@ -10,7 +10,7 @@ from core.reference import KERNELS, TorchWorker
 
 
 class Strict(TorchWorker):
-    """Refuses any step that the scheduler would not have made."""
+    """Rejects any step that the scheduler would not have made."""
 
     def load(self, graph, settings):
         capabilities, self.limits = self.capabilities(), settings
@@ -58,7 +58,7 @@ def rope_of_whole_heads(op, x, cos, sin):
 Declining = partial(TorchWorker, kernels={"rope": rope_of_whole_heads})
 
 
-# True of a graph that only looks rows up and exchanges them.
+# Invariance holds for a graph that only has embeddings and collectives.
 Invariant = partial(
     TorchWorker,
     capabilities=Capabilities(dtypes=("float32",), ops=OPS - {"send"}, batch_invariant=True),

@@ -13,7 +13,7 @@ ATTENTION = {
     "HidesOwnToken": (HEADS, "mask is off by one, hiding the token itself"),
     "WrongHeadMapping": (HEADS, "14 heads on 2 KV heads.*head h reads KV head h % kv_heads"),
     "IgnoresScale": (HEADS, "op.scale is ignored"),
-    "ReadsStaleCache": (HEADS, "reads the cache before writing"),
+    "ReadsStaleCache": (HEADS, "cache is read before it is written"),
     "IgnoresWindow": ("attention/windows[float32]", "the window is ignored"),
     "WindowTooWide": ("attention/windows[bfloat16]", "the window is one too wide"),
     "MasksFromChunkStart": ("attention/chunked_prefill[float32]", "follows cached.*position 7 "),
@@ -53,16 +53,16 @@ WORKERS = {
     "DropsOffset": ("ops/embed_by_position[float32]", "kernel embed_without_offset is off by"),
     "InterleavesRope": ("ops/rope[float32]", "kernel rope_of_neighbours is off by"),
     "ApproximatesGelu": ("ops/activation[gelu-float32]", "gelu kernel gelu_tanh is off by"),
-    "FalseFloat32": ("ops/linear[float32]", "in float32 .* less precision"),
+    "FalseFloat32": ("ops/linear[float32]", "in float32 .* lower precision"),
     "FalseBfloat16": ("ops/embed[bfloat16]", "bfloat16, which the capabilities allow, raised"),
     "FalseOp": ("ops/layer_norm[float32]", "layer_norm .* which the capabilities allow, raised"),
     "FalseMixedBatches": ("attention/mixed_batches[float32]", "mixed batches .* raised"),
     "FalseLimit": ("capabilities/default_limits", "as large as the declared defaults"),
     "FalseInvariance": ("capabilities/batch_invariant[float32]", "batch_invariant is declared"),
-    "BreaksInvarianceOnRequest": ("capabilities/batch_invariant[float32]", "have other bits"),
+    "BreaksInvarianceOnRequest": ("capabilities/batch_invariant[float32]", "not bitwise identical"),
     "IgnoresQuantization": ("capabilities/quantization[int8]", "quantization is ignored"),
     "ReusesItsOutput": ("overlap/results_stay_apart", "must not be overwritten"),
-    "ResolvesByPlace": ("overlap/references", "stands for draw i"),
+    "ResolvesByPlace": ("overlap/references", "draw i of the previous step"),
     "LeavesHistoryUnresolved": ("overlap/references_in_history", "In plan.history too"),
     "ResolvesToNoToken": ("overlap/reference_to_no_token", "raised IndexError"),
     "HasTwoBuffers": ("overlap/abandoned_steps", "no free buffer"),
@@ -71,9 +71,9 @@ WORKERS = {
     "IgnoresTopP": ("sampling/filters[top_p]", "With {'top_p'"),
     "CapsTopK": ("sampling/huge_top_k", "top_k=600 keeps"),
     "IgnoresMask": ("sampling/biases_and_masks", "A mask allows only its tokens"),
-    "PenalisesPrompt": ("sampling/penalties", "frequency_penalty leaves the prompt out"),
+    "PenalisesPrompt": ("sampling/penalties", "frequency_penalty ignores the prompt"),
     "IgnoresTemperature": ("sampling/distribution[seed]", "at temperature 0.7"),
-    "SeedsByRow": ("sampling/seeded_draws_ignore_neighbours", "among neighbours than alone"),
+    "SeedsByRow": ("sampling/seeded_draws_ignore_neighbours", "in a batch than alone"),
     "TiesGoToLast": ("sampling/greedy", "tie goes to the lowest id"),
     "RanksFromZero": ("sampling/scores", "^ranks is 0 instead of 1"),
     "AlwaysFindsAToken": ("sampling/no_token", "gives NO_TOKEN"),
@@ -94,12 +94,12 @@ PARTS = {
 FAULTS = [
     pytest.param(
         {part: f"tests.conformance.faulty.{module}:{name}"},
-        *verdict,
+        *expected,
         id=name,
         marks=[pytest.mark.slow] * (name in SLOW),
     )
     for (part, module), faults in PARTS.items()
-    for name, verdict in faults.items()
+    for name, expected in faults.items()
 ]
 
 

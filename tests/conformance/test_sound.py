@@ -73,4 +73,4 @@ def test_the_default_sum_does_not_depend_on_the_batch_as_gloos_own_does(results)
     assert having("pass", results(check, worker=worker)) == {check: ""}
     gloos = "tests.conformance.faulty.communicators:SumsInGloosOrder"
     failed = having("fail", results(check, worker=worker, communicator=gloos))
-    assert "other bits in another batch" in failed[check]
+    assert "depends on the batch" in failed[check]

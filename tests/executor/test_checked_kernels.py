@@ -1,4 +1,4 @@
-"""A plugin's optional kernels are tried before they are trusted, and the verdict is cached."""
+"""A plugin's optional kernels are checked against the reference, and the result is cached."""
 
 import functools
 from collections import Counter
@@ -26,16 +26,16 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
 
 
-def model(kv_heads=2, spoil=0.0):
-    """Turns queries and keys, which differ in their number of heads."""
-    rng, turn = np.random.default_rng(0), Rope(HEAD_SIZE, (1.0, 0.3, 0.1, 0.03))
+def model(kv_heads=2, mean=0.0):
+    """Applies rope to queries and keys, which differ in their number of heads."""
+    rng, rotary = np.random.default_rng(0), Rope(HEAD_SIZE, (1.0, 0.3, 0.1, 0.03))
 
     def dense(x, heads):
-        values = rng.normal(spoil, 0.3, (heads * HEAD_SIZE, x.width))
+        values = rng.normal(mean, 0.3, (heads * HEAD_SIZE, x.width))
         return linear(x, Weight.from_array("dense", values))
 
     x = table(rng.normal(size=(8, 16)))
-    return dense(rope(dense(x, HEADS), turn), 1) + dense(rope(dense(x, kv_heads), turn), 1)
+    return dense(rope(dense(x, HEADS), rotary), 1) + dense(rope(dense(x, kv_heads), rotary), 1)
 
 
 def load(kernels, output=None, capabilities=None, scope=torch.no_grad, **options):
@@ -59,7 +59,7 @@ def without_grouped_queries(op, x, cos, sin):
     return good(op, x.view(len(x), HEADS, op.head_size).flatten(1), cos, sin)
 
 
-def turns_backwards(op, x, cos, sin):
+def rotates_backwards(op, x, cos, sin):
     return good(op, x, cos, -sin)
 
 
@@ -75,7 +75,7 @@ def gives_nan(op, x, cos, sin):
     return good(op, x, cos, sin, scale=float("nan"))
 
 
-def refuses(op, x, cos, sin):
+def raises(op, x, cos, sin):
     calls["rope"] += 1
     raise NotImplementedError("heads of 8 are too small")
 
@@ -92,7 +92,7 @@ def widens(op, x, cos, sin):
     return good(op, x, cos, sin).double()
 
 
-def spoils_its_weight(op, x, weight, bias):
+def overwrites_its_weight(op, x, weight, bias):
     result = KERNELS["linear"](op, x, weight, bias)
     weight.zero_()
     return result
@@ -102,15 +102,15 @@ def spoils_its_weight(op, x, weight, bias):
     ("op", "kernel", "reason"),
     [
         ("rope", without_grouped_queries, "raised RuntimeError on inputs of [[1, 16]"),
-        ("rope", turns_backwards, "is off by"),
+        ("rope", rotates_backwards, "is off by"),
         ("rope", wrong_for_one_row, "is off by"),
         ("rope", wrong_for_a_full_step, "is off by"),
         ("rope", gives_nan, "is off by nan"),
-        ("rope", refuses, "heads of 8 are too small"),
+        ("rope", raises, "heads of 8 are too small"),
         ("rope", in_place, "overwrote an input"),
         ("rope", keeps_heads_apart, "returned torch.float32 [1, 6, 8]"),
         ("rope", widens, "returned torch.float64"),
-        ("linear", spoils_its_weight, "overwrote an input"),
+        ("linear", overwrites_its_weight, "overwrote an input"),
     ],
 )
 def test_a_faulty_kernel_is_replaced_and_named(op, kernel, reason, caplog):
@@ -147,20 +147,19 @@ def test_a_kernel_is_judged_on_this_models_shapes():
 
 def test_the_log_names_only_the_kernels_in_use(caplog):
     with caplog.at_level("INFO", "core"):
-        load({"rope": refuses, "add": KERNELS["add"]})
+        load({"rope": raises, "add": KERNELS["add"]})
     assert "own kernels: add)" in caplog.messages[-1]
 
 
 def test_no_reference_stands_in_for_a_batch_invariant_kernel():
     capabilities = Capabilities(batch_invariant="on_request")
-    assert not load({"rope": good}, capabilities=capabilities, batch_invariant=True)[
-        0
-    ].rejected_kernels
+    worker, _ = load({"rope": good}, capabilities=capabilities, batch_invariant=True)
+    assert not worker.rejected_kernels
     with pytest.raises(ValueError, match=r"rope kernel is off by .* set batch_invariant=False"):
-        load({"rope": turns_backwards}, capabilities=capabilities, batch_invariant=True)
+        load({"rope": rotates_backwards}, capabilities=capabilities, batch_invariant=True)
 
 
-def test_a_kernel_for_an_unknown_op_is_refused():
+def test_a_kernel_for_an_unknown_op_is_an_error():
     with pytest.raises(ValueError, match=r"no op 'rop' .* \(did you mean 'rope'\?\)"):
         load({"rop": good})
 
@@ -173,17 +172,15 @@ def test_a_pass_is_cached_and_the_kernel_still_used():
     assert calls
 
 
-@pytest.mark.parametrize("kernel", [turns_backwards, refuses, in_place, widens])
-def test_a_lasting_failure_is_cached_and_still_warns(kernel, caplog):
+@pytest.mark.parametrize("kernel", [rotates_backwards, raises, in_place, widens])
+def test_a_repeatable_failure_is_cached_and_still_warns(kernel, caplog):
     assert is_tried(kernel)
     _, harness = load({"rope": kernel})
     harness.values(STEP)
     assert not calls
     first, second = caplog.messages
-    assert (
-        second
-        == f"{first} (cached; delete {disk_cache.cache_folder() / 'kernels'} to try it again)"
-    )
+    folder = disk_cache.cache_folder() / "kernels"
+    assert second == f"{first} (cached; delete {folder} to try it again)"
 
 
 @pytest.mark.parametrize("error", [RuntimeError("out of memory"), MemoryError()])
@@ -197,9 +194,9 @@ def test_a_lack_of_memory_is_not_cached(error, monkeypatch):
     assert not load({"rope": without_grouped_queries}, model(HEADS))[0].rejected_kernels
 
 
-def test_one_models_broken_weights_do_not_condemn_a_kernel():
+def test_one_models_broken_weights_do_not_reject_a_kernel():
     kernels = {"linear": KERNELS["linear"]}
-    assert not load(kernels, model(spoil=np.nan))[0].rejected_kernels
+    assert not load(kernels, model(mean=np.nan))[0].rejected_kernels
 
 
 @pytest.mark.parametrize(
@@ -208,11 +205,11 @@ def test_one_models_broken_weights_do_not_condemn_a_kernel():
         {"output": model(kv_heads=3)},
         {"dtype": "bfloat16"},
         {"context": 256},
-        {"can": Capabilities(description="a newer SDK")},
+        {"capabilities": Capabilities(description="a newer SDK")},
     ],
     ids=lambda change: next(iter(change)),
 )
-def test_a_verdict_is_for_one_set_of_shapes_on_one_device(change):
+def test_a_cached_result_is_for_one_set_of_shapes_on_one_device(change):
     assert is_tried(good)
     assert is_tried(good, **change)
     assert not is_tried(good)
@@ -238,14 +235,14 @@ BINDINGS = {
 
 
 @pytest.mark.parametrize("binding", BINDINGS)
-def test_a_verdict_goes_stale_with_a_value_bound_into_the_kernel(binding):
+def test_a_cached_result_goes_stale_with_a_value_bound_into_the_kernel(binding):
     first, same, wrong = map(BINDINGS[binding], (1.0, 1.0, 2.0))
     assert is_tried(first)
     assert not is_tried(same)
     assert load({"rope": wrong})[0].rejected_kernels
 
 
-def test_a_verdict_goes_stale_when_a_helper_in_the_kernels_file_changes(tmp_path):
+def test_a_cached_result_goes_stale_when_a_helper_in_the_kernels_file_changes(tmp_path):
     def kernel(scale):
         path, names = tmp_path / "kernels.py", {"good": good}
         path.write_text(f"def scale(): return {scale}\ndef rope(*a): return good(*a, scale())\n")
@@ -257,11 +254,11 @@ def test_a_verdict_goes_stale_when_a_helper_in_the_kernels_file_changes(tmp_path
     assert not is_tried(kernel(1.0))
 
 
-def test_a_verdict_outlives_its_process():
+def test_a_cached_result_outlives_its_process():
     assert is_tried(good) and is_tried(Scaled(1.0))
     script = (
         "from tests.executor.test_checked_kernels import *\n"
-        "print(is_tried(good), is_tried(Scaled(1.0)), is_tried(refuses))"
+        "print(is_tried(good), is_tried(Scaled(1.0)), is_tried(raises))"
     )
     result = run_python("-c", script, path=[ROOT])
     assert result.stdout.split() == ["False", "False", "True"], result.stderr
@@ -283,4 +280,4 @@ def test_an_unwritable_cache_costs_only_time(caplog):
     disk_cache.cache_folder().write_text("A file where the folder should be, which stops root too.")
     assert is_tried(good) and is_tried(good)
     assert not caplog.messages
-    assert load({"rope": turns_backwards})[0].rejected_kernels
+    assert load({"rope": rotates_backwards})[0].rejected_kernels

@@ -46,9 +46,9 @@ def test_collectives_are_captured_only_if_the_plugin_says_so(monkeypatch):
 def test_a_devices_own_backend_adds_in_the_order_of_the_ranks_when_asked(monkeypatch):
     terms = [torch.tensor([value]) for value in (1e8, -1e8, 1.0)]
 
-    def all_gather(shares, own, group):
-        for share, term in zip(shares, terms, strict=True):
-            share.copy_(term)
+    def all_gather(shards, own, group):
+        for shard, term in zip(shards, terms, strict=True):
+            shard.copy_(term)
 
     def all_reduce(total, group):
         total.copy_(terms[2] + terms[1] + terms[0])

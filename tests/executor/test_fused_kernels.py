@@ -16,8 +16,8 @@ from core.testing import Chunk, Harness, table
 from tests.executor.parts import default_parts
 
 STEP = [Chunk([3, 1, 4, 1, 5], [1])]
-TURN, OP = Rope(4, (1.0, 0.3)), Attention(4, 2, 4, 0.5)
-turn = KERNELS["rope"]
+ROPE, OP = Rope(4, (1.0, 0.3)), Attention(4, 2, 4, 0.5)
+apply_rope = KERNELS["rope"]
 
 
 @pytest.fixture(autouse=True)
@@ -33,18 +33,18 @@ def weights():
 def layer():
     weight, x = weights(), table(np.random.default_rng(1).normal(size=(8, 16)))
     q, k, v = (linear(x, weight(width, 16), weight(width)) for width in (16, 8, 8))
-    x = x + attention(rope(q, TURN), rope(k, TURN), v, OP)
+    x = x + attention(rope(q, ROPE), rope(k, ROPE), v, OP)
     h = rms_norm(x, weight(16), 1e-5)
     h = linear(h, weight(24, 16)) * activate(linear(h, weight(24, 16)), "silu")
     return x + linear(h, weight(16, 24))
 
 
-class Turning(TorchAttention):
+class FusedRope(TorchAttention):
     direction = 1
 
     def rope_attend(self, op, q, k, v, cache, meta, cos, sin):
         sin = self.direction * sin
-        q, k = turn(TURN, q, cos, sin), turn(TURN, k, cos, sin)
+        q, k = apply_rope(ROPE, q, cos, sin), apply_rope(ROPE, k, cos, sin)
         return self.attend(op, q, k, v, cache, meta)
 
 
@@ -70,7 +70,7 @@ def test_a_layer_takes_few_calls_and_gives_the_same_values():
         return lambda *args: calls.update([name]) or kernel(*args)
 
     kernels = {name: counted(name, kernel) for name, kernel in {**KERNELS, **FUSED}.items()}
-    worker, harness = load(kernels, Turning())
+    worker, harness = load(kernels, FusedRope())
     calls.clear()
     assert is_unchanged(harness) and not worker.rejected_kernels
     once = dict.fromkeys(["embed", "add_rms_norm", "gated_silu", "linear", "add"], 1)
@@ -90,7 +90,7 @@ def test_a_fused_step_compiles_whole():
 
     torch._dynamo.reset()
     buckets = Buckets(decode_sequences=(1,), prefill_tokens=(16,), prefill_context=(32,))
-    worker, harness = load(FUSED, Turning(), Capabilities(buckets=buckets), capture)
+    worker, harness = load(FUSED, FusedRope(), Capabilities(buckets=buckets), capture)
     assert is_unchanged(harness) and graphs and not worker.rejected_kernels
 
 
@@ -120,7 +120,7 @@ def forgets_the_bias(ops, x, weight, bias):
         ("merged_linear", forgets_the_bias, "is off by"),
     ],
 )
-def test_a_faulty_fused_kernel_leaves_its_nodes_apart(name, kernel, reason, caplog):
+def test_a_faulty_fused_kernel_leaves_its_nodes_unfused(name, kernel, reason, caplog):
     worker, harness = load({**FUSED, name: kernel})
     assert list(worker.rejected_kernels) == [name] and reason in worker.rejected_kernels[name]
     assert f"Using the reference for {name}: the kernel {kernel.__name__}" in caplog.text
@@ -131,8 +131,8 @@ def test_only_merged_linears_give_slices():
     assert not load({"gated_silu": takes_no_slices})[0].rejected_kernels
 
 
-def test_a_backend_that_turns_wrongly_still_attends():
-    backend = Turning()
+def test_a_backend_with_a_wrong_rope_attend_falls_back_to_attend():
+    backend = FusedRope()
     backend.direction = -1
     worker, harness = load({}, backend)
     assert "is off by" in worker.rejected_kernels["rope_attend"]
@@ -141,15 +141,15 @@ def test_a_backend_that_turns_wrongly_still_attends():
 
 def test_what_another_node_reads_is_not_fused_away():
     x, kv = table(np.zeros((1, 16))), table(np.zeros((1, 8)))
-    gate, q = activate(x, "relu"), rope(x, TURN)
+    gate, q = activate(x, "relu"), rope(x, ROPE)
     assert names(gate * x + gate) == ["relu", "multiply", "add"]
     assert names(gate * gate) == ["relu", "multiply"]
-    assert "rope_attend" in names(attention(q, rope(kv, TURN), kv, OP))
-    assert "rope_attend" not in names(attention(q, rope(kv, TURN), kv, OP) + q)
+    assert "rope_attend" in names(attention(q, rope(kv, ROPE), kv, OP))
+    assert "rope_attend" not in names(attention(q, rope(kv, ROPE), kv, OP) + q)
     assert "rope_attend" not in names(attention(q, rope(kv, Rope(4, (1.0,))), kv, OP))
 
 
-def test_linears_stay_apart_if_tied_or_sent_or_unlike():
+def test_linears_are_not_merged_if_tied_or_sent_or_only_one_has_a_bias():
     weight, x = weights(), table(np.zeros((1, 4)))
     first, second = linear(x, tied := weight(4, 4)), linear(x, weight(4, 4))
     assert names(first + second) == ["merged_linear", "add"]

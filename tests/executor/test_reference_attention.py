@@ -5,7 +5,7 @@ from core.reference import TorchAttention, TorchWorker, attention
 from core.testing import Chunk, Harness, table
 
 
-def test_cutting_groups_to_save_memory_changes_no_result(monkeypatch):
+def test_splitting_groups_to_save_memory_changes_no_result(monkeypatch):
     rng = np.random.default_rng(0)
     x = table(rng.normal(size=(50, 16)))
     parts = Parts(

@@ -1,5 +1,5 @@
-"""A model of transformers inside `TorchWorker`, with core's attention in place of its own."""
+"""The transformers fallback: its model runs inside `TorchWorker`, on core's paged attention."""
 
-from core.reference.transformers.model import HostedModel
+from core.reference.transformers.model import FallbackModel
 
-__all__ = ["HostedModel"]
+__all__ = ["FallbackModel"]

@@ -1,4 +1,4 @@
-"""Running a model of transformers with other functions for its attention and its masks."""
+"""Runs a transformers model with its attention and mask functions replaced."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 IMPLEMENTATION = "core"
 
 
-class Pass:
-    """One forward pass, whose methods stand in for the two functions."""
+class ForwardPass:
+    """One forward pass. `mask` and `attend` replace the model's mask and attention functions."""
 
     def mask(self, **arguments: Any) -> Tensor | None:
         return None
@@ -20,14 +20,14 @@ class Pass:
     def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> Tensor:
-        """From [1, heads, tokens, size] each, to [1, tokens, heads, size]."""
+        """q, k and v are [1, heads, tokens, size]. The result is [1, tokens, heads, size]."""
         raise NotImplementedError
 
     def run(
         self, model: Any, tokens: Tensor, positions: Tensor | None, rows: Tensor | None = None
     ) -> Tensor:
-        """The logits of `rows`. The model takes `tokens` for one sequence, and caches nothing."""
-        # Without a mask, transformers would read the positions back to look for sequences in them.
+        """The logits of `rows`. The model sees `tokens` as one sequence, and keeps no cache."""
+        # Without a mask, transformers would sync on the positions to look for packed sequences.
         inputs = {"input_ids": tokens, "attention_mask": tokens.new_ones(tokens.shape)}
         if positions is not None:
             inputs["position_ids"] = positions
@@ -40,13 +40,13 @@ class Pass:
         return self.pick(logits)[0]
 
     def pick(self, x: Tensor) -> Tensor:
-        """The rows that need logits, taken once: before the head, if the model calls it."""
+        """Select the rows that need logits, once: before the LM head if the model calls it."""
         rows, self._rows = self._rows, None
         return x if rows is None else x.index_select(1, rows)
 
 
-# The registries of transformers are global, and not every model hands extra arguments down.
-_current: ContextVar[Pass] = ContextVar("pass")
+# transformers' registries are global, and not every model passes extra arguments to its layers.
+_current: ContextVar[ForwardPass] = ContextVar("pass")
 
 
 def register() -> None:
@@ -55,7 +55,7 @@ def register() -> None:
 
 
 def pick_before_head(model: Any) -> None:
-    """Not by `logits_to_keep`, which some models take as leave to skip tokens in their layers."""
+    """Select rows in a hook, since `logits_to_keep` makes some models skip tokens in layers."""
     if (head := model.get_output_embeddings()) is not None:
         head.register_forward_pre_hook(lambda _, inputs: _current.get().pick(*inputs))
 

@@ -1,4 +1,4 @@
-"""Having transformers load a model, and refusing whatever it would make up."""
+"""Loads a model with transformers, and rejects any weight that it would initialise at random."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from core.weights.checkpoint import check_unused, misshapen_tensor, missing_tens
 
 
 def load(op: Transformers, dtype: torch.dtype) -> Any:
-    """On the host, where a tensor that is already in `dtype` stays mapped from its file."""
+    """Load on the host, where a tensor that is already in `dtype` stays memory-mapped."""
     hooks.register()
     config = make_config(op.folder, json.loads(op.config), op.remote_code)
     options = {
@@ -30,9 +30,9 @@ def load(op: Transformers, dtype: torch.dtype) -> Any:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             op.folder,
             config=config,
-            generation_config=GenerationConfig(),  # Core has read the model's.
-            use_kernels=False,  # They are code from the Hub.
-            ignore_mismatched_sizes=True,  # To get their names.
+            generation_config=GenerationConfig(),  # Core has already read the model's own.
+            use_kernels=False,  # Those kernels are code from the Hub.
+            ignore_mismatched_sizes=True,  # So that the report names them.
             output_loading_info=True,
             **options,
         )
@@ -46,7 +46,7 @@ def load(op: Transformers, dtype: torch.dtype) -> Any:
         raise misshapen_tensor(*min(report["mismatched_keys"]))
     if report["missing_keys"]:
         raise missing_tensor(min(report["missing_keys"]))
-    # Layers that predict further tokens are stored after the others, and named like them.
+    # Multi-token prediction (MTP) layers are stored after the others, and named like them.
     drafts = getattr(config, "num_nextn_predict_layers", None)
     check_unused(sorted(report["unexpected_keys"]), used=() if drafts else model.state_dict())
     return model.eval()

@@ -1,4 +1,4 @@
-"""What `TorchWorker` holds in place of its weights and its program."""
+"""The transformers model that `TorchWorker` runs in place of a `Program` and its weights."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from torch import Tensor
 from core.graph.ops import Transformers
 from core.models.transformers_config import refuse
 from core.plugin import Attention, AttentionBackend, Capabilities, Graph, Node, Settings
-from core.reference.transformers.hooks import Pass, pick_before_head
+from core.reference.transformers.hooks import ForwardPass, pick_before_head
 from core.reference.transformers.loading import load
-from core.reference.transformers.probe import Unfit, as_heads, as_rows, probe
+from core.reference.transformers.probe import Unsupported, as_heads, as_rows, probe
 
 Layer = tuple[Attention, tuple[Tensor, ...]]
 
 
-class HostedModel:
-    """Loaded and checked on the host, then moved to the device. It is never captured."""
+class FallbackModel:
+    """A model that is loaded and probed on the host, then moved to the device. Never captured."""
 
     def __init__(
         self,
@@ -35,16 +35,13 @@ class HostedModel:
         model = load(node.op, getattr(torch, settings.dtype)).requires_grad_(False)
         pick_before_head(model)
         try:
-            ops = [
-                _within(op, capabilities) for op in probe(model, node.width, settings.max_model_len)
-            ]
-        except Unfit as reason:
+            probed = probe(model, node.width, settings.max_model_len)
+            ops = [_fit_to_device(op, capabilities) for op in probed]
+        except Unsupported as reason:
             refuse(model.config.model_type, str(reason))
         except Exception as error:  # A model's code can raise anything.
-            refuse(model.config.model_type, f"a trial raised {type(error).__name__}: {error}")
-        if (
-            capabilities.device == "cpu"
-        ):  # Or saving over the checkpoint would change the running model.
+            refuse(model.config.model_type, f"a test run raised {type(error).__name__}: {error}")
+        if capabilities.device == "cpu":  # Unmap, or overwriting the checkpoint changes the model.
             for tensor in itertools.chain(model.parameters(), model.buffers()):
                 tensor.data = tensor.data.clone()
         with scope():
@@ -58,23 +55,23 @@ class HostedModel:
             tuple(Node(op, (), widest, picked=False) for op in ops),
             (replace(node, op=replace(node.op, weights=())),),
         )
-        """A node for each attention, from which the worker sizes the cache and its scratch."""
+        """A node for each attention layer, from which the worker sizes the KV cache and scratch."""
 
     def attach(
         self, attention: AttentionBackend[Tensor], caches: Mapping[Node, tuple[Tensor, ...]]
-    ) -> HostedModel:
+    ) -> FallbackModel:
         self._attention = attention
         self._layers = [(op, caches[node]) for node, op in self.outline.attentions.items()]
         return self
 
     def run(self, inputs: tuple[Tensor, ...], call: object = None) -> Tensor:
-        """As `Program.run`."""
+        """Return float32 logits, like `Program.run`. `call` is unused, as nothing is captured."""
         tokens, positions, rows, *meta = inputs
         step = PagedPass(self._attention, self._layers, tuple(meta))
         return step.run(self._model, tokens, positions, rows).float()
 
 
-class PagedPass(Pass):
+class PagedPass(ForwardPass):
     def __init__(
         self, backend: AttentionBackend[Tensor], layers: Iterable[Layer], meta: tuple[Tensor, ...]
     ) -> None:
@@ -85,17 +82,17 @@ class PagedPass(Pass):
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> Tensor:
         op, cache = next(self._layers)
-        # Some models widen q and k for their rope, and leave them so.
+        # Some models upcast q and k for rope, and do not cast them back.
         queries, keys, values = (as_rows(x.to(v.dtype), op.head_size) for x in (q, k, v))
         rows = self._backend.attend(op, queries, keys, values, cache, self._meta)
         return as_heads(rows, op, v.shape[3])
 
 
-def _within(op: Attention, capabilities: Capabilities) -> Attention:
+def _fit_to_device(op: Attention, capabilities: Capabilities) -> Attention:
     """`op`, with its heads padded to a size that the device has."""
     if op.name not in capabilities.ops:
-        raise Unfit(f"it needs {op.name}, which this device lacks")
+        raise Unsupported(f"it needs {op.name}, which this device lacks")
     sizes = [size for size in capabilities.head_sizes or [op.head_size] if size >= op.head_size]
     if not sizes:
-        raise Unfit(f"its heads, of size {op.head_size}, are larger than any that this device has")
+        raise Unsupported(f"its head size, {op.head_size}, is larger than this device supports")
     return replace(op, head_size=min(sizes))

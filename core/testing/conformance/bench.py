@@ -1,4 +1,4 @@
-"""A graph on a worker, with every value that it gives held against the float64 maths."""
+"""The test bench: runs a graph on a worker, and checks every output against float64 maths."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from core.plugin import DType, Graph, Node, StepPlan, StepResult
 from core.testing.conformance import maths
-from core.testing.conformance.check import Failure, blamed, expect
+from core.testing.conformance.check import Failure, as_failure, expect
 from core.testing.conformance.device import Device
 from core.testing.conformance.graphs import TOKENS
 from core.testing.conformance.maths import Array
@@ -20,7 +20,9 @@ from core.testing.harness import Chunk, Harness
 
 
 @dataclass(eq=False)
-class Sequence:
+class BenchSeq:
+    """A test sequence, with the output expected at each position."""
+
     tokens: list[int]
     blocks: list[int]
     expected: Array
@@ -35,9 +37,9 @@ class Sequence:
 
 
 class Bench(Harness):
-    """The limits are small by default, since with static shapes each size costs a compilation.
+    """A `Harness` that checks each step. Its limits are small, as each bucket costs a compile.
 
-    `about` names the case in failures, and `room` is how many whole contexts the cache holds.
+    `about` names the case in failures, and `room` is how many whole contexts the KV cache holds.
     """
 
     def __init__(
@@ -64,37 +66,37 @@ class Bench(Harness):
         options |= {"device": device.name, "dtype": dtype, "block_size": size, **limits}
         blocks = room * -(-context // size)
         self.worker, self._mixed = device.worker(), device.mixes_batches
-        with blamed(f"Loading {self.about}, which the capabilities allow,"):
+        with as_failure(f"Loading {self.about}, which the capabilities allow,"):
             super().__init__(self.worker, output, context=context, blocks=blocks, **options)
         self._rng = np.random.default_rng(0)
         self.free: list[int] = (1 + self._rng.permutation(blocks)).tolist()
 
-    def sequence(self, length: int, prefix: Iterable[int] = ()) -> Sequence:
-        """Random tokens, as many as the context allows, in free blocks."""
+    def sequence(self, length: int, prefix: Iterable[int] = ()) -> BenchSeq:
+        """A sequence of random tokens in free blocks, truncated to the context length."""
         length = min(length, self.settings.max_model_len)
         tokens = [*prefix, *self._rng.integers(TOKENS, size=length).tolist()][:length]
         blocks = [self.free.pop(0) for _ in range(0, length, self.settings.block_size)]
-        return Sequence(tokens, blocks, maths.evaluate(self.graph, tokens))
+        return BenchSeq(tokens, blocks, maths.evaluate(self.graph, tokens))
 
-    def release(self, *sequences: Sequence) -> None:
-        """Their blocks are the next to be used."""
+    def release(self, *sequences: BenchSeq) -> None:
+        """Free the sequences' blocks, so that they are the next to be allocated."""
         self.free[:0] = [block for sequence in sequences for block in sequence.blocks]
 
     def run(self, plan: StepPlan) -> StepResult:
-        with blamed(f"A step of {self.about}"):
+        with as_failure(f"A step of {self.about}"):
             return super().run(plan)
 
-    def advance(self, counts: Mapping[Sequence, int]) -> dict[Sequence, Array]:
-        """Compute and check up to so many more tokens of each, in as few steps as are allowed."""
+    def advance(self, counts: Mapping[BenchSeq, int]) -> dict[BenchSeq, Array]:
+        """Run and check up to `counts` more tokens of each sequence, in the fewest steps."""
         sequences = [sequence for sequence, count in counts.items() if count and sequence.left]
-        outputs: dict[Sequence, list[Array]] = {sequence: [] for sequence in sequences}
+        outputs: dict[BenchSeq, list[Array]] = {sequence: [] for sequence in sequences}
         for step in self.steps([sequence.chunk(counts[sequence]) for sequence in sequences]):
             work = {sequences[index]: len(chunk.tokens) for index, chunk in step.items()}
             for sequence, values in self.step(work).items():
                 outputs[sequence].append(values)
         return {sequence: np.concatenate(parts) for sequence, parts in outputs.items()}
 
-    def finish(self, *sequences: Sequence, decoded: int = 2) -> None:
+    def finish(self, *sequences: BenchSeq, decoded: int = 2) -> None:
         """Prefill all but the last `decoded` tokens of each, and then decode those."""
         self.advance({sequence: max(sequence.left - decoded, 0) for sequence in sequences})
         for _ in range(decoded):
@@ -104,8 +106,8 @@ class Bench(Harness):
         return split(chunks, self.settings, self._mixed)
 
     def step(
-        self, counts: Mapping[Sequence, int], rows: Iterable[int] | None = None
-    ) -> dict[Sequence, Array]:
+        self, counts: Mapping[BenchSeq, int], rows: Iterable[int] | None = None
+    ) -> dict[BenchSeq, Array]:
         """Run exactly one step, and check its `rows`, by default all."""
         chunks = [sequence.chunk(count) for sequence, count in counts.items()]
         plan = self.plan(chunks, None if rows is None else list(rows))
@@ -134,7 +136,7 @@ class Bench(Harness):
         return logits
 
     def _compare(
-        self, sequence: Sequence, positions: Array, actual: Array, step: list[Chunk]
+        self, sequence: BenchSeq, positions: Array, actual: Array, step: list[Chunk]
     ) -> None:
         expected, tolerance = sequence.expected[positions], maths.TOLERANCES[self.settings.dtype]
         errors = maths.errors(actual, expected)
@@ -143,10 +145,11 @@ class Bench(Harness):
         row, column = wrong[0], errors[wrong[0]].argmax()
         block, offset = divmod(positions[row], self.settings.block_size)
         spans = [f"{chunk.cached}+{len(chunk.tokens)}" for chunk in step]
+        shown = ", ".join(spans[:8]) + ", ..." * (len(spans) > 8)
         cause = diagnose(self.graph, sequence.tokens, positions, actual, tolerance)
         raise Failure(
             f"{self.about} gives {actual[row, column]:.6g} instead of {expected[row, column]:.6g} "
-            f"at position {positions[row]} (slot {offset} of its block {block}), column {column}, "
-            f"in a step of {', '.join(spans[:8])}{', ...' * (len(spans) > 8)} cached+new tokens"
-            + (f". It is as if {cause}" if cause else "")
+            f"at position {positions[row]} (block {block} of the sequence, slot {offset}), "
+            f"column {column}, in a step of {shown} cached+new tokens"
+            + (f". Likely cause: {cause}" if cause else "")
         )

@@ -1,4 +1,4 @@
-"""What a check is, and the ways in which it can end."""
+"""Declaring conformance checks, and failing them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Check:
     function: Callable[[Device], None]
 
 
-class Group:
+class CheckGroup:
     """The checks of one module. They are listed without starting any device."""
 
     def __init__(self, name: str) -> None:
@@ -34,7 +34,7 @@ class Group:
         self.checks: list[Check] = []
 
     def check(self, **choices: Iterable[Any]) -> Callable[[F], F]:
-        """Add a function of a `Device`, once for each combination of its other arguments."""
+        """Register a function of a `Device`, once for each combination of its other arguments."""
 
         def add(function: F) -> F:
             for values in itertools.product(*choices.values()):
@@ -53,8 +53,8 @@ def expect(condition: object, message: str) -> None:
 
 
 @contextlib.contextmanager
-def blamed(action: str) -> Iterator[None]:
-    """Turn whatever a plugin raises into a failure that says what it had been asked to do."""
+def as_failure(action: str) -> Iterator[None]:
+    """Turn any exception from the plugin into a `Failure` that names the `action`."""
     try:
         yield
     except (Failure, Skip):

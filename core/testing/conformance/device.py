@@ -16,7 +16,7 @@ class Skip(Exception):
 
 
 class Device:
-    """Raises at once, as `LLM` would, if the plugin is missing or broken or has no hardware."""
+    """A loaded plugin. Like `LLM`, raises if the plugin is missing, broken or has no hardware."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -33,7 +33,7 @@ class Device:
 
     @property
     def dtype(self) -> DType:
-        """For checks that are not about precision: the one that hides the least."""
+        """The dtype for checks that are not about precision: float32 if it is declared."""
         dtypes = self.capabilities.dtypes
         return "float32" if "float32" in dtypes else dtypes[0]
 
@@ -43,7 +43,7 @@ class Device:
         return self.capabilities.mixed_batches and (buckets is None or buckets.decode_only)
 
     def head_size(self, wanted: int = 16) -> int:
-        """The nearest that is declared."""
+        """The declared head size that is nearest to `wanted`."""
         return min(self.capabilities.head_sizes or [wanted], key=lambda size: abs(size - wanted))
 
     def limits(self, context: int, sequences: int, tokens: int) -> dict[str, int]:

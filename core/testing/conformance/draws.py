@@ -1,4 +1,4 @@
-"""Writing draws by hand, and having a worker carry them out on chosen logits."""
+"""Builds draws (a row's sampling parameters), and has a worker sample them from given logits."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Draw:
     """A record of `DRAW`, with its history, biases and mask in place of offsets."""
 
     row: int = 0
-    """Which of the `Sampler`'s logits it is made on."""
+    """The row of the `Sampler`'s logits to sample from."""
     seed: int = 0
     position: int = 1
     token: int = NO_TOKEN
@@ -85,7 +85,7 @@ class Sampler(Bench):
     def batches(
         self, draws: Sequence[Draw]
     ) -> Iterator[tuple[Sequence[Draw], StepPlan, StepResult]]:
-        """The draws, plan and result of each step that it takes."""
+        """Sample `draws` in as many steps as needed. Yields each step's draws, plan and result."""
         most = self.settings.max_num_seqs
         for start in range(0, len(draws), most):
             batch = draws[start : start + most]
@@ -102,7 +102,7 @@ class Sampler(Bench):
         return [token for *_, result in self.batches(draws) for token in result.tokens.tolist()]
 
     def expect_tokens(self, cases: Mapping[str, tuple[Draw, int]]) -> None:
-        """Each case is a rule, a draw, and the token that the rule leads to. They share a step."""
+        """Check in one batch that each draw gives its token. The keys state the rules."""
         tokens = self.tokens([draw for draw, _ in cases.values()])
         for (rule, (draw, wanted)), token in zip(cases.items(), tokens, strict=True):
             expect(token == wanted, f"{rule}, but {draw} gave token {token} instead of {wanted}")

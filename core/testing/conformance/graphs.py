@@ -11,13 +11,13 @@ from core.testing.conformance.maths import Array
 from core.testing.harness import table
 
 TOKENS = 97
-"""Sequences are made of the ids below this."""
+"""The vocabulary size of test sequences."""
 POISON = TOKENS
-"""A further token, whose keys and values are NaN in a poisoned `Graphs.attention`."""
+"""An extra token, whose keys and values are NaN in a poisoned `Graphs.attention`."""
 
 
 def representable(values: Array) -> Array:
-    """Cut to bfloat16's precision, so that a worker of any dtype loads the same numbers."""
+    """Truncate to bfloat16's precision, so that a worker of any dtype loads the same numbers."""
     return (values.astype(np.float32).view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
 
 
@@ -60,13 +60,9 @@ class Graphs:
         poisoned: int | None = None,
     ) -> Node:
         """Each token's `scores` are given exactly, so that rounding cannot change its experts."""
+        means = [np.nan if expert == poisoned else 0 for expert in range(scores.shape[1])]
         gate, up, down = (
-            tuple(
-                self.weight(
-                    *shape, mean=np.nan if expert == poisoned else 0, spread=shape[1] ** -0.5
-                )
-                for expert in range(scores.shape[1])
-            )
+            tuple(self.weight(*shape, mean=mean, spread=shape[1] ** -0.5) for mean in means)
             for shape in ((inner, x.width), (inner, x.width), (x.width, inner))
         )
         op = Experts(gate, up, down, chosen, normalise, activation)
@@ -94,17 +90,15 @@ class Graphs:
     ) -> Node:
         q, k, v = (self.linear(x, n * head_size, bias=n == 2) for n in (4, 2, 2))
         if normed:
-            gains = [self.weight(head_size, mean=1, spread=0.3) for _ in "qk"]
-            q, k = (
-                f.rms_norm(h, g, 1e-6, per_head=True) for h, g in zip((q, k), gains, strict=True)
-            )
+            q = f.rms_norm(q, self.weight(head_size, mean=1, spread=0.3), 1e-6, per_head=True)
+            k = f.rms_norm(k, self.weight(head_size, mean=1, spread=0.3), 1e-6, per_head=True)
         if rope:
             q, k = f.rope(q, rope), f.rope(k, rope)
         mixed = f.attention(q, k, v, Attention(4, 2, head_size, head_size**-0.5))
         return self.linear(mixed, x.width)
 
     def layers(self, head_size: int) -> Node:
-        """Two layers with a cache each, of only the ops that every model needs."""
+        """Two attention layers with a KV cache each, using only the ops that every model needs."""
         x = self.input(72)
         for _ in range(2):
             x = x + self.self_attention(x, head_size)

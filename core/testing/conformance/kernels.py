@@ -1,4 +1,4 @@
-"""Noticing when the torch worker runs the reference in place of a plugin's kernel."""
+"""Detects when the torch worker falls back from a plugin's kernel to the reference."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Rejection(NamedTuple):
 
     @property
     def declined(self) -> bool:
-        """A kernel may raise on shapes that it does not serve. It may not answer wrongly."""
+        """Whether the kernel raised. Declining a shape is allowed; a wrong result is not."""
         return self.reason.startswith("raised")
 
     def __str__(self) -> str:
@@ -28,7 +28,7 @@ class Rejection(NamedTuple):
 
 @contextlib.contextmanager
 def _empty_cache() -> Iterator[None]:
-    """A kernel's native code can change under a cached verdict, so try each one afresh."""
+    """Use an empty disk cache, since a kernel's native code can change under a cached result."""
     before = os.environ.get(CACHE_VARIABLE)
     with tempfile.TemporaryDirectory() as folder:
         os.environ[CACHE_VARIABLE] = folder
@@ -42,7 +42,7 @@ def _empty_cache() -> Iterator[None]:
 
 @contextlib.contextmanager
 def rejected_kernels() -> Iterator[list[Rejection]]:
-    """Read from the log, which also reaches a `TorchWorker` inside another worker or an `LLM`."""
+    """Collect rejections from the log, which also covers a `TorchWorker` that is wrapped."""
     rejections: list[Rejection] = []
 
     def intercept(record: logging.LogRecord) -> bool:

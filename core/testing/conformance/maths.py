@@ -1,4 +1,4 @@
-"""What a graph should give, in float64. It shares no code with any worker, nor with torch."""
+"""A graph's expected output, in float64. This shares no code with any worker, nor with torch."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ Array = NDArray[Any]
 Attend = Callable[[Attention, Array, Array, Array], Array]
 
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
-"""Of each value's error, relative to the largest value in its row."""
+"""The error allowed in each value, relative to the largest value in its row."""
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
@@ -50,7 +50,7 @@ def attend(
     distances: range | None = None,
     kv_head: Array | None = None,
 ) -> Array:
-    """`distances` are how far back a token looks, and `kv_head` is what each head reads."""
+    """`distances` are the query-key offsets that are visible; `kv_head` maps heads to KV heads."""
     if distances is None:
         distances = range(op.window or len(q))
     if kv_head is None:
@@ -105,9 +105,9 @@ def evaluate(graph: Graph, tokens: Sequence[int], attend: Attend = attend) -> Ar
 
 
 def errors(actual: Array, expected: Array) -> Array:
-    """What `TOLERANCES` bounds. It is infinite where `actual` is not finite."""
+    """The relative errors that `TOLERANCES` bounds: infinite where `actual` is not finite."""
     largest = np.abs(expected).max(1, keepdims=True)
-    # A row that happens to cancel is judged by the size of a usual one.
+    # A row that happens to be near zero is scaled by the median row instead.
     scale = np.maximum(largest, np.median(largest)).clip(min=1e-30)
     return np.where(np.isfinite(actual), np.abs(actual - expected) / scale, np.inf)
 

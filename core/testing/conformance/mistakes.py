@@ -1,4 +1,4 @@
-"""The usual ways to go wrong, so that a failure can say which one it looks like."""
+"""Common attention bugs, so that a failure can name its likely cause."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ def diagnose(
     off_by = errors(actual, evaluate(graph, tokens)[positions])
     if off_by[inner].max() > tolerance:
         for op in graph.attentions.values():
-            for mistake, attention in _of_attention(op, len(tokens)):
+            for mistake, attention in _attention_bugs(op, len(tokens)):
                 mistaken = evaluate(graph, tokens, attention)[positions]
                 if errors(actual, mistaken)[inner].max() <= tolerance:
                     return mistake
     if off_by.max() <= TOLERANCES["bfloat16"]:
-        return "it is approximated, or computed in less precision than was asked for"
+        return "the op is approximated, or computed in lower precision than the requested dtype"
     return None
 
 
-def _of_attention(op: Attention, length: int) -> Iterator[tuple[str, Attend]]:
-    """Each as a description, and attention that makes it on a sequence of `length`."""
+def _attention_bugs(op: Attention, length: int) -> Iterator[tuple[str, Attend]]:
+    """Each bug's description, and an attention that has it on a sequence of `length` tokens."""
 
     def seeing(nearest: int, stop: int) -> Attend:
         return partial(attend, distances=range(nearest, stop))
@@ -54,4 +54,4 @@ def _of_attention(op: Attention, length: int) -> Iterator[tuple[str, Attend]]:
     )
     yield "op.scale is ignored in favour of head_size ** -0.5", scaled(op.head_size**-0.5)
     yield "the scores are not scaled", scaled(1)
-    yield "it reads the cache before writing to it", lambda op, q, k, v: attend(op, q, k, 0 * v)
+    yield "the KV cache is read before it is written", lambda op, q, k, v: attend(op, q, k, 0 * v)

@@ -1,4 +1,4 @@
-"""Philox4x64-10 in Python's integers, as a witness that owes nothing to numpy.
+"""Philox4x64-10 in plain Python integers, as a reference that is independent of numpy.
 
 The algorithm is from Salmon, Moraes, Dror and Shaw, "Parallel Random Numbers: As Easy as 1, 2, 3"
 (SC11).

@@ -1,4 +1,4 @@
-"""Running trials in a fresh interpreter for each rank, none of which outlives the run."""
+"""Runs multi-rank trials in a fresh interpreter for each rank. No process outlives the run."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ Outputs = dict[tuple[int, int], Floats]
 
 
 class Trial(NamedTuple):
-    graphs: list[Graph]
-    """By rank."""
+    """One sharded graph and the token sequences to run through it."""
+
+    graphs: list[Graph]  # One for each rank.
     stages: int
     sequences: list[list[int]]
     mixed: bool
-    options: dict[str, Any]
-    """Of `Harness`."""
+    options: dict[str, Any]  # Arguments of `Harness`.
 
 
 def outputs_file(folder: Path, trial: int, rank: int) -> Path:
@@ -39,14 +39,14 @@ def outputs_file(folder: Path, trial: int, rank: int) -> Path:
 
 
 def run_ranks(device: str, trials: list[Trial]) -> list[Outputs | str]:
-    """For each trial what it gave, or else why it did not finish. All have as many ranks."""
+    """Each trial's logits, or why it did not finish. All trials need the same number of ranks."""
     ranks = range(len(trials[0].graphs))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "trials").write_bytes(pickle.dumps(trials))
         with contextlib.ExitStack() as stack:
             ending = _wait([stack.enter_context(_rank(device, i, folder)) for i in ranks], folder)
-        fault = ending or "a rank left early"
+        fault = ending or "a rank exited early"
         for index in ranks:
             if log := (folder / f"{index}.log").read_text(errors="replace").strip():
                 fault += f"\nRank {index} ended with:\n{log[-1500:]}"
@@ -65,7 +65,7 @@ def run_ranks(device: str, trials: list[Trial]) -> list[Outputs | str]:
 
 @contextlib.contextmanager
 def _rank(device: str, index: int, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-    module = "core.testing.conformance.rank"
+    module = "core.testing.conformance.rank_main"
     command = [sys.executable, "-m", module, device, str(index), str(folder)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with (folder / f"{index}.log").open("wb") as log:
@@ -87,17 +87,16 @@ def _rank(device: str, index: int, folder: Path) -> Iterator[subprocess.Popen[by
 
 
 def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> str | None:
-    """None if all end well. It returns once one does not, since the rest would wait for it."""
+    """Wait for all ranks, or for one to fail, which would block the rest. Returns any failure."""
     stop, finished = time.monotonic() + DEADLINE, 0
     while time.monotonic() < stop:
         if (count := len(list(folder.glob("*.outputs")))) > finished:
             stop, finished = time.monotonic() + DEADLINE, count
         codes = [process.poll() for process in processes]
-        if failed := [
-            f"rank {i} exited with status {code}" for i, code in enumerate(codes) if code
-        ]:
+        failed = [f"rank {i} exited with status {code}" for i, code in enumerate(codes) if code]
+        if failed:
             return " and ".join(failed)
         if None not in codes:
             return None
         time.sleep(0.05)
-    return f"the ranks were still running after {DEADLINE:g} s, as in a deadlock"
+    return f"the ranks were still running after {DEADLINE:g} s; they may be deadlocked"

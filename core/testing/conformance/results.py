@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 import importlib_metadata
 
 from core.plugin import API_VERSION
-from core.testing.conformance.check import Check, Failure, blamed
+from core.testing.conformance.check import Check, Failure, as_failure
 from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.kernels import rejected_kernels
 from core.version import __version__
@@ -25,10 +25,9 @@ class Result:
     name: str
     outcome: Outcome
     message: str
-    """Why it failed or was skipped. For a pass, any kernels that declined."""
+    """Why the check failed or was skipped. For a pass, any kernels that declined a shape."""
     seconds: float
-    traceback: str | None
-    """Of the exception behind a failure, if there was one."""
+    traceback: str | None  # Set if an exception caused the failure.
 
 
 def run_check(check: Check, device: Device) -> Result:
@@ -36,7 +35,7 @@ def run_check(check: Check, device: Device) -> Result:
     message, trace, start = "", None, time.perf_counter()
     with rejected_kernels() as rejections:
         try:
-            with blamed("The check"):
+            with as_failure("The check"):
                 check.function(device)
         except Skip as skip:
             outcome, message = "skip", str(skip)
@@ -46,7 +45,7 @@ def run_check(check: Check, device: Device) -> Result:
                 trace = "".join(traceback.format_exception(failure.__cause__))
     if outcome != "fail" and (wrong := [each for each in rejections if not each.declined]):
         outcome = "fail"
-        message = f"{wrong[0]}. Fix it, or make it raise on what it cannot serve"
+        message = f"{wrong[0]}. Fix it, or make it raise on inputs that it does not support"
     elif outcome == "pass":
         by_op = {each.op: each for each in rejections}
         message = "; ".join(f"{each}, so the reference ran instead" for each in by_op.values())

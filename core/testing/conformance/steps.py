@@ -1,4 +1,4 @@
-"""Splitting work into steps that a worker has agreed to take, as the scheduler does."""
+"""Splits work into steps that fit a worker's limits, as the scheduler does."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from core.testing.harness import Chunk
 
 
 def split(chunks: Sequence[Chunk], settings: Settings, mixed: bool) -> Iterator[dict[int, Chunk]]:
-    """Steps, each by index into `chunks`, that leave room to score every token."""
+    """Yield steps small enough to return every token's logits, keyed by index into `chunks`."""
     waiting = dict(enumerate(chunks))
     while waiting:
         step = _next_step(waiting, settings, mixed)

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from core.testing.simulated.graph import DeviceGraph
-from core.testing.simulated.machine import Interception, Machine
+from core.testing.simulated.machine import FactoryMode, Machine
 from core.testing.simulated.memory import DeviceMemory
-from core.testing.simulated.naming import Naming
+from core.testing.simulated.naming import DeviceNameMode
 
 T = TypeVar("T")
 
 
 class SimulatedDevice:
-    """Computes real numbers on the CPU, and refuses what an accelerator would.
+    """Computes real numbers on the CPU, and raises where an accelerator would.
 
     Args:
-        name: What its tensors report, and what `device=` takes: any accelerator that
-            `torch.device` knows. The default is torch's name for one that has no other.
+        name: The device type, as tensors report it and `device=` takes it: any accelerator that
+            `torch.device` knows. The default is torch's name for an out-of-tree device.
         banned_ops: Names in `torch.ops.aten`, such as "sort", that raise on the device.
         banned_dtypes: Dtypes that no tensor on the device may have.
-        memory: Its size in bytes. If given, the attribute `memory` has its `total`, `used` and
+        memory: Capacity in bytes. If given, the attribute `memory` has its `total`, `used` and
             `peak`, and a tensor that does not fit raises `torch.OutOfMemoryError`.
     """
 
@@ -65,7 +65,7 @@ class SimulatedDevice:
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Inside this, the calling thread can put tensors on the device."""
-        with Naming(self._machine), Interception(self._machine):
+        with DeviceNameMode(self._machine), FactoryMode(self._machine):
             yield
 
     def synchronize(self) -> None:
@@ -128,7 +128,7 @@ class Event:
         self._mark = self._machine.stream.mark()
 
     def query(self) -> bool:
-        """The device gets no further than the host has waited for."""
+        """Whether the event is done. The device only progresses when the host waits for it."""
         return self._machine.stream.finished >= self._mark
 
     def synchronize(self) -> None:
@@ -139,10 +139,9 @@ class Event:
 
 
 def _check_name(name: str) -> None:
-    remedy = "give a type of accelerator that torch.device knows, with no index"
-    try:
+    with contextlib.suppress(RuntimeError):  # torch does not know the name.
         device = torch.device(name)
-    except RuntimeError as error:
-        raise ValueError(f"A simulated device cannot be called {name!r}; {remedy}") from error
-    if device.index is not None or device.type in ("cpu", "meta"):
-        raise ValueError(f"A simulated device cannot be called {name!r}; {remedy}")
+        if device.index is None and device.type not in ("cpu", "meta"):
+            return
+    remedy = "give a type of accelerator that torch.device knows, with no index"
+    raise ValueError(f"A simulated device cannot be called {name!r}; {remedy}")

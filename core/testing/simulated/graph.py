@@ -13,7 +13,7 @@ from core.testing.simulated.tensor import address, poison, tensors_in
 
 
 class DeviceGraph:
-    """Works on the host tensors behind the device's."""
+    """A captured graph. It works on the host tensors that back the device's."""
 
     def __init__(self) -> None:
         self._kernels: list[tuple[Callable[[], Any], dict[int, Tensor]]] = []
@@ -29,7 +29,7 @@ class DeviceGraph:
         return result
 
     def finish(self) -> None:
-        """A real capture computes nothing, so take the writes back and spoil the outputs."""
+        """Undo the writes and poison the outputs, since a real capture computes nothing."""
         with unsimulated(), torch.inference_mode():
             while self._overwritten:
                 tensor, before = self._overwritten.pop()

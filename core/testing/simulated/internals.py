@@ -35,7 +35,7 @@ OutOfMemoryError = getattr(torch, "OutOfMemoryError", RuntimeError)
 
 @contextlib.contextmanager
 def unsimulated() -> Iterator[None]:
-    """Plain torch again, inside a device's scope."""
+    """Suspend the simulation inside a device's scope, so that ops run on plain torch."""
     with _disable_current_modes(), DisableTorchFunction():
         yield
 

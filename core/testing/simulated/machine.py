@@ -1,4 +1,4 @@
-"""Running each op for a simulated device: check it, count it, then compute it on the host."""
+"""Dispatches a simulated device's ops: checks each, counts it, then computes it on the host."""
 
 from __future__ import annotations
 
@@ -66,15 +66,15 @@ class Machine:
         machines = [getattr(tensor, "machine", None) for tensor in inputs]
         owners = {machine for machine in machines if isinstance(machine, Machine)}
         if len(owners) > 1:
-            raise RuntimeError(f"{op} mixes two simulated devices; go by way of the host")
+            raise RuntimeError(f"{op} mixes two simulated devices; copy through the host")
         if owners - {self}:
             return owners.pop().dispatch(op, args, kwargs)
         target = next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.device)), None)
         on_device = bool(owners) if target is None else target.type == CARRIER.type
         if not owners and not on_device:
             return op(*args, **kwargs)
-        if is_composite(op):  # Inference mode delivers those, such as `item`, whole.
-            with Interception(self):
+        if is_composite(op):  # Inference mode does not decompose composite ops such as `item`.
+            with FactoryMode(self):
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
 
@@ -87,7 +87,7 @@ class Machine:
         kernel = _poisoned(op) if on_device and op.overloadpacket in rules.UNINITIALISED else op
         result = self._run(kernel, args, kwargs, inputs, written_by(op, args, kwargs), on_device)
         if crosses and not waits and op.overloadpacket in rules.COPIES:
-            self._leave_unfinished(inputs[-1], result)
+            self._start_async_copy(inputs[-1], result)
         return result
 
     def launch(self, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -97,7 +97,7 @@ class Machine:
         with unsimulated():
             return self._run(kernel, args, kwargs, inputs, written=inputs, on_device=True)
 
-    def _leave_unfinished(self, source: Tensor, target: Tensor) -> None:
+    def _start_async_copy(self, source: Tensor, target: Tensor) -> None:
         if self.recording is not None:
             return
         if not isinstance(source, DeviceTensor) and self.stream.is_pinned(source):
@@ -154,7 +154,7 @@ class Machine:
 
 @functools.cache
 def _poisoned(op: OpOverload) -> Callable[..., Tensor]:
-    """As one kernel, so that each replay of a graph spoils the memory afresh."""
+    """Allocate and poison in one kernel, so that each replay of a graph poisons afresh."""
 
     def allocate(*args: Any, **kwargs: Any) -> Tensor:
         poison(result := op(*args, **kwargs))
@@ -163,8 +163,8 @@ def _poisoned(op: OpOverload) -> Callable[..., Tensor]:
     return allocate
 
 
-class Interception(TorchDispatchMode):
-    """Catches the ops that make a device tensor without taking one."""
+class FactoryMode(TorchDispatchMode):
+    """Intercepts factory ops, which make a device tensor without taking one."""
 
     def __init__(self, machine: Machine) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

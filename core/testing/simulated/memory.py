@@ -8,29 +8,29 @@ from core.testing.simulated.internals import OutOfMemoryError, StorageWeakRef
 
 
 class DeviceMemory:
-    """In bytes."""
+    """A device's capacity and usage, in bytes."""
 
     def __init__(self, total: int) -> None:
         self.total = total
         self.peak = 0
         """The most that `used` has been. Set it to `used` to start afresh."""
         self._sizes: dict[StorageWeakRef, int] = {}
-        self._at_most = 0
+        self._upper_bound = 0
 
     @property
     def used(self) -> int:
         self._sizes = {ref: size for ref, size in self._sizes.items() if not ref.expired()}
-        self._at_most = sum(self._sizes.values())
-        return self._at_most
+        self._upper_bound = sum(self._sizes.values())
+        return self._upper_bound
 
     def take(self, host: Tensor) -> None:
         storage = host.untyped_storage()
         if (ref := StorageWeakRef(storage)) in self._sizes:
             return
         size = storage.nbytes()
-        if self._at_most + size > min(self.peak, self.total):  # Only then is it worth counting.
+        if self._upper_bound + size > min(self.peak, self.total):  # Recount only if it matters.
             if size > (free := self.total - self.used):
                 raise OutOfMemoryError(f"Tried to allocate {size:,} bytes, with {free:,} free")
-            self.peak = max(self.peak, self._at_most + size)
+            self.peak = max(self.peak, self._upper_bound + size)
         self._sizes[ref] = size
-        self._at_most += size
+        self._upper_bound += size

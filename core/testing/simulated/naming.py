@@ -1,4 +1,4 @@
-"""Letting code call the device by its name, which torch itself would refuse."""
+"""Lets code use the simulated device's name, which torch itself would reject."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from core.testing.simulated.machine import Machine
 from core.testing.simulated.tensor import CARRIER, DeviceTensor, tensors_in
 
 
-class Naming(TorchFunctionMode):
-    """Rewrites torch's Python calls to name the carrier instead."""
+class DeviceNameMode(TorchFunctionMode):
+    """Rewrites torch's Python calls to use the `CARRIER` device in place of that name."""
 
     def __init__(self, machine: Machine) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ UNINITIALISED = (
 
 
 def _has_host_array(tree: Any) -> bool:
-    """A host tensor without dimensions travels as a number, so it does not count."""
+    """Whether `tree` has a host tensor. Those of 0 dimensions are passed as scalars."""
     return any(not isinstance(t, DeviceTensor) and t.dim() for t in tensors_in(tree))
 
 
@@ -40,7 +40,7 @@ def mixes_devices(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def waits(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], on_device: bool) -> bool:
-    """`on_device` is where the result goes."""
+    """Whether `op` makes the host wait for the device. `on_device` is where the result goes."""
     kind = op.overloadpacket
     if kind is aten._to_copy:
         return isinstance(args[0], DeviceTensor) != on_device and not kwargs.get("non_blocking")

@@ -1,4 +1,4 @@
-"""Copies to and from pinned memory, which are not over until the host has waited for them."""
+"""Asynchronous copies to and from pinned memory, which finish only when the host waits."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from core.testing.simulated.tensor import address, poison
 
 
 class Stream:
-    """Plays the slowest device there could be. All tensors here are the host's."""
+    """Models the slowest possible device. All tensors here are host tensors."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -43,7 +43,7 @@ class Stream:
             if _bytes(source) != before:
                 raise RuntimeError(
                     f"Pinned memory was written while {self._name} may have been copying from "
-                    "it; wait for an event that follows the copy, or take turns between buffers"
+                    "it; wait for an event that follows the copy, or alternate between two buffers"
                 )
 
         self.mark(check)

@@ -22,7 +22,7 @@ makes the whole process believe that it has an accelerator.
 POISON_INTEGER = 113  # Fits every integer type, and is no plausible default.
 
 PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype})
-"""Most arguments. Asking whether one is a tensor takes far longer than looking its type up."""
+"""Common argument types. Looking a type up here is far faster than `isinstance(x, Tensor)`."""
 
 
 class Dispatcher(Protocol):
@@ -114,5 +114,5 @@ def unwrap(tensor: Tensor) -> Tensor:
 
 
 def poison(host: Tensor) -> None:
-    """Stand for memory that nothing has written, which a fresh process would give as zeros."""
+    """Mark memory as uninitialised. A fresh process would give zeros, which hide bugs."""
     host.fill_(math.nan if host.is_floating_point() else POISON_INTEGER)

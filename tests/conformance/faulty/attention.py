@@ -10,7 +10,7 @@ from core.reference import TorchAttention
 
 
 class Plain:
-    """Sound attention, a sequence at a time, with a method for each thing that can go wrong."""
+    """Correct attention, a sequence at a time, with a method for each thing that can go wrong."""
 
     def cache(self, op, blocks, settings):
         shape = (blocks * settings.block_size, op.kv_heads, op.head_size)

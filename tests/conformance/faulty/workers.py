@@ -219,7 +219,7 @@ RoundsLogits = with_kernel("linear", head_in_bfloat16)
 
 
 class ReusesItsOutput(Overlapping):
-    """As one that reads a captured graph's output only when the step is collected."""
+    """Like a worker that reads a captured graph's output only when the step is collected."""
 
     def step(self, plan):
         self.latest = super().step(plan)

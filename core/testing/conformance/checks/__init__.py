@@ -12,7 +12,7 @@ from core.testing.conformance.checks import (
     sampling,
 )
 
-# From the simplest to the whole, so that the first failure is the nearest to its cause.
+# From single parts to whole models, so that the first failure is the closest to its cause.
 _MODULES = (
     lifecycle,
     ops,
@@ -27,4 +27,4 @@ _MODULES = (
 CHECKS = tuple(check for module in _MODULES for check in module.group.checks)
 
 ON_RANKS = tuple(collectives.group.checks)
-"""These run first: once this process has loaded anything, a device may serve no other."""
+"""Multi-rank checks. They run first, since a device may be exclusive to one process once used."""

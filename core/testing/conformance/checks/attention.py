@@ -6,15 +6,15 @@ from typing import Any
 
 from core.plugin import DType
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.check import Group
+from core.testing.conformance.check import CheckGroup
 from core.testing.conformance.device import DTYPES, Device, Skip
 from core.testing.conformance.graphs import POISON, Graphs
 from core.testing.harness import Chunk
 
-group = Group("attention")
+group = CheckGroup("attention")
 
 LONG_CONTEXT = 700
-MOST_SIZES = 8
+MAX_SIZES = 8
 
 
 def _bench(
@@ -31,10 +31,10 @@ def _bench(
     return Bench(device, output, f"attention {about}", dtype, **options)
 
 
-def _sample(sizes: tuple[int, ...]) -> list[int]:
-    """All of a short list; of a long one, the smallest and the largest."""
+def _sizes_to_try(sizes: tuple[int, ...]) -> list[int]:
+    """At most `MAX_SIZES` of `sizes`: the smallest ones, and the largest."""
     ordered = sorted(sizes)
-    return ordered[:-1][: MOST_SIZES - 1] + ordered[-1:]
+    return ordered[:-1][: MAX_SIZES - 1] + ordered[-1:]
 
 
 @group.check(ratio=("4/4", "14/2", "9/3", "8/1"), dtype=DTYPES)
@@ -47,14 +47,14 @@ def heads(device: Device, ratio: str, dtype: DType) -> None:
 
 @group.check(dtype=DTYPES)
 def head_sizes(device: Device, dtype: DType) -> None:
-    for size in _sample(device.capabilities.head_sizes or (7, 24, 64, 80, 128, 256)):
+    for size in _sizes_to_try(device.capabilities.head_sizes or (7, 24, 64, 80, 128, 256)):
         with _bench(device, f"with heads of size {size}", dtype, head_size=size) as bench:
             bench.finish(bench.sequence(37), bench.sequence(5))
 
 
 @group.check(dtype=DTYPES)
 def block_sizes(device: Device, dtype: DType) -> None:
-    for size in _sample(device.capabilities.block_sizes or (1, 5, 16, 64)):
+    for size in _sizes_to_try(device.capabilities.block_sizes or (1, 5, 16, 64)):
         length = min(2 * size + 7, 300)
         about = f"with shuffled blocks of size {size}"
         with _bench(device, about, dtype, block_size=size, context=length, room=2) as bench:
@@ -82,7 +82,7 @@ def chunked_prefill(device: Device, dtype: DType) -> None:
 
 @group.check(dtype=DTYPES)
 def decode(device: Device, dtype: DType) -> None:
-    with _bench(device, "while sequences decode, leave and change places", dtype) as bench:
+    with _bench(device, "while sequences decode, finish and are reordered", dtype) as bench:
         running = [bench.sequence(length) for length in (9, 90, 14, 33, 12, 50, 21)]
         bench.advance({each: max(each.left - 9, 0) for each in running})
         while running:
@@ -93,7 +93,7 @@ def decode(device: Device, dtype: DType) -> None:
 @group.check(dtype=DTYPES)
 def mixed_batches(device: Device, dtype: DType) -> None:
     if not device.mixes_batches:
-        raise Skip("mixed_batches is not declared, or buckets are")
+        raise Skip("mixed_batches is not declared, or prefills are bucketed")
     with _bench(device, "in mixed batches of prefill and decode", dtype) as bench:
         sequences = [bench.sequence(100) for _ in range(5)]
         for counts in (20, 0, 33, 0, 0), (1, 17, 1, 0, 1), (9, 1, 1, 30, 1), (1, 1, 18, 1, 18):
@@ -152,7 +152,7 @@ def reused_blocks(device: Device, dtype: DType) -> None:
 
 @group.check(window=("causal", "window"), dtype=DTYPES)
 def poisoned_cache(device: Device, window: str, dtype: DType) -> None:
-    about = "attention on a cache whose unwritten slots hold NaN, which no zero weight cancels,"
+    about = "attention on a KV cache whose unwritten slots hold NaN (and 0 * NaN is NaN)"
     reach = 6 if window == "window" else None
     output = Graphs().attention(4, 2, device.head_size(), reach, poisoned=True)
     with Bench(device, output, about, dtype, room=4) as bench:

@@ -1,4 +1,4 @@
-"""The promises in `Capabilities` that the checks of ops and attention do not already try."""
+"""The claims in `Capabilities` that the op and attention checks do not already cover."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from core.graph import functions as f
 from core.graph.ops import OPS, ActivationKind
 from core.plugin import DType, Node, Shape
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.check import Group, expect
+from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import DTYPES, Device, Skip
 from core.testing.conformance.graphs import Graphs, rotary
 from core.testing.conformance.maths import Array
 
-group = Group("capabilities")
+group = CheckGroup("capabilities")
 
 ESSENTIAL_OPS = frozenset({"embed", "linear", "attention", "add", "pick"})
 LIMITS = (
@@ -27,7 +27,7 @@ LIMITS = (
     "min_microbatch_tokens",
 )
 QUANTIZATION_ERRORS = {"int8": 0.05, "int4": 0.35}
-"""As a share of the output of a few layers: about twice what plain rounding loses."""
+"""The relative error allowed after a few layers: about twice that of round-to-nearest."""
 
 
 @group.check()
@@ -47,14 +47,10 @@ def declaration(device: Device) -> None:
         f"ops lacks {sorted(ESSENTIAL_OPS - capabilities.ops)}, without which no model runs",
     )
     for name in LIMITS:
-        expect(
-            getattr(capabilities, name) >= 1,
-            f"{name} is {getattr(capabilities, name)}; it must be at least 1",
-        )
-    for name, sizes in (
-        ("head_sizes", capabilities.head_sizes),
-        ("block_sizes", capabilities.block_sizes),
-    ):
+        limit = getattr(capabilities, name)
+        expect(limit >= 1, f"{name} is {limit}; it must be at least 1")
+    for name in "head_sizes", "block_sizes":
+        sizes = getattr(capabilities, name)
         expect(
             sizes is None or min(sizes, default=0) >= 1,
             f"{name} is {sizes}; it must be positive sizes, or None for any",
@@ -69,17 +65,15 @@ def declaration(device: Device) -> None:
 @group.check()
 def default_limits(device: Device) -> None:
     capabilities = device.capabilities
-    sequences, tokens = (
-        capabilities.default_max_num_seqs,
-        capabilities.default_max_num_batched_tokens,
-    )
+    sequences = capabilities.default_max_num_seqs
+    tokens = capabilities.default_max_num_batched_tokens
     output = Graphs().attention(2, 1, device.head_size())
     about = "a step as large as the declared defaults"
     length = -(-tokens // sequences) + 1
     limits = {"context": length, "sequences": sequences, "tokens": tokens, "room": sequences}
     with Bench(device, output, about, None, **limits) as bench:
         running = [bench.sequence(length) for _ in range(bench.settings.max_num_seqs)]
-        if device.mixes_batches:  # With only each last row, since scoring all has a lower limit.
+        if device.mixes_batches:  # Only last rows get logits, to stay within max_scored_rows.
             shares = np.array_split(np.arange(bench.settings.max_num_batched_tokens), len(running))
             counts = dict(zip(running, map(len, shares), strict=True))
             bench.step(counts, rows=[share[-1] for share in shares])
@@ -128,7 +122,7 @@ def batch_invariant(device: Device, dtype: DType) -> None:
             expect(
                 not len(differing),
                 f"batch_invariant is declared, but in {dtype} the logits at positions "
-                f"{differing[:5].tolist()} have other bits when {way}",
+                f"{differing[:5].tolist()} are not bitwise identical when {way}",
             )
             bench.release(*neighbours)
 
@@ -137,17 +131,17 @@ def batch_invariant(device: Device, dtype: DType) -> None:
 def quantization(device: Device, name: str) -> None:
     if name not in device.capabilities.quantizations:
         raise Skip("the quantization is not declared")
-    _rounds(device, "quantization", name, "weights")
+    _check_quantization(device, "quantization", name, "weights")
 
 
 @group.check()
 def int8_cache(device: Device) -> None:
     if "int8" not in device.capabilities.kv_cache_dtypes:
         raise Skip("the quantization is not declared")
-    _rounds(device, "kv_cache_dtype", "int8", "keys and values")
+    _check_quantization(device, "kv_cache_dtype", "int8", "keys and values")
 
 
-def _rounds(device: Device, option: str, name: str, what: str) -> None:
+def _check_quantization(device: Device, option: str, name: str, what: str) -> None:
     model, invariant = _model(device), bool(device.capabilities.batch_invariant)
     with Bench(device, model, "a model", batch_invariant=invariant) as bench:
         sequence = bench.sequence(16)
@@ -159,11 +153,11 @@ def _rounds(device: Device, option: str, name: str, what: str) -> None:
     error = np.linalg.norm(rounded - sequence.expected) / np.linalg.norm(sequence.expected)
     expect(
         error <= QUANTIZATION_ERRORS[name],
-        f"With {name} {what} a model is off by {error:.0%}, more than rounding explains",
+        f"With {name} {what} a model is off by {error:.0%}, more than quantisation explains",
     )
     expect(
         not invariant or (alone == rounded[:1]).all(),
-        f"batch_invariant is declared, but with {name} {what} a token has other bits alone",
+        f"batch_invariant is declared, but with {name} {what} logits depend on the batch",
     )
 
 

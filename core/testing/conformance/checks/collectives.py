@@ -1,6 +1,6 @@
-"""The communicator and graphs divided among ranks, between real processes.
+"""The communicator and sharded graphs, between real processes.
 
-Every trial is a graph, so that a native worker is tried in the same way as one built on torch.
+Every trial is a graph, so that a native worker is tested in the same way as one built on torch.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from core.graph import functions as f
 from core.graph.sharding import shard
 from core.plugin import AllGather, AllReduce, DType, Graph, Node, Receive, Send
 from core.testing.conformance import maths
-from core.testing.conformance.check import Failure, Group, expect
+from core.testing.conformance.check import CheckGroup, Failure, expect
 from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.graphs import TOKENS, Graphs
 from core.testing.conformance.maths import Array
 from core.testing.conformance.ranks import Outputs, Trial, run_ranks
 from core.testing.harness import table
 
-group = Group("collectives")
+group = CheckGroup("collectives")
 
 WIDTH = 1031
 
@@ -31,12 +31,12 @@ WIDTH = 1031
 class Case:
     graphs: list[Graph]
     whole: Node
-    """What they must give together."""
+    """The unsharded graph whose output the ranks must reproduce."""
     meaning: str
     stages: int = 1
     exact: bool = False
     mistakes: dict[str, Node] = field(default_factory=dict)
-    """What a usual fault gives instead."""
+    """The output that each common bug would give instead."""
 
 
 def _integers() -> tuple[Array, Array]:
@@ -55,7 +55,7 @@ def _all_reduce(device: Device) -> Case:
 
 
 def _rounded_sum(device: Device) -> Case:
-    """From three terms on, the order of adding shows in the bits."""
+    """With three or more terms, the order of summation changes the rounding."""
     terms = np.random.default_rng(0).uniform(1, 2, (4, TOKENS, WIDTH))
     graphs = [Graph.ending_at(replace(x, op=AllReduce(), inputs=(x,))) for x in map(table, terms)]
     return Case(graphs, table(terms.sum(0)), "the sum over ranks")
@@ -89,14 +89,14 @@ def _model(device: Device, tensor_size: int, stages: int) -> Case:
 
 
 Cases = dict[str, Callable[[Device], Case]]
-OF_TWO: Cases = {
+TWO_RANKS: Cases = {
     "all_reduce": _all_reduce,
     "all_gather": _all_gather,
     "send_and_receive": _send_and_receive,
     "tensor_parallel": lambda device: _model(device, 2, 1),
     "pipeline_parallel": lambda device: _model(device, 1, 2),
 }
-OF_FOUR: Cases = {
+FOUR_RANKS: Cases = {
     "all_reduce": _rounded_sum,
     "tensor_and_pipeline_parallel": lambda device: _model(device, 2, 2),
 }
@@ -118,7 +118,7 @@ def _trial(device: Device, case: Case, dtype: DType) -> Trial:
     rng = np.random.default_rng(0)
     sequences = [rng.integers(TOKENS, size=min(n, context)).tolist() for n in (45, 6)]
     sequences.append(sequences[0][:9])  # Its last tokens are decoded here, and prefilled there.
-    # The option is for the one order of a sum. Two terms have none, so they try the usual path.
+    # batch_invariant fixes the summation order. Two ranks need none, so they test the usual path.
     invariant = device.capabilities.batch_invariant and len(case.graphs) > 2
     named = {"device": device.name, "dtype": dtype, "batch_invariant": invariant}
     return Trial(
@@ -127,7 +127,7 @@ def _trial(device: Device, case: Case, dtype: DType) -> Trial:
 
 
 def _run_all(device: Device, cases: Cases) -> dict[tuple[str, DType], tuple[Trial, Outputs | str]]:
-    """In one go, since starting the ranks takes far longer than all that they do."""
+    """Run all cases in one launch, since starting the ranks takes far longer than the trials."""
     trials: dict[tuple[str, DType], Trial] = {}
     for name, make in cases.items():
         with contextlib.suppress(Skip):
@@ -149,14 +149,14 @@ def _check(device: Device, cases: Cases, name: str) -> None:
             rows = [outputs.get((sequence, position)) for position in range(1, len(tokens))]
             expect(
                 all(np.shape(row) == (case.whole.width,) for row in rows),
-                f"{name} must give {case.whole.width} logits a row on the rank that `samples`",
+                f"{name} must give {case.whole.width} logits per row on the sampling rank",
             )
             tolerance = 0 if case.exact else maths.TOLERANCES[dtype]
             _compare(case, f"{name} in {dtype}", tokens, np.array(rows), tolerance)
         expect(
             not (device.capabilities.batch_invariant is True or trial.options["batch_invariant"])
             or all((outputs[0, at] == row).all() for (i, at), row in outputs.items() if i == 2),
-            f"batch_invariant is declared, but {name} in {dtype} gives other bits in another batch",
+            f"batch_invariant is declared, but {name} in {dtype} depends on the batch",
         )
 
 
@@ -171,16 +171,16 @@ def _compare(case: Case, about: str, tokens: list[int], actual: Array, tolerance
         raise Failure(
             f"{about} gives {actual[row, column]:.6g} at position {row + 1}, column {column}, but "
             f"{case.meaning} is {expected[row, column]:.6g}"
-            + "".join(f". It is as if {cause}" for cause in causes)
+            + "".join(f". Likely cause: {cause}" for cause in causes)
         )
 
 
-@group.check(name=OF_TWO)
+@group.check(name=TWO_RANKS)
 def two_ranks(device: Device, name: str) -> None:
-    _check(device, OF_TWO, name)
+    _check(device, TWO_RANKS, name)
 
 
-@group.check(name=OF_FOUR)
+@group.check(name=FOUR_RANKS)
 def four_ranks(device: Device, name: str) -> None:
-    """Only here has a sum an order, or is a stage's group neither one rank nor all of them."""
-    _check(device, OF_FOUR, name)
+    """Four ranks give a sum an order, and a stage a group that is neither one rank nor all."""
+    _check(device, FOUR_RANKS, name)

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from core.plugin import GeneratorFactory, PhiloxGenerator
-from core.testing.conformance.check import Group, expect
+from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import Device
 from core.testing.conformance.maths import Array
 from core.testing.conformance.philox import KNOWN_ANSWERS, philox
 
-group = Group("generator")
+group = CheckGroup("generator")
 
 TOLERANCE = 1e-5
 
@@ -38,7 +38,7 @@ def _noise(
 
 @group.check()
 def known_answers(device: Device) -> None:
-    """Seed 1 at position 0 is a published vector. The others vouch for the suite's own Philox."""
+    """Seed 1 at position 0 is a published vector. The others validate the suite's own Philox."""
     for counter, key, output in KNOWN_ANSWERS:
         expect(philox(counter, key) == output, "The suite's own Philox is wrong; report this bug")
     generator = _generator(device)
@@ -71,12 +71,12 @@ def rows_are_independent(device: Device) -> None:
     alone = _noise(generator, [42], [9])[0]
     for when, noise in [
         ("on a second call", _noise(generator, [42], [9])[0]),
-        ("beside other rows", _noise(generator, [7, 42, 42, 8], [9, 3, 9, 1])[2]),
+        ("in a batch with other rows", _noise(generator, [7, 42, 42, 8], [9, 3, 9, 1])[2]),
         ("from a new generator", _noise(_generator(device), [42], [9])[0]),
     ]:
         expect(
             np.array_equal(noise, alone),
-            f"The same seed and position gave other noise {when}; rows must share no state",
+            f"The same seed and position gave different noise {when}; rows must share no state",
         )
 
 
@@ -89,7 +89,7 @@ def distribution(device: Device) -> None:
     distance = np.abs(quantiles - (np.arange(noise.size) + 0.5) / noise.size).max()
     expect(
         distance < 2.7 / math.sqrt(noise.size),  # Kolmogorov-Smirnov: p = 1e-6.
-        f"The noise is not Gumbel: its mean is {noise.mean():.3f} and its deviation "
+        f"The noise is not Gumbel: its mean is {noise.mean():.3f} and its std "
         f"{noise.std():.3f}, instead of 0.577 and 1.283",
     )
 
@@ -105,5 +105,5 @@ def same_as_reference(device: Device) -> None:
         expect(
             error <= TOLERANCE,
             f"The noise is up to {error:.3g} away from that of core.plugin.PhiloxGenerator, so a "
-            "seed would give other text here than on other backends",
+            "seed would give different text here than on other backends",
         )

@@ -1,4 +1,4 @@
-"""A worker from its making to its closing, in every order that core may use."""
+"""A worker's life cycle, from construction to close, in every order that core may use."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import numpy as np
 from core.executor import buckets
 from core.plugin import StepPlan
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.check import Group, blamed, expect
+from core.testing.conformance.check import CheckGroup, as_failure, expect
 from core.testing.conformance.device import Device
 from core.testing.conformance.draws import Draw, with_draws
 from core.testing.conformance.graphs import Graphs
 from core.weights.weight import itemsize
 
-group = Group("lifecycle")
+group = CheckGroup("lifecycle")
 
 
 def _bench(device: Device, about: str, seed: int = 0) -> Bench:
@@ -27,7 +27,7 @@ def _bench(device: Device, about: str, seed: int = 0) -> Bench:
 
 
 def _padded(bench: Bench, plan: StepPlan) -> StepPlan:
-    """The plan as the worker itself is given it."""
+    """`plan`, padded to its bucket as the model runner would pad it."""
     known = bench.settings.shapes
     shape = buckets.smallest_shape(plan, known)
     return buckets.pad(plan, shape) if shape else plan
@@ -84,7 +84,7 @@ def close(device: Device, stage: str) -> None:
             worker.step(plan)
     finally:
         for time in "first", "second":
-            with blamed(f"The {time} close() of a worker that is {stage}"):
+            with as_failure(f"The {time} close() of a worker that is {stage}"):
                 worker.close()
     with _bench(device, "a model, after another worker was closed,") as bench:
         bench.finish(bench.sequence(5))
@@ -92,7 +92,9 @@ def close(device: Device, stage: str) -> None:
 
 @group.check()
 def highest_block(device: Device) -> None:
-    with _bench(device, "a model, on the highest block id that start() was to allow,") as bench:
+    with _bench(
+        device, "a model, on the highest block id of the cache that start() made,"
+    ) as bench:
         bench.free.sort(reverse=True)
         bench.finish(bench.sequence(bench.settings.block_size))
 
@@ -122,7 +124,7 @@ def uncollected_step(device: Device) -> None:
 @group.check()
 def step_without_rows(device: Device) -> None:
     """No logits are wanted from the early chunks of a long prompt."""
-    with _bench(device, "a model, around steps that ask for no rows,") as bench:
+    with _bench(device, "a model, around steps that request no logits,") as bench:
         sequence, count = bench.sequence(20), min(7, bench.settings.max_num_batched_tokens)
         bench.step({sequence: count}, rows=[])
         bench.step({sequence: count}, rows=[count - 1])
@@ -148,7 +150,7 @@ def plan_is_unchanged(device: Device) -> None:
 
 @group.check()
 def steps_from_other_threads(device: Device) -> None:
-    about = "a model, run from another thread than the one that loaded it,"
+    about = "a model, run from a thread other than the one that loaded it,"
     with _bench(device, about) as bench, ThreadPoolExecutor(1) as other:
         sequence = bench.sequence(12)
         other.submit(bench.advance, {sequence: 7}).result()

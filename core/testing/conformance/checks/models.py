@@ -16,14 +16,14 @@ from core.loader.load import load_model_info
 from core.outputs import RequestOutput
 from core.plugin import DType
 from core.sampling_params import SamplingParams
-from core.testing.conformance.check import Group, expect
+from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import DTYPES, Device
 from core.testing.models import TINY, tiny_config, tiny_model
 
-group = Group("models")
+group = CheckGroup("models")
 
 TOLERANCES = {"float32": 2e-4, "float16": 3e-2, "bfloat16": 0.25}
-"""Of a log-probability."""
+"""The absolute error allowed in a logprob."""
 NEW_TOKENS = 8
 
 
@@ -43,13 +43,13 @@ def _save(device: Device, family: str, dtype: DType, folder: Path) -> Any:
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         model.to(getattr(torch, dtype)).save_pretrained(folder)
     model.float()
-    for name, buffer in model.named_buffers():  # Rotary frequencies are not to be rounded.
+    for name, buffer in model.named_buffers():  # Undo the rounding of the rotary frequencies.
         buffer.copy_(buffers[name])
     return model
 
 
 def _compare(output: RequestOutput, model: Any, about: str, tolerance: float) -> None:
-    """Along the backend's own tokens, so that a near tie cannot send the two different ways."""
+    """Compare logprobs on the backend's own tokens, so that a near tie cannot cause divergence."""
     import torch
 
     prompt, completion = output.prompt_token_ids, output.outputs[0]
@@ -65,7 +65,7 @@ def _compare(output: RequestOutput, model: Any, about: str, tolerance: float) ->
         for candidate, found in entry.items():
             expect(
                 abs(found.logprob - wanted[candidate]) <= tolerance,
-                f"{about} gives token {candidate} a log-probability of {found.logprob:.5f} "
+                f"{about} gives token {candidate} a logprob of {found.logprob:.5f} "
                 f"{where}; transformers gives {wanted[candidate]:.5f}",
             )
         expect(
@@ -97,5 +97,5 @@ def against_transformers(device: Device, family: str, dtype: DType) -> None:
 
 @group.check(family=("gemma2", "mixtral"))
 def with_further_ops(device: Device, family: str) -> None:
-    """Caps, windows and experts within a model. Their own checks try each in every dtype."""
+    """Soft caps, sliding windows and MoE in a model. Their op checks cover the other dtypes."""
     against_transformers(device, family, device.dtype)

@@ -8,19 +8,19 @@ from core.graph import functions as f
 from core.graph.ops import ActivationKind
 from core.plugin import DType, Embed, Node
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.check import Group
+from core.testing.conformance.check import CheckGroup
 from core.testing.conformance.device import DTYPES, Device
 from core.testing.conformance.graphs import TOKENS, Graphs, representable, rotary
 from core.testing.conformance.maths import ACTIVATIONS
 from core.testing.harness import table
 
-group = Group("ops")
+group = CheckGroup("ops")
 
 WIDTHS = (7, 64, 203)
 
 
 def _verify(device: Device, output: Node, about: str, dtype: DType) -> None:
-    """Kernels are chosen by the number of rows, so try many, a few and one."""
+    """Check with many rows, a few and one, since backends choose kernels by the row count."""
     with Bench(device, output, about, dtype) as bench:
         bench.finish(bench.sequence(45), bench.sequence(6), bench.sequence(2), decoded=1)
         bench.finish(bench.sequence(4), decoded=1)
@@ -49,11 +49,10 @@ def embed_by_position(device: Device, dtype: DType) -> None:
 def partial_embed(device: Device, dtype: DType) -> None:
     graphs = Graphs()
     for first in 0, 33:
-        share = Node(
-            Embed(graphs.weight(40, 37), offset=-first, partial=True), (), 37, picked=False
-        )
+        op = Embed(graphs.weight(40, 37), offset=-first, partial=True)
+        shard = Node(op, (), 37, picked=False)
         about = f"partial_embed of the tokens from {first} to {first + 39}"
-        _verify(device, share + graphs.input(37), about, dtype)
+        _verify(device, shard + graphs.input(37), about, dtype)
 
 
 @group.check(dtype=DTYPES)
@@ -134,18 +133,18 @@ def partial_rope(device: Device, dtype: DType) -> None:
 def scaled_rope(device: Device, dtype: DType) -> None:
     size = device.head_size(40)
     output = f.rope(Graphs().input(3 * size), rotary(size, size // 4, 1.3))
-    _verify(device, output, "scaled_rope, whose scale applies only to the turned half,", dtype)
+    _verify(device, output, "scaled_rope, whose scale applies only to the rotated half,", dtype)
 
 
 @group.check(dtype=DTYPES)
 def scale(device: Device, dtype: DType) -> None:
     x = Graphs().input(203)
-    _verify(device, f.scale(x, 2.7) + x, "scale, with its input used again,", dtype)
+    _verify(device, f.scale(x, 2.7) + x, "scale, with a reused input,", dtype)
 
 
 @group.check(dtype=DTYPES)
 def soft_cap(device: Device, dtype: DType) -> None:
-    """Rows far below the cap need a tanh that is precise near 0, and those far above no exp."""
+    """Small rows need a tanh that is precise near 0, and large rows would overflow an exp."""
     _verify(device, f.soft_cap(_extremes(Graphs(), 203), 3.0), "soft_cap at 3", dtype)
 
 
@@ -153,13 +152,13 @@ def soft_cap(device: Device, dtype: DType) -> None:
 def experts(device: Device, dtype: DType) -> None:
     graphs = Graphs()
     output = graphs.experts(graphs.input(50), graphs.values(TOKENS, 5), chosen=2, inner=75)
-    _verify(device, output, "experts, 2 of 5 with normalised shares,", dtype)
+    _verify(device, output, "experts, 2 of 5 with normalised routing weights,", dtype)
 
     scores = np.round(graphs.values(TOKENS, 11)) + 100  # Full of ties, and too large for exp.
     scores[:, 4] = 90
     x = f.pick(graphs.input(37))
     output = graphs.experts(x, scores, 3, 19, normalise=False, activation="gelu_tanh", poisoned=4)
-    about = "experts, 3 of 11 with tied scores and NaN in one that is never chosen,"
+    about = "experts, 3 of 11 with tied scores and NaN in an expert that is never chosen,"
     _verify(device, output, about, dtype)
 
 
@@ -175,9 +174,7 @@ def add(device: Device, dtype: DType) -> None:
     for width in WIDTHS:
         graphs = Graphs()
         a, b = graphs.input(width), graphs.input(width)
-        _verify(
-            device, (a + b) + (a + a), f"add of width {width}, with an input used again,", dtype
-        )
+        _verify(device, (a + b) + (a + a), f"add of width {width}, with a reused input,", dtype)
 
 
 @group.check(dtype=DTYPES)
@@ -185,7 +182,7 @@ def multiply(device: Device, dtype: DType) -> None:
     for width in WIDTHS:
         graphs = Graphs()
         a, b = graphs.input(width), graphs.input(width)
-        _verify(device, a * b * a, f"multiply of width {width}, with an input used again,", dtype)
+        _verify(device, a * b * a, f"multiply of width {width}, with a reused input,", dtype)
 
 
 @group.check(kind=ACTIVATIONS, dtype=DTYPES)
@@ -218,16 +215,16 @@ def fused_values_with_two_readers(device: Device, dtype: DType) -> None:
     _verify(device, output, "a gated product whose parts are also read unfused", dtype)
 
 
-@group.check(turned=("unrotated", "rope", "partial_rope"), dtype=DTYPES)
-def fused_qkv(device: Device, turned: str, dtype: DType) -> None:
+@group.check(rope_kind=("unrotated", "rope", "partial_rope"), dtype=DTYPES)
+def fused_qkv(device: Device, rope_kind: str, dtype: DType) -> None:
     graphs, size = Graphs(), device.head_size(24)
     ropes = {"rope": rotary(size, size // 2), "partial_rope": rotary(size, size // 4)}
-    output = graphs.self_attention(graphs.input(53), size, ropes.get(turned))
-    _verify(device, output, f"Q, K and V projections ({turned}) into attention", dtype)
+    output = graphs.self_attention(graphs.input(53), size, ropes.get(rope_kind))
+    _verify(device, output, f"Q, K and V projections ({rope_kind}) into attention", dtype)
 
 
 @group.check(dtype=DTYPES)
 def fused_qkv_with_head_norms(device: Device, dtype: DType) -> None:
     graphs, size = Graphs(), device.head_size(24)
     output = graphs.self_attention(graphs.input(53), size, rotary(size, size // 2), normed=True)
-    _verify(device, output, "Q and K projections, normalised by head and turned,", dtype)
+    _verify(device, output, "Q and K projections, with per-head norms and rope,", dtype)

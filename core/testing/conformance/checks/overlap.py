@@ -1,4 +1,4 @@
-"""Steps that begin before the last has been collected, and refer to the tokens that it draws."""
+"""Async scheduling: a step starts before the previous one is collected, and uses its tokens."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from core.plugin import NO_TOKEN, StepResult
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.check import Group, blamed, expect
+from core.testing.conformance.check import CheckGroup, as_failure, expect
 from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.draws import Draw, with_draws
 from core.testing.harness import Chunk, table
 
-group = Group("overlap")
+group = CheckGroup("overlap")
 
 VOCABULARY = 50
 DEAD_END = 49
@@ -34,16 +34,16 @@ def _bench(device: Device) -> Bench:
 def _begin(
     bench: Bench, tokens: list[list[int]], draws: list[Draw] | None = None, logits: bool = False
 ) -> Callable[[], StepResult]:
-    """A sequence for each list of tokens, and a draw on its last."""
+    """Start a step with a sequence for each list of tokens, sampling after each last token."""
     chunks = [Chunk(some, [block]) for block, some in enumerate(tokens, 1)]
     plan = bench.plan(chunks, (np.cumsum([len(some) for some in tokens]) - 1).tolist())
     plan = with_draws(plan, draws or [Draw()] * len(tokens), VOCABULARY)
-    with blamed("Beginning a step before the last was collected"):
+    with as_failure("Starting a step before the previous one was collected"):
         return bench.begin(replace(plan, return_logits=logits))
 
 
 def _expect(collect: Callable[[], StepResult], wanted: list[int], rule: str) -> StepResult:
-    with blamed("Collecting a step after the next had begun"):
+    with as_failure("Collecting a step after the next one had started"):
         result = collect()
     found = result.tokens.tolist()
     expect(found == wanted, f"{rule}, but a step gave {found} instead of {wanted}")
@@ -55,24 +55,24 @@ def results_stay_apart(device: Device) -> None:
     rule = "A result must not be overwritten by the step that begins after it"
     with _bench(device) as bench:
         for draw in Draw(), Draw(logprobs=1):
-            flights = []
+            in_flight = []
             for token in range(0, 20, 5):
-                flights.append((token, _begin(bench, [[token]], [draw], draw.logprobs > 0)))
-                if len(flights) < 2:
+                in_flight.append((token, _begin(bench, [[token]], [draw], draw.logprobs > 0)))
+                if len(in_flight) < 2:
                     continue
-                earlier, collect = flights.pop(0)
+                earlier, collect = in_flight.pop(0)
                 result = _expect(collect, [earlier + 1], rule)
                 if draw.logprobs > 0:
                     best = -1 if result.logits is None else result.logits.argmax()
                     top = -1 if result.scores is None else result.scores.top_tokens[0, 0]
-                    expect(best == top == earlier + 1, f"{rule}, but its logits or scores were")
-            flights[0][1]()
+                    expect(best == top == earlier + 1, f"{rule}, but its logits or logprobs were")
+            in_flight[0][1]()
 
 
 @group.check()
 def references(device: Device) -> None:
-    """Sequences change places and leave, and steps change from a prompt to decoding and back."""
-    rule = "The token -1 - i stands for draw i of the step begun just before"
+    """Sequences are reordered and finish, and steps switch between prefill and decode."""
+    rule = "Token id -1 - i stands for the token that draw i of the previous step sampled"
     with _bench(device) as bench:
         count = min(bench.settings.max_num_seqs, 3)
         steps = [[[0, 5]], [[-1], [20], [30]][:count], *[[[-i] for i in range(count, 0, -1)]] * 2]
@@ -94,7 +94,7 @@ def references_in_history(device: Device) -> None:
     with _bench(device) as bench:
         first = _begin(bench, [[7]])
         second = _begin(bench, [[7]], [Draw(presence_penalty=2, output=[30, -1])])
-        rule = "In plan.history too, -1 - i stands for a draw of the step before"
+        rule = "In plan.history too, -1 - i stands for draw i of the previous step"
         _expect(first, [8], rule)
         _expect(second, [9], rule)
 
@@ -110,7 +110,7 @@ def reference_to_no_token(device: Device) -> None:
 
 @group.check()
 def abandoned_steps(device: Device) -> None:
-    """After an interrupt, core begins afresh, and never collects what was in flight."""
+    """After an interrupt, core starts afresh and never collects the steps that were in flight."""
     with _bench(device) as bench:
         for token in range(5):
             _begin(bench, [[token]])

@@ -1,4 +1,4 @@
-"""Draws, held against answers worked out by hand, and against `core.reference.sample`."""
+"""Sampling, checked against known answers and against `core.reference.sample`."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from core.plugin import NO_TOKEN, PhiloxGenerator
-from core.testing.conformance.check import Failure, Group, expect
+from core.testing.conformance.check import CheckGroup, Failure, expect
 from core.testing.conformance.device import Device
 from core.testing.conformance.draws import Draw, Sampler
 from core.testing.conformance.graphs import Graphs
 from core.testing.conformance.maths import Array
 
-group = Group("sampling")
+group = CheckGroup("sampling")
 
 VOCABULARY = 777
 A, B, C, D, E = 31, 256, 300, 511, 776
@@ -65,7 +65,7 @@ def greedy(device: Device) -> None:
             "A greedy tie goes to the lowest id": (Draw(row=2), A),
             "A greedy tie of neighbours goes to the lowest id": (Draw(row=3), B),
             "A greedy tie of all tokens goes to the lowest id": (Draw(row=4), 0),
-            "Filters leave a greedy draw alone": (Draw(top_k=5, top_p=0.1, min_p=0.9, seed=3), E),
+            "Filters do not affect greedy draws": (Draw(top_k=5, top_p=0.1, min_p=0.9, seed=3), E),
         })  # fmt: skip
 
 
@@ -78,7 +78,7 @@ def filters(device: Device, kind: str) -> None:
                 drawn == kept,
                 f"With {fields} on the logits {LADDER}, draws gave {sorted(drawn)} instead of "
                 f"{sorted(kept)}. The order is temperature, min_p, top_k, top_p, and tokens that "
-                "tie at a cut all stay",
+                "tie at a threshold are all kept",
             )
 
 
@@ -106,12 +106,12 @@ def penalties(device: Device) -> None:
             "repetition_penalty multiplies a negative logit":
                 (replace(repetition, row=1, output=[A]), B),
             "frequency_penalty grows with the count": (replace(frequency, output=[A] * 3), B),
-            "frequency_penalty leaves the prompt out":
+            "frequency_penalty ignores the prompt":
                 (replace(frequency, prompt=[A] * 9, output=[A] * 2), A),
             "presence_penalty applies once": (replace(presence, output=[A] * 3), A),
             "presence_penalty covers the output": (Draw(presence_penalty=2, output=[A]), B),
-            "presence_penalty leaves the prompt out": (Draw(presence_penalty=2, prompt=[A]), A),
-            "A negative presence_penalty rewards": (Draw(presence_penalty=-2, output=[B]), B),
+            "presence_penalty ignores the prompt": (Draw(presence_penalty=2, prompt=[A]), A),
+            "A negative presence_penalty is a bonus": (Draw(presence_penalty=-2, output=[B]), B),
             "repetition_penalty comes before presence_penalty":
                 (replace(presence, repetition_penalty=2, output=[A, B]), C),
         })  # fmt: skip
@@ -126,10 +126,10 @@ def biases_and_masks(device: Device) -> None:
             "Biases come before penalties":
                 (Draw(biases={C: 6}, repetition_penalty=2, prompt=[C]), A),
             "A mask allows only its tokens": (Draw(allowed=[A - 1, A + 1, C]), C),
-            "Edits stay within their own draw": (Draw(), A),
+            "Biases and masks do not leak into other rows": (Draw(), A),
             "A mask reaches the last token": (Draw(allowed=[E], temperature=1), E),
             "A mask reaches the top bit of a word": (Draw(allowed=[D]), D),
-            "No bias lifts a mask": (Draw(allowed=[B, C], biases={A: 100}), B),
+            "A bias cannot override a mask": (Draw(allowed=[B, C], biases={A: 100}), B),
         })  # fmt: skip
 
 
@@ -146,7 +146,7 @@ def no_token(device: Device) -> None:
                 "Banning all that a mask allows gives NO_TOKEN":
                     (replace(draw, allowed=[B], biases={B: -np.inf}), NO_TOKEN),
                 "NaN counts as -inf": (replace(draw, row=1), B),
-                "A row without a token harms no other": (draw, A),
+                "A NO_TOKEN row does not affect other rows": (draw, A),
             })  # fmt: skip
 
 
@@ -183,8 +183,8 @@ def scores(device: Device) -> None:
                     expect(
                         np.shape(actual) == np.shape(wanted)
                         and np.allclose(actual, wanted, 0, 1e-4),
-                        f"{name} is {actual!s:.80} instead of {wanted!s:.80} for {draw}. Scores "
-                        "are of unprocessed logits, ranks start at 1, and the lower id wins a tie",
+                        f"{name} is {actual!s:.80} instead of {wanted!s:.80} for {draw}. Logprobs "
+                        "come from the raw logits, ranks start at 1, and the lower id wins a tie",
                     )
 
 
@@ -214,7 +214,7 @@ def seeded_draws_ignore_neighbours(device: Device) -> None:
         for order in 1, -1:
             expect(
                 sampler.tokens(draws[::order])[::order] == alone,
-                "Seeded draws gave other tokens among neighbours than alone; a draw's noise must "
+                "Seeded draws gave different tokens in a batch than alone; a draw's noise must "
                 "depend on nothing but its own seed and position",
             )
 

@@ -1,4 +1,4 @@
-"""The program of one rank: it runs its share of each trial, and saves what that gave as it ends."""
+"""A rank's process in the collectives checks: runs its shard of each trial, saves the logits."""
 
 from __future__ import annotations
 
@@ -17,18 +17,17 @@ from core.testing.harness import Chunk, Harness
 
 
 def _run(backend: Backend, rank: Rank, trial: Trial) -> Outputs:
-    """A step that wants no rows, then prompts, then decoding. Early stages may run ahead."""
+    """Run a step without logits, then prefills, then decodes. Early stages may run ahead."""
     worker = create_worker(backend, rank)
     outputs: Outputs = {}
     with Harness(worker, trial.graphs[rank.index].output, **trial.options) as harness:
-        each = -(-harness.settings.max_model_len // harness.settings.block_size)
+        width = -(-harness.settings.max_model_len // harness.settings.block_size)
+        blocks = [range(1 + i * width, 1 + (i + 1) * width) for i in range(len(trial.sequences))]
 
         def chunks(part: slice) -> list[Chunk]:
             return [
-                Chunk(
-                    tokens[part], range(1 + i * each, 1 + (i + 1) * each), len(tokens[: part.start])
-                )
-                for i, tokens in enumerate(trial.sequences)
+                Chunk(tokens[part], own, len(tokens[: part.start]))
+                for tokens, own in zip(trial.sequences, blocks, strict=True)
             ]
 
         for part in slice(0, 1), slice(1, -2), slice(-2, -1), slice(-1, None):
@@ -40,7 +39,7 @@ def _run(backend: Backend, rank: Rank, trial: Trial) -> Outputs:
                         (i, c.cached + n) for i, c in step.items() for n in range(len(c.tokens))
                     ]
                     outputs.update(zip(places, logits, strict=False))
-    worker.close()  # For the second time.
+    worker.close()  # The harness has closed it already; closing twice must be safe.
     return outputs
 
 
@@ -48,7 +47,7 @@ def main(device: str, index: int, folder: Path) -> None:
     backend = find_plugin(device).load()
     trials: list[Trial] = pickle.loads((folder / "trials").read_bytes())
     for number, trial in enumerate(trials):
-        # It shows where a rank is stuck, and ends it even if the parent has been killed.
+        # The watchdog shows where a rank is stuck, and ends it even if the parent was killed.
         faulthandler.dump_traceback_later(0.95 * DEADLINE, exit=True)
         size = len(trial.graphs)
         rank = Rank(
