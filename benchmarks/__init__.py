@@ -1,1 +1,4 @@
-"""Speed and memory measurements. docs/performance.md says how to run each."""
+"""Speed and memory benchmarks. Each states its targets, if any, in its `--help`.
+
+docs/performance.md has the measured figures.
+"""

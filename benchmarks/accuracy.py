@@ -1,4 +1,4 @@
-"""How far each precision strays from float32 on a text. Exits 1 if a given limit is exceeded.
+"""KL divergence of each precision from float32 on a text. Exits 1 if a given limit is exceeded.
 
 As llama.cpp's llama-perplexity does, it cuts the text into windows of 512 tokens, and scores the
 second half of each.
@@ -48,7 +48,7 @@ def main() -> int:
         "--precisions",
         nargs="+",
         default=["auto", "int8-cache", "int8", "int4"],
-        metavar="NAME[=MOST_KL]",
+        metavar="NAME[=MAX_KL]",
     )
     arguments = parser.parse_args()
     tokens = AutoTokenizer.from_pretrained(arguments.model).encode(

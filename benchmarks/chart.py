@@ -1,6 +1,7 @@
 """Draws how close to the machine's limits core runs, from the output of `core bench --json`.
 
-Needs matplotlib.
+Needs matplotlib. The targets, which this does not enforce, are 85 percent of memory bandwidth for
+decode and, on the 1B shape, 75 percent of the peak matmul rate for prefill.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ from typing import Any
 from matplotlib import pyplot, ticker
 
 PANELS = {
-    "decode": ("read", "Decoding one request: share of memory bandwidth"),
-    "prefill": ("multiply", "Reading a prompt: share of the multiply rate"),
+    "decode": ("read", "Decode, one request: share of memory bandwidth"),
+    "prefill": ("multiply", "Prefill: share of the peak matmul rate"),
 }
 
 

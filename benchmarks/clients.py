@@ -18,11 +18,11 @@ from typing import NamedTuple
 class Figures(NamedTuple):
     throughput: float
     """Output tokens a second."""
-    first_token: float
-    """The median wait for it, in seconds."""
-    gap: float
-    """The 99th percentile of the seconds between two tokens."""
-    longest_gap: float
+    ttft: float
+    """The median time to first token, in seconds."""
+    p99_itl: float
+    """The 99th percentile of inter-token latency, in seconds."""
+    max_itl: float
 
 
 def stream_all(port: int, prompts: list[list[int]], tokens: int) -> Figures:
@@ -44,19 +44,19 @@ def stream_all(port: int, prompts: list[list[int]], tokens: int) -> Figures:
                 if not data or b"data: [DONE]" in data:
                     waiting.unregister(key.fileobj)
                     key.fileobj.close()
-    moments = [_text_moments(each, tokens) for each in arrivals.values()]
+    moments = [_token_times(each, tokens) for each in arrivals.values()]
     gaps = [later - earlier for each in moments for earlier, later in itertools.pairwise(each)]
     return Figures(
         throughput=len(prompts) * tokens / max(each[-1][0] for each in arrivals.values()),
-        first_token=statistics.median(each[0] for each in moments),
-        gap=statistics.quantiles(gaps, n=100)[-1],
-        longest_gap=max(gaps),
+        ttft=statistics.median(each[0] for each in moments),
+        p99_itl=statistics.quantiles(gaps, n=100)[-1],
+        max_itl=max(gaps),
     )
 
 
 @contextlib.contextmanager
 def _without_preempting() -> Iterator[None]:
-    """Or each token that arrives would push the server off a core, as no remote client does."""
+    """Run as a batch process, or each arriving token would preempt the server on its core."""
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         yield
@@ -71,7 +71,7 @@ def _request(prompt: list[int], tokens: int) -> bytes:
     return f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
-def _text_moments(arrivals: list[tuple[float, bytes]], tokens: int) -> list[float]:
+def _token_times(arrivals: list[tuple[float, bytes]], tokens: int) -> list[float]:
     moments, counted, rest = [], None, b""
     for moment, data in arrivals:
         *events, rest = (rest + data).split(b"\n\n")

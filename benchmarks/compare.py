@@ -2,6 +2,9 @@
 
 Every setting of every peer is tried first. Those close to the fastest then alternate with core for
 several rounds, and the figure is the lowest median, over them, of their time divided by core's.
+
+The target in each workload is 1.3x the fastest peer on SmolLM2, and 1.15x on the 1B shape. Over all
+workloads and precisions on SmolLM2, the geometric mean should be 1.6x, which one run cannot check.
 """
 
 from __future__ import annotations
@@ -52,9 +55,9 @@ def lineup(arguments: argparse.Namespace) -> tuple[Contender, list[Contender]]:
         repacks = b"--run-time-repack" in usage.stdout + usage.stderr
         flags = peers.REPACKING_SETTINGS if repacks else peers.LLAMA_SETTINGS
         others += [LlamaEngine(name, tool, gguf, threads, setting) for setting in flags]
-    rounded = {"quantization": f"int{bits}"} if bits < 16 and not arguments.gguf else {}
+    quantization = {"quantization": f"int{bits}"} if bits < 16 and not arguments.gguf else {}
     model = gguf if arguments.gguf else original
-    ours = PythonEngine("core", Path(sys.executable), model, threads, vocab, rounded)
+    ours = PythonEngine("core", Path(sys.executable), model, threads, vocab, quantization)
     return ours, [
         peer for peer in others if re.search(arguments.only, f"{peer.name} {peer.setting}")
     ]
@@ -97,12 +100,14 @@ def race(ours: Contender, others: list[Contender], name: str, rounds: int, most:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where setup_peers put them")
+    parser.add_argument("folder", type=Path, help="the folder given to setup_peers")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--bits", type=int, choices=(16, 8, 4), default=16)
     parser.add_argument("--shape", choices=peers.SHAPES, default=peers.SHAPES[0])
-    parser.add_argument("--gguf", action="store_true", help="give core llama.cpp's very file")
-    parser.add_argument("--only", default="", metavar="REGEX", help="of a peer and its setting")
+    parser.add_argument(
+        "--gguf", action="store_true", help="give core the same GGUF file as llama.cpp"
+    )
+    parser.add_argument("--only", default="", metavar="REGEX", help="filter peers and settings")
     parser.add_argument("--finalists", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)

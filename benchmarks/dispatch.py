@@ -5,7 +5,8 @@
 The ranks belong to a plugin that computes nothing: each notes when a plan reaches it, and keeps its
 core busy for a set time, as a model would. Times are medians, in microseconds.
 
-It exits with 1 if dispatch misses its target for 1 or 32 sequences; for 256 it only says so.
+The target is a dispatch in under 100 microseconds. Exits 1 if that is missed for 1 or 32 sequences;
+a miss for 256 is only reported.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ REQUIRED = 1, 32
 """The numbers of sequences for which a miss is a failure."""
 STEPS = 300
 BLOCKS = 32
-"""Of each sequence: a context of 1,024 tokens on the CPU."""
+"""Blocks in each sequence: a context of 1,024 tokens on the CPU."""
 FOLDER = "CORE_DISPATCH_FOLDER"
 
 
@@ -82,7 +83,7 @@ class IdleWorker:
 
 
 def measure(worker: Worker, ranks: int, sequences: int, work: int) -> tuple[float, float]:
-    """Until the last rank has the plan; and until the result is back, less the work."""
+    """Microseconds until the last rank has the plan, and for the round trip less the work."""
     rows = np.arange(sequences + 1, dtype=np.int32)
     table = np.ones((sequences, BLOCKS), np.int32)
     batch = Batch(rows[:-1].copy(), rows, np.full(sequences, work, np.int32), table, 32)

@@ -1,6 +1,7 @@
 """Conformance, then speed beside transformers and vLLM, on Llama shapes with random weights.
 
-It downloads nothing. Exits 1 if conformance fails, or an engine does.
+It downloads nothing. Exits 1 if conformance fails, or an engine does. The target, which this
+does not enforce, is 75 percent of an H100's memory bandwidth when decoding one request at 8B.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from core.cli.workloads import WORKLOADS, Workload
 TORCH_DEVICES = {"cuda": "cuda", "rocm": "cuda", "xpu": "xpu"}
 ENGINES = ["core", "transformers", "vllm"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-BYTES_A_VALUE = 2
+BYTES_PER_VALUE = 2
 
 
 class Llama(NamedTuple):
@@ -40,12 +41,12 @@ class Llama(NamedTuple):
         }
 
     def bytes_read(self, context: int) -> int:
-        """By one decode step: every matrix but the input's embedding, and the KV cache."""
+        """Bytes read by a decode step: all matrices but the input embedding, and the KV cache."""
         width = self.hidden_size
         kv_width = width // self.num_attention_heads * self.num_key_value_heads
         layer = width * (2 * width + 2 * kv_width + 3 * self.intermediate_size)
         values = self.num_hidden_layers * (layer + 2 * kv_width * context)
-        return BYTES_A_VALUE * (values + self.vocab_size * width)
+        return BYTES_PER_VALUE * (values + self.vocab_size * width)
 
 
 SHAPES = {
@@ -82,8 +83,8 @@ def compare(shape: str, engines: dict[str, str], arguments: argparse.Namespace) 
     bandwidth, source, all_ran = 1e9 * (arguments.bandwidth or 0), "given", True
     for engine, python in engines.items():
         device = (engine != "core" and arguments.peers_on) or TORCH_DEVICES[arguments.device]
-        asks = engine == "core" and not bandwidth
-        own = {"engine": engine, "device": device, "needs_bandwidth": asks}
+        needs_bandwidth = engine == "core" and not bandwidth
+        own = {"engine": engine, "device": device, "needs_bandwidth": needs_bandwidth}
         if (found := run_engine(python, job | own)) is None:
             print(f"{shape:4} {engine:12} failed; its error is above", flush=True)
             all_ran = False
@@ -93,13 +94,13 @@ def compare(shape: str, engines: dict[str, str], arguments: argparse.Namespace) 
             tokens, kind = (given, "prompt") if made == 1 else (made, "output")
             rate = requests * tokens / seconds[name]
             print(f"{shape:4} {engine:12} {name:8} {rate:10.1f} {kind} tokens/s on {device}")
-        if asks:
+        if needs_bandwidth:
             bandwidth, source = found["bandwidth"]
         if bandwidth:
             step = (seconds["decode"] - seconds["first token"]) / (output - 1)
             share = llama.bytes_read(prompt + output // 2) / step / bandwidth
             print(
-                f"{shape:4} {engine:12} {step * 1e3:.3f} ms a token for one request, {share:.0%} "
+                f"{shape:4} {engine:12} {step * 1e3:.3f} ms per token for one request, {share:.0%} "
                 f"of a memory bandwidth of {bandwidth / 1e9:.0f} GB/s ({source})",
                 flush=True,
             )
@@ -115,7 +116,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--rounds", type=int, default=3, help="the median of these is reported")
     parser.add_argument("--bandwidth", type=float, metavar="GB/S", help="from the data sheet")
-    parser.add_argument("--vllm", metavar="PYTHON", help="one that has vLLM, if this has not")
+    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
     parser.add_argument("--peers-on", metavar="DEVICE", help="another device for transformers")
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:

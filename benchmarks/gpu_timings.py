@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 Generate = Callable[[list[list[int]], int], int]
-"""From prompts and how many tokens each is to get, to how many were made in all."""
+"""Takes prompts and the output length of each, and returns the total number of tokens generated."""
 
 WARM_UPS = 2
 """A compiled transformers model records its graphs only on the second call."""
@@ -87,9 +87,8 @@ def bandwidth(device: str) -> tuple[float, str]:
                 target.copy_(source)
             api.synchronize()
             times.append(time.perf_counter() - began)
-    return 2 * COPIES * COPIED_BYTES / min(
-        times
-    ), "that of a copy, which is below the rated one; see --bandwidth"
+    rate = 2 * COPIES * COPIED_BYTES / min(times)
+    return rate, "measured by a copy, so below the rated one; see --bandwidth"
 
 
 def main(job: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """The host's work in a GPU's decode step: the real engine and worker, on an idle device.
 
 Left out are the kernels, which graphs replay, and the time inside the driver: two copies, two
-replays, and four calls on events. Exits 1 if a target is missed.
+replays, and four calls on events. The targets are 150 microseconds per step for one request, and
+1 ms for 256. Exits 1 if one is missed.
 """
 
 from __future__ import annotations
@@ -90,7 +91,7 @@ class TimedWorker(GpuWorker):
             Parts(rank=Rank(), attention=attention, generator=generator, communicator=None), gpu
         )
         self.steps: list[tuple[float, int]] = []
-        """When each began, and how many sequences it decoded."""
+        """Each step's start time, and how many sequences it decoded."""
 
     def forward(self, inputs: tuple[Tensor, ...], shape: Shape | None = None) -> Tensor:
         return torch.zeros(1, 1).expand(len(inputs[2]), self._vocabulary)
@@ -135,8 +136,8 @@ def main() -> int:
     medians = measure(parser.parse_args().model, OUTPUT_TOKENS)
     for (requests, temperature), seconds in medians.items():
         print(
-            f"{requests:3} requests at temperature {temperature:3}: {seconds * 1e6:4.0f} us a step;"
-            f" the target is {TARGETS[requests] * 1e6:.0f}"
+            f"{requests:3} requests at temperature {temperature:3}: {seconds * 1e6:4.0f} us/step;"
+            f" the target is {TARGETS[requests] * 1e6:.0f} us"
         )
     return int(any(seconds >= TARGETS[requests] for (requests, _), seconds in medians.items()))
 

@@ -69,7 +69,7 @@ def load_and_generate(folder: Path) -> int:
     prompt = random.Random(0).choices(range(llm._model.vocab_size), k=PROMPT_TOKENS)
     params = SamplingParams(temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True)
     output = llm.generate([prompt], params, use_tqdm=False)[0].outputs[0]
-    assert len(output.token_ids) == OUTPUT_TOKENS, f"It ended early: {output.finish_reason}"
+    assert len(output.token_ids) == OUTPUT_TOKENS, f"Generation ended early: {output.finish_reason}"
     print(
         f"Loaded in {loaded - began:.1f} s; {PROMPT_TOKENS} tokens in and {OUTPUT_TOKENS} out in "
         f"{time.perf_counter() - loaded:.1f} s"

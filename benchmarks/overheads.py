@@ -1,6 +1,8 @@
 """Peak memory, Python's share of a decode step, and the time to import core. Linux only.
 
-Each is measured in a fresh process. Exits 1 if a target is missed.
+Each is measured in a fresh process. Exits 1 if a target is missed. The targets are a peak of at
+most 1.25x the weights, besides imports and the KV cache in use; Python under 5 percent of a decode
+step; and `import core` in under 0.3 s.
 """
 
 from __future__ import annotations
@@ -59,13 +61,13 @@ def memory(model: str, name: str) -> bool:
     factor = (used - cache) / weights
     print(
         f"memory  {name:8} {factor:.2f}x the weights: peak {peak_bytes() / MIB:.0f} MiB, with "
-        f"imports {imports / MIB:.0f}, cache in use {cache / MIB:.0f}, weights {weights / MIB:.0f}"
+        f"imports {imports / MIB:.0f}, KV cache {cache / MIB:.0f}, weights {weights / MIB:.0f}"
     )
     return factor <= WEIGHTS_FACTOR
 
 
 def python_share(model: str, name: str, temperature: float) -> bool:
-    """All the time between the start of one native call and the next that is not spent inside."""
+    """Check the share of a decode step that is spent outside the native call."""
     from core_plugin_cpu import native
 
     llm, workload = LLM(model, device="cpu"), WORKLOADS[name]
@@ -101,7 +103,7 @@ def import_time() -> bool:
     return seconds < IMPORT_SECONDS
 
 
-def afresh(measure: Callable[..., bool], *arguments: Any) -> bool:
+def in_fresh_process(measure: Callable[..., bool], *arguments: Any) -> bool:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         met = pool.apply(measure, arguments)
         pool.close()
@@ -114,9 +116,13 @@ def main() -> int:
     parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     arguments = parser.parse_args()
-    met = [afresh(memory, arguments.model, name) for name in arguments.workloads]
+    met = [in_fresh_process(memory, arguments.model, name) for name in arguments.workloads]
     decoding = [name for name in arguments.workloads if WORKLOADS[name].output_tokens > 1]
-    met += [afresh(python_share, arguments.model, name, t) for name in decoding for t in (0, 0.8)]
+    met += [
+        in_fresh_process(python_share, arguments.model, name, t)
+        for name in decoding
+        for t in (0, 0.8)
+    ]
     return int(not all([*met, import_time()]))
 
 

@@ -34,10 +34,10 @@ MODEL = {
     "torch_dtype": "bfloat16",
     "max_position_embeddings": 131072,
 }
-"""Only its context matters: that of Llama 3.1."""
+"""Only the context length matters, which is Llama 3.1's."""
 
 Lengths = list[tuple[int, int]]
-"""Of each request's prompt and output."""
+"""Each request's prompt length and output length."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Two ranks of one thread beside one rank of two, on a random model of Llama-3.2-1B's shape.
 
-Linux only. Exits 1 if decoding is too slow, or if a rank holds too much.
+Linux only. The targets for tensor parallelism are at least 0.85x the decode speed of one rank, and
+at most 0.6x its memory in each rank. Exits 1 if one is missed.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ from benchmarks.peers import SHAPE_1B
 from core import LLM, SamplingParams
 from core.cli.workloads import WORKLOADS, Workload
 
-SPEED = 0.85
-SHARE = 0.6
+MIN_SPEED = 0.85
+MAX_MEMORY_SHARE = 0.6
 MIB = 2**20
 
 
@@ -49,9 +50,9 @@ def timed(llm: LLM, workload: Workload, seed: int) -> float:
     return time.perf_counter() - began
 
 
-def race(lone: LLM, ranks: LLM, name: str, rounds: int) -> float:
+def race(single: LLM, ranks: LLM, name: str, rounds: int) -> float:
     workload = WORKLOADS[name]
-    times = [(timed(lone, workload, n), timed(ranks, workload, n)) for n in range(rounds)]
+    times = [(timed(single, workload, n), timed(ranks, workload, n)) for n in range(rounds)]
     ratios = [one / two for one, two in times]
     one, two = map(statistics.median, zip(*times, strict=True))
     print(
@@ -79,11 +80,11 @@ def main() -> int:
         split = (1, 2) if arguments.pipeline else (2, 1)
         ranks = stack.enter_context(contextlib.closing(start(folder, 1, *split)))
         before = psutil.Process().memory_info().rss
-        lone = stack.enter_context(contextlib.closing(start(folder, 2)))
-        for llm in lone, ranks:
+        single = stack.enter_context(contextlib.closing(start(folder, 2)))
+        for llm in single, ranks:
             timed(llm, Workload(1, 32, 8), seed=-1)
 
-        # Against what one rank holds, which is less than the checkpoint: it is compressed.
+        # Compare with one rank's memory, not the checkpoint's size: the backend compresses weights.
         whole = psutil.Process().memory_info().rss - before
         largest = max(map(peak_bytes, psutil.Process().children(recursive=True)))
         print(
@@ -91,10 +92,10 @@ def main() -> int:
             f"at {largest / MIB:.0f} MiB, interpreter included: {largest / whole:.2f}x",
             flush=True,
         )
-        speed = race(lone, ranks, "decode", arguments.rounds)
+        speed = race(single, ranks, "decode", arguments.rounds)
         for name in arguments.also:
-            race(lone, ranks, name, arguments.rounds)
-    return 0 if arguments.pipeline else int(speed < SPEED or largest > SHARE * whole)
+            race(single, ranks, name, arguments.rounds)
+    return 0 if arguments.pipeline else int(speed < MIN_SPEED or largest > MAX_MEMORY_SHARE * whole)
 
 
 if __name__ == "__main__":

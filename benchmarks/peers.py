@@ -32,7 +32,7 @@ GGUF_WEIGHTS = "bf16" if HAS_BF16 else "f16"
 
 # Flags of llama-batched-bench. "slots=N" is ours: serve N requests at a time and add up the times.
 LLAMA_SETTINGS = ["-fa on -ub 512", "-fa on -ub 128", "-fa off -ub 512"]
-# Flags of llama-server. A smaller batch shortens its gaps between tokens.
+# Flags of llama-server. A smaller batch lowers its inter-token latency.
 LLAMA_SERVER_SETTINGS = [
     "-fa on -b 2048",
     "-fa off -b 2048",
@@ -81,7 +81,7 @@ def python_of(root: Path, peer: str) -> Path:
 
 
 def model_of(root: Path, peer: str, bits: int = 16, shape: str = SHAPES[0]) -> Path:
-    """CTranslate2 rounds its weights as it loads them."""
+    """CTranslate2 quantises its weights as it loads them."""
     weights = "f16" if bits == 16 else f"int{bits}"
     folders = {"openvino": f"openvino-{weights}", "ctranslate2": "ctranslate2-float32"}
     return root / shape / folders.get(peer, "hf")

@@ -1,4 +1,8 @@
-"""What sampling, a busy neighbour and a long queue cost on the CPU. Exits 1 on a miss."""
+"""What sampling, a busy neighbour and a long queue cost on the CPU. Exits 1 on a missed target.
+
+The targets are: sampling with penalties takes at most 1.05x the time of greedy decoding; 0.4x of
+the speed remains beside a busy process; and ten times the requests take at most ten times as long.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ def run(llm: LLM, workload: Workload, **settings: Any) -> float:
     return seconds(lambda: llm.generate(prompts, params, use_tqdm=False))
 
 
-def ten(llm: LLM, workload: Workload) -> float:
+def ten_runs(llm: LLM, workload: Workload) -> float:
     return sum(run(llm, workload) for _ in range(10))
 
 
@@ -42,9 +46,9 @@ def beside_a_busy_process(llm: LLM, workload: Workload) -> float:
             busy.kill()
 
 
-def report(name: str, ratio: Ratio, wanted: float) -> bool:
-    print(f"{name:48} {ratio}, wanted {wanted:.2f}", flush=True)
-    return ratio.median >= wanted
+def report(name: str, ratio: Ratio, target: float) -> bool:
+    print(f"{name:48} {ratio}, target {target:.2f}", flush=True)
+    return ratio.median >= target
 
 
 def main() -> int:
@@ -66,9 +70,12 @@ def main() -> int:
         tiny = LLM(folder, device="cpu")
     for count in 25, 250, 2500:
         few, many = Workload(count, 16, 8), Workload(10 * count, 16, 8)
-        at_once, in_turn = functools.partial(run, tiny, many), functools.partial(ten, tiny, few)
+        at_once, in_turn = (
+            functools.partial(run, tiny, many),
+            functools.partial(ten_runs, tiny, few),
+        )
         ratio = speed_ratio(at_once, in_turn, arguments.rounds)
-        met.append(report(f"{10 * count} requests against ten times {count}", ratio, 1))
+        met.append(report(f"{10 * count} requests against ten runs of {count}", ratio, 1))
     return int(not all(met))
 
 

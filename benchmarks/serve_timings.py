@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 Generate = Callable[[list[list[int]], int], list[Any]]
-"""Greedy, with the end token ignored. Gives each prompt's new tokens."""
+"""Generates greedily, ignoring EOS, and returns each prompt's output tokens."""
 
 
 def load_core(model: str, threads: int, **options: Any) -> Generate:

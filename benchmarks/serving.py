@@ -1,7 +1,8 @@
 """32 streaming clients on core's server and on llama.cpp's, beside core offline.
 
 The load is the batch workload. The servers alternate, and each of llama.cpp's figures is the best
-of any of its settings. Exits 1 if a target is missed.
+of any of its settings. The targets are 95 percent of offline throughput, and to beat llama.cpp in
+throughput, time to first token (TTFT) and p99 inter-token latency (ITL). Exits 1 on a miss.
 """
 
 from __future__ import annotations
@@ -94,7 +95,7 @@ def measure(arguments: argparse.Namespace) -> tuple[list[float], dict[str, list[
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where setup_peers put them")
+    parser.add_argument("folder", type=Path, help="the folder given to setup_peers")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--alone", action="store_true", help="leave llama.cpp out")
@@ -106,8 +107,8 @@ def main() -> int:
     for name, rounds in served.items():
         rate, first, gap, longest = map(statistics.median, zip(*rounds, strict=True))
         print(
-            f"{rate:6.1f} tok/s  first token {first:5.2f} s  p99 gap {gap * 1e3:4.0f} ms  "
-            f"longest {longest * 1e3:4.0f} ms  {name}"
+            f"{rate:6.1f} tok/s  TTFT {first:5.2f} s  p99 ITL {gap * 1e3:4.0f} ms  "
+            f"max ITL {longest * 1e3:4.0f} ms  {name}"
         )
     ours = served.pop("core")
     shares = [own.throughput / rate for own, rate in zip(ours, rates, strict=True)]

@@ -45,7 +45,7 @@ def environments(root: Path) -> None:
         call(python, "-m", "pip", "uninstall", "-qy", "torchvision")  # Breaks beside CPU torch.
 
 
-def mend_amx(path: Path) -> None:
+def patch_amx(path: Path) -> None:
     """gcc 12 writes only 8 bytes of the tiles' configuration, and llama.cpp then crashes on AMX."""
     load, barrier = "_tile_loadconfig(&tc);", 'asm volatile("" ::"m"(tc));'
     path.write_text(path.read_text().replace(load, barrier + load))
@@ -58,7 +58,7 @@ def llama(root: Path) -> None:
     with tarfile.open(next(download.glob("*.tar.gz"))) as archive:
         archive.extractall(download, filter="data")
     source = next(download.glob("*/vendor/llama.cpp"))
-    mend_amx(source / "ggml/src/ggml-cpu/amx/mmq.cpp")
+    patch_amx(source / "ggml/src/ggml-cpu/amx/mmq.cpp")
     off = ["BUILD_SHARED_LIBS", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES",
            "LLAMA_BUILD_APP", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL"]  # fmt: skip
     call("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON",
@@ -68,7 +68,7 @@ def llama(root: Path) -> None:
 
 
 def model(root: Path, shape: str) -> None:
-    """The random one borrows a tokenizer, which the converters insist on."""
+    """The random model borrows a tokenizer, which the converters insist on."""
     folder, is_random = model_of(root, "transformers", shape=shape), shape == "1b"
     files = ["*token*.json", *([] if is_random else ["*config.json", "*.safetensors"])]
     fetched = Source(MODEL).fetch(files)

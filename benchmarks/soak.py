@@ -1,7 +1,7 @@
 """Mixed load on two replicas whose caches are too small, while one is killed again and again.
 
-Exits 1 if a request is lost, a seeded answer changes or memory grows. The other replica lives
-throughout, so that a leak in it would show.
+Exits 1 if a request is lost, a seeded output changes, KV cache blocks leak, nothing is preempted,
+or memory grows beyond 1.03x. The other replica lives throughout, so that a leak in it would show.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from benchmarks.serving import serving
 
 FLAGS = "--device cpu -dp 2 --max-model-len 256 --block-size 16 --num-gpu-blocks-override 32"
 CLIENTS = 24
-PATIENCE = 300
-MOST_GROWTH = 1.03
+TIMEOUT_SECONDS = 300
+MAX_GROWTH = 1.03
 WORDS = ["the", "quick", "brown", "🍕", "fox", "über", "東京", "jumps\n"]
 
 
@@ -60,8 +60,8 @@ def mixed_request(
     return "/v1/completions", body | scores | {"prompt": text}
 
 
-class Crowd:
-    """Clients that ask new questions and old ones, and sometimes leave. A fault raises."""
+class Clients:
+    """Clients that send new and repeated requests, and sometimes disconnect. Any fault raises."""
 
     def __init__(self, port: int) -> None:
         self.counts = Counter[str]()
@@ -78,7 +78,7 @@ class Crowd:
                 path, body = request_for(rng.getrandbits(31))
                 with contextlib.closing(self._choices(path, body | {"stream": True})) as choices:
                     next(choices)
-                self.counts["left"] += 1
+                self.counts["disconnected"] += 1
             elif kind < 0.5 and self.answers:
                 self.ask(rng.choice(list(self.answers)))
             else:
@@ -92,20 +92,20 @@ class Crowd:
             texts[choice["index"]] += choice.get("text") or message.get("content") or ""
             ends += choice["finish_reason"] in ("stop", "length")
         if ends != body.get("n", 1):
-            raise RuntimeError(f"This did not finish: {body}")
+            raise RuntimeError(f"This request did not finish: {body}")
         self.counts["repeated" if seed in self.answers else "new"] += 1
         if (first := self.answers.setdefault(seed, texts)) != texts:
-            raise RuntimeError(f"The answer to {body} was {first}, and is now {texts}")
+            raise RuntimeError(f"The output for {body} was {first}, and is now {texts}")
 
     def metric(self, name: str) -> float:
-        with self._direct.open(f"{self._url}/metrics", timeout=PATIENCE) as response:
+        with self._direct.open(f"{self._url}/metrics", timeout=TIMEOUT_SECONDS) as response:
             families = text_string_to_metric_families(response.read().decode())
         return sum(s.value for each in families for s in each.samples if s.name == f"vllm:{name}")
 
     def _choices(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self._url + path, json.dumps(body).encode(), headers)
-        with self._direct.open(request, timeout=PATIENCE) as response:
+        with self._direct.open(request, timeout=TIMEOUT_SECONDS) as response:
             for line in response:
                 if line.startswith((b"{", b"data: {")):
                     yield from json.loads(line.removeprefix(b"data: "))["choices"]
@@ -119,7 +119,7 @@ def main() -> int:
     command = sys.executable, "-m", "core", "serve", arguments.model, *FLAGS.split()
     with serving(*command) as port, ThreadPoolExecutor(CLIENTS) as pool:
         (server,) = psutil.Process().children()
-        survivor, crowd, sizes = server.children()[0], Crowd(port), []
+        survivor, crowd, sizes = server.children()[0], Clients(port), []
         lasting = server, survivor, *survivor.children(recursive=True)  # With its ranks.
         clients = [pool.submit(crowd.client, number) for number in range(CLIENTS)]
         try:
@@ -146,8 +146,8 @@ def main() -> int:
         for each in zip(*sizes, strict=True)
     )
     print(f"{dict(crowd.counts)}, {preempted:.0f} preemptions; none lost and none changed")
-    print(f"Memory grew {growth:.3f}x (at most {MOST_GROWTH}); {held:.0%} of the cache is held")
-    return int(growth > MOST_GROWTH or held > 0 or not preempted)
+    print(f"Memory grew {growth:.3f}x (at most {MAX_GROWTH}); {held:.0%} of the KV cache is in use")
+    return int(growth > MAX_GROWTH or held > 0 or not preempted)
 
 
 if __name__ == "__main__":

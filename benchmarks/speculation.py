@@ -1,4 +1,8 @@
-"""Prompt look-up against plain decoding, where it helps and where it cannot. Exits 1 on a miss."""
+"""N-gram speculative decoding against plain decoding, where it helps and where it cannot.
+
+The targets are 2x the speed when editing code and 0.97x when writing stories, with identical
+output. Exits 1 if one is missed.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ def summarise(orders):
 '''
 EDIT = f"Rename the function to describe, and give the whole code again.\n\n```python\n{CODE}```"
 STORY = "Write a story about a lighthouse keeper."
-CASES = {  # The question, the temperature, how many ask it, and the least speed that is wanted.
+CASES = {  # The prompt, the temperature, the number of samples, and the target speed-up.
     "edit": (EDIT, 0.0, 1, 2.0),
     "story": (STORY, 0.0, 1, 0.97),
     "story, sampled": (STORY, 1.0, 1, 0.97),
@@ -37,10 +41,10 @@ CASES = {  # The question, the temperature, how many ask it, and the least speed
 }
 
 
-def answer(llm: LLM, question: str, temperature: float, count: int) -> list[list[int]]:
+def generate(llm: LLM, prompt: str, temperature: float, count: int) -> list[list[int]]:
     llm.reset_prefix_cache()
     params = SamplingParams(n=count, temperature=temperature, seed=1, max_tokens=160)
-    (result,) = llm.chat([{"role": "user", "content": question}], params, use_tqdm=False)
+    (result,) = llm.chat([{"role": "user", "content": prompt}], params, use_tqdm=False)
     return [list(output.token_ids) for output in result.outputs]
 
 
@@ -51,15 +55,15 @@ def main() -> int:
     arguments = parser.parse_args()
     llms = LLM(arguments.model, speculative_config={"method": "ngram"}), LLM(arguments.model)
     met = True
-    for name, (question, temperature, count, wanted) in CASES.items():
-        guessing, plain = (
-            functools.partial(answer, llm, question, temperature, count) for llm in llms
+    for name, (prompt, temperature, count, target) in CASES.items():
+        speculative, plain = (
+            functools.partial(generate, llm, prompt, temperature, count) for llm in llms
         )
-        same = guessing() == plain()
-        timed = functools.partial(seconds, guessing), functools.partial(seconds, plain)
+        same = speculative() == plain()
+        timed = functools.partial(seconds, speculative), functools.partial(seconds, plain)
         ratio = speed_ratio(*timed, arguments.rounds)
-        print(f"{name:20} {ratio}, wanted {wanted}; {'the same' if same else 'OTHER'} tokens")
-        met &= same and ratio.median >= wanted
+        print(f"{name:20} {ratio}, target {target}; {'identical' if same else 'DIFFERENT'} tokens")
+        met &= same and ratio.median >= target
     return int(not met)
 
 

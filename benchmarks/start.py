@@ -1,6 +1,7 @@
-"""A second start, from launching the process to its first token. Exits 1 on a missed target.
+"""A warm start, from launching the process to its first token. Exits 1 on a missed target.
 
-Each engine reads SmolLM2 at 16 bits from a folder, and tokenises a prompt of 32 tokens.
+Each engine reads SmolLM2 at 16 bits from a folder, and tokenises a prompt of 32 tokens. The targets
+are at most 2x the time of llama.cpp, and at most 0.2x that of transformers.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 tokens = model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1)
 print(tokenizer.decode(tokens[0, -1:]), flush=True)
 """
-MOST = {"llama.cpp": 2.0, "transformers": 0.2}
-"""Core's time, as a share of theirs."""
+TARGETS = {"llama.cpp": 2.0, "transformers": 0.2}
+"""The most that core's time may be, relative to each peer's."""
 
 
 def to_first_byte(*command: object) -> float:
@@ -49,7 +50,7 @@ def to_first_byte(*command: object) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where setup_peers put them")
+    parser.add_argument("folder", type=Path, help="the folder given to setup_peers")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     root = arguments.folder.resolve()
@@ -70,10 +71,10 @@ def main() -> int:
     met = True
     for name in commands:
         line = f"{name:13} {statistics.median(each[name] for each in rounds):.3f} s"
-        if name in MOST:
+        if name in TARGETS:
             share = statistics.median(each["core"] / each[name] for each in rounds)
-            line += f"; core takes {share:.2f} times that, and should take at most {MOST[name]}"
-            met &= share <= MOST[name]
+            line += f"; core takes {share:.2f} times that, and should take at most {TARGETS[name]}"
+            met &= share <= TARGETS[name]
         print(line)
     return int(not met)
 
