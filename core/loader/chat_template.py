@@ -15,8 +15,7 @@ from pydantic import Field, model_validator
 from core.loader.chat_layouts import Calls, CallWriter, Layout, Replies, System, Tools, plain_calls
 from core.loader.chat_messages import Message, read_conversation, stray_keys
 from core.loader.chat_tracers import TRACER, TRACERS, Lost, Traced
-from core.loader.tokenizer import MAX_TEMPLATE_BYTES, Tokenizer, decode_text_file
-from core.utils.json_files import read_limited
+from core.loader.tokenizer import Tokenizer, read_template_file
 from core.utils.locks import TRANSFORMERS
 from core.utils.validation import Arguments, refuse_unsupported
 
@@ -56,10 +55,7 @@ def read_template(template: str | os.PathLike[str] | None) -> str | None:
         if isinstance(template, str) and "{" in template:
             return template
         raise ValueError(f"chat_template={template!r:.200} is neither a file nor a Jinja template")
-    try:
-        text = decode_text_file(read_limited(Path(template), MAX_TEMPLATE_BYTES))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"Save the chat template {template} as UTF-8: {error}") from None
+    text = read_template_file(Path(template))
     if not text.strip():
         raise ValueError(f"The chat template {template} is empty; save it again, or leave it out")
     return text

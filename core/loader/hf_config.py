@@ -7,7 +7,8 @@ import functools
 import json
 import logging
 import math
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ import importlib_metadata
 from core.errors import suggestion
 from core.loader.hub import GGUF_HINT
 from core.models import FAMILIES
-from core.models.overrides import overridden
+from core.models.overrides import ROPE_KEYS, overridden
 from core.sampling_params import SamplingParams
 from core.utils import disk_cache
 from core.utils.json_files import read_object
@@ -43,11 +44,13 @@ LIMITS = {
 }
 MAX_INTEGER = (1 << 63) - 1
 
-NAMES = {
-    "model_type", "dtype", "torch_dtype", "hidden_act", "hidden_activation", "activation_function",
-    "rope_type", "type",
-}  # fmt: skip
-"""The keys whose values transformers spells in lower case."""
+OTHER_KEYS = [
+    *LIMITS, *QUANTISATION_KEYS, *ROPE_KEYS, "model_type", "auto_map", "text_config", "dtype",
+    "torch_dtype", "eos_token_id", "per_layer_config", "hidden_activation", "use_sliding_window",
+    "partial_rotary_factor", "original_max_position_embeddings", "rope_local_base_freq",
+    "no_rope_layer_interval", "_remove_final_layer_norm",
+]  # fmt: skip
+"""Keys of config.json that take effect, besides the fields of the model families."""
 
 SAMPLING_DEFAULTS = {
     "temperature": "temperature",
@@ -61,6 +64,7 @@ SAMPLING_DEFAULTS = {
     "max_new_tokens": "max_tokens",
     "stop_strings": "stop",
 }
+GENERATION_KEYS = [*SAMPLING_DEFAULTS, "do_sample", "eos_token_id", "suppress_tokens"]
 NOT_APPLIED = {
     "num_beams": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "typical_p": 1,
     "bad_words_ids": [],
@@ -75,28 +79,30 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"{folder} holds an adapter, which core cannot apply; merge it into its base model, "
             "and save that in a folder without adapter_config.json"
         )
-    if path.is_file():
-        lowered = _lower_case(given := read_object(path))
-        # Another model's keys may have capitals that its code expects.
-        is_built_in = str(lowered.get("model_type")) in FAMILIES and "auto_map" not in lowered
-        return lowered if is_built_in else given
-    raise ValueError(
-        f"{folder} has no config.json; pass a model saved by transformers. {GGUF_HINT}"
-    )
+    if not path.is_file():
+        raise ValueError(
+            f"{folder} has no config.json; pass a model saved by transformers. {GGUF_HINT}"
+        )
+    config = read_object(path)
+    text = config.get("text_config")
+    _refuse_wrong_case([*config, *(text if isinstance(text, dict) else ())], _config_keys(), path)
+    return config
 
 
-def _lower_case(config: dict[str, Any]) -> dict[str, Any]:
-    """Or a key such as `Rope_Theta` would be passed over, and a default used in its place."""
-    lowered = {}
-    for key, value in config.items():
-        name = key.strip().lower()
-        if isinstance(value, dict):
-            value = _lower_case(value)
-        elif isinstance(value, str) and name in NAMES:
-            value = value.strip().lower()
-        if name == key or name not in config:
-            lowered[name] = value
-    return lowered
+def _config_keys() -> Iterator[str]:
+    """A generator, so that the families are imported only if some key is not in lower case."""
+    yield from OTHER_KEYS
+    for family in FAMILIES.values():
+        yield from pkgutil.resolve_name(family).model_fields
+
+
+def _refuse_wrong_case(keys: Iterable[str], known: Iterable[str], path: Path) -> None:
+    """transformers would ignore a key such as `Rope_Theta`, and silently use the default."""
+    suspects = {name: key for key in keys if (name := key.strip().lower()) != key}
+    if suspects and (name := min(suspects.keys() & known, default=None)):
+        raise ValueError(
+            f"{path} has the key {suspects[name]!r}, but keys must match exactly; write {name!r}"
+        )
 
 
 def refuse_huge(config: dict[str, Any], path: Path) -> None:
@@ -200,16 +206,17 @@ def stored_dtype(config: dict[str, Any]) -> DType:
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
-    return _lower_case(read_object(path)) if path.is_file() else {}
+    generation = read_object(path) if path.is_file() else {}
+    _refuse_wrong_case(generation, GENERATION_KEYS, path)
+    return generation
 
 
 def overridden_generation(generation: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    known = [*SAMPLING_DEFAULTS, "do_sample", "eos_token_id", "suppress_tokens"]
     for key in overrides:
-        if key not in known:
+        if key not in GENERATION_KEYS:
             raise ValueError(
-                f"override_generation_config has {key!r}{suggestion(str(key), known)}, which would "
-                f"do nothing; it takes {', '.join(known)}"
+                f"override_generation_config has {key!r}{suggestion(str(key), GENERATION_KEYS)}, "
+                f"which would do nothing; it takes {', '.join(GENERATION_KEYS)}"
             )
     samples = overrides.get("do_sample", True if "temperature" in overrides else None)
     if not isinstance(samples, bool | None):

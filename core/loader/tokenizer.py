@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import io
 import logging
 import re
 import tempfile
@@ -16,14 +17,16 @@ from core.utils.locks import TRANSFORMERS
 
 log = logging.getLogger(__name__)
 
-JSON_FILES = ["tokenizer_config.json", "special_tokens_map.json", "tokenizer.json", "vocab.json"]
+TEXT_FILES = [
+    "tokenizer_config.json", "special_tokens_map.json", "tokenizer.json", "vocab.json",
+    "added_tokens.json", "merges.txt", "config.json",
+]  # fmt: skip
 VOCABULARY_FILES = ["tokenizer.json", "vocab.json", "tekken.json", "*.model", "*.tiktoken"]
 MAX_TEMPLATE_BYTES = 1 << 20
 SPACED_TEXT = "two words\nand more"
 TELLING_TEXT = " two words  and \ufb01ve more\nwordy, caf\xe9 1234"
 SCRATCH_PLACES = (None, "/dev/shm")
 """The usual temporary folder, and then memory, for when the disk is full or read-only."""
-BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 # Byte-level vocabularies write a byte as itself if it is visible, and the rest from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -37,32 +40,35 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def decode_text_file(data: bytes) -> str:
-    """Text as editors save it: UTF-8, or with a byte-order mark, and with any line ending."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub("\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+    """UTF-8, with or without a byte-order mark, and with any line ending."""
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+
+
+def read_template_file(path: Path) -> str:
+    try:
+        return decode_text_file(read_limited(path, MAX_TEMPLATE_BYTES))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"Save the chat template {path} as UTF-8: {error}") from None
 
 
 def check_sizes(folder: Path) -> None:
     """transformers would read these whole, however large."""
-    limits = dict.fromkeys([*JSON_FILES, "added_tokens.json", "merges.txt"], MAX_BYTES)
-    for name, limit in (limits | {"chat_template.jinja": MAX_TEMPLATE_BYTES}).items():
+    limits = dict.fromkeys(TEXT_FILES, MAX_BYTES) | {"chat_template.jinja": MAX_TEMPLATE_BYTES}
+    for name, limit in limits.items():
         if (path := folder / name).is_file() and path.stat().st_size > limit:
             raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
 
 
 @contextlib.contextmanager
-def scratch_folder(files: Mapping[str, bytes | Path]) -> Iterator[Path]:
-    """A temporary folder that holds those bytes, and links to those paths."""
+def scratch_folder(files: Mapping[str, bytes]) -> Iterator[Path]:
+    """A temporary folder that holds `files`."""
     for place in SCRATCH_PLACES:
         with contextlib.ExitStack() as stack:
             try:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place)))
                 for name, content in files.items():
                     (folder / name).parent.mkdir(exist_ok=True)
-                    if isinstance(content, Path):
-                        (folder / name).symlink_to(content.absolute())
-                    else:
-                        (folder / name).write_bytes(content)
+                    (folder / name).write_bytes(content)
             except OSError as error:
                 log.info("No room for a tokenizer's files in %s: %s", place or "TMPDIR", error)
                 cause = error
@@ -72,27 +78,16 @@ def scratch_folder(files: Mapping[str, bytes | Path]) -> Iterator[Path]:
     raise OSError(f"A tokenizer needs temporary files ({cause}); set TMPDIR to a folder with room")
 
 
-@contextlib.contextmanager
-def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """`folder`, or a view of it with clean copies of the files that transformers would reject."""
-
-    def marked(path: Path) -> bool:
-        if path.suffix not in (".json", ".jinja", ".txt") or not path.is_file():
-            return False
-        if path.stat().st_size > MAX_BYTES:  # Then it is none of the tokenizer's.
-            return False
-        with path.open("rb") as file:
-            return file.read(3).startswith(BYTE_ORDER_MARKS)
-
-    if not any(map(marked, folder.iterdir())):
-        yield folder
-        return
-    files = {
-        path.name: decode_text_file(read_limited(path)).encode() if marked(path) else path
-        for path in folder.iterdir()
-    }
-    with scratch_folder(files) as view:
-        yield view
+def _name_unreadable_file(folder: Path) -> None:
+    """Raise if a file is broken or wrongly encoded, since transformers does not say which."""
+    for path in filter(Path.is_file, map(folder.joinpath, TEXT_FILES)):
+        if path.suffix == ".json":
+            read_object(path)
+        data = read_limited(path)
+        if data.decode("utf-8-sig", "replace").encode() != data:
+            raise ValueError(
+                f"transformers cannot read {path}; save it as UTF-8 without a byte-order mark"
+            )
 
 
 def _unless_mislabelled(pretrained: Any, folder: Path) -> Any:
@@ -136,14 +131,16 @@ def _like_sentencepiece(pretrained: Any, folder: Path) -> Any:
     return generic if agrees(generic) else pretrained  # Then the config's added tokens differ.
 
 
-def _chat_templates(folder: Path, loaded: Any) -> Any:
-    """With those in files of their own, which not every version of transformers looks for."""
+def _template_files(folder: Path) -> dict[str, str]:
+    """The chat templates in *.jinja files, which not every version of transformers looks for."""
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     paths["default"] = folder / "chat_template.jinja"
-    templates = dict(loaded) if isinstance(loaded, dict) else {"default": loaded}
-    for name, path in paths.items():
-        if path.is_file():
-            templates[name] = decode_text_file(read_limited(path, MAX_TEMPLATE_BYTES))
+    return {name: read_template_file(path) for name, path in paths.items() if path.is_file()}
+
+
+def _chat_templates(folder: Path, loaded: Any, from_files: dict[str, str]) -> Any:
+    """The only template, or several by name, as transformers holds them."""
+    templates = (loaded if isinstance(loaded, dict) else {"default": loaded}) | from_files
     if not templates.get("default") and (folder / "chat_template.json").is_file():
         templates["default"] = read_object(folder / "chat_template.json").get("chat_template")
     templates = {name: text for name, text in templates.items() if text}
@@ -185,21 +182,20 @@ class Tokenizer:
         cls, folder: Path, *, slow: bool = False, trust_remote_code: bool = False
     ) -> Tokenizer:
         check_sizes(folder)
+        templates = _template_files(folder)
         from transformers import AutoTokenizer
 
         try:
-            with _without_byte_order_marks(folder) as clean:
-                pretrained = AutoTokenizer.from_pretrained(
-                    clean, use_fast=not slow, trust_remote_code=trust_remote_code
-                )
-                pretrained = _unless_mislabelled(pretrained, clean)
-            pretrained.chat_template = _chat_templates(folder, pretrained.chat_template)
+            pretrained = AutoTokenizer.from_pretrained(
+                folder, use_fast=not slow, trust_remote_code=trust_remote_code
+            )
+            pretrained = _unless_mislabelled(pretrained, folder)
+            pretrained.chat_template = _chat_templates(folder, pretrained.chat_template, templates)
             return cls(pretrained)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # The tokenizers library may even panic.
-            for path in filter(Path.is_file, map(folder.joinpath, JSON_FILES)):
-                read_object(path)  # Unlike transformers, this names the file that is broken.
+            _name_unreadable_file(folder)
             raise ValueError(
                 f"transformers cannot load the tokenizer in {folder} ({error}); upgrade "
                 "transformers and tokenizers, download it again, or pass another as tokenizer="
