@@ -11,12 +11,12 @@ from core.graph.functions import embed_tokens, rms_norm, scale, soft_cap
 from core.graph.nodes import Node
 from core.graph.ops import Attention
 from core.models.base import ActivationName
-from core.models.mistral import Mistral
+from core.models.decoder import Decoder
 from core.weights.checkpoint import Checkpoint
 from core.weights.weight import Weight
 
 
-class Gemma2(Mistral):
+class Gemma2(Decoder):
     hidden_act: ActivationName = Field(alias="hidden_activation")
     query_pre_attn_scalar: PositiveFloat
     attn_logit_softcapping: PositiveFloat | None = None

@@ -10,12 +10,12 @@ from core.graph.functions import experts
 from core.graph.nodes import Node
 from core.graph.ops import Experts
 from core.models.base import dense
-from core.models.mistral import Mistral
+from core.models.decoder import Decoder
 from core.models.qwen import Qwen3
 from core.weights.checkpoint import Checkpoint
 
 
-class Mixture(Mistral):
+class Mixture(Decoder):
     num_experts: NonNegativeInt = Field(
         validation_alias=AliasChoices("num_local_experts", "num_experts")
     )

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from core.graph.functions import activate, linear
 from core.graph.nodes import Node
 from core.models.base import dense
-from core.models.mistral import Mistral
+from core.models.decoder import Decoder
 from core.models.rotary import rope_parameters
 from core.weights.checkpoint import Checkpoint
 
@@ -20,7 +20,7 @@ def fused(x: Node, w: Checkpoint, widths: Collection[int]) -> list[Node]:
     return [linear(x, weight.rows(start, stop)) for start, stop in itertools.pairwise(edges)]
 
 
-class Phi3(Mistral):
+class Phi3(Decoder):
     partial_rotary: ClassVar[bool] = True
 
     @classmethod

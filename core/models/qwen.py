@@ -7,11 +7,11 @@ from typing import Any
 from core.graph.functions import rms_norm
 from core.graph.nodes import Node
 from core.models.base import dense
-from core.models.mistral import Mistral
+from core.models.decoder import Decoder
 from core.weights.checkpoint import Checkpoint
 
 
-class Qwen(Mistral):
+class Qwen(Decoder):
     max_window_layers: int = 0
 
     @classmethod

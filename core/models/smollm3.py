@@ -5,10 +5,10 @@ from __future__ import annotations
 from pydantic import model_validator
 
 from core.graph.ops import Rope
-from core.models.mistral import Mistral
+from core.models.decoder import Decoder
 
 
-class SmolLm3(Mistral):
+class SmolLm3(Decoder):
     no_rope_layers: tuple[bool, ...]
     """Despite the name, true for the layers that do have rope."""
 
