@@ -106,17 +106,3 @@ def intel(processors: int) -> Tuning:
         bulk=Tile(128, 64, warps=16, stages=2),
         depth=32,
     )
-
-
-INTERPRETER = Tuning(
-    processors=0,
-    elements=1 << 19,
-    fitted=True,
-    decode=Tile(128, 128, warps=1, stages=1),
-    prefill=Tile(256, 128, warps=1, stages=1),
-    fixed_splits=1,
-    product=Tile(128, 512, warps=1, stages=1),
-    bulk=Tile(256, 512, warps=1, stages=1),
-    depth=256,
-)
-"""For Triton's interpreter, which pays by the operation and hardly by the size of a tile."""

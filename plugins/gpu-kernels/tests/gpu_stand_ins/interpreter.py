@@ -15,6 +15,21 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from core_gpu_kernels.tuning import Tile, Tuning
+
+INTERPRETER = Tuning(
+    processors=0,
+    elements=1 << 19,
+    fitted=True,
+    decode=Tile(128, 128, warps=1, stages=1),
+    prefill=Tile(256, 128, warps=1, stages=1),
+    fixed_splits=1,
+    product=Tile(128, 512, warps=1, stages=1),
+    bulk=Tile(256, 512, warps=1, stages=1),
+    depth=256,
+)
+"""Launch settings with large tiles: the interpreter pays per operation, hardly per element."""
+
 semantic = interpreter.interpreter_semantic
 _promote_operands, _operands = semantic.binary_op_type_checking_impl, {}
 _cast = InterpreterBuilder.cast_impl

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
-import gpu_stand_ins.interpreter  # noqa: F401  It must come before Triton.
+from gpu_stand_ins.interpreter import INTERPRETER  # This import must come before Triton.
 
 # isort: split
 import torch
@@ -72,7 +72,7 @@ def machine(name, memory=16 << 30):
         InterpretedFunction: {"run": launcher(device)},
         detection: {"torch_build": lambda: vendor.build, "glob": files},
         # The kernels' own tests run each vendor's tiles, which are far too slow here.
-        tuning: {vendor.tuning: lambda *facts: settings(*facts) and tuning.INTERPRETER},
+        tuning: {vendor.tuning: lambda *facts: settings(*facts) and INTERPRETER},
     }
     with contextlib.ExitStack() as stack:
         for owner, values in patches.items():

@@ -1,10 +1,10 @@
 from dataclasses import replace
 
-import gpu_stand_ins.interpreter  # noqa: F401  It repairs bfloat16.
 import pytest
 import torch
+from gpu_stand_ins.interpreter import INTERPRETER  # Importing it also repairs bfloat16.
 
-from core_gpu_kernels.tuning import INTERPRETER, amd, intel, nvidia
+from core_gpu_kernels.tuning import amd, intel, nvidia
 
 TUNINGS = {
     "interpreter": INTERPRETER,
