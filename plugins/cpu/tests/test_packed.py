@@ -107,7 +107,8 @@ def test_a_full_disk_leaves_nothing_behind(start, cache, caplog):
 
 def test_an_unwritable_folder_means_packing_at_every_start(start, cache):
     cache.parent.touch()
-    assert start() == start()
+    outputs, _ = start()
+    assert start() == (outputs, True)
 
 
 def test_several_engines_fill_the_cache_at_once(start, cache):

@@ -34,9 +34,10 @@ def test_the_plugin_conforms(gaudi, host, tmp_path):
     [checks] = [value for value in report.values() if isinstance(value, list)]
     undeclared = ("[float16]", "-float16]", "mixed_batches", "invarian", "overlap", "four_ranks")
     undeclared += ("quantization", "int8_cache")
-    for check in checks:
-        if not any(word in check["name"] for word in undeclared):
-            assert (check["outcome"], check["message"]) == ("pass", ""), check
+    declared = [c for c in checks if not any(word in c["name"] for word in undeclared)]
+    assert declared
+    for check in declared:
+        assert (check["outcome"], check["message"]) == ("pass", ""), check
 
 
 @pytest.mark.parametrize(("file", "mode"), [("in_lazy_mode.py", LAZY), ("in_compile_mode.py", {})])
