@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +11,6 @@ from numpy.typing import NDArray
 from core.weights.weight import Weight
 
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
-
-OPS = frozenset({
-    "embed", "linear", "rms_norm", "layer_norm", "rope", "attention", "window_attention",
-    "silu", "gelu", "gelu_tanh", "relu", "add", "multiply", "pick",
-    "head_rms_norm", "offset_rms_norm", "scaled_rope", "capped_attention",
-    "scale", "soft_cap", "experts", "transformers",
-    "partial_embed", "all_reduce", "all_gather", "send", "receive",
-})  # fmt: skip
-"""Every `Op.name`. A new variant of an op gets a new name, so no worker meets it unprepared."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +26,7 @@ class Embed:
     partial: bool = False
 
     @property
-    def name(self) -> str:
+    def name(self) -> Literal["embed", "partial_embed"]:
         return "partial_embed" if self.partial else "embed"
 
 
@@ -61,7 +52,7 @@ class RmsNorm:
     per_head: bool = False
 
     @property
-    def name(self) -> str:
+    def name(self) -> Literal["rms_norm", "offset_rms_norm", "head_rms_norm"]:
         if self.per_head:  # With any offset.
             return "head_rms_norm"
         return "offset_rms_norm" if self.offset else "rms_norm"
@@ -87,7 +78,7 @@ class Rope:
     scale: float = 1.0
 
     @property
-    def name(self) -> str:
+    def name(self) -> Literal["rope", "scaled_rope"]:
         return "rope" if self.scale == 1 else "scaled_rope"
 
     def table(self, length: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
@@ -120,7 +111,7 @@ class Attention:
             raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
 
     @property
-    def name(self) -> str:
+    def name(self) -> Literal["attention", "window_attention", "capped_attention"]:
         if self.soft_cap is not None:  # With a window or without.
             return "capped_attention"
         return "attention" if self.window is None else "window_attention"
@@ -236,6 +227,18 @@ Op = (
     Embed | Linear | RmsNorm | LayerNorm | Rope | Attention | Activation | Add | Multiply | Pick
     | Scale | SoftCap | Experts | AllReduce | AllGather | Send | Receive | Transformers
 )  # fmt: skip
+
+
+def _names(op_class: type) -> tuple[str, ...]:
+    """An op's `name` is a constant, or else a property or field whose type is a `Literal`."""
+    name = vars(op_class).get("name")
+    if isinstance(name, property):
+        return get_args(get_type_hints(name.fget)["return"])
+    return (name,) if name else get_args(get_type_hints(op_class)["name"])
+
+
+OPS = frozenset(name for op_class in get_args(Op) for name in _names(op_class))
+"""Every `Op.name`. A new variant of an op gets a new name, so no worker meets it unprepared."""
 
 
 def weights_of(op: Op) -> list[Weight]:

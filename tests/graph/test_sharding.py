@@ -13,8 +13,10 @@ import torch
 
 from core.config import EngineConfig
 from core.graph import functions as f
+from core.graph.ops import OPS
 from core.graph.sharding import shard
 from core.loader.load import load_model_info
+from core.plugin import OPS as FIRST_RELEASE_OPS
 from core.plugin import Graph, Linear
 from core.testing import tiny_model
 from core.testing.conformance import maths
@@ -25,6 +27,10 @@ from tests.graph.ranks import logits_of
 TOKENS = [5, 0, 96, 48, 49, 33, 7, 64, 2]
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
+
+def test_the_op_classes_give_every_name_of_the_first_release():
+    assert OPS == FIRST_RELEASE_OPS
 
 
 def traced(folder):
