@@ -91,7 +91,7 @@ def _examine(plugin: Plugin) -> tuple[PluginState, Backend | None]:
     try:
         backend = plugin.load()
         worker = plugin.start(backend)
-        with plugin.blamed("state its capabilities"):
+        with plugin.wrap_errors("state its capabilities"):
             capabilities = worker.capabilities()
             found.kernels, found.dtypes = capabilities.description, list(capabilities.dtypes)
             worker.close()

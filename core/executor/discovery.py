@@ -1,21 +1,20 @@
-"""Finding plugins. Each is imported on its own, so that a broken one harms no other."""
+"""Finding device plugins, choosing one, and creating its worker."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import operator
 import pkgutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import importlib_metadata
-import pluggy
 
 from core.errors import BackendError, suggestion
+from core.executor import rank_state
 from core.plugin import API_VERSION, Backend, Parts, Rank, Worker
 from core.plugin.backend import OLDEST_API_VERSION, Hooks
+from core.utils.entry_points import InstalledPlugin
 
 log = logging.getLogger(__name__)
 
@@ -30,31 +29,14 @@ class DeviceUnavailable(BackendError):
     """The plugin is sound, but its device or SDK is not on this machine."""
 
 
-@dataclass(frozen=True)
-class Plugin:
-    """A device name and the entry points that claim it. Nothing has been imported yet."""
+class Plugin(InstalledPlugin):
+    """A device plugin."""
 
-    name: str
-    entry_points: tuple[importlib_metadata.EntryPoint, ...]
-
-    @property
-    def distribution(self) -> str:
-        return " and ".join(
-            f"{point.dist.name} {point.dist.version}" if point.dist else point.value
-            for point in self.entry_points
-        )
+    remedy = f"{InstalledPlugin.remedy}; `core doctor` shows the traceback"
 
     def load(self) -> Backend:
-        """Import the plugin's light module, and check what it declares."""
-        if len(self.entry_points) > 1:
-            raise BackendError(
-                f"The device {self.name!r} is claimed by both {self.distribution}; uninstall one"
-            )
-        with self.blamed("be imported"):
-            manager = pluggy.PluginManager("core")
-            manager.add_hookspecs(Hooks)
-            manager.register(self.entry_points[0].load())
-            backend = manager.hook.core_backend()
+        """Import the plugin's entry module, and check the `Backend` that it declares."""
+        backend = self.call_hook(Hooks, "core_backend", "device")
         if not isinstance(backend, Backend) or backend.name != self.name:
             raise BackendError(
                 f"{self} must have a core_backend hook, marked with core.plugin.hookimpl, that "
@@ -70,7 +52,7 @@ class Plugin:
 
     def probe(self, backend: Backend) -> None:
         """Raises unless the device is there. It does not start the device."""
-        with self.blamed("probe its device"):
+        with self.wrap_errors("probe its device"):
             reason = backend.probe()
         if reason is not None:
             raise DeviceUnavailable(f"{self} cannot run here: {reason}")
@@ -78,36 +60,23 @@ class Plugin:
     def count_devices(self, backend: Backend) -> int | None:
         """Probe the device, then count this host's. None means any number."""
         self.probe(backend)
-        with self.blamed("count its devices"):
+        with self.wrap_errors("count its devices"):
             count = backend.device_count()
             return None if count is None else operator.index(count)
 
     def start(self, backend: Backend, rank: Rank | None = None) -> Worker:
         """Probe the device, then make a worker, which holds no model yet."""
         self.probe(backend)
-        with self.blamed("start"):
+        with self.wrap_errors("start"):
             return create_worker(backend, rank or Rank())
-
-    def __str__(self) -> str:
-        return f"The {self.name} plugin ({self.distribution})"
-
-    @contextlib.contextmanager
-    def blamed(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            raise BackendError(
-                f"{self} failed to {action}: {type(error).__name__}: {error}. Fix that cause, "
-                "or reinstall or uninstall the plugin; `core doctor` shows the traceback"
-            ) from error
 
 
 def create_parts(backend: Backend, rank: Rank) -> Parts:
     return Parts(
         rank=rank,
-        attention=_call(backend.attention),
-        generator=_call(backend.generator),
-        communicator=_call(backend.communicator, rank) if rank.size > 1 else None,
+        attention=pkgutil.resolve_name(backend.attention)(),
+        generator=pkgutil.resolve_name(backend.generator)(),
+        communicator=_connect(backend, rank) if rank.size > 1 else None,
     )
 
 
@@ -117,8 +86,10 @@ def create_worker(backend: Backend, rank: Rank) -> Worker:
     return worker
 
 
-def _call(factory: str, *arguments: Any) -> Any:
-    return pkgutil.resolve_name(factory)(*arguments)
+def _connect(backend: Backend, rank: Rank) -> Any:
+    communicator = rank_state.waiting(pkgutil.resolve_name(backend.communicator))(rank)
+    rank_state.track(communicator)
+    return communicator
 
 
 def installed_plugins() -> dict[str, Plugin]:
@@ -154,26 +125,33 @@ def first_usable(device: str, attempt: Callable[[Plugin, Backend], T]) -> tuple[
         plugin = find_plugin(device)
         return device, attempt(plugin, plugin.load())
 
-    plugins, backends, failures = installed_plugins(), [], []
+    plugins, backends = installed_plugins(), []
+    failures: dict[str, BackendError] = {}
     for plugin in plugins.values():
         try:
             backends.append(plugin.load())
         except BackendError as error:
-            failures.append(error)
+            failures[plugin.name] = error
     for backend in sorted(backends, key=by_preference):
         try:
             outcome = attempt(plugins[backend.name], backend)
         except BackendError as error:
-            failures.append(error)
-            continue
-        for failure in failures:
-            # One image may hold every plugin, so an absent device is news only if all of them are.
-            expected = isinstance(failure, DeviceUnavailable) and backend.priority > 0
-            level = logging.INFO if expected else logging.WARNING
-            log.log(level, "Using the device %s. %s", backend.name, failure)
-        log.info('device="auto" chose %s, out of %s', backend.name, ", ".join(plugins))
-        return backend.name, outcome
-    if failures:
-        reasons = "\n".join(map(str, failures))
-        raise BackendError(f"No device is usable.\n{reasons}") from failures[0]
+            failures[backend.name] = error
+        else:
+            _log_choice(backend, failures)
+            return backend.name, outcome
+    if errors := list(failures.values()):
+        reasons = "\n".join(map(str, errors))
+        raise BackendError(f"No device is usable.\n{reasons}") from errors[0]
     raise BackendError(NO_PLUGIN)
+
+
+def _log_choice(backend: Backend, failures: dict[str, BackendError]) -> None:
+    absent = [name for name, error in failures.items() if isinstance(error, DeviceUnavailable)]
+    for name, error in failures.items():
+        level = logging.DEBUG if name in absent else logging.WARNING
+        log.log(level, "Using the device %s. %s", backend.name, error)
+    # One image may hold every plugin, so absent devices merit a warning only if the CPU is left.
+    level = logging.WARNING if absent and backend.priority <= 0 else logging.INFO
+    note = f"; unavailable: {', '.join(absent)} (`core doctor` says why)" if absent else ""
+    log.log(level, "Chose the device %s%s", backend.name, note)

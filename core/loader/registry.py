@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import importlib_metadata
-import pluggy
 from pydantic import ValidationError
 
 from core.config import EngineConfig
@@ -20,6 +19,7 @@ from core.models.base import Model
 from core.models.overrides import ROPE_KEYS
 from core.models.transformers_config import Fallback
 from core.plugin.backend import hookspec
+from core.utils.entry_points import InstalledPlugin
 from core.utils.locks import TRANSFORMERS
 from core.utils.validation import explain
 
@@ -181,27 +181,16 @@ def _built_in(model_type: str) -> type[Model]:
 
 
 def _from_plugin(model_type: str) -> type[Model] | None:
-    """Only the plugin for this type is imported, so no other costs time or can do harm."""
-    points = list(importlib_metadata.entry_points(group=GROUP, name=model_type))
+    """Only the plugin for this type is imported, so no other can slow or break the load."""
+    points = tuple(importlib_metadata.entry_points(group=GROUP, name=model_type))
     if not points:
         return None
-    owners = " and ".join(point.dist.name if point.dist else point.value for point in points)
-    if len(points) > 1:
-        raise BackendError(f"The model type {model_type!r} is claimed by {owners}; uninstall one")
-    try:
-        manager = pluggy.PluginManager("core")
-        manager.add_hookspecs(Hooks)
-        manager.register(points[0].load())
-        family = manager.hook.core_model()
-    except (Exception, SystemExit) as error:
-        raise BackendError(
-            f"The plugin {owners} failed to give its {model_type!r} model: "
-            f"{type(error).__name__}: {error}. Fix that cause, or uninstall the plugin"
-        ) from error
+    plugin = InstalledPlugin(model_type, points)
+    family = plugin.call_hook(Hooks, "core_model", "model type")
     if not (isinstance(family, type) and issubclass(family, Model)):
         raise BackendError(
-            f"The plugin {owners} must have a core_model hook, marked with core.plugin.hookimpl, "
+            f"{plugin} must have a core_model hook, marked with core.plugin.hookimpl, "
             f"that returns a subclass of core.models.Model; it gave {family!r}"
         )
-    log.info("The model type %r comes from the plugin %s", model_type, owners)
+    log.info("The model type %r comes from the plugin %s", model_type, plugin.distribution)
     return family

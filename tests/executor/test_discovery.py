@@ -61,7 +61,7 @@ def test_auto_goes_by_priority_then_name_and_logs_its_choice(install, caplog):
     install("zeta")
     install("beta")
     assert chosen() == "beta"
-    assert "chose beta" in caplog.text
+    assert "Chose the device beta" in caplog.text
     install("omega", "priority=60")
     assert chosen() == "omega"
     assert chosen("zeta") == "zeta"
@@ -83,12 +83,16 @@ def test_a_broken_plugin_shows_its_own_error_and_harms_no_other(install, caplog,
     assert "libacme" in warning.message
 
 
-def test_an_absent_device_is_never_a_silent_fallback(install, caplog):
+def test_falling_back_to_the_cpu_costs_one_short_warning_for_all_absent_devices(install, caplog):
     install("acme", "probe=lambda: 'no /dev/acme0'")
     with pytest.raises(BackendError, match="no /dev/acme0"):
         chosen("acme")
-    assert chosen() == "cpu"
-    assert "no /dev/acme0" in caplog.text
+    install("beta", "probe=lambda: 'no /dev/beta0'")
+    with caplog.at_level(logging.INFO, "core"):
+        assert chosen() == "cpu"
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and len(record.message) < 120
+    assert "acme, beta" in record.message and "core doctor" in record.message
     caplog.clear()
     install("zeta")
     assert chosen() == "zeta" and not caplog.records

@@ -118,6 +118,11 @@ def spin_without_a_word():
     spin_without_a_word()
 
 
+def send():
+    """Not a communicator's method, whatever its name suggests."""
+    spin_without_a_word()
+
+
 def acme_kernel():
     raise OSError("acme error 42")
 
@@ -127,6 +132,7 @@ FAULTS = {
     "exit": lambda: os._exit(7),
     "crash": lambda: ctypes.string_at(0),
     "hang": spin_without_a_word,
+    "hang in send": send,
     "wait": lambda: ((scene() / "waiting").touch(), await_file("go")),
 }
 

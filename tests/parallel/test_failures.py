@@ -96,6 +96,13 @@ def test_a_hang_is_blamed_on_the_rank_that_the_others_wait_for(
     assert_ended(llm, raised)
 
 
+def test_the_names_in_a_stack_do_not_decide_which_rank_hangs(tiny_folder):
+    plugins.direct(rank=1, when="step", fault="hang in send")
+    llm = split(tiny_folder, distributed_timeout_seconds=1)
+    with fails("Rank 1 did not finish a step.* in send"):
+        set_off(llm)
+
+
 @pytest.mark.parametrize(
     ("when", "fault", "message"),
     [

@@ -112,7 +112,9 @@ def test_ctrl_c_anywhere_in_a_step(tiny_folder, tiny, caplog, nothing_left):
 
     places, params = [], SamplingParams(temperature=0, max_tokens=1)
     expected = traced(lambda: tokens(llm, [[5], [6]], params), places.append)
-    for place in {place for place in places if "executors" in place[0]}:
+    in_executor = {place for place in places if "executor/distributed" in place[0]}
+    assert in_executor
+    for place in in_executor:
         for skip in {0, min(places.count(place) - 1, 1)}:
             countdown = iter(range(skip))
 

@@ -51,16 +51,16 @@ def test_a_plugin_s_model_runs_and_a_broken_plugin_harms_only_its_own(install, t
     assert_agrees(as_type(tiny_folder, "own"), model, random_prompts(9), new_tokens=2)
     as_type(tiny_folder, "llama")
     assert "broken" not in caplog.text and "slower" not in caplog.text
-    with pytest.raises(BackendError, match=r"broken-model failed.*missing_library"):
+    with pytest.raises(BackendError, match=r"broken-model 1.0\) failed.*missing_library"):
         as_type(tiny_folder, "other")
 
 
 def test_plugins_that_give_no_model_or_claim_one_type(install, tiny_folder):
     install("own", "", "first-model")
-    with pytest.raises(BackendError, match="first-model must have a core_model hook"):
+    with pytest.raises(BackendError, match=r"first-model 1.0\) must have a core_model hook"):
         as_type(tiny_folder, "own")
     install("own", PLUGIN, "second-model")
-    with pytest.raises(BackendError, match=r"claimed by \w+-model and \w+-model"):
+    with pytest.raises(BackendError, match=r"claimed by both \w+-model 1.0 and \w+-model"):
         as_type(tiny_folder, "own")
 
 

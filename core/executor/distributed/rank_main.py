@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import logging
 import os
+import pickle
 import select
 import signal
 import socket
@@ -14,8 +15,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from core.executor import rank_state
 from core.executor.discovery import find_plugin
 from core.executor.distributed import serialization
 from core.plugin import Rank, StepResult, Worker
@@ -27,10 +29,18 @@ SPIN_SECONDS = 2e-3
 """To wait without sleeping, as waking is slow. Longer than the engine takes between two steps."""
 
 
-def main(rank_process: Channel) -> None:
-    _, (link, stacks), _, _ = socket.recv_fds(rank_process.socket, 1, 2)
-    for descriptor in link, stacks:
+class RankError(NamedTuple):
+    report: str
+    """The exception and its traceback."""
+    while_waiting: bool
+    """Raised while waiting for another rank, so probably a result of that rank's failure."""
+
+
+def main(parent: Channel) -> None:
+    _, (link, stacks, state), _, _ = socket.recv_fds(parent.socket, 1, 3)
+    for descriptor in link, stacks, state:
         os.set_inheritable(descriptor, False)
+    rank_state.publish_to(state)
     # These need no GIL, so they also work in native code that has crashed or hangs.
     faulthandler.enable(stacks, all_threads=False)
     # Any thread may get the signal, such as the first to wake in a process that was frozen.
@@ -59,6 +69,7 @@ class Driver(logging.Handler):
         os.register_at_fork(after_in_child=link.close)  # A copy would hide this rank's death.
 
     def await_order(self) -> tuple[Any, ...]:
+        rank_state.put(rank_state.IDLE)
         stop = time.perf_counter() + SPIN_SECONDS
         while not self._poller.poll(0):
             if time.perf_counter() < stop:
@@ -67,9 +78,11 @@ class Driver(logging.Handler):
                 with _without_preempting():
                     self._poller.poll()
         try:
-            order: tuple[Any, ...] = self._channel.receive()
+            data = self._channel.receive_bytes()
         except EOFError:
             raise HungUp from None
+        rank_state.put(rank_state.BUSY)  # Unpickling a graph reads its files, which may hang.
+        order: tuple[Any, ...] = pickle.loads(data)
         return order
 
     def tell(self, kind: str, content: Any) -> None:
@@ -124,10 +137,11 @@ def _serve(driver: Driver) -> None:
     except HungUp:
         raise
     except BaseException as error:
-        report = f"{type(error).__name__}: {error}", traceback.format_exc()
+        report = f"{type(error).__name__}: {error}\n\n{traceback.format_exc().rstrip()}"
+        failure = RankError(report, while_waiting=rank_state.get() == rank_state.WAITING)
         # Leaving now would make the other ranks fail too, and hide which was first.
         while True:
-            driver.tell("error", report)  # Again at each order: Ctrl-C may have cost it the first.
+            driver.tell("error", failure)  # Repeated, since Ctrl-C may make the driver drop one.
             driver.await_order()
     finally:
         if worker is not None:
@@ -144,6 +158,6 @@ def _answer(worker: Worker, rank: Rank, method: str, arguments: list[Any]) -> An
 def _make_worker(device: str, rank: Rank) -> Worker:
     plugin = find_plugin(device)
     backend = plugin.load()
-    with plugin.blamed("give a rank its environment"):
+    with plugin.wrap_errors("give a rank its environment"):
         os.environ.update(backend.environment(rank))
     return plugin.start(backend, rank)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import re
 import secrets
 import signal
 import socket
@@ -19,18 +18,16 @@ from typing import IO
 import psutil
 
 from core.executor.distributed.rank_main import STACK_SIGNAL
+from core.executor.rank_state import BUSY, WAITING
 from core.utils.processes import Child
 
 EXIT_SECONDS = 2.0
 """From a process closing its link to its having an exit status, at most."""
-STACK_REQUESTS, TICKS, TICK_SECONDS = 5, 50, 0.02
-"""How often a rank is asked for its stack, and how long it has each time."""
-STACK_SECONDS = STACK_REQUESTS * TICKS * TICK_SECONDS
+STACK_POLLS, POLL_SECONDS = 50, 0.1
+STACK_SECONDS = STACK_POLLS * POLL_SECONDS
 MAX_STACK_BYTES = 1 << 20
-OUTERMOST_FRAME = re.compile(r'rank\.py", line \d+ in main$|^  \.\.\.$', re.MULTILINE)
-"""Or faulthandler's sign that it has cut a deep stack short."""
 WAITING_NAME = "core-waiting"
-"""What a rank calls its main thread while it waits for another in native code."""
+"""Native code publishes the state WAITING by giving the rank's main thread this name."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,7 @@ class RankStatus:
     """If it has died, is frozen or is out of reach: which, as the rest of a sentence."""
     stack: str = ""
     """Where its Python stands, or stood when it crashed. Innermost frame first."""
-    waiting: bool = False
-    """Whether it has `WAITING_NAME`."""
+    state: int = BUSY
 
 
 class RankProcess:
@@ -55,6 +51,8 @@ class RankProcess:
         self._link = link
         self._files = contextlib.ExitStack()
         self._stacks = self._files.enter_context(_file_in_memory())
+        self._state = self._files.enter_context(_file_in_memory())
+        self._state.truncate(1)
         self._child: Child | None = None
 
     def rendezvous(self, address: str | None) -> str:
@@ -72,7 +70,7 @@ class RankProcess:
     def launch(self) -> None:
         self._child = Child("core.executor.distributed.rank_main:main")
         with self._link:
-            descriptors = self._link.fileno(), self._stacks.fileno()
+            descriptors = self._link.fileno(), self._stacks.fileno(), self._state.fileno()
             socket.send_fds(self._child.channel.socket, [b"."], descriptors)
 
     def examine(self, link_closed: bool) -> RankStatus:
@@ -83,11 +81,12 @@ class RankProcess:
             process.wait(EXIT_SECONDS if link_closed else 0)
             return RankStatus(self._child.exit_reason(), self._written())
         seen = psutil.Process(process.pid).as_dict(["status", "name"])
+        state = WAITING if seen["name"] == WAITING_NAME else os.pread(self._state.fileno(), 1, 0)[0]
         stack = self._ask_for_stack(process)
         if seen["status"] in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             return RankStatus("is frozen, by a signal or a debugger", stack)
         exit_reason = "has lost its link" if link_closed else None
-        return RankStatus(exit_reason, stack, seen["name"] == WAITING_NAME)
+        return RankStatus(exit_reason, stack, state)
 
     def stop(self, patience: float) -> None:
         """Give a rank whose link is closed `patience` seconds to end, then kill it."""
@@ -100,16 +99,16 @@ class RankProcess:
         self._files.close()
 
     def _ask_for_stack(self, process: subprocess.Popen[bytes]) -> str:
-        """Counts ticks and not the clock, which runs on while the whole host is held up."""
-        for _ in range(STACK_REQUESTS):  # A stack may break off if it changes as it is written.
-            process.send_signal(STACK_SIGNAL)
-            process.send_signal(signal.SIGCONT)  # The pending signal is the first thing it acts on.
-            for _ in range(TICKS):
-                time.sleep(TICK_SECONDS)
-                stack = self._written().rpartition("\n\n")[2]  # The main thread comes last.
-                if OUTERMOST_FRAME.search(stack):
-                    return stack
-        return stack
+        """The main thread's stack, once the dump has stopped growing. It is only for display."""
+        process.send_signal(STACK_SIGNAL)
+        process.send_signal(signal.SIGCONT)  # A stopped process handles the pending signal first.
+        dump = ""
+        for _ in range(STACK_POLLS):  # Not a deadline, which would pass while the host is paused.
+            time.sleep(POLL_SECONDS)
+            previous, dump = dump, self._written()
+            if dump and dump == previous:
+                break
+        return dump.rpartition("\n\n")[2]  # The main thread comes last.
 
     def _written(self) -> str:
         return os.pread(self._stacks.fileno(), MAX_STACK_BYTES, 0).decode(errors="replace").strip()
@@ -121,7 +120,7 @@ def _file_in_memory() -> IO[bytes]:
     if not hasattr(libc, "memfd_create"):
         return tempfile.TemporaryFile()
     close_on_exec = 1
-    if (descriptor := libc.memfd_create(b"core-stacks", close_on_exec)) < 0:
+    if (descriptor := libc.memfd_create(b"core-rank", close_on_exec)) < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return open(descriptor, "r+b")
 

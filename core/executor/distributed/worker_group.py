@@ -16,7 +16,7 @@ from typing import Any, NoReturn, Protocol
 from core.config import EngineConfig
 from core.errors import BackendError
 from core.executor.distributed import serialization
-from core.executor.distributed.failure_report import blame
+from core.executor.distributed.failure_report import describe_failure
 from core.executor.distributed.rank_process import RankStatus
 from core.executor.distributed.sockets import Links
 from core.executor.distributed_worker import DistributedWorker, common_capabilities, total_footprint
@@ -263,7 +263,7 @@ class WorkerGroup(DistributedWorker):
             f"Rank {handle.rank.index}{handle.address and f' (on {handle.address})'}"
             for handle in self._handles
         ]
-        return blame(names, statuses, errors, silence)
+        return describe_failure(names, statuses, errors, silence)
 
     def _end(self, reason: str, patience: float) -> None:
         if os.getpid() != self._owner:
