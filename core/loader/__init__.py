@@ -1,1 +1,4 @@
-"""A model as it is published: its files, its configs, its tokenizer and its chat template."""
+"""Model loading: Hub downloads, configs, tokenizers and chat templates. Start at `load.py`.
+
+Weight loading is in `core.weights`.
+"""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from core.loader.chat_messages import Message
 
 CallWriter = Callable[[list[tuple[str, Any]]], str]
-"""Writes calls, each a name and its arguments, as the model should."""
+"""Formats tool calls, each a name and its arguments, as the model would generate them."""
 
 TOOLS_PROMPT = """\
 You can call these tools. Each line describes one, with a JSON schema of its parameters.
@@ -22,7 +22,7 @@ To call a tool, reply in this form:
 
 
 class Calls(enum.Enum):
-    """Earlier tool calls and their results. As below, each member departs further from the last."""
+    """How earlier tool calls are rendered. These enums all go from least to most changed."""
 
     AS_GIVEN = ""
     SHORT_IDS = "the ids of tool calls are shortened to nine characters"
@@ -70,32 +70,28 @@ class Layout(NamedTuple):
         return [message | {"content": self._content(message["content"])} for message in messages]
 
     def _content(self, texts: list[str]) -> Any:
-        return (
-            [{"type": "text", "text": text} for text in texts] if self.parts else "\n".join(texts)
-        )
+        return [{"type": "text", "text": t} for t in texts] if self.parts else "\n".join(texts)
 
     def _with_calls(self, message: Message, write: CallWriter) -> Iterator[Message]:
         calls = message.get("tool_calls", [])
-        spoken = {key: value for key, value in message.items() if key != "tool_calls"}
+        without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
         if self.calls is Calls.SHORT_IDS:
-            shortened = [_with_short_id(call, "id") for call in calls]
-            yield _with_short_id(spoken, "tool_call_id") | (
-                {"tool_calls": shortened} if calls else {}
-            )
+            short = {"tool_calls": [_with_short_id(call, "id") for call in calls]} if calls else {}
+            yield _with_short_id(without_calls, "tool_call_id") | short
         elif self.calls is Calls.AS_GIVEN or not calls:
             yield message
         elif self.calls is Calls.JSON_ARGUMENTS:
             yield message | {"tool_calls": list(map(_with_json_arguments, calls))}
         elif self.calls is Calls.APART:
-            yield from [spoken] if any(message["content"]) else []
+            yield from [without_calls] if any(message["content"]) else []
             for call in calls:
                 yield {"role": message["role"], "content": [""], "tool_calls": [call]}
         else:
             written = write([(c["function"]["name"], c["function"]["arguments"]) for c in calls])
-            yield spoken | {"content": [*filter(None, message["content"]), written]}
+            yield without_calls | {"content": [*filter(None, message["content"]), written]}
 
     def _moved_to_user(self, messages: list[Message]) -> list[Message]:
-        """What moves joins the user's messages beside it, since many templates insist on turns."""
+        """Merge moved messages into adjacent user turns: many templates need alternating roles."""
         arranged: list[Message] = []
         last_moved = False
         for index, message in enumerate(messages):
@@ -105,9 +101,8 @@ class Layout(NamedTuple):
                 texts = ["<tool_response>", *texts, "</tool_response>"] if moves else texts
             else:
                 later = self.system is System.ONLY_FIRST and index > 0
-                moves = role in ("system", "developer") and (
-                    later or self.system is System.FROM_USER
-                )
+                is_system = role in ("system", "developer")
+                moves = is_system and (later or self.system is System.FROM_USER)
                 texts = [*texts, ""] if moves else texts
             if moves:
                 message = {"role": "user", "content": texts}
@@ -141,8 +136,8 @@ def _with_tools_described(
 
 
 def _filled_in(reply: Message) -> Message:
-    is_silent = not any(reply["content"]) and "tool_calls" not in reply
-    return {"reasoning_content": "", **reply, "content": [" "] if is_silent else reply["content"]}
+    is_empty = not any(reply["content"]) and "tool_calls" not in reply
+    return {"reasoning_content": "", **reply, "content": [" "] if is_empty else reply["content"]}
 
 
 def _with_short_id(holder: dict[str, Any], key: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ OTHER_CONTENT = {
     "attachments", "audio", "documents", "files", "image", "image_url", "images", "message",
     "parts", "prompt", "text", "tools", "value", "video", "videos",
 }  # fmt: skip
-"""Where other APIs keep what a message says."""
+"""The keys under which other APIs put a message's content."""
 
 
 def read_conversation(conversation: Any) -> list[Message]:
@@ -34,7 +34,7 @@ def read_conversation(conversation: Any) -> list[Message]:
 
 
 def stray_keys(message: Message) -> list[str]:
-    """Those that seem to hold something for the model, though few templates read them."""
+    """The non-standard keys that seem to hold content, which few templates would render."""
     return [
         key
         for key, value in message.items()
@@ -51,12 +51,12 @@ def _read(given: Any) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ValueError(f'must be a dict with a "role" and "content", not {given!r:.200}')
     message = {key: value for key, value in given.items() if value is not None}
-    may_be_silent = given["role"] == "assistant" or (given["role"] == "tool" and "content" in given)
-    if "content" not in message and not may_be_silent:
+    may_be_empty = given["role"] == "assistant" or (given["role"] == "tool" and "content" in given)
+    if "content" not in message and not may_be_empty:
         raise ValueError(f'has no "content", only {list(message)!r:.200}; put its text there')
     message["content"] = _texts(message.get("content") or message.get("refusal") or "")
-    if thoughts := message.get("reasoning") or message.get("reasoning_content"):
-        message["reasoning"] = message["reasoning_content"] = thoughts  # Templates read either.
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        message["reasoning"] = message["reasoning_content"] = reasoning  # Templates read either.
     calls = message.pop("tool_calls", None)
     if function := message.pop("function_call", None):  # OpenAI's older form.
         calls = calls or [{"type": "function", "function": function}]
@@ -78,7 +78,7 @@ def _texts(content: Any) -> list[str]:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """With its arguments as an object. OpenAI's clients give JSON text, as the model wrote it."""
+    """A tool call with its arguments parsed, since OpenAI's clients send them as JSON text."""
     call = call.model_dump() if hasattr(call, "model_dump") else call
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
@@ -87,7 +87,7 @@ def _call(call: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = pydantic_core.from_json(arguments)
-        except (ValueError, TypeError):  # Cut short, or malformed. The conversation must go on.
+        except (ValueError, TypeError):  # The model's bad JSON must not fail later turns.
             arguments = None
     function = {**function, "arguments": arguments if isinstance(arguments, Mapping) else {}}
     own = call if "function" in call else function

@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 
 from core.loader.chat_layouts import Calls, CallWriter, Layout, Replies, System, Tools, plain_calls
 from core.loader.chat_messages import Message, read_conversation, stray_keys
-from core.loader.chat_tracers import TRACER, TRACERS, Lost, Traced
+from core.loader.chat_tracers import TRACER, TRACERS, ContentDropped, TracedChat
 from core.loader.tokenizer import Tokenizer, read_template_file
 from core.utils.locks import TRANSFORMERS
 from core.utils.validation import Arguments, refuse_unsupported
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 ContentFormat = Literal["auto", "string", "openai"]
 OPEN_END = "core7c1f0e9aOpenEnd"
-"""Marks where the last message ends: its own text may also occur in the markup after it."""
+"""Marks the end of the last message, whose text may also occur in the markup after it."""
 
 
 class ChatOptions(Arguments):
@@ -79,7 +79,7 @@ def render(
 
 
 class _Renderer:
-    """What a template does with a conversation cannot be told from its text, only by trying it."""
+    """Finds by trial renderings the layout in which a template keeps the whole conversation."""
 
     def __init__(
         self,
@@ -101,11 +101,11 @@ class _Renderer:
             messages[-1] = messages[-1] | {"content": [*texts, f"{last}{OPEN_END} "]}
         text = self._apply(messages, self._tools, layout)
         self._check_stray_keys(messages, layout, text)
-        return _left_open(text) if self._options.continue_final_message else text
+        return _cut_at_open_end(text) if self._options.continue_final_message else text
 
     def _fitting_layout(self, messages: list[Message]) -> Layout:
-        """The conversation as it is, if all of it arrives; else as little changed as can be."""
-        trial = Traced(messages, self._tools, self._options.chat_template_kwargs)
+        """The least changed layout in which the template drops nothing."""
+        trial = TracedChat(messages, self._tools, self._options.chat_template_kwargs)
         forms = {"auto": [False, True], "string": [False], "openai": [True]}
         as_parts = forms[self._options.chat_template_content_format]
         failures: dict[Layout, ValueError | None] = {}
@@ -131,11 +131,13 @@ class _Renderer:
                 for field in Layout._fields[1:]:
                     changes = [{field: choice} for choice in type(getattr(layout, field))]
                     layout = next(filter(works, (layout._replace(**each) for each in changes)))
-                _announce(layout)
+                _warn_once(layout)
                 return layout
-        # What even the plainest layout loses is the cause; what a template raises is its own word.
+        # Report what even the plainest layout drops; failing that, the template's own error.
         plainest = list(failures.values())[1]
-        raise (plainest if isinstance(plainest, Lost) else failures[as_given]) or AssertionError
+        raise (
+            plainest if isinstance(plainest, ContentDropped) else failures[as_given]
+        ) or AssertionError
 
     def _apply(
         self,
@@ -157,12 +159,12 @@ class _Renderer:
             raise ValueError(f"The chat template failed on these messages: {error}") from error
 
     def _knows_developer(self) -> bool:
-        """OpenAI's newer name for the system role. Many templates print any role as it comes."""
+        """Whether the template handles OpenAI's developer role. Many just print any role's name."""
 
         def rendered(role: str) -> str | None:
             chat = [{"role": name, "content": [TRACER.format(0)]} for name in (role, "user")]
             for parts in False, True:
-                with contextlib.suppress(ValueError):  # As templates do for a role that they lack.
+                with contextlib.suppress(ValueError):  # Templates may reject an unknown role.
                     if len(TRACERS.findall(text := self._apply(chat, [], Layout(parts)))) > 1:
                         return text.lower().replace(role, "developer")
             return None
@@ -192,7 +194,7 @@ def _tool(index: int, tool: Any) -> Mapping[str, Any]:
 
     try:
         return dict(get_json_schema(tool))
-    except Exception as error:  # transformers raises kinds of its own.
+    except Exception as error:  # transformers raises its own exception types.
         raise ValueError(
             f"tools[{index}] must be a JSON schema, or a function with type hints and a docstring "
             f"({error})"
@@ -200,12 +202,12 @@ def _tool(index: int, tool: Any) -> Mapping[str, Any]:
 
 
 @functools.cache
-def _announce(layout: Layout) -> None:
+def _warn_once(layout: Layout) -> None:
     if changes := [each.value for each in layout[1:] if each.value]:
         log.warning("To suit the chat template, %s", "; ".join(changes))
 
 
-def _left_open(text: str) -> str:
+def _cut_at_open_end(text: str) -> str:
     """Cut where the last message ends. Not every supported transformers can do this itself."""
     kept, found, rest = text.rpartition(OPEN_END)
     if not found:

@@ -9,17 +9,17 @@ from typing import Any
 from core.loader.chat_messages import Message
 
 TRACER = "core7c1f0e9a{}z"
-"""Added to each part of a conversation in a trial rendering, to see whether that part arrives."""
+"""A marker added to each part of a conversation, to see whether that part reaches the prompt."""
 TRACERS = re.compile(TRACER.format(r"(\d+)"), re.IGNORECASE)
 PRINTED_PART = re.compile(TRACER.format(r"\d+") + r"""['"]\}\]""")
-"""The end of a list of parts, which a template has printed in place of their text."""
+"""Matches where a template has printed the repr of a list of parts in place of their text."""
 
 
-class Lost(ValueError):
-    """The template rendered, but not all that it was given."""
+class ContentDropped(ValueError):
+    """The template rendered, but left out part of the conversation."""
 
 
-class Traced:
+class TracedChat:
     """A copy of a conversation with a tracer in each message, call, tool and document."""
 
     def __init__(
@@ -35,11 +35,13 @@ class Traced:
 
     def check(self, text: str, as_parts: bool) -> None:
         if as_parts and PRINTED_PART.search(text):
-            raise Lost("The chat template reads content as a string; leave the content format auto")
+            raise ContentDropped(
+                "The chat template reads content as a string; leave the content format auto"
+            )
         arrived = set(TRACERS.findall(text))
         for number, part in enumerate(self._parts):
             if str(number) not in arrived:
-                raise Lost(
+                raise ContentDropped(
                     f"The chat template leaves out {part}, so the model would never see it; "
                     "put it in a user's message, or pass another chat template"
                 )
@@ -52,7 +54,7 @@ class Traced:
         role, texts = message["role"], []
         for text in message["content"]:
             tracer = self._tracer(f"{part}, whose role is {role!r:.40}") if text.strip() else ""
-            # Templates cut the reasoning out of earlier replies, so either end of one will do.
+            # Templates strip reasoning from earlier replies, so mark both ends and accept either.
             texts.append(tracer * (role == "assistant") + text + tracer)
         traced = message | {"content": texts}
         if calls := message.get("tool_calls"):
@@ -60,18 +62,17 @@ class Traced:
         return traced
 
     def _function(self, part: str, holder: Mapping[str, Any]) -> dict[str, Any]:
-        """A tool or a call, in OpenAI's form or flat. One with no name is the template's own."""
+        """Mark the name of a tool or a call, nested or flat. A nameless one is not checked."""
         traced, inner = dict(holder), holder.get("function")
         named = inner if isinstance(inner, Mapping) else holder
         if isinstance(named.get("name"), str):
             name = {"name": named["name"] + self._tracer(part)}
-            traced |= (name if "name" in holder else {}) | (
-                {} if named is holder else {"function": {**named, **name}}
-            )
+            traced |= name if "name" in holder else {}
+            traced |= {} if named is holder else {"function": {**named, **name}}
         return traced
 
     def _document(self, part: str, document: Any) -> Any:
-        """In its longest text, since a template may well skip a title."""
+        """Mark a document's main text, since a template may well skip its title."""
         if not isinstance(document, Mapping):
             return f"{document}{self._tracer(part)}"
         texts = {key: value for key, value in document.items() if isinstance(value, str)}

@@ -1,4 +1,4 @@
-"""config.json and generation_config.json."""
+"""Reading and checking a model's config.json and generation_config.json."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from core.sampling_params import SamplingParams
 from core.utils import disk_cache
 from core.utils.json_files import read_object
 from core.utils.locks import TRANSFORMERS
-from core.weights.weight import DType
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ T = TypeVar("T")
 QUANTISATION_KEYS = ["quantization_config", "compression_config", "quantization"]
 QUANTISATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
 
-# transformers and the families may make lists of these lengths before they look at a weight.
+# Bounded because transformers and the families allocate by these sizes before any weight is read.
 LIMITS = {
     **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], 4096),
     **dict.fromkeys(["num_experts", "num_local_experts", "head_dim"], 1 << 16),
@@ -69,7 +68,7 @@ NOT_APPLIED = {
     "num_beams": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "typical_p": 1,
     "bad_words_ids": [],
 }  # fmt: skip
-"""Settings of transformers' own `generate`, each with the value that asks for nothing."""
+"""Settings of transformers' own `generate`, each with the value that disables it."""
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -115,7 +114,7 @@ def refuse_huge(config: dict[str, Any], path: Path) -> None:
 
 
 def _magnitude(value: Any) -> float:
-    """A size may be written as 1e9 or as "1000000000". What is no number is refused later."""
+    """A size may be written as 1e9 or as "1000000000". A non-number is refused later."""
     try:
         return abs(value if isinstance(value, int) else float(value))
     except (TypeError, ValueError):
@@ -140,12 +139,12 @@ def transformers_version() -> str:
 
 
 def _ask_transformers(question: object, kind: type[T], answer: Callable[[], T]) -> T:
-    """Importing transformers takes seconds, so its answers are kept. They must be JSON."""
+    """Importing transformers takes seconds, so its answers are cached on disk, as JSON."""
     key = transformers_version(), question
-    if isinstance(kept := disk_cache.get("configs", key).get("answer"), kind):
-        return kept
+    if isinstance(cached := disk_cache.get("configs", key).get("answer"), kind):
+        return cached
     with TRANSFORMERS.held():
-        fresh: T = json.loads(json.dumps(answer(), default=str))  # Just as it would be recalled.
+        fresh: T = json.loads(json.dumps(answer(), default=str))  # The same as a cache hit.
     disk_cache.put("configs", key, {"answer": fresh})
     return fresh
 
@@ -154,7 +153,7 @@ def is_known(model_type: str) -> bool:
     def answer() -> bool:
         from transformers import CONFIG_MAPPING
 
-        # Not one that this program registered, and the next may not.
+        # The answer is cached, so it must exclude types that only this process has registered.
         known = model_type in CONFIG_MAPPING
         return known and CONFIG_MAPPING[model_type].__module__.startswith("transformers.")
 
@@ -175,7 +174,7 @@ def resolve(given: dict[str, Any], overrides: list[dict[str, Any]], path: Path) 
     config = overridden(given, overrides)
     family = config["model_type"]
     if not is_known(family):
-        if family not in FAMILIES:  # A plugin's, whose class has to supply its defaults.
+        if family not in FAMILIES:  # A plugin's model class supplies its own defaults.
             return {"tie_word_embeddings": True, **config}
         raise ValueError(
             f"{path} has model_type {family!r}, which transformers {transformers_version()} does "
@@ -188,20 +187,14 @@ def resolve(given: dict[str, Any], overrides: list[dict[str, Any]], path: Path) 
     def answer() -> dict[str, Any]:
         from transformers import AutoConfig
 
-        fields = copy.deepcopy(config)  # transformers edits what it gets.
+        fields = copy.deepcopy(config)  # transformers mutates its arguments.
         try:
             made = AutoConfig.for_model(fields.pop("model_type"), **fields)
-        except Exception as error:  # Its checks raise many kinds, which differ between versions.
+        except Exception as error:  # Its checks raise different types in each version.
             raise ValueError(f"transformers rejects {path}: {error}") from error
         return {"tie_word_embeddings": made.tie_word_embeddings, **made.to_dict()}
 
     return {**_ask_transformers(config, dict, answer), **scaling}
-
-
-def stored_dtype(config: dict[str, Any]) -> DType:
-    """What config.json says that the weights are, under its new name or its old one."""
-    name = config.get("dtype") or config.get("torch_dtype")
-    return "bfloat16" if name == "bfloat16" else "float16" if name == "float16" else "float32"
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
@@ -223,18 +216,17 @@ def overridden_generation(generation: dict[str, Any], overrides: dict[str, Any])
         raise ValueError(f"override_generation_config has do_sample={samples!r}; use true or false")
     merged = generation | overrides | ({} if samples is None else {"do_sample": samples})
     filters = overrides.keys() & {"temperature", "top_p", "top_k", "min_p"}
-    if merged.get("do_sample") is False and (idle := [key for key in filters if overrides[key]]):
+    if merged.get("do_sample") is False and (active := [key for key in filters if overrides[key]]):
         raise ValueError(
-            f"override_generation_config has {min(idle)!r}, which would do nothing while do_sample "
-            'is false; add "do_sample": true'
+            f"override_generation_config has {min(active)!r}, which would do nothing while "
+            'do_sample is false; add "do_sample": true'
         )
     try:
         default_sampling(overrides)
     except ValueError as error:
         raise ValueError(f"override_generation_config is unusable: {error.__cause__}") from None
-    if unused := [
-        key for key, idle in NOT_APPLIED.items() if generation.get(key) not in (None, idle)
-    ]:
+    unused = [key for key, off in NOT_APPLIED.items() if generation.get(key) not in (None, off)]
+    if unused:
         log.warning("As in vLLM, these keys of generation_config.json are not applied: %s", unused)
     return merged
 

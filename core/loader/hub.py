@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+"""Finding a model's config, tokenizer and weight files, in a folder or on the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ log = logging.getLogger(__name__)
 
 COMMIT = re.compile("[0-9a-f]{40}")
 FIRST_SHARD = re.compile(r"(?:model|pytorch_model)-00001-of-(\d{5})\.(?:safetensors|bin)")
-DECISIVE_FILES = [
+ESSENTIAL_FILES = [
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     "chat_template.jinja", "additional_chat_templates/*.jinja", "adapter_config.json",
 ]  # fmt: skip
-"""If a model has one of these, it would answer otherwise without it."""
+"""The files that change a model's output, so a cached copy must include any that the model has."""
 SMALL_FILES = [
-    *DECISIVE_FILES, "quant*_config.json", "hf_quant_config.json",
+    *ESSENTIAL_FILES, "quant*_config.json", "hf_quant_config.json",
     "*.index.json", "added_tokens.json", "special_tokens_map.json", "vocab.*", "merges.txt",
     "tekken.json", "chat_template.json", "*.model", "*.tiktoken",
 ]  # fmt: skip
@@ -37,6 +37,8 @@ WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model's files come from: a local path, or a repository and revision on the Hub."""
+
     name: str
     revision: str | None = None
     download_dir: str | None = None
@@ -48,14 +50,14 @@ class Source:
         try:
             return self.fetch(SMALL_FILES + REMOTE_CODE_FILES * self.remote_code, IN_SUBFOLDERS)
         except ValueError:
-            # Another engine has filled the cache with only the files that it reads.
-            if (cached := self._cached(DECISIVE_FILES)) and (cached / "config.json").is_file():
+            # Another engine may have filled the Hub cache with only the files that it reads.
+            if (cached := self._cached(ESSENTIAL_FILES)) and (cached / "config.json").is_file():
                 log.warning("Using the files of %s that were downloaded earlier", self.name)
                 return cached
             raise
 
     def listing(self) -> list[str]:
-        """The files of a model on the Hub; none if the Hub does not say, which `fetch` explains."""
+        """The repository's file names, or none on any failure, which `fetch` then reports."""
         import huggingface_hub
 
         try:
@@ -122,7 +124,7 @@ class Source:
         return next((p.name for p in (path, *path.parents) if p.parent.name == "snapshots"), None)
 
     def _at(self, folder: Path) -> Source:
-        """The commit that `folder` is a copy of, since a branch may have moved on meanwhile."""
+        """This source pinned to the commit of `folder`, since its branch may have moved on."""
         return replace(self, revision=self.commit_of(folder) or self.revision)
 
     def fetch(self, patterns: list[str], ignore: Sequence[str] = ("*/*",)) -> Path:
@@ -168,7 +170,7 @@ class Source:
         return {"revision": self.revision, "cache_dir": self.download_dir, "token": self.token}
 
     def _mirrored_commit(self, error: BaseException) -> str | None:
-        """The commit that transformers would load: it asks for a file, and not for a listing."""
+        """The commit that serves config.json, which transformers loads even if a listing fails."""
         if 404 not in _statuses(error) or COMMIT.fullmatch(self.revision or ""):
             return None
         import huggingface_hub
@@ -180,7 +182,7 @@ class Source:
         return self.commit_of(Path(config))
 
     def _explain(self, error: BaseException) -> str:
-        # By name, since the classes have moved between the client's versions.
+        # Exception classes are matched by name, since they have moved between client versions.
         kinds = {kind.__name__ for e in (error, error.__cause__) for kind in type(e).__mro__}
         if "GatedRepoError" in kinds:
             return (

@@ -1,4 +1,4 @@
-"""Opening a model: everything is checked here, before a weight is read."""
+"""Loading a model: its config, tokenizer and graph, all checked before a worker reads a weight."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ class ModelInfo:
     max_model_len: int
     tokenizer: Tokenizer | None
     eos_token: int | None
-    """The end token that is reported with no `stop_reason`."""
+    """The main EOS token: the only one of `end_tokens` that is reported with no `stop_reason`."""
     end_tokens: frozenset[int]
     generation_defaults: dict[str, Any]
     output_limit: int | None = None
-    """The most new tokens that the operator lets a request to the server ask for."""
+    """The operator's cap on `max_tokens` for requests to the server."""
     files: ModelFiles = field(default_factory=ModelFiles)
     commits: dict[str, str] = field(default_factory=dict)
-    """The options that ask again for the very files that came from the Hub."""
+    """`revision` and `tokenizer_revision`, pinned to the Hub commits that were loaded."""
 
 
 def load_model_info(config: EngineConfig) -> ModelInfo:
@@ -53,15 +53,15 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
         config.hf_token,
         config.trust_remote_code,
     )
-    noted = ModelFiles()
-    files = _open_files(source, noted)
+    tracked = ModelFiles()
+    files = _open_files(source, tracked)
     model, settings = files.model(config)
     if config.max_model_len and config.max_model_len > model.context_length:
         raise ValueError(
             f"max_model_len={config.max_model_len} is beyond the model's context of "
             f"{model.context_length} tokens; lower it, or leave it out"
         )
-    tokenizer, tokenizer_commit = _find_tokenizer(config, source, files, noted)
+    tokenizer, tokenizer_commit = _find_tokenizer(config, source, files, tracked)
     commits = {"revision": source.commit_of(files.path), "tokenizer_revision": tokenizer_commit}
     if config.load_format == "dummy":
         graph = model.trace(DummyCheckpoint({}, dtype=files.stored_dtype(settings)))
@@ -70,14 +70,12 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
 
     generation = files.generation_config()
     defaults = _generation_defaults(config.generation_config, generation)
-    defaults = hf_config.overridden_generation(defaults, config.override_generation_config)
-    ends = hf_config.end_tokens(generation, defaults, config.hf_overrides) or hf_config.end_tokens(
-        settings
-    )
-    operators = (
-        config.override_generation_config if config.generation_config == "auto" else defaults
-    )
-    eos = tokenizer.eos_token if tokenizer else min(ends, default=None)
+    overrides = config.override_generation_config
+    defaults = hf_config.overridden_generation(defaults, overrides)
+    eos_ids = hf_config.end_tokens(generation, defaults, config.hf_overrides)
+    eos_ids = eos_ids or hf_config.end_tokens(settings)
+    operator_settings = overrides if config.generation_config == "auto" else defaults
+    eos = tokenizer.eos_token if tokenizer else min(eos_ids, default=None)
     return ModelInfo(
         graph=graph,
         vocab_size=model.vocab_size,
@@ -85,11 +83,11 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
         tokenizer=tokenizer,
         eos_token=eos,
         end_tokens=frozenset(
-            t for t in (*ends, eos) if t is not None and 0 <= t < model.vocab_size
+            t for t in (*eos_ids, eos) if t is not None and 0 <= t < model.vocab_size
         ),
         generation_defaults=defaults,
-        output_limit=operators.get("max_new_tokens"),
-        files=noted,
+        output_limit=operator_settings.get("max_new_tokens"),
+        files=tracked,
         commits={option: commit for option, commit in commits.items() if commit},
     )
 
@@ -97,18 +95,19 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
 class _Folder:
     """A model as transformers saves it. `GgufModel` has the same methods."""
 
-    def __init__(self, source: Source, noted: ModelFiles) -> None:
-        self._source, self._noted, self.path = source, noted, source.folder()
-        noted.note([self.path / "config.json", self.path / "generation_config.json"])
+    def __init__(self, source: Source, tracked: ModelFiles) -> None:
+        self._source, self._tracked, self.path = source, tracked, source.folder()
+        tracked.track([self.path / "config.json", self.path / "generation_config.json"])
 
     def model(self, config: EngineConfig) -> tuple[Model | Fallback, dict[str, Any]]:
         return open_model(self.path, config)
 
     def stored_dtype(self, settings: dict[str, Any]) -> DType:
-        return hf_config.stored_dtype(settings)
+        name = settings.get("dtype") or settings.get("torch_dtype")
+        return "bfloat16" if name == "bfloat16" else "float16" if name == "float16" else "float32"
 
     def trace(self, model: Model | Fallback) -> Graph:
-        self._noted.note(paths := self._source.weight_files(self.path))
+        self._tracked.track(paths := self._source.weight_files(self.path))
         return model.trace(Checkpoint.open(paths))
 
     def generation_config(self) -> dict[str, Any]:
@@ -117,33 +116,33 @@ class _Folder:
     def tokenizer(self, config: EngineConfig) -> Tokenizer | None:
         if not has_tokenizer(self.path):
             return None
-        self._noted.note(tokenizer_paths(self.path))
+        self._tracked.track(tokenizer_paths(self.path))
         slow = config.tokenizer_mode == "slow"
         return open_tokenizer(self.path, slow=slow, trust_remote_code=config.trust_remote_code)
 
 
-def _open_files(source: Source, noted: ModelFiles) -> _Folder | GgufModel:
+def _open_files(source: Source, tracked: ModelFiles) -> _Folder | GgufModel:
     if not (parts := find_gguf(source)):
-        return _Folder(source, noted)
-    noted.note(parts)
-    from core.loader.gguf.model import GgufModel  # Other models need not import its library.
+        return _Folder(source, tracked)
+    tracked.track(parts)
+    from core.loader.gguf.model import GgufModel  # Only GGUF models pay for importing gguf.
 
     return GgufModel(parts)
 
 
 def _find_tokenizer(
-    config: EngineConfig, model: Source, files: _Folder | GgufModel, noted: ModelFiles
+    config: EngineConfig, model: Source, files: _Folder | GgufModel, tracked: ModelFiles
 ) -> tuple[Tokenizer | None, str | None]:
-    """And its commit, if it came from the Hub."""
+    """The tokenizer, and its commit if it came from the Hub."""
     if config.skip_tokenizer_init:
         return None, None
     name = config.tokenizer or model.name
     revision = config.tokenizer_revision or (model.revision if name == model.name else None)
     source = replace(model, name=name, revision=revision)
     if source != model:
-        # Tokenizer files in a folder are what was meant, whatever else is in it.
+        # A folder's own tokenizer files take precedence over any GGUF file in it.
         is_plain = source.is_local and has_tokenizer(source.folder())
-        files = _Folder(source, noted) if is_plain else _open_files(source, noted)
+        files = _Folder(source, tracked) if is_plain else _open_files(source, tracked)
     if tokenizer := files.tokenizer(config):
         return tokenizer, source.commit_of(files.path)
     if name != model.name:
@@ -152,9 +151,9 @@ def _find_tokenizer(
     return None, None
 
 
-def _generation_defaults(choice: str, the_models: dict[str, Any]) -> dict[str, Any]:
+def _generation_defaults(choice: str, from_model: dict[str, Any]) -> dict[str, Any]:
     if choice in ("auto", "vllm"):
-        return the_models if choice == "auto" else {}
+        return from_model if choice == "auto" else {}
     if not Path(choice, "generation_config.json").is_file():
         raise ValueError(
             f'generation_config={choice!r} must be "auto", "vllm", '

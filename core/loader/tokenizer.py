@@ -24,7 +24,7 @@ TEXT_FILES = [
 VOCABULARY_FILES = ["tokenizer.json", "vocab.json", "tekken.json", "*.model", "*.tiktoken"]
 MAX_TEMPLATE_BYTES = 1 << 20
 SPACED_TEXT = "two words\nand more"
-TELLING_TEXT = " two words  and \ufb01ve more\nwordy, caf\xe9 1234"
+PROBE_TEXT = " two words  and \ufb01ve more\nwordy, caf\xe9 1234"
 SCRATCH_PLACES = (None, "/dev/shm")
 """The usual temporary folder, and then memory, for when the disk is full or read-only."""
 
@@ -90,45 +90,45 @@ def _name_unreadable_file(folder: Path) -> None:
             )
 
 
-def _unless_mislabelled(pretrained: Any, folder: Path) -> Any:
-    """Some transformers rebuild a tokenizer as the class that the config names, even wrongly."""
+def _unless_mislabelled(hf_tokenizer: Any, folder: Path) -> Any:
+    """Reload a tokenizer that transformers has garbled because its config names the wrong class."""
     from transformers import PreTrainedTokenizerFast
 
     if not (folder / "tokenizer.json").is_file():
-        is_llamas = type(pretrained).__name__.startswith("LlamaTokenizer")
+        is_llama = type(hf_tokenizer).__name__.startswith("LlamaTokenizer")
         has_model = (folder / "tokenizer.model").is_file()
-        return _like_sentencepiece(pretrained, folder) if is_llamas and has_model else pretrained
+        return _like_sentencepiece(hf_tokenizer, folder) if is_llama and has_model else hf_tokenizer
 
     def keeps_text(tokenizer: Any) -> bool:
         ids = tokenizer.encode(SPACED_TEXT, add_special_tokens=False)
         return bool(tokenizer.decode(ids).strip() == SPACED_TEXT)
 
-    if keeps_text(pretrained):
-        return pretrained
+    if keeps_text(hf_tokenizer):
+        return hf_tokenizer
     as_saved = PreTrainedTokenizerFast.from_pretrained(folder)
-    return as_saved if keeps_text(as_saved) else pretrained
+    return as_saved if keeps_text(as_saved) else hf_tokenizer
 
 
-def _like_sentencepiece(pretrained: Any, folder: Path) -> Any:
-    """Llama's class is borrowed for any SentencePiece model, but assumes Llama's own settings."""
+def _like_sentencepiece(hf_tokenizer: Any, folder: Path) -> Any:
+    """Reload a SentencePiece model that borrows Llama's class, if Llama's settings do not fit."""
     import sentencepiece
     import transformers
 
     original = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
     # The first word is left out, since a config may choose whether it gets a space.
-    expected = original.encode("a" + TELLING_TEXT)[len(original.encode("a")) :]
+    expected = original.encode("a" + PROBE_TEXT)[len(original.encode("a")) :]
 
     def agrees(tokenizer: Any) -> bool:
-        ids = tokenizer.encode("a" + TELLING_TEXT, add_special_tokens=False)
+        ids = tokenizer.encode("a" + PROBE_TEXT, add_special_tokens=False)
         return bool(ids[-len(expected) :] == expected)
 
-    if agrees(pretrained):
-        return pretrained
+    if agrees(hf_tokenizer):
+        return hf_tokenizer
     if transformers.__version__.startswith("4."):
         generic = transformers.AutoTokenizer.from_pretrained(folder, use_fast=False)
     else:
         generic = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    return generic if agrees(generic) else pretrained  # Then the config's added tokens differ.
+    return generic if agrees(generic) else hf_tokenizer  # Else only the added tokens differ.
 
 
 def _template_files(folder: Path) -> dict[str, str]:
@@ -138,8 +138,9 @@ def _template_files(folder: Path) -> dict[str, str]:
     return {name: read_template_file(path) for name, path in paths.items() if path.is_file()}
 
 
-def _chat_templates(folder: Path, loaded: Any, from_files: dict[str, str]) -> Any:
+def _chat_templates(folder: Path, hf_tokenizer: Any, from_files: dict[str, str]) -> Any:
     """The only template, or several by name, as transformers holds them."""
+    loaded = hf_tokenizer.chat_template
     templates = (loaded if isinstance(loaded, dict) else {"default": loaded}) | from_files
     if not templates.get("default") and (folder / "chat_template.json").is_file():
         templates["default"] = read_object(folder / "chat_template.json").get("chat_template")
@@ -148,17 +149,17 @@ def _chat_templates(folder: Path, loaded: Any, from_files: dict[str, str]) -> An
 
 
 class Tokenizer:
-    def __init__(self, pretrained: Any) -> None:
-        self._pretrained = pretrained
-        added = pretrained.added_tokens_decoder
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self._hf_tokenizer = hf_tokenizer
+        added = hf_tokenizer.added_tokens_decoder
         self.added_tokens: dict[int, str] = {token: added[token].content for token in added}
-        self.special_ids = frozenset(pretrained.all_special_ids).union(
+        self.special_ids = frozenset(hf_tokenizer.all_special_ids).union(
             token for token in added if added[token].special
         )
-        self.eos_token: int | None = pretrained.eos_token_id
-        self._start(getattr(pretrained, "backend_tokenizer", None))
+        self.eos_token: int | None = hf_tokenizer.eos_token_id
+        self._set_backend(getattr(hf_tokenizer, "backend_tokenizer", None))
 
-    def _start(self, backend: Any) -> None:
+    def _set_backend(self, backend: Any) -> None:
         self._backend = backend
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_text = self.decode(self._anchor)
@@ -166,8 +167,8 @@ class Tokenizer:
 
     @property
     def pretrained(self) -> Any:
-        """The object of transformers. Asking for it may take seconds; see `CachedTokenizer`."""
-        return self._pretrained
+        """The transformers tokenizer. The first access may take seconds; see `CachedTokenizer`."""
+        return self._hf_tokenizer
 
     @property
     def chat_template(self) -> Any:
@@ -186,12 +187,12 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            pretrained = AutoTokenizer.from_pretrained(
+            hf_tokenizer = AutoTokenizer.from_pretrained(
                 folder, use_fast=not slow, trust_remote_code=trust_remote_code
             )
-            pretrained = _unless_mislabelled(pretrained, folder)
-            pretrained.chat_template = _chat_templates(folder, pretrained.chat_template, templates)
-            return cls(pretrained)
+            hf_tokenizer = _unless_mislabelled(hf_tokenizer, folder)
+            hf_tokenizer.chat_template = _chat_templates(folder, hf_tokenizer, templates)
+            return cls(hf_tokenizer)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # The tokenizers library may even panic.
@@ -211,7 +212,7 @@ class Tokenizer:
         return self._encode(text, add_special_tokens)
 
     def specials_around(self) -> tuple[list[int], list[int]]:
-        """What `add_special_tokens` puts before a text, and what after it."""
+        """The tokens, such as BOS and EOS, that `add_special_tokens` puts before and after text."""
         whole, size = self.encode("a", add_special_tokens=True), len(self._anchor)
         at = next((i for i in range(len(whole)) if whole[i : i + size] == self._anchor), None)
         return ([], []) if at is None else (whole[:at], whole[at + size :])
@@ -234,7 +235,7 @@ class Tokenizer:
         return self._token_texts[token]
 
     def piece(self, token: int, before: Sequence[int]) -> str:
-        """What a token adds after others. A character belongs to the token that completes it."""
+        """The text that `token` adds to `before`. A split character goes to its last token."""
         text = self.token_text(token)
         if "\ufffd" not in text and not (before and "\ufffd" in self.token_text(before[-1])):
             return text

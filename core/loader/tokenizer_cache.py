@@ -1,7 +1,7 @@
-"""A tokenizer out of the cache, which spares a start the seconds that transformers takes to import.
+"""Tokenizers cached on disk, which spares start-up the seconds that importing transformers takes.
 
-transformers stays the authority. What it built from a folder's files is kept only if that gives
-the same results without it, and it is loaded after all for anything but plain text and plain chat.
+A tokenizer is cached only if it gives the same results without transformers. Anything other than
+plain text and plain chat still goes to transformers, which is then imported.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ FILES = [
     "merges.txt", "tekken.json", "chat_template.*", "additional_chat_templates/*", "*.model",
     "*.tiktoken",
 ]  # fmt: skip
-"""All that transformers reads to make a tokenizer."""
+"""Every file that transformers reads to build a tokenizer."""
 
-# A class with its own version of one of these may do more than its backend does. GPT-2's once had
-# some that only checked their arguments.
-ENTRANCES = {
+# A class that overrides one of these may do more than its Rust backend, so it is not cached.
+# GPT-2's class once overrode some only to check their arguments.
+ENTRY_METHODS = {
     "__call__", "_encode_plus", "_batch_encode_plus", "_switch_to_input_mode",
     "apply_chat_template", "get_chat_template",
 }  # fmt: skip
@@ -48,14 +48,14 @@ SAMPLE_CHATS = [
 
 def open_tokenizer(folder: Path, *, slow: bool, trust_remote_code: bool) -> Tokenizer:
     check_sizes(folder)
-    # A huge file that only has such a name, as a data set may, is not worth reading for a key.
+    # A huge file that merely matches FILES, such as a data set, is not worth hashing for the key.
     if slow or any(path.stat().st_size > MAX_BYTES for path in tokenizer_paths(folder)):
         return Tokenizer.load(folder, slow=slow, trust_remote_code=trust_remote_code)
     return _open(folder, _read_files(folder), trust_remote_code)
 
 
 def tokenizer_from_files(files: dict[str, bytes]) -> Tokenizer:
-    """For files that are in no folder."""
+    """A tokenizer from files held in memory, such as those built from a GGUF vocabulary."""
     return _open(None, files, trust_remote_code=False)
 
 
@@ -69,46 +69,46 @@ def _open(folder: Path | None, files: dict[str, bytes], trust_remote_code: bool)
             log.info("Ignoring the cached tokenizer of %s: %r", folder, error)
     tokenizer = _load(folder, files, trust_remote_code)
     if _is_plain(tokenizer.pretrained):
-        entry = _describe(tokenizer)
-        recalled = CachedTokenizer(entry, folder, files, trust_remote_code)
-        if _same_tokens(recalled, tokenizer):
-            entry["renders"] = _same_chats(recalled, tokenizer)
+        entry = _cache_entry(tokenizer)
+        cached = CachedTokenizer(entry, folder, files, trust_remote_code)
+        if _same_tokens(cached, tokenizer):
+            entry["renders"] = _same_chats(cached, tokenizer)
             disk_cache.put("tokenizers", key, entry)
     return tokenizer
 
 
 class CachedTokenizer(Tokenizer):
-    """Once `pretrained` has been asked for, it serves every call: its user may have changed it."""
+    """Runs without transformers until `pretrained` is used, then defers to it: it may be edited."""
 
     def __init__(
         self, entry: dict[str, Any], folder: Path | None, files: dict[str, bytes], trusted: bool
     ) -> None:
         self._folder, self._files, self._trusted = folder, files, trusted
-        self._pretrained, self._loading = None, ProcessLock()
+        self._hf_tokenizer, self._loading = None, ProcessLock()
         self._template, self._renders = entry["chat_template"], entry["renders"]
         self._special_tokens = dict(entry["special_tokens"])
         self.eos_token = entry["eos_token"]
         self.special_ids = frozenset(entry["special_ids"])
         self.added_tokens = dict(entry["added_tokens"])
-        self._start(tokenizers.Tokenizer.from_str(entry["backend"]))
+        self._set_backend(tokenizers.Tokenizer.from_str(entry["backend"]))
 
     @property
     def pretrained(self) -> Any:
         with self._loading.held():
-            if self._pretrained is None:
-                self._pretrained = _load(self._folder, self._files, self._trusted).pretrained
-                self._backend, self._files = self._pretrained.backend_tokenizer, {}
-        return self._pretrained
+            if self._hf_tokenizer is None:
+                self._hf_tokenizer = _load(self._folder, self._files, self._trusted).pretrained
+                self._backend, self._files = self._hf_tokenizer.backend_tokenizer, {}
+        return self._hf_tokenizer
 
     @property
     def chat_template(self) -> Any:
-        return self._template if self._pretrained is None else self._pretrained.chat_template
+        return self._template if self._hf_tokenizer is None else self._hf_tokenizer.chat_template
 
     def apply_template(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        if self._pretrained is None and self._renders and _is_plain_chat(messages, options):
+        if self._hf_tokenizer is None and self._renders and _is_plain_chat(messages, options):
             try:
                 return self.render(messages, **options)
-            except Exception as error:  # A template can raise anything. transformers will tell.
+            except Exception as error:  # Of any type. transformers raises it again below.
                 log.debug("Leaving the chat template to transformers, after %s", type(error))
         return super().apply_template(messages, **options)
 
@@ -118,9 +118,9 @@ class CachedTokenizer(Tokenizer):
         return str(template.render(messages=messages, **variables))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if self._pretrained is not None:
+        if self._hf_tokenizer is not None:
             return super()._encode(text, add_special_tokens)
-        # Unlike `encode`, this lets other threads run.
+        # Unlike `encode`, `encode_batch` releases the GIL.
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
@@ -141,20 +141,20 @@ def _read_files(folder: Path) -> dict[str, bytes]:
 
 
 @TRANSFORMERS.held()
-def _is_plain(pretrained: Any) -> bool:
+def _is_plain(hf_tokenizer: Any) -> bool:
     from transformers import PreTrainedTokenizerFast
 
-    if not isinstance(pretrained, PreTrainedTokenizerFast) or pretrained.split_special_tokens:
+    if not isinstance(hf_tokenizer, PreTrainedTokenizerFast) or hf_tokenizer.split_special_tokens:
         return False
     return all(
         kind.__module__.startswith("transformers.")
-        and (kind.__name__ == CHECKS_ONLY or ENTRANCES.isdisjoint(vars(kind)))
-        for kind in type(pretrained).__mro__
+        and (kind.__name__ == CHECKS_ONLY or ENTRY_METHODS.isdisjoint(vars(kind)))
+        for kind in type(hf_tokenizer).__mro__
         if kind not in PreTrainedTokenizerFast.__mro__
     )
 
 
-def _describe(tokenizer: Tokenizer) -> dict[str, Any]:
+def _cache_entry(tokenizer: Tokenizer) -> dict[str, Any]:
     return {
         "backend": tokenizer.pretrained.backend_tokenizer.to_str(),
         "eos_token": tokenizer.eos_token,
@@ -166,44 +166,40 @@ def _describe(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _same_tokens(recalled: CachedTokenizer, original: Tokenizer) -> bool:
+def _same_tokens(cached: CachedTokenizer, original: Tokenizer) -> bool:
     text = SAMPLE.join(["", *list(original.added_tokens.values())[:8], ""])
     return all(
-        recalled.encode(text, add_special_tokens=special)
+        cached.encode(text, add_special_tokens=special)
         == (tokens := original.encode(text, add_special_tokens=special))
-        and recalled.decode(tokens) == original.decode(tokens)
+        and cached.decode(tokens) == original.decode(tokens)
         for special in (False, True)
     )
 
 
-def _same_chats(recalled: CachedTokenizer, original: Tokenizer) -> bool:
+def _same_chats(cached: CachedTokenizer, original: Tokenizer) -> bool:
     def outcomes(render: Any) -> list[str | None]:
         texts: list[str | None] = []
         for messages in SAMPLE_CHATS:
             try:
                 texts.append(render(messages, add_generation_prompt=True))
-            except Exception:  # As templates do for a role that they lack.
+            except Exception:  # Templates may reject a role.
                 texts.append(None)
         return texts
 
     is_one = isinstance(original.chat_template, str)
-    return is_one and outcomes(recalled.render) == outcomes(original.apply_template)
+    return is_one and outcomes(cached.render) == outcomes(original.apply_template)
 
 
 def _is_plain_chat(messages: list[dict[str, Any]], options: dict[str, Any]) -> bool:
-    """Each version of transformers prepares anything richer in its own way."""
-    switches = (name for name in options if options[name] is not None)
-    is_text = all(each.keys() == {"role", "content"} for each in messages) and all(
-        isinstance(each["content"], str) for each in messages
-    )
-    return is_text and all(
-        name in ("add_generation_prompt", "enable_thinking") for name in switches
-    )
+    """Whether a chat is only text. Versions of transformers differ on anything richer."""
+    given = {name for name, value in options.items() if value is not None}
+    is_text = (m.keys() == {"role", "content"} and isinstance(m["content"], str) for m in messages)
+    return all(is_text) and given <= {"add_generation_prompt", "enable_thinking"}
 
 
 @functools.lru_cache(8)
 def _compile(template: str) -> Any:
-    """With the settings and the names that transformers documents for chat templates."""
+    """Compile a chat template with the Jinja settings and helpers that transformers documents."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     environment = ImmutableSandboxedEnvironment(

@@ -1,4 +1,4 @@
-"""What the model families share."""
+"""The `Model` base class, and helpers that the families share."""
 
 from __future__ import annotations
 
@@ -71,14 +71,14 @@ class Model(BaseModel):
     def embedding_and_head(
         self, table: Checkpoint, head: Checkpoint, width: int
     ) -> tuple[Weight, Weight]:
-        """A tied matrix is stored under either name, or under both."""
+        """The embedding and the LM head. A tied matrix is stored under either name, or both."""
         names = table, head
         if self.tie_word_embeddings and not all("weight" in name for name in names):
             names = (head, head) if "weight" in head else (table, table)
         embedding, output = (name.weight(self.vocab_size, width) for name in names)
         if not self.tie_word_embeddings or embedding == output:
             return embedding, output
-        if _look_alike(embedding, output):
+        if _equal_values(embedding, output):
             return embedding, embedding
         log.warning(
             "config.json ties %s to %s, but they differ; using both", output.name, embedding.name
@@ -86,8 +86,8 @@ class Model(BaseModel):
         return embedding, output
 
 
-def _look_alike(a: Weight, b: Weight) -> bool:
-    """In every row, since a fine-tune may have trained only those of a few new tokens."""
+def _equal_values(a: Weight, b: Weight) -> bool:
+    """Compares every row, since a fine-tune may have trained only the rows of a few new tokens."""
     read = Weight.read if a.dtype == b.dtype else Weight.read_float32
     pairs = zip(a.strips(), b.strips(), strict=True)
     return all(np.array_equal(read(one), read(other)) for (_, one), (_, other) in pairs)

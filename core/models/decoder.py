@@ -18,7 +18,7 @@ class Decoder(Llama):
     optional_biases: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="after")
-    def _windows_are_known(self) -> Decoder:
+    def _check_windows(self) -> Decoder:
         self.check_per_layer("layer_types")
         if not self.sliding_window and any(map(self.slides, range(self.num_hidden_layers))):
             raise ValueError("some layers have sliding attention, so sliding_window must be set")

@@ -1,4 +1,4 @@
-"""Gemma 3: a norm on each head of Q and K, and a rope of their own for the layers with a window."""
+"""Gemma 3: a norm on each head of Q and K, and a separate RoPE for the sliding-window layers."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Gemma3(Gemma2):
 
     @property
     def context_length(self) -> int:
-        """Its config has the length from after linear scaling."""
+        """Gemma 3's `max_position_embeddings` already includes linear scaling."""
         return min(super().context_length, self.local_rope_parameters.context_length)
 
     def qkv(self, x: Node, w: Checkpoint) -> list[Node]:
@@ -67,9 +67,7 @@ class Gemma3WithVision(Gemma3):
 
     def trace(self, checkpoint: Checkpoint) -> Graph:
         tensors = checkpoint.tensors.items()
-        text = {
-            name: t for name, t in tensors if not name.removeprefix("model.").startswith(VISION)
-        }
+        text = {key: t for key, t in tensors if not key.removeprefix("model.").startswith(VISION)}
         return super().trace(replace(checkpoint, tensors=text))
 
     def locate(self, w: Checkpoint) -> tuple[Checkpoint, Checkpoint]:

@@ -2,13 +2,68 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
+from pydantic import NonNegativeFloat, PositiveInt, ValidationInfo, field_validator
+
 from core.graph.functions import activate, attention, embed_tokens, linear, rms_norm, rope
 from core.graph.nodes import Node
 from core.graph.ops import Attention, Rope
-from core.models.base import dense
-from core.models.llama_config import LlamaConfig
+from core.models.base import ActivationName, Model, dense, head_size
+from core.models.rotary import Rotary
 from core.weights.checkpoint import Checkpoint
 from core.weights.weight import Weight
+
+
+class LlamaConfig(Model):
+    """The keys of config.json that Llama and the families built on it share."""
+
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt | None = None
+    hidden_act: ActivationName
+    rms_norm_eps: NonNegativeFloat
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rope_parameters: Rotary
+
+    partial_rotary: ClassVar[bool] = False
+    """Whether the family may apply RoPE to only part of each head."""
+    optional_biases: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
+    """The bias keys that the family honours. As in transformers, the others have no effect."""
+
+    @field_validator("rope_parameters")
+    @classmethod
+    def _check_partial_rotary(cls, rotary: Rotary) -> Rotary:
+        if rotary.partial_rotary_factor < 1 and not cls.partial_rotary:
+            raise ValueError("this family has no partial_rotary_factor")
+        return rotary
+
+    @field_validator("attention_bias", "mlp_bias")
+    @classmethod
+    def _ignore_unsupported_bias(cls, wanted: bool, info: ValidationInfo) -> bool:
+        return wanted and info.field_name in cls.optional_biases
+
+    @property
+    def context_length(self) -> int:
+        return self.rope_parameters.context_length
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or head_size(self.hidden_size, self.num_attention_heads)
+
+    @property
+    def qkv_widths(self) -> dict[str, int]:
+        q, kv = (n * self.head_size for n in (self.num_attention_heads, self.num_key_value_heads))
+        return {"q_proj": q, "k_proj": kv, "v_proj": kv}
+
+    def check_per_layer(self, name: str) -> None:
+        values = getattr(self, name)
+        if values is not None and len(values) < self.num_hidden_layers:
+            raise ValueError(f"{name} covers {len(values)} of {self.num_hidden_layers} layers")
 
 
 class Llama(LlamaConfig):
@@ -21,7 +76,7 @@ class Llama(LlamaConfig):
         return linear(self.norm(x, model / "norm"), head)
 
     def locate(self, w: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
-        """The decoder and the head."""
+        """Where the checkpoint keeps the decoder and the LM head."""
         return w.under("model"), w / "lm_head"
 
     def embed(self, table: Weight) -> Node:
@@ -36,8 +91,8 @@ class Llama(LlamaConfig):
 
     def attend(self, x: Node, w: Checkpoint, index: int) -> Node:
         q, k, v = self.qkv(x, w)
-        if turn := self.rope_op(index):
-            q, k = rope(q, turn), rope(k, turn)
+        if rotary := self.rope_op(index):
+            q, k = rope(q, rotary), rope(k, rotary)
         h = attention(q, k, v, self.attention_op(index))
         return dense(h, w / "o_proj", x.width, self.attention_bias)
 

@@ -1,4 +1,4 @@
-"""Mixtral and Qwen3-MoE, in which each token goes through a few of many MLPs."""
+"""Mixture-of-experts (MoE) families: Mixtral and Qwen3-MoE."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Mixture(Decoder):
     def mix(
         self, x: Node, w: Checkpoint, inner: int, names: tuple[str, str, str], normalise: bool
     ) -> Node:
-        """`names` are those of an expert's gate, up and down matrices, if each is stored apart."""
+        """An MoE layer. `names` are an expert's gate, up and down matrices, if not stacked."""
         count, stored = self.num_experts, w / "experts"
         if "gate_up_proj" in stored:
             both = stored.matrices("gate_up_proj", count, 2 * inner, x.width)

@@ -72,10 +72,8 @@ class Opt(Model):
     def norm(self, x: Node, w: Checkpoint) -> Node:
         if self.layer_norm_elementwise_affine:
             return layer_norm(x, w.weight(x.width), w.bias(x.width), NORM_EPS)
-        ones = np.ones(x.width)
-        return layer_norm(
-            x, Weight.from_array("1", ones), Weight.from_array("0", 0 * ones), NORM_EPS
-        )
+        ones = Weight.from_array("1", np.ones(x.width))
+        return layer_norm(x, ones, Weight.from_array("0", np.zeros(x.width)), NORM_EPS)
 
     def attend(self, x: Node, w: Checkpoint) -> Node:
         heads = self.num_attention_heads

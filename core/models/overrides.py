@@ -1,4 +1,4 @@
-"""The user's changes to config.json, which take effect however the file spells the same thing."""
+"""Applying `hf_overrides` to config.json, whichever way each of them spells its RoPE settings."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 
 
 def overridden(config: Config, overrides: Iterable[Config]) -> Config:
-    """With its ropes in the older spelling, which every transformers reads."""
+    """The overridden config, with RoPE in transformers 4's spelling, which every version reads."""
     is_gemma3 = config.get("model_type") in ("gemma3", "gemma3_text")
     change = functools.partial(_change, _two_older_ropes if is_gemma3 else _older_rope)
     for override in {}, *overrides:
@@ -67,7 +67,7 @@ def _older_rope(config: Config, theta: str = "rope_theta", scaling: str = "rope_
 
 
 def _two_older_ropes(config: Config) -> Config:
-    """Gemma 3's. `rope_local_scaling` is core's own key: the older spelling had none for that."""
+    """Respell Gemma 3's two RoPEs. `rope_local_scaling` is core's key: transformers 4 has none."""
     if not is_by_layer(ropes := config.get("rope_parameters", {})):
         return _older_rope(config)
     config = _older_rope(config | {"rope_parameters": ropes.get("full_attention") or {}})

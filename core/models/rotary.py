@@ -1,4 +1,4 @@
-"""Rotary frequencies, from either spelling of their config."""
+"""RoPE frequencies and scaling (linear, Llama 3, YaRN, LongRoPE), from a model's config."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 Floats = NDArray[np.floating[Any]]
 
 WITHOUT_EFFECT = ("type", "finetuned", "mrope_section", "mrope_interleaved")
-"""On text. Any other key that `Rotary` does not know is refused."""
+"""RoPE keys that have no effect on text. Any other key that `Rotary` does not know is refused."""
 REQUIRED = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
@@ -65,7 +65,7 @@ class Rotary(BaseModel):
     max_position_embeddings: PositiveInt
     original_max_position_embeddings: int = Field(gt=1)
     max_model_len: PositiveInt | None = None
-    """The user's option."""
+    """The engine option, which chooses between LongRoPE's short and long factors."""
     factor: PositiveFloat | None = None
     attention_factor: PositiveFloat | None = None
 
@@ -84,17 +84,16 @@ class Rotary(BaseModel):
     long_factor: tuple[PositiveFloat, ...] = ()
 
     @model_validator(mode="after")
-    def _complete(self) -> Rotary:
-        if missing := [
-            k for k in REQUIRED.get(self.rope_type, ()) if k not in self.model_fields_set
-        ]:
+    def _check_required(self) -> Rotary:
+        required = REQUIRED.get(self.rope_type, ())
+        if missing := [key for key in required if key not in self.model_fields_set]:
             raise ValueError(f"{self.rope_type} scaling needs {' and '.join(missing)}")
         if self.low_freq_factor > self.high_freq_factor:
             raise ValueError("low_freq_factor cannot be larger than high_freq_factor")
         return self
 
     @model_validator(mode="after")
-    def _say_which_factors(self) -> Rotary:
+    def _warn_about_longrope(self) -> Rotary:
         original = self.original_max_position_embeddings
         if self._has_two_ranges and self.max_model_len is None:
             log.warning(
@@ -124,20 +123,20 @@ class Rotary(BaseModel):
     def context_length(self) -> int:
         length, original = self.max_position_embeddings, self.original_max_position_embeddings
         if self.rope_type == "linear":  # The config keeps the length from before the scaling.
-            return int(length * self._stretch)
-        if self.rope_type == "yarn":  # It has either length.
-            return max(length, int(original * self._stretch))
+            return int(length * self._scaling_factor)
+        if self.rope_type == "yarn":  # The config may have the length from before or after.
+            return max(length, int(original * self._scaling_factor))
         if self._has_two_ranges and self.max_model_len is None:
-            return original  # More is by request, as it changes every answer.
+            return original  # A longer context is opt-in, since it changes every output.
         return length  # Dynamic scaling would begin only beyond this.
 
     def op(self, head_size: int) -> Rope:
-        turned = int(head_size * self.partial_rotary_factor)
+        rotary_dim = int(head_size * self.partial_rotary_factor)
         # Rounded to float32 at each stage, as in training: the error grows with the position.
-        exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
+        exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
         if not 0 < 2 * len(exponents) <= head_size:
             raise ValueError(
-                f"config.json rotates {turned} dimensions of a head size of {head_size}, "
+                f"config.json rotates {rotary_dim} dimensions of a head size of {head_size}, "
                 "which cannot be paired"
             )
         periods = (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
@@ -145,30 +144,30 @@ class Rotary(BaseModel):
             periods *= self._longrope_factors(len(periods))
         frequencies = 1 / periods
         if self.rope_type == "linear":
-            frequencies /= self._stretch
+            frequencies /= self._scaling_factor
         elif self.rope_type in ("llama3", "yarn"):
-            # Slow waves are stretched by the factor, fast ones kept, and those between blended.
+            # Low frequencies are divided by the factor, high ones kept, and the rest blended.
             is_yarn = self.rope_type == "yarn"
-            kept = self._yarn_kept(turned) if is_yarn else self._llama3_kept(frequencies)
-            frequencies = (1 - kept) * frequencies / self._stretch + kept * frequencies
-        if not np.isfinite([*frequencies, self._scale]).all():
+            kept = self._yarn_kept(rotary_dim) if is_yarn else self._llama3_kept(frequencies)
+            frequencies = (1 - kept) * frequencies / self._scaling_factor + kept * frequencies
+        if not np.isfinite([*frequencies, self._attention_scale]).all():
             raise ValueError(
                 "config.json's rope settings give frequencies that are not finite; check "
                 "rope_theta and the factors of its scaling"
             )
-        return Rope(head_size, tuple(frequencies.tolist()), self._scale)
+        return Rope(head_size, tuple(frequencies.tolist()), self._attention_scale)
 
     @property
-    def _stretch(self) -> float:
+    def _scaling_factor(self) -> float:
         return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
 
     @property
-    def _scale(self) -> float:
+    def _attention_scale(self) -> float:
         if self.rope_type not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor:
             return self.attention_factor
-        growth = math.log(max(self._stretch, 1))
+        growth = math.log(max(self._scaling_factor, 1))
         if self.rope_type == "longrope":
             return math.sqrt(1 + growth / math.log(self.original_max_position_embeddings))
         is_ratio = self.mscale and self.mscale_all_dim
@@ -180,22 +179,22 @@ class Rotary(BaseModel):
         turns = self.original_max_position_embeddings / (2 * math.pi / frequencies)
         return np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
 
-    def _yarn_kept(self, turned: int) -> Floats:
+    def _yarn_kept(self, rotary_dim: int) -> Floats:
         def pair(turns: float) -> float:
-            """The index of the pair that turns so often within the original length."""
+            """The index of the pair that makes `turns` rotations within the original length."""
             period = self.original_max_position_embeddings / (2 * math.pi * turns)
-            return turned / 2 * math.log(period, self.rope_theta)
+            return rotary_dim / 2 * math.log(period, self.rope_theta)
 
         first, last = pair(self.beta_fast or 32), pair(self.beta_slow or 1)
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, turned - 1)
-        pairs = np.arange(-(-turned // 2), dtype=np.float32)
+        first, last = max(first, 0), min(last, rotary_dim - 1)
+        pairs = np.arange(-(-rotary_dim // 2), dtype=np.float32)
         stretched: Floats = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
         return 1 - stretched
 
     def _longrope_factors(self, pairs: int) -> Floats:
-        """One set serves every request: a token's key cannot depend on what comes after it."""
+        """One set serves every request: a cached key cannot depend on how long a sequence grows."""
         if {len(self.short_factor), len(self.long_factor)} != {pairs}:
             raise ValueError(f"config.json must give {pairs} of short_factor and of long_factor")
         return np.array(self.long_factor if self._is_long else self.short_factor, np.float32)

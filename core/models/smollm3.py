@@ -1,4 +1,4 @@
-"""SmolLM3, some of whose layers have no positions."""
+"""SmolLM3, some of whose layers have no RoPE."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class SmolLm3(Decoder):
     optional_biases = ("attention_bias", "mlp_bias")
 
     @model_validator(mode="after")
-    def _ropes_are_known(self) -> SmolLm3:
+    def _check_rope_layers(self) -> SmolLm3:
         self.check_per_layer("no_rope_layers")
         return self
 

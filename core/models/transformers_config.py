@@ -1,7 +1,6 @@
-"""A decoder that core does not define, and that transformers runs in its place.
+"""The transformers fallback, for decoders that core does not define: checks on the config.
 
-This is what can be told from its config, before a weight is read. `core.reference.transformers` runs
-it, and finds out the rest.
+`core.reference.transformers` runs the model, and makes the checks that need its weights.
 """
 
 from __future__ import annotations
@@ -21,7 +20,7 @@ from core.weights.checkpoint import Checkpoint, all_weights
 from core.weights.dummy import DummyCheckpoint
 
 OLDEST_TRANSFORMERS = 5
-"""Older ones misread newer configs in silence, and lack the hooks for attention and its mask."""
+"""Older versions silently misread newer configs, and lack the hooks for attention and its mask."""
 
 PLAIN_LAYERS = {"attention", "full_attention", "sliding_attention"}
 # With these, a config could have transformers fetch kernels from the Hub, or read other files.
@@ -52,13 +51,13 @@ def make_config(folder: str, given: dict[str, Any], remote_code: bool) -> Any:
         if model_type == "mistral" and "layer_types" in given:  # As AutoConfig reads such a file.
             model_type = "ministral"
         return AutoConfig.for_model(model_type, **given)
-    except Exception as error:  # Its checks raise many kinds, and remote code any.
+    except Exception as error:  # Its checks raise many types, and remote code any.
         raise ValueError(f"transformers rejects {Path(folder, 'config.json')}: {error}") from error
 
 
 @dataclass(frozen=True)
 class Fallback:
-    """Stands where a `Model` does."""
+    """A model that transformers runs. The loader uses it in place of a `Model`."""
 
     folder: str
     given: dict[str, Any]
@@ -88,11 +87,11 @@ class Fallback:
             rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None)
             given = in_decoder(given, override, functools.partial(_change_rope, rope))
             config = make_config(str(folder), given, remote_code)
-        if reason := _obstacle(config, str(folder), remote_code):
+        if reason := _unsupported_reason(config, str(folder), remote_code):
             refuse(name, reason)
         outer = {key: value for key, value in config.to_dict().items() if value is not None}
         text = config.get_text_config(decoder=True)
-        # Some are properties, or go by other names in the file.
+        # These sizes may be properties, or go by other names in the file.
         sizes = {key: getattr(text, key, None) for key in ("vocab_size", "max_position_embeddings")}
         for key, size in sizes.items():
             if not isinstance(size, int) or size < 1:
@@ -102,11 +101,10 @@ class Fallback:
     @TRANSFORMERS.held()
     def knows(self, key: str, original: dict[str, Any]) -> bool:
         """Whether the model may read a key, given config.json as it was before any override."""
-        if key in (*ROPE_KEYS, "head_dim", "model_type"):  # Models ask for these if they are there.
+        if key in (*ROPE_KEYS, "head_dim", "model_type"):  # Optional, so a config may lack them.
             return True
-        config = make_config(
-            self.folder, original | {"model_type": self.given["model_type"]}, False
-        )
+        original = original | {"model_type": self.given["model_type"]}
+        config = make_config(self.folder, original, remote_code=False)
         has_it = hasattr(config, key) or hasattr(config.get_text_config(decoder=True), key)
         return has_it and key not in IGNORED_KEYS
 
@@ -116,7 +114,7 @@ class Fallback:
 
     @property
     def context_length(self) -> int:
-        """Ends where the rotary frequencies would change, and so spoil the cached keys."""
+        """The context ends where the RoPE frequencies would change and invalidate the KV cache."""
         length = self.settings["max_position_embeddings"]
         rope = self.settings.get("rope_parameters") or {}
         lengths = []
@@ -149,7 +147,7 @@ def _change_all_but_rope(config: Config, override: Config) -> Config:
 
 
 def _change_rope(rope: Any, config: Config, override: Config) -> Config:
-    """In the newer spelling, since what the older one is called differs between models."""
+    """Override RoPE as `rope_parameters`, since the older keys' names differ between models."""
     if override.keys().isdisjoint(ROPE_KEYS):
         return config
     return _without_rope(config) | {"rope_parameters": _overridden_rope(rope, override)}
@@ -169,7 +167,7 @@ def _overridden_rope(rope: Any, override: Config) -> Any:
     return rope | {k: override[k] for k in ["rope_theta"] if k in override}
 
 
-def _obstacle(config: Any, folder: str, remote_code: bool) -> str | None:
+def _unsupported_reason(config: Any, folder: str, remote_code: bool) -> str | None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 

@@ -1,1 +1,1 @@
-"""Checkpoints, read lazily: opening one reads only its table of contents."""
+"""Weight loading: `checkpoint.py` indexes the files, and workers read them through `weight.py`."""

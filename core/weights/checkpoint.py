@@ -1,4 +1,4 @@
-"""A model's weight files as one tree of names, checked against the shapes that it should have."""
+"""Loading weights by name from a checkpoint's files, with checks on shapes and unused tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from core.weights.weight import STORAGE, DType, Stored, Weight, unstack
 
 log = logging.getLogger(__name__)
 
-# What transformers saves, or once saved, beside the weights.
+# Buffers that transformers saves, or once saved, beside the weights. They are ignored.
 STRAY = re.compile(
     r"(\.attn\.bias|masked_bias|inv_freq|_cached|position_ids|attn\.(?:[qkv]|kv)_scale|_extra_state)$"
 )
@@ -66,7 +66,7 @@ class Checkpoint:
         return self._take("bias", (size,))
 
     def matrices(self, leaf: str, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
-        """Those that one tensor holds along its first axis."""
+        """The matrices of a stacked [count, rows, columns] tensor, such as a layer's experts."""
         return unstack(self._take(leaf, (count, rows, columns)))
 
     def _take(self, leaf: str, shape: tuple[int, ...]) -> Weight:
@@ -94,7 +94,7 @@ def _readable(name: str, stored: Stored) -> Weight:
 
 
 def all_weights(checkpoint: Checkpoint) -> list[Weight]:
-    """Whatever their names. A tensor that is not of floats may only be a buffer."""
+    """Every float tensor. Any other is skipped as a buffer, or refused if named as a weight."""
     return [
         _readable(name, stored)
         for name, stored in checkpoint.tensors.items()

@@ -1,4 +1,4 @@
-"""Telling whether files hold the same bytes. Times cannot: a write through a map keeps them."""
+"""Hashing model files. An mtime is not enough: a write through mmap may leave it unchanged."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def pieces(path: Path, start: int = 0, length: int | None = None) -> Iterator[me
 
 
 def digest(path: Path, start: int = 0, length: int | None = None) -> str:
-    """Quick, and proof against accidents, but not against someone who wants a collision."""
+    """A fast hash of a file's bytes. It detects accidents, but is not cryptographic."""
     state = xxhash.xxh3_128()
     for piece in pieces(path, start, length):
         state.update(piece)
@@ -33,28 +33,27 @@ def digest(path: Path, start: int = 0, length: int | None = None) -> str:
 
 
 def stamp(path: Path) -> tuple[int, int, int]:
-    """Changes when a file is saved over."""
+    """The file's inode, size and mtime, which change when it is overwritten."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class ModelFiles:
-    """The files that a model is made from, each noted before it is first read."""
+    """The files that a model is made from, each stamped before it is first read."""
 
     def __init__(self) -> None:
         self._stamps: dict[Path, tuple[int, int, int]] = {}
 
-    def note(self, paths: Iterable[Path]) -> None:
+    def track(self, paths: Iterable[Path]) -> None:
         self._stamps = {path: stamp(path) for path in paths if path.is_file()} | self._stamps
 
     def check_unchanged(self) -> None:
-        for path, noted in self._stamps.items():
-            if not path.is_file() or stamp(path) != noted:
+        for path, before in self._stamps.items():
+            if not path.is_file() or stamp(path) != before:
                 raise ValueError(f"{path} changed while the model loaded; start again")
 
     def digest(self) -> str:
-        """Of their contents now, wherever they are. Batch results store it, so keep the recipe."""
+        """A hash of the contents, whatever the paths. Batch results store it: do not change it."""
         with ThreadPoolExecutor(8) as pool:
-            return xxhash.xxh3_128_hexdigest(
-                "".join(sorted(pool.map(digest, self._stamps))).encode()
-            )
+            digests = sorted(pool.map(digest, self._stamps))
+        return xxhash.xxh3_128_hexdigest("".join(digests).encode())

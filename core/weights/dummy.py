@@ -10,8 +10,8 @@ import numpy as np
 from core.weights.checkpoint import Checkpoint
 from core.weights.weight import STORAGE, DType, Stored, Weight
 
-SPREAD = 0.02
-"""As transformers starts a model, which keeps the logits finite even in float16."""
+INIT_STD = 0.02
+"""The standard deviation that transformers initialises with. It keeps float16 logits finite."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class DummyCheckpoint(Checkpoint):
         # Each row is the one before it, moved along by one. So only the first row and the last
         # column are kept, and the rest takes memory only as a worker reads each strip.
         generator = np.random.default_rng(zlib.crc32(name.encode()))
-        values = generator.normal(is_gain, SPREAD, sum(shape)).astype("<f4")
+        values = generator.normal(is_gain, INIT_STD, sum(shape)).astype("<f4")
         data = values.view("<u4") >> 16 if self.dtype == "bfloat16" else values
         source = data.astype(STORAGE[self.dtype]).tobytes()
         return Weight(name, self.dtype, Stored(source, 0, self.dtype, shape, (1,) * len(shape)))

@@ -22,13 +22,13 @@ from gguf import (
     dequantize,
 )
 
-from core.weights.blocks import Blocks
+from core.weights.gguf_blocks import Blocks
 from core.weights.weight import Stored, packed_strides
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_ENTRIES = 1 << 16
 MAX_ITEMS = 1 << 21
-"""In all arrays together. The largest vocabularies need under half of this."""
+"""The limit for all metadata arrays together. The largest vocabularies need under half of it."""
 
 DTYPES = {"F16": "float16", "BF16": "bfloat16"}
 SCALARS = {
@@ -61,7 +61,7 @@ def can_decode(kind: str) -> bool:
 
 
 def read_contents(paths: list[Path]) -> Contents:
-    """Of a file, given as its parts in order."""
+    """Read the headers of a GGUF model, given the paths of its parts in order."""
     parts = [_read_part(each) for each in paths]
     for index, part in enumerate(parts):
         place = part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1

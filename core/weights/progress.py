@@ -1,4 +1,4 @@
-"""A progress bar for loading. It follows the reads of weights, so no worker need know of it."""
+"""The progress bar for weight loading. `Weight` reports its reads, so workers need not."""
 
 from __future__ import annotations
 

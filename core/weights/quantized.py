@@ -1,4 +1,4 @@
-"""GGUF's block formats, unpacked into whole numbers and the scales of their groups."""
+"""GGUF's block formats, unpacked into integers and per-group scales."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[Any]
-"""Of uint8, one block a row."""
+"""uint8, [blocks, bytes per block]."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _signed(values: Bytes, zero: int = 0) -> NDArray[np.int8]:
 
 
 def _fields(packed: Bytes, bits: int, run: int) -> Bytes:
-    """Each `run` bytes hold one run of values in their lowest bits, the next above it, and on."""
+    """Unpack bit fields. Each `run` bytes hold `run` values in their low bits, the next above."""
     runs = packed.reshape(len(packed), -1, run)
     planes = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.concatenate(planes, axis=2).reshape(len(packed), -1)
@@ -121,7 +121,7 @@ UNPACK: dict[Encoding, Callable[[Bytes], Quantized]] = {
     Encoding("Q5_K", 5, 32, has_minimums=True, has_factors=True): _q5_k,
     Encoding("Q6_K", 6, 16, has_minimums=False, has_factors=True): _q6_k,
 }
-"""Each gives a row for each block."""
+"""The unpacker of each format. Every field of its result has one row per block."""
 
 ENCODINGS = {encoding.name: encoding for encoding in UNPACK}
 
@@ -129,6 +129,6 @@ ENCODINGS = {encoding.name: encoding for encoding in UNPACK}
 def each_field(
     numbers: Quantized, group: int, change: Callable[[NDArray[Any], int], NDArray[Any]]
 ) -> Quantized:
-    """`change` also gets the number of the matrix's columns that one of the field's stands for."""
+    """Map `change(field, n)` over the fields, where a field's column covers n matrix columns."""
     fields: list[Any] = [None if field is None else change(field, group) for field in numbers[1:]]
     return Quantized(change(numbers.integers, 1), *fields)

@@ -1,4 +1,4 @@
-"""The table of contents of a safetensors file.
+"""Reading the header of a safetensors checkpoint.
 
 The safetensors library maps the whole file and does not tell where a tensor lies, which workers
 need in order to read it a strip at a time.
@@ -50,8 +50,7 @@ def read_contents(path: Path) -> dict[str, Stored]:
         begin, end = (8 + length + offset for offset in entry.data_offsets)
         if end > size:
             raise ValueError(
-                f"{path} is truncated: it has {size:,} bytes, but {name} ends at {end:,}; "
-                "download it again"
+                f"{path} is truncated: it has {size:,} bytes, but {name} ends at {end:,}; {AGAIN}"
             )
         dtype = DTYPES.get(entry.dtype, entry.dtype)
         if dtype in STORAGE and end - begin != math.prod(entry.shape) * STORAGE[dtype].itemsize:
@@ -62,8 +61,6 @@ def read_contents(path: Path) -> dict[str, Stored]:
         if begin != end:
             raise ValueError(f"{path} is damaged: its tensors overlap or leave a gap; {AGAIN}")
         end = next_end
-    if (
-        expected := 8 + length + end
-    ) != size:  # As a download that was resumed too early leaves it.
+    if (expected := 8 + length + end) != size:  # A badly resumed download repeats some bytes.
         raise ValueError(f"{path} is damaged: it has {size:,} bytes, not {expected:,}; {AGAIN}")
     return tensors

@@ -1,4 +1,4 @@
-"""The table of contents of a `torch.save` file, in its zip form or the older flat one.
+"""Reading the index of a `pytorch_model.bin` checkpoint, in its zip form or the older flat one.
 
 `torch.load` would read every tensor at once, and before torch 2.6 its `weights_only` mode can be
 made to run code. Here the pickle can reach only the inert stand-ins below, on any torch.
@@ -69,7 +69,7 @@ def _stand_in(module: str, name: str) -> Any:
 
 
 def _ordered_dict(pairs: Any = ()) -> dict[str, Any]:
-    """Python 2 saved its items as a list. Emptied, that cannot be copied over and over."""
+    """Python 2 saved the items as a list. It is consumed, so a pickle cannot copy it repeatedly."""
     return unpickler.as_dict(pairs.pop(0) for _ in range(len(pairs)))
 
 
@@ -106,7 +106,7 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, Extents]:
         if info.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was compressed after torch saved it")
         file.seek(info.header_offset)
-        signature, *lengths = struct.unpack("<4s22xHH", file.read(30))  # Of its name and extras.
+        signature, *lengths = struct.unpack("<4s22xHH", file.read(30))  # Name and extra field.
         if signature != b"PK\3\4":
             raise ValueError("a tensor is not where the archive's index says")
         extents[key] = info.header_offset + 30 + sum(lengths), info.file_size
@@ -115,7 +115,7 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, Extents]:
 
 
 def _check_sums(path: Path, sums: dict[tuple[int, int], int]) -> None:
-    """Once for each version of a file. torch writes zeros if it was told to compute none."""
+    """Verify the CRCs, once per version of a file. A zero means that torch computed no CRC."""
     key = str(path.resolve()), stamp(path), path.stat().st_ctime_ns
     if disk_cache.get("checked", key):
         return

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 MAX_STEPS = 2_000_000
-"""A tensor takes about 40."""
+"""The limit on pickle instructions. A tensor takes about 40."""
 
 LITERALS = frozenset({
     "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BINFLOAT", "NONE",
@@ -21,7 +21,7 @@ LITERALS = frozenset({
 
 
 def as_dict(pairs: Iterable[Any] = ()) -> dict[str, Any]:
-    """Only text can name a tensor, and it alone is safe to hash."""
+    """Keep only string keys: no others can name a tensor, or are safe to hash."""
     return {key: value for key, value in pairs if isinstance(key, str)}
 
 

@@ -1,4 +1,4 @@
-"""A weight names bytes; nothing is read until a worker asks for a strip."""
+"""Lazy weight loading. A `Weight` is a view of a file, read when a worker asks for its values."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.version import __version__
-from core.weights.blocks import Blocks
 from core.weights.digests import digest, stamp
+from core.weights.gguf_blocks import Blocks
 from core.weights.progress import count_read
 from core.weights.quantized import ENCODINGS, Encoding, Quantized, each_field
 
@@ -65,7 +65,7 @@ class Weight:
     dtype: DType
     _stored: Stored
     _padded: tuple[int, ...] | None = None
-    """The shape, if it reaches beyond what is stored. The rest is zeros."""
+    """The shape, if it is padded with zeros beyond what is stored."""
 
     @classmethod
     def from_array(cls, name: str, values: NDArray[Any]) -> Weight:
@@ -84,7 +84,7 @@ class Weight:
 
     @property
     def encoding(self) -> Encoding | None:
-        """Set if `read_quantized` works: this is whole groups of a quantised matrix's rows."""
+        """The quantisation format, if `read_quantized` works: the columns must be whole groups."""
         source = self._stored.source
         if not isinstance(source, Blocks) or self._stored.strides != (source.columns, 1):
             return None
@@ -94,14 +94,14 @@ class Weight:
 
     @property
     def fingerprint(self) -> str | None:
-        """For a cache on disk: it changes with the file and with core. None if it has no file.
+        """A disk cache key that changes with the file and core's version. None if held in memory.
 
         It reads all of the weight's bytes, with the GIL released.
         """
         source = self._stored.source
         if isinstance(source, bytes):
             return None
-        if isinstance(source, Blocks):  # Whole rows, of which a cut or a transpose reads some.
+        if isinstance(source, Blocks):  # Hash whole rows, even for a shard or a transpose.
             path, size = source.path, source.columns // source.block_size * source.block_bytes
             rows = self._window(source)[0] if len(self.shape) == 2 else range(1)
             extent = source.offset + rows.start * size, len(rows) * size
@@ -128,7 +128,7 @@ class Weight:
         return _pad(values, self.shape)
 
     def read_quantized(self) -> Quantized:
-        """The numbers that `read` multiplies out, in fresh C-ordered arrays. See `encoding`."""
+        """The integers and scales, not dequantised, in fresh C-ordered arrays. See `encoding`."""
         source, encoding = self._stored.source, self.encoding
         if encoding is None or not isinstance(source, Blocks):
             raise ValueError(f"{self.name} has no encoding; use read()")
@@ -139,7 +139,7 @@ class Weight:
         )
 
     def _window(self, source: Blocks) -> tuple[range, range]:
-        """The rows and columns of the source that this weight is."""
+        """The rows and columns of the source matrix that this weight covers."""
         stored = self._stored
         row, column = divmod(stored.offset // itemsize(self.dtype), source.columns)
         rows, columns = stored.shape[:: 1 if stored.strides[1] == 1 else -1]
@@ -166,7 +166,7 @@ class Weight:
         return np.ndarray(stored.shape, storage, flat, 0, strides)
 
     def _fill(self, path: Path, runs: NDArray[Any], stride: int) -> None:
-        """Read rather than mapped: mapped pages would stay resident beside the worker's copy."""
+        """Read into `runs`. With mmap, the pages would stay resident beside the worker's copy."""
         with path.open("rb", buffering=0) as file:
             for index, run in enumerate(runs.view(np.uint8)):
                 file.seek(self._stored.offset + index * stride)
@@ -198,7 +198,7 @@ def _pad(values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
 
 
 def quantized_bytes(weight: Weight) -> int | None:
-    """What a weight with an `encoding` takes in its file's format."""
+    """The bytes that a weight takes in its quantised format; None if it has no `encoding`."""
     source = weight._stored.source
     if weight.encoding is None or not isinstance(source, Blocks):
         return None
@@ -206,7 +206,7 @@ def quantized_bytes(weight: Weight) -> int | None:
 
 
 def cut(weight: Weight, axis: int, part: range) -> Weight:
-    """Some rows (axis 0) or columns (axis 1). Any that lie beyond the weight's end are zeros."""
+    """A shard of rows (axis 0) or columns (axis 1), zero-padded beyond the weight's end."""
     stored = weight._stored
 
     def resized(shape: tuple[int, ...], count: int) -> tuple[int, ...]:

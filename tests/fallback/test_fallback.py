@@ -27,9 +27,9 @@ SMALL = {
 EXPERTS = {"moe_intermediate_size": 20, "num_experts_per_tok": 2}
 ARCHITECTURES = {
     "olmo2": {},
-    "gpt_neox": {"num_attention_heads": 3, "rotary_pct": 0.5},  # Part of each head turns.
+    "gpt_neox": {"num_attention_heads": 3, "rotary_pct": 0.5},  # Partial RoPE.
     "granite": {"attention_multiplier": 0.9, "logits_scaling": 3.0},
-    # A window that only its mask tells of.
+    # Its sliding window shows only in the attention mask.
     "qwen2_moe": EXPERTS | {
         "num_experts": 4, "shared_expert_intermediate_size": 20, "use_sliding_window": True,
         "sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"],
@@ -85,7 +85,7 @@ def on_worker(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
-def test_it_matches_transformers_in_mixed_batches_of_chunks(model_type, tmp_path):
+def test_it_matches_transformers_with_chunked_prefill_in_mixed_batches(model_type, tmp_path):
     model = saved(model_type, tmp_path, **ARCHITECTURES[model_type])
     llm = LLM(tmp_path, device="cpu", max_num_batched_tokens=23)
     assert_agrees(llm, model, random_prompts(1, 7, 60), new_tokens=4)
@@ -146,7 +146,9 @@ def test_a_built_in_family_can_be_sent_to_it(tiny_folder, caplog):
 def test_an_override_of_the_rope_takes_effect_whatever_the_model_calls_it(tmp_path):
     saved("gpt_neox", tmp_path, rotary_pct=0.5)
     model = saved("gpt_neox", tmp_path / "other", rotary_pct=0.5, rotary_emb_base=50)
-    assert_agrees(LLM(tmp_path, device="cpu", rope_theta=50), model, random_prompts(30), 2)
+    assert_agrees(
+        LLM(tmp_path, device="cpu", hf_overrides={"rope_theta": 50}), model, random_prompts(30), 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -240,7 +242,7 @@ def by_length(rope):
     ],
     ids=["attention", "token-shift", "ignores-positions", "length-dependent"],
 )
-def test_the_check_finds_what_no_config_tells_of(
+def test_the_probe_finds_what_the_config_does_not_show(
     owner, name, change, reason, dtype, olmo, monkeypatch
 ):
     monkeypatch.setattr(owner, name, change(getattr(owner, name)))

@@ -80,7 +80,7 @@ def fuzz(rounds, make, read):
 
 
 def is_refusal(error):
-    """One that core raised on purpose, and not for want of memory."""
+    """Whether core raised `error` on purpose, and not for lack of memory."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return (
         type(error) is ValueError

@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(tmp_path, folder):
-    """What a start finds. This model's fills the cache with a config, merges and a tokenizer."""
+    """Loads a model that fills the cache with a config, merges and a tokenizer."""
     path = sentencepiece(tmp_path / "m.gguf")
 
     def start():
@@ -64,6 +64,7 @@ def test_a_damaged_entry_is_never_believed(folder):
 
 def test_a_changed_digit_in_the_cache_changes_no_start(start, folder):
     expected = start()
+    assert any(b": 64" in path.read_bytes() for path in entries(folder))
     for path in entries(folder):
         path.write_bytes(path.read_bytes().replace(b": 64", b": 32"))
     assert start() == expected
@@ -99,8 +100,8 @@ from core.utils import disk_cache
 
 child = os.fork()
 for turn in range(40):
-    cache.remember("kernels", "key", {"text": "ab"[not child] * (100_000 - turn)})
-    assert len(set(cache.recall("kernels", "key")["text"])) == 1
+    disk_cache.put("kernels", "key", {"text": "ab"[not child] * (100_000 - turn)})
+    assert len(set(disk_cache.get("kernels", "key")["text"])) == 1
 assert not child or os.waitpid(child, 0)[1] == 0
 """
 

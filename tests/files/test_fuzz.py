@@ -1,4 +1,4 @@
-"""Whatever is done to a file, its parser gives a result or a refusal, under a memory cap."""
+"""Whatever is done to a file, its parser gives a result or a clear error, under a memory cap."""
 
 import io
 import json

@@ -108,7 +108,7 @@ def test_with_static_shapes(family, saved):
 
 
 @every_family
-def test_shares_of_two_ranks_in_two_stages(family, saved):
+def test_sharded_over_two_ranks_in_two_stages(family, saved):
     if not (case := saved(family)):
         return
     _, _, graph, expected = case
@@ -141,7 +141,7 @@ def test_tensor_parallel_on_the_cpu(family, saved):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "phi3", "qwen3_moe", "mixtral"])
 def test_a_step_compiles_whole(family, saved):
-    """These have every op between them. Decoding fetches its experts, and a prompt runs all."""
+    """These have every op between them. Decode gathers its experts, and prefill runs all."""
     if not (case := saved(family)):
         return
     _, _, graph, expected = case

@@ -141,7 +141,7 @@ def test_attn_factor_can_cancel_the_factor_that_yarn_derives(tmp_path):
     yarn = YARN | {"original_max_position_embeddings": 256}
     model = tiny_model("llama", tmp_path, rope_scaling=yarn | {"attention_factor": 1.0})
     cancelled = yarn | {"attn_factor": 0.8782488562869419}  # Of DeepSeek-R1-0528-Qwen3-8B.
-    assert_same_logits(graph_of(tmp_path, rope_scaling=cancelled), model)
+    assert_same_logits(graph_of(tmp_path, hf_overrides={"rope_scaling": cancelled}), model)
 
 
 def described(family, folder, **keys):
@@ -249,5 +249,5 @@ def test_the_text_part_of_a_gemma_3_that_also_reads_images(tied, tmp_path, caplo
     assert "model.language_model.norm.weight" in load_file(path)
     assert_same_logits(graph_of(tmp_path), model)
     assert "Ignoring" not in caplog.text
-    unscaled = graph_of(tmp_path, rope_scaling={"rope_type": "default"})
+    unscaled = graph_of(tmp_path, hf_overrides={"rope_scaling": {"rope_type": "default"}})
     assert {node.op.frequencies[0] for node in unscaled.nodes if node.op.name == "rope"} == {1.0}

@@ -122,5 +122,5 @@ def test_every_format_in_one_file(mixed):
 
 
 @pytest.mark.slow
-def test_ranks_cut_blocks_and_pad_the_vocabulary(mixed):
+def test_ranks_shard_blocks_and_pad_the_vocabulary(mixed):
     check(*mixed, tensor_parallel_size=2)

@@ -67,7 +67,7 @@ def test_split_files(tmp_path):
 
 
 ONES = np.ones((32, 32), "f4")
-REFUSALS = {
+INVALID_FILES = {
     "architecture 'mamba'": {"architecture": "mamba"},
     "of type 'adapter'": {"metadata": {"general.type": "adapter"}},
     "block_count": {"metadata": {"llama.block_count": None}},
@@ -97,10 +97,10 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize("message", REFUSALS)
-def test_refusals(message, tmp_path):
+@pytest.mark.parametrize("message", INVALID_FILES)
+def test_an_invalid_file_is_refused_with_the_cause(message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        opened(smallest_llama(tmp_path / "m.gguf", **REFUSALS[message]))
+        opened(smallest_llama(tmp_path / "m.gguf", **INVALID_FILES[message]))
 
 
 def test_experts_stored_apart_as_in_early_files(tmp_path):
@@ -137,7 +137,7 @@ def test_transformers_cannot_be_asked_to_run_one(tmp_path):
         opened(smallest_llama(tmp_path / "m.gguf"), model_impl="transformers")
 
 
-def test_a_format_without_a_view_is_expanded_aloud(tmp_path, caplog):
+def test_an_unsupported_quantisation_is_dequantised_with_a_warning(tmp_path, caplog):
     tensors = {"blk.0.ffn_down.weight": (random_blocks("Q3_K", (32, 256)), "Q3_K")}
     tensors |= {f"blk.0.ffn_{name}.weight": ONES.repeat(8, 0) for name in ("gate", "up")}
     opened(smallest_llama(tmp_path / "m.gguf", {"llama.feed_forward_length": 256}, tensors))
@@ -242,7 +242,7 @@ def test_sentencepiece_joins_the_best_pair_first(tmp_path):
     assert opened(path).end_tokens == {2, 3}
 
 
-def test_a_chat_begins_once_and_another_tokenizer_can_be_named(tmp_path):
+def test_a_chat_has_one_bos_token_and_another_tokenizer_can_be_named(tmp_path):
     own = sentencepiece(tmp_path / "own.gguf")
     bare = smallest_llama(tmp_path / "bare.gguf", under_tokenizer(model="t5", tokens=["a"]))
     for llm in LLM(own, device="cpu"), LLM(bare, tokenizer=own, device="cpu"):

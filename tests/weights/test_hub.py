@@ -167,7 +167,7 @@ def test_a_mirror_that_serves_a_commit_which_it_cannot_list(hub, monkeypatch):
     assert context(hub.load("some/open")) == 1024
 
 
-def test_dummy_weights_download_none_which_offline_is_then_said(hub, monkeypatch):
+def test_dummy_weights_download_none_and_a_later_offline_load_says_so(hub, monkeypatch):
     hub.load("some/open", load_format="dummy")
     assert "model.safetensors" not in hub.fetched
     go_offline(monkeypatch)

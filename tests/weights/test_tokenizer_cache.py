@@ -74,7 +74,7 @@ def test_plain_text_and_chat_need_no_transformers(folder):
     assert ours.eos_token == 258 and {257, 258} <= ours.special_ids
     assert ours.added_tokens[257] == "<s>"
     assert b"".join(map(ours.token_bytes, theirs.encode("🍕")[1:])) == "🍕".encode()
-    assert isinstance(ours, CachedTokenizer) and ours._pretrained is None
+    assert isinstance(ours, CachedTokenizer) and ours._hf_tokenizer is None
 
 
 def test_anything_richer_goes_to_transformers_though_the_folder_is_gone(folder):

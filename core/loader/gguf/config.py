@@ -1,6 +1,6 @@
-"""The config.json that a GGUF file's metadata stands for.
+"""Rebuilding config.json from a GGUF file's metadata.
 
-What the converter drops is taken to be what llama.cpp assumes when it runs the file.
+Settings that the converter drops get the values that llama.cpp assumes when it runs the file.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def read_config(file: Contents, keys: Hyperparameters) -> Config:
     shared = {
         "vocab_size": _rows(file, "token_embd.weight"),
         "tie_word_embeddings": "output.weight" not in file.tensors,
-        # Or transformers would fill in those of another vocabulary.
+        # Explicitly None, or transformers would fill in the ids of another vocabulary.
         **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
     }
     return shared | ARCHITECTURES[file.architecture](file, keys)
@@ -78,7 +78,7 @@ def _decoder(model_type: str, file: Contents, keys: Hyperparameters) -> Config:
         "rope_theta": keys.rope_theta,
         "rope_scaling": _rope_scaling(file, keys),
     }
-    if keys.rope_dimensions not in (None, keys.head_size):  # Rounded up, as it is rounded down.
+    if keys.rope_dimensions not in (None, keys.head_size):  # Round up: `Rotary` truncates.
         share = (keys.rope_dimensions or 0) / max(keys.head_size, 1)
         config["partial_rotary_factor"] = math.nextafter(share, math.inf)
     return config
@@ -91,7 +91,7 @@ def _rope_scaling(file: Contents, keys: Hyperparameters) -> Config | None:
         (read_vector(file, name) * factor).tolist() if name in file.tensors else None
         for name in ("rope_factors_long.weight", "rope_factors_short.weight", "rope_freqs.weight")
     )
-    if always:  # Llama 3's scaling, worked out: a divisor for each frequency, at any length.
+    if always:  # Llama 3's scaling, precomputed: a divisor for each frequency, at any length.
         long, short, original = always, always, keys.context_length
     if keys.scaling == "yarn":
         if long or short:

@@ -1,4 +1,4 @@
-"""Which GGUF file a model's name means, if any."""
+"""Resolving a model name, such as a path or `repo:Q4_K_M`, to a GGUF file."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from core.loader.hub import WEIGHT_FILES, Source
 PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 ANY_PART = "-?????-of-?????"
 VISION_ENCODER = "*mmproj*"
-"""Published beside a model, and under the same quantisations."""
+"""Skipped: vision encoders are published beside a model, under the same quantisation names."""
 
 
 def find_gguf(source: Source) -> list[Path]:
-    """The parts of the file, downloaded if need be. Empty if the name is not that of one."""
+    """The parts of the file, downloaded if need be. Empty if the model is not GGUF."""
     path = Path(source.name).expanduser().absolute()
     if path.is_file():
         with path.open("rb") as file:
@@ -26,7 +26,7 @@ def find_gguf(source: Source) -> list[Path]:
     if path.is_dir():
         saved = any(any(path.glob(f"{name}*")) for name in WEIGHT_FILES)
         found = [] if saved else _models(path, "*")
-        return _the_one(source.name, path, found) if found else []
+        return _only_model(source.name, path, found) if found else []
 
     place, colon, choice = source.name.rpartition(":")
     if not colon:
@@ -40,7 +40,7 @@ def find_gguf(source: Source) -> list[Path]:
         return []
     patterns = _patterns(choice)
     source = replace(source, name=place)
-    if not source.is_local and not _is_gguf(choice):  # Before gigabytes of each are downloaded.
+    if not source.is_local and not _is_gguf(choice):  # Check before downloading gigabytes.
         _refuse_several(place, _matching(source.listing(), patterns))
     folder = source.fetch(patterns, ignore=[VISION_ENCODER])
     present = _models(folder, "**/*")
@@ -50,7 +50,7 @@ def find_gguf(source: Source) -> list[Path]:
             f"{place} has no GGUF file for {choice!r}{others}; check the spelling against its "
             "files. Offline, only those downloaded earlier are found"
         )
-    return _the_one(place, folder, found)
+    return _only_model(place, folder, found)
 
 
 def _is_gguf(name: str) -> bool:
@@ -58,7 +58,7 @@ def _is_gguf(name: str) -> bool:
 
 
 def _patterns(choice: str) -> list[str]:
-    """For a file, or for a quantisation in either case, which must be all of a name's end."""
+    """Glob patterns for a file name, or for names that end in a quantisation, in either case."""
     if _is_gguf(choice):
         return [PART.sub(rf"{ANY_PART}\3", glob.escape(choice))]
     tag = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else glob.escape(c) for c in choice)
@@ -75,7 +75,7 @@ def _matching(names: list[str], patterns: list[str]) -> list[str]:
     return [name for name in models if any(fnmatchcase(name, each) for each in patterns)]
 
 
-def _the_one(place: str, folder: Path, names: list[str]) -> list[Path]:
+def _only_model(place: str, folder: Path, names: list[str]) -> list[Path]:
     _refuse_several(place, names)
     return _parts(folder / names[0])
 

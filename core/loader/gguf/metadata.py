@@ -1,4 +1,4 @@
-"""The keys of a GGUF file that core reads, checked."""
+"""Schemas for the GGUF metadata keys that core reads."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ Keys = TypeVar("Keys", bound=BaseModel)
 
 
 def _as_written(value: float) -> float:
-    """0.6 again, from the float32 that is nearest to it."""
+    """The shortest decimal that rounds to the same float32: 0.6, and not 0.60000002."""
     return float(str(np.float32(value)))
 
 
 Real = Annotated[float, Field(allow_inf_nan=False), AfterValidator(_as_written)]
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]
-"""Describing each of a million bad items would take gigabytes."""
+"""A list that fails at its first bad item: errors for a million items would take gigabytes."""
 
 
 def key(name: str, default: Any = None) -> Any:
@@ -36,7 +36,7 @@ def key(name: str, default: Any = None) -> Any:
 
 
 class Hyperparameters(BaseModel):
-    """Under the architecture's name. A `Literal` refuses what no family here computes."""
+    """The keys under the architecture's name. A `Literal` refuses values that core cannot run."""
 
     block_count: PositiveInt
     context_length: PositiveInt
@@ -79,7 +79,7 @@ class Hyperparameters(BaseModel):
 
 
 class Vocabulary(BaseModel):
-    """Under `tokenizer.ggml`."""
+    """The keys under `tokenizer.ggml`."""
 
     model: str = "none"
     pre: str = "default"
@@ -102,7 +102,7 @@ class Vocabulary(BaseModel):
 
 
 class Sampling(BaseModel):
-    """Under `general.sampling`. The fields have the names of generation_config.json."""
+    """The keys under `general.sampling`, with the field names of generation_config.json."""
 
     temperature: Real | None = key("temp")
     top_k: int | None = None

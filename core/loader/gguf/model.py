@@ -24,7 +24,7 @@ class GgufModel:
     def __init__(self, parts: list[Path]) -> None:
         self.path = parts[0]
         self._file = read_contents(parts)
-        self._words = read_keys(Vocabulary, self._file, "tokenizer.ggml")
+        self._vocab = read_keys(Vocabulary, self._file, "tokenizer.ggml")
 
     def model(self, config: EngineConfig) -> tuple[Model, dict[str, Any]]:
         given = read_config(self._file, read_hyperparameters(self._file))
@@ -45,10 +45,10 @@ class GgufModel:
 
     def generation_config(self) -> dict[str, Any]:
         sampling = read_keys(Sampling, self._file, "general.sampling")
-        return sampling.model_dump(exclude_none=True) | {"eos_token_id": end_tokens(self._words)}
+        return sampling.model_dump(exclude_none=True) | {"eos_token_id": end_tokens(self._vocab)}
 
     def tokenizer(self, config: EngineConfig) -> Tokenizer | None:
-        if not (files := tokenizer_files(self._file, self._words)):
+        if not (files := tokenizer_files(self._file, self._vocab)):
             return None
         try:
             return tokenizer_from_files(files)

@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.loader.gguf.metadata import Hyperparameters
-from core.weights.blocks import FLOATS, Blocks, unpair
 from core.weights.checkpoint import Checkpoint
 from core.weights.gguf import Contents, can_decode
+from core.weights.gguf_blocks import FLOATS, Blocks, unpair
 from core.weights.quantized import ENCODINGS
 from core.weights.weight import DType, Stored, Weight, itemsize
 
 log = logging.getLogger(__name__)
 
-ENDS = {"token_embd": "embed_tokens", "output_norm": "norm", "output": "lm_head"}
+TOP_LEVEL = {"token_embd": "embed_tokens", "output_norm": "norm", "output": "lm_head"}
 LAYER = {
     "attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm",
     "attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj", "attn_v": "self_attn.v_proj",
@@ -34,7 +34,7 @@ GEMMA = LAYER | {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
-GPT2_ENDS = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f"}
+GPT2_TOP_LEVEL = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f"}
 LAYERS = {
     "gemma2": GEMMA,
     "gemma3": GEMMA | HEAD_NORMS,
@@ -62,9 +62,9 @@ NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<role>\w+)(?:\.(?P<expert>\d+))
 
 def read_checkpoint(file: Contents, keys: Hyperparameters) -> Checkpoint:
     _check_formats(file)
-    tensors = dict(_Restorer(file, keys).tensors())
+    tensors = dict(_TensorMapper(file, keys).tensors())
     table, head = tensors.get("embed_tokens.weight"), tensors.get("lm_head.weight")
-    if file.architecture == "gemma3" and table and head:  # Only its table loses its padding.
+    if file.architecture == "gemma3" and table and head:  # Only its embedding was unpadded.
         tensors["lm_head.weight"] = _rows(head, 0, min(table.shape[0], head.shape[0]))
     return Checkpoint(tensors)
 
@@ -90,11 +90,11 @@ def _check_formats(file: Contents) -> None:
         )
 
 
-class _Restorer:
+class _TensorMapper:
     def __init__(self, file: Contents, keys: Hyperparameters) -> None:
         self._file, self._keys, self._architecture = file, keys, file.architecture
         self._is_gpt2 = file.architecture == "gpt2"
-        self._ends = ENDS | GPT2_ENDS if self._is_gpt2 else ENDS
+        self._top_level = TOP_LEVEL | GPT2_TOP_LEVEL if self._is_gpt2 else TOP_LEVEL
         self._layer = LAYERS[file.architecture]
         self._experts = EXPERTS.get(file.architecture, {})
 
@@ -103,27 +103,27 @@ class _Restorer:
             if name in ROPE_FACTORS:
                 continue
             if not (match := NAME.fullmatch(name)):
-                raise self._no_place(name)
+                raise self._unexpected(name)
             layer, fused_role, own_expert, leaf = match.groups()
-            for role, expert, stored in self._pieces(name, fused_role, own_expert, whole):
+            for role, expert, stored in self._unfuse(name, fused_role, own_expert, whole):
                 if (module := self._module(layer, role, expert)) is None:
-                    raise self._no_place(name)
-                stored = self._as_trained(name, role, stored, in_layer=layer is not None)
+                    raise self._unexpected(name)
+                stored = self._original_layout(name, role, stored, in_layer=layer is not None)
                 yield f"{module}.{leaf}", stored
 
     def _module(self, layer: str | None, role: str, expert: str | int | None) -> str | None:
         if layer is None:
-            return self._ends.get(role)
+            return self._top_level.get(role)
         prefix = f"{'h' if self._is_gpt2 else 'layers'}.{layer}"
         if expert is None:
             return f"{prefix}.{self._layer[role]}" if role in self._layer else None
         inner = self._experts.get(role)
         return inner and f"{prefix}.mlp.experts.{expert}.{inner}"
 
-    def _pieces(
+    def _unfuse(
         self, name: str, role: str, expert: str | None, whole: Stored
     ) -> Iterator[tuple[str, str | int | None, Stored]]:
-        """The role, the expert and the tensor of each thing that is fused or stacked in `whole`."""
+        """Split a fused QKV matrix or a stack of experts into (role, expert, tensor)."""
         keys = self._keys
         if role == "attn_qkv" and role not in self._layer:
             q, kv = (n * keys.head_size for n in (keys.heads, keys.kv_heads or keys.heads))
@@ -142,7 +142,7 @@ class _Restorer:
         else:
             yield role, expert, whole
 
-    def _as_trained(self, name: str, role: str, stored: Stored, in_layer: bool) -> Stored:
+    def _original_layout(self, name: str, role: str, stored: Stored, in_layer: bool) -> Stored:
         blocks, head = _blocks(stored), self._keys.head_size
         paired = self._architecture in PAIRED and role in ("attn_q", "attn_k")
         if paired and (head % 2 or not head or stored.shape[0] % head):
@@ -159,7 +159,7 @@ class _Restorer:
             stored = replace(stored, shape=stored.shape[::-1], strides=stored.strides[::-1])
         return _plain(stored) if blocks.kind in FLOATS else stored
 
-    def _no_place(self, name: str) -> ValueError:
+    def _unexpected(self, name: str) -> ValueError:
         return ValueError(
             f"{self._file.path} has a tensor {name:.80}, for which core's {self._architecture} has "
             "no place; try the model as transformers saves it"

@@ -1,4 +1,4 @@
-"""The tokenizer files that a GGUF file's vocabulary stands for."""
+"""Rebuilding tokenizer.json and its config from a GGUF file's vocabulary."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ Json = dict[str, Any]
 SPACE = "\u2581"
 REMEDY = "pass the original model's name as tokenizer="
 
-ENDS_OF_TURNS = {
+KNOWN_EOS_TOKENS = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
     "<end_of_turn>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<|eot|>", "<eos>", "<turn|>",
     "<end_of_utterance>", "<｜end▁of▁sentence｜>",  # noqa: RUF001
-    # Those that end an infill: padding, the next repository and the next file.
+    # Tokens that end an infill: padding, the next repository and the next file.
     "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|fim_repo|>", "<|repo_name|>",
     "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>",
 }  # fmt: skip
-"""A file names one end token where a model may have several. llama.cpp knows these by name, and
+"""A file names one EOS token where a model may have several. llama.cpp knows these by name, and
 takes them for special tokens whatever type the converter gave them."""
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -43,31 +43,31 @@ def _pattern(words: tuple[str, ...], digits: int, after_signs: str = r"\r\n") ->
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-class Splitting(NamedTuple):
-    """What a byte-level tokenizer does before it merges, which a file gives only a name for."""
+class PreTokenizer(NamedTuple):
+    """How a byte-level tokenizer splits text before BPE. A GGUF file records only a name for it."""
 
     patterns: tuple[str, ...]
-    whole_words: bool = False
+    ignore_merges: bool = False
     """Whether a word that is in the vocabulary is taken without merging."""
-    composes: bool = False
+    nfc: bool = False
     adds_bos: bool = False
-    """Unless the file says."""
+    """The default, for a file without `add_bos_token`."""
 
 
-SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4": Splitting((_GPT2,)),
-        "smollm starcoder refact minerva-7b": Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Splitting(
+PRE_TOKENIZERS = {
+    name: pre
+    for names, pre in {
+        "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4": PreTokenizer((_GPT2,)),
+        "smollm starcoder refact minerva-7b": PreTokenizer((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
             (_pattern(_WORDS, 3),), True, adds_bos=True
         ),
-        "smaug-bpe": Splitting((_pattern(_WORDS, 3),), True),
-        "dbrx": Splitting((_pattern(_WORDS, 3),)),
-        "qwen2 deepseek-r1-qwen": Splitting((_pattern(_WORDS, 1),), composes=True),
-        "kormo megrez": Splitting((_pattern(_WORDS, 1),)),
-        "tekken pixtral": Splitting((_pattern(_CASED_WORDS, 1, r"\r\n/"),), True, adds_bos=True),
-        "gpt-4o llama4 kanana2": Splitting(
+        "smaug-bpe": PreTokenizer((_pattern(_WORDS, 3),), True),
+        "dbrx": PreTokenizer((_pattern(_WORDS, 3),)),
+        "qwen2 deepseek-r1-qwen": PreTokenizer((_pattern(_WORDS, 1),), nfc=True),
+        "kormo megrez": PreTokenizer((_pattern(_WORDS, 1),)),
+        "tekken pixtral": PreTokenizer((_pattern(_CASED_WORDS, 1, r"\r\n/"),), True, adds_bos=True),
+        "gpt-4o llama4 kanana2": PreTokenizer(
             (_pattern(tuple(f"{word}{_ENDINGS}?" for word in _CASED_WORDS), 3, r"\r\n/"),)
         ),
     }.items()
@@ -75,52 +75,52 @@ SPLITTINGS = {
 }
 
 
-def end_tokens(words: Vocabulary) -> list[int]:
-    named = [words.eos_token_id, words.eot_token_id, words.eom_token_id]
-    named += [words.fim_pad_token_id, words.fim_rep_token_id, words.fim_sep_token_id]
+def end_tokens(vocab: Vocabulary) -> list[int]:
+    named = [vocab.eos_token_id, vocab.eot_token_id, vocab.eom_token_id]
+    named += [vocab.fim_pad_token_id, vocab.fim_rep_token_id, vocab.fim_sep_token_id]
     known = [
         index
-        for index, (token, kind) in enumerate(itertools.zip_longest(words.tokens, words.token_type))
-        # In some vocabularies the second is the tag of HTML.
-        if token in ENDS_OF_TURNS or (token == "</s>" and kind == TokenType.CONTROL)
+        for index, (token, kind) in enumerate(itertools.zip_longest(vocab.tokens, vocab.token_type))
+        # In some vocabularies "</s>" is only the HTML tag.
+        if token in KNOWN_EOS_TOKENS or (token == "</s>" and kind == TokenType.CONTROL)
     ]
     return [token for token in named if token is not None] + known
 
 
-def tokenizer_files(file: Contents, words: Vocabulary) -> dict[str, bytes]:
+def tokenizer_files(file: Contents, vocab: Vocabulary) -> dict[str, bytes]:
     """tokenizer.json and its config, or nothing if the file has no vocabulary."""
-    if words.model in ("none", "no_vocab") or not words.tokens:
+    if vocab.model in ("none", "no_vocab") or not vocab.tokens:
         return {}
-    if words.model not in ("gpt2", "llama"):
-        raise ValueError(f"{file.path} has a tokenizer of the kind {words.model!r:.40}; {REMEDY}")
-    if any(len(each) not in (0, len(words.tokens)) for each in (words.token_type, words.scores)):
+    if vocab.model not in ("gpt2", "llama"):
+        raise ValueError(f"{file.path} has a tokenizer of the kind {vocab.model!r:.40}; {REMEDY}")
+    if any(len(each) not in (0, len(vocab.tokens)) for each in (vocab.token_type, vocab.scores)):
         raise ValueError(f"The vocabulary of {file.path} is damaged; download it again")
 
-    tokens = list(words.tokens)
-    while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":  # Up to the embedding's size.
+    tokens = list(vocab.tokens)
+    while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":  # Padding to the embedding's size.
         tokens.pop()
     ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
     roles = {
-        "bos_token": words.bos_token_id,
-        "eos_token": words.eos_token_id,
-        "unk_token": words.unknown_token_id,
-        "pad_token": words.padding_token_id,
+        "bos_token": vocab.bos_token_id,
+        "eos_token": vocab.eos_token_id,
+        "unk_token": vocab.unknown_token_id,
+        "pad_token": vocab.padding_token_id,
     }
     named = {role: tokens[n] for role, n in roles.items() if n is not None and 0 <= n < len(tokens)}
 
-    if words.model == "llama":
-        parts, adds_bos = _sentencepiece(words, ids, named.get("unk_token")), True
+    if vocab.model == "llama":
+        parts, adds_bos = _sentencepiece(vocab, ids, named.get("unk_token")), True
     else:
-        splitting = _splitting(file, words)
-        parts, adds_bos = _byte_level(words, splitting), splitting.adds_bos
-    adds_bos = adds_bos if words.add_bos_token is None else words.add_bos_token
+        pre = _pre_tokenizer(file, vocab)
+        parts, adds_bos = _byte_level(vocab, pre), pre.adds_bos
+    adds_bos = adds_bos if vocab.add_bos_token is None else vocab.add_bos_token
     before = named.get("bos_token") if adds_bos else None
-    after = named.get("eos_token") if words.add_eos_token else None
+    after = named.get("eos_token") if vocab.add_eos_token else None
 
     parts["model"] |= {"type": "BPE", "vocab": ids}
-    trims = file.architecture == "phi3" and words.model == "llama"
-    parts["added_tokens"] = _added_tokens(words, ids, set(named.values()), trims)
-    parts["post_processor"] = _surround(before, after, ids)
+    rstrip = file.architecture == "phi3" and vocab.model == "llama"
+    parts["added_tokens"] = _added_tokens(vocab, ids, set(named.values()), rstrip)
+    parts["post_processor"] = _post_processor(before, after, ids)
     config = named | {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
@@ -133,61 +133,61 @@ def tokenizer_files(file: Contents, words: Vocabulary) -> dict[str, bytes]:
     }
 
 
-def _splitting(file: Contents, words: Vocabulary) -> Splitting:
-    name = words.pre
-    if name == "default":  # From before llama.cpp recorded it.
+def _pre_tokenizer(file: Contents, vocab: Vocabulary) -> PreTokenizer:
+    name = vocab.pre
+    if name == "default":  # The file predates llama.cpp's recording of pre-tokenizers.
         if file.architecture.startswith("qwen") or file.architecture == "gpt2":
             name = "gpt-2" if file.architecture == "gpt2" else "qwen2"
-        elif "<|begin_of_text|>" in words.tokens:
+        elif "<|begin_of_text|>" in vocab.tokens:
             name = "llama3"
         else:
             raise ValueError(f"{file.path} does not say how its tokenizer splits text; {REMEDY}")
-    if name not in SPLITTINGS:
+    if name not in PRE_TOKENIZERS:
         raise ValueError(f"{file.path} has the pre-tokenizer {name!r:.40}, unknown here; {REMEDY}")
-    return SPLITTINGS[name]
+    return PRE_TOKENIZERS[name]
 
 
-def _byte_level(words: Vocabulary, splitting: Splitting) -> Json:
+def _byte_level(vocab: Vocabulary, pre: PreTokenizer) -> Json:
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in splitting.patterns
+        for pattern in pre.patterns
     ]
-    spell = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     return {
-        "normalizer": {"type": "NFC"} if splitting.composes else None,
+        "normalizer": {"type": "NFC"} if pre.nfc else None,
         "pre_tokenizer": {
             "type": "Sequence",
-            "pretokenizers": [*splits, spell | {"use_regex": False}],
+            "pretokenizers": [*splits, byte_level | {"use_regex": False}],
         },
-        "model": {"merges": words.merges, "ignore_merges": splitting.whole_words},
-        "decoder": spell,
+        "model": {"merges": vocab.merges, "ignore_merges": pre.ignore_merges},
+        "decoder": byte_level,
     }
 
 
-def _sentencepiece(words: Vocabulary, ids: dict[str, int], unknown: str | None) -> Json:
+def _sentencepiece(vocab: Vocabulary, ids: dict[str, int], unknown: str | None) -> Json:
     encode: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
     decode: list[Json] = [
         {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
-    if words.add_space_prefix:
+    if vocab.add_space_prefix:
         encode.insert(0, {"type": "Prepend", "prepend": SPACE})
         decode.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     model = {"unk_token": unknown, "fuse_unk": True, "byte_fallback": True}
     return {
         "normalizer": {"type": "Sequence", "normalizers": encode},
-        "model": model | {"merges": _merges(words, ids)},
+        "model": model | {"merges": _merges(vocab, ids)},
         "decoder": {"type": "Sequence", "decoders": decode},
     }
 
 
-def _merges(words: Vocabulary, ids: dict[str, int]) -> list[str]:
-    """SentencePiece joins the neighbours that make the piece with the best score."""
-    key = hashlib.sha256(json.dumps([words.tokens, words.scores, words.token_type]).encode())
-    if isinstance(kept := disk_cache.get("merges", key.hexdigest()).get("merges"), list):
-        return kept
-    kinds, scores = words.token_type, words.scores
+def _merges(vocab: Vocabulary, ids: dict[str, int]) -> list[str]:
+    """BPE merges that act as SentencePiece does: the pair whose piece scores best merges first."""
+    key = hashlib.sha256(json.dumps([vocab.tokens, vocab.scores, vocab.token_type]).encode())
+    if isinstance(cached := disk_cache.get("merges", key.hexdigest()).get("merges"), list):
+        return cached
+    kinds, scores = vocab.token_type, vocab.scores
     pieces = sorted(
         (-scores[index] if scores else 0, index, token)
         for token, index in ids.items()
@@ -205,21 +205,21 @@ def _merges(words: Vocabulary, ids: dict[str, int]) -> list[str]:
 
 
 def _added_tokens(
-    words: Vocabulary, ids: dict[str, int], named: set[str], trims: bool
+    vocab: Vocabulary, ids: dict[str, int], named: set[str], rstrip: bool
 ) -> list[Json]:
-    """With `trims`, as in Phi-3, the marks of a chat swallow the white space after them."""
+    """With `rstrip`, as in Phi-3, chat control tokens swallow the whitespace after them."""
     marked = {
         token: kind
-        for token, kind in zip(words.tokens, words.token_type, strict=False)
+        for token, kind in zip(vocab.tokens, vocab.token_type, strict=False)
         if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     }
-    marked |= dict.fromkeys(named | ENDS_OF_TURNS, TokenType.CONTROL)
+    marked |= dict.fromkeys(named | KNOWN_EOS_TOKENS, TokenType.CONTROL)
     return [
         {
             "id": ids[token],
             "content": token,
             "special": marked[token] != TokenType.USER_DEFINED,
-            "rstrip": trims and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            "rstrip": rstrip and token not in ("<unk>", "<s>", "<|endoftext|>"),
             "lstrip": False,
             "single_word": False,
             "normalized": False,
@@ -228,7 +228,7 @@ def _added_tokens(
     ]
 
 
-def _surround(before: str | None, after: str | None, ids: dict[str, int]) -> Json:
+def _post_processor(before: str | None, after: str | None, ids: dict[str, int]) -> Json:
     def text(name: str) -> list[Json]:
         start, end = (
             [{"SpecialToken": {"id": token, "type_id": 0}}] if token else []

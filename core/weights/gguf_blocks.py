@@ -1,4 +1,4 @@
-"""Reading part of a matrix whose rows are stored as quantised blocks, or out of order."""
+"""Reading part of a GGUF matrix, whose rows may be quantised in blocks, or permuted."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Blocks:
     def quantized(self, rows: range, columns: range) -> Quantized:
         """`columns` must be whole groups, which need not be whole blocks."""
         encoding = ENCODINGS[self.kind]
-        if not rows or not columns:  # All padding: no rows, but the right fields.
+        if not rows or not columns:  # The shard is all padding: return empty fields.
             numbers = UNPACK[encoding](np.zeros((1, self.block_bytes), np.uint8))
             return each_field(numbers, encoding.group, lambda field, _: field[:0, :0])
         blocks, skipped = self._read(rows, columns)
@@ -55,7 +55,7 @@ class Blocks:
         return each_field(numbers, encoding.group, wanted)
 
     def _read(self, rows: range, columns: range) -> tuple[NDArray[np.uint8], int]:
-        """[rows, blocks, bytes] that cover `columns`, and the columns in them before those."""
+        """The [rows, blocks, bytes] that cover `columns`, and how many leading columns to skip."""
         head = self.paired_head or 1
         start, stop = rows.start // head * head, -(-rows.stop // head) * head
         data = np.empty((stop - start, self.columns // self.block_size, self.block_bytes), np.uint8)
@@ -71,5 +71,5 @@ class Blocks:
 
 
 def unpair(rows: NDArray[Any], head: int) -> NDArray[Any]:
-    """From rope's pairs side by side, as llama.cpp has them, to one half of a head in each."""
+    """Undo llama.cpp's permutation of Q and K: from interleaved RoPE pairs to two half heads."""
     return rows.reshape(len(rows) // head, head // 2, 2, -1).swapaxes(1, 2).reshape(rows.shape)
