@@ -18,15 +18,25 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/READ
 PLACEHOLDERS = {"mydevice": "cpu", "acme": "cpu"}
 ONLY_PARSED = re.compile(r"hpu|neuron|backend ray|conformance(?!.* -k )")
 """These need hardware or a cluster, or repeat a whole suite that each plugin's tests run."""
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def shell_lines(text):
+    """The lines of `sh` blocks and of indented ones. Other fences hold programs or output."""
+    text = text.replace("\\\n", " ")
+    fenced = "".join(block for language, block in FENCED.findall(text) if language == "sh")
+    return fenced.splitlines() + re.findall(r"^    (\S.*)", FENCED.sub("", text), re.MULTILINE)
+
+
+def test_sample_output_is_not_taken_for_a_command():
+    page = "```sh\ncore a\n```\n\n```text\ncore b\n    core c\n```\n\n    core d\n"
+    assert shell_lines(page) == ["core a", "core d"]
 
 
 def commands(program):
     found = set()
     for page in PAGES:
-        text = page.read_text().replace("\\\n", " ")
-        blocks = re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-        lines = "".join(blocks).splitlines() + re.findall(r"^    (\S.*)", text, re.MULTILINE)
-        for line in lines:
+        for line in shell_lines(page.read_text()):
             if command := re.match(rf"(?:[A-Z_]+=\S+ +)*{program}([^>]*)", line):
                 found.add(shlex.join(shlex.split(command[1], comments=True)))
     assert found

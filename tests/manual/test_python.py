@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 
-import core
 from core import plugin, reference
 from tests.server.running import Server
 from tests.support import ROOT, SMOLLM
@@ -16,9 +15,10 @@ from tests.weights.test_gguf_files import sentencepiece
 
 ELSEWHERE = "adding-a-model.md"
 """tests/models/test_adding_a_model.py installs its example as a plugin."""
-NEEDS_SENSE = "structured-output.md"
+NEEDS_TRAINED_MODEL = ("structured-output.md", "tools.md")
 """A random model would not finish its JSON."""
-MARKS = {NEEDS_SENSE: pytest.mark.slow, "simulated-device.md": pytest.mark.simulated}
+MARKS = dict.fromkeys(NEEDS_TRAINED_MODEL, pytest.mark.slow)
+MARKS["simulated-device.md"] = pytest.mark.simulated
 
 
 def examples(page):
@@ -52,10 +52,8 @@ def surroundings_of_a_backend(monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(page, stand_in, tmp_path, monkeypatch, request):
-    model = request.getfixturevalue("smol_folder") if page.name == NEEDS_SENSE else stand_in
-    given = {"LLM": core.LLM}
-    if page.name == "writing-a-backend.md":
-        given = surroundings_of_a_backend(monkeypatch)
+    model = request.getfixturevalue("smol_folder") if page.name in NEEDS_TRAINED_MODEL else stand_in
+    given = surroundings_of_a_backend(monkeypatch) if page.name == "writing-a-backend.md" else {}
     monkeypatch.chdir(tmp_path)
     for code in examples(page):
         with contextlib.ExitStack() as stack:
