@@ -20,7 +20,7 @@ def server(smol_folder):
 
 @pytest.fixture(scope="session")
 def wordy_folder(tmp_path_factory, smol_folder):
-    """A tiny random model with a long context, and SmolLM2's tokenizer made to add a start."""
+    """A tiny random model with a long context, and SmolLM2's tokenizer made to add a BOS token."""
     folder = tmp_path_factory.mktemp("wordy")
     tiny_model("llama", folder, vocab_size=49152, max_position_embeddings=200_000)
     for path in smol_folder.glob("*token*.json"):

@@ -141,7 +141,7 @@ def test_a_dropped_engine_ends_and_a_frozen_one_is_given_up(tiny_folder):
     llm = AsyncLLM(tiny_folder, device="cpu", distributed_timeout_seconds=0.1)
     (process,) = processes(llm)
     process.suspend()
-    with pytest.raises(BackendError, match="said nothing"):
+    with pytest.raises(BackendError, match="did not respond"):
         asyncio.run(gather(llm.generate([5], ENDLESS)))
     assert not alive(process.pid)
     with pytest.raises(BackendError):

@@ -185,11 +185,8 @@ def test_unseeded_lines_get_the_same_distinct_samples_however_the_run_is_cut(run
 
 
 def test_results_of_other_weights_or_settings_are_not_resumed(run, service, tmp_path, monkeypatch):
-    data, output, client = (
-        f"{line('a')}\n{line('b', n=0)}".encode(),
-        tmp_path / "out.jsonl",
-        service.client,
-    )
+    data = f"{line('a')}\n{line('b', n=0)}".encode()
+    output, client = tmp_path / "out.jsonl", service.client
     run(data)
     before = output.read_bytes()
     for owner, name, value in [
@@ -212,10 +209,8 @@ def test_results_of_other_weights_or_settings_are_not_resumed(run, service, tmp_
 
 
 def test_results_of_the_first_release_stay_whole_and_resume_when_asked(run, service, tmp_path):
-    output, stored = (
-        tmp_path / "out.jsonl",
-        (ROOT / "tests/server/results-0.1.0.jsonl").read_bytes(),
-    )
+    output = tmp_path / "out.jsonl"
+    stored = (ROOT / "tests/server/results-0.1.0.jsonl").read_bytes()
     output.write_bytes(stored)
     data = "\n".join(map(line, "abc")).encode()
     with pytest.raises(ValueError, match=r"do not record.*--keep-earlier-results"):

@@ -98,7 +98,7 @@ def test_logprobs_are_unfiltered_and_strict_json(server):
     assert [len(each) for each in logprobs["top_logprobs"][1:]] == [6, 5, 5, 5, 5]
 
 
-def test_an_end_token_keeps_its_entry_and_parts_of_a_character_share_an_offset(server):
+def test_an_eos_token_keeps_its_entry_and_parts_of_a_character_share_an_offset(server):
     fields = {"echo": True, "logprobs": 20, "logit_bias": {"2": 1e9}, "max_tokens": 1}
     (choice,) = server.complete([*PIZZA, *PIZZA, 504], **fields)["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("🍕🍕The", "stop")

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from core.entrypoints.http import connections, transport
-from core.entrypoints.http.auth import Guard
+from core.entrypoints.http.auth import AccessMiddleware
 from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.options import ServerOptions
 from tests.server.running import KEY, Server
@@ -43,7 +43,7 @@ def status_of(headers, local="127.0.0.1", path="/v1/models", **options):
 
     raw = [(name.encode(), value.encode()) for name, value in headers.items()]
     scope = {"type": "http", "path": path, "headers": raw, "server": (local, 8000)}
-    asyncio.run(Guard(app, ServerOptions(**options))(scope, None, send))
+    asyncio.run(AccessMiddleware(app, ServerOptions(**options))(scope, None, send))
     return sent[0]
 
 
@@ -165,4 +165,4 @@ def test_large_bodies_share_a_limit_that_small_ones_are_not_held_to(monkeypatch)
         async with bodies.held(request(large)) as data:
             assert len(data) == large
 
-    asyncio.run(scenario(transport.Bodies()))
+    asyncio.run(scenario(transport.BodyReader()))

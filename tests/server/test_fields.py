@@ -14,10 +14,10 @@ SCHEMA = {"const": 1}
 
 
 def read(kind=protocol.Completion, **given):
-    asked = kind.read(
+    body = kind.read(
         ({"prompt": "a"} if kind is protocol.Completion else {"messages": CHAT}) | given
     )
-    return asked, asked.sampling()
+    return body, body.sampling()
 
 
 @pytest.mark.parametrize(
@@ -44,9 +44,9 @@ def read(kind=protocol.Completion, **given):
 )  # fmt: skip
 @pytest.mark.parametrize("kind", [protocol.Completion, protocol.Chat])
 def test_what_is_not_honoured_is_named(kind, given):
-    with pytest.raises(ValueError) as refusal:
+    with pytest.raises(ValueError) as caught:
         read(kind, **given)
-    status, body = describe(refusal.value)
+    status, body = describe(caught.value)
     name = next(iter(given))
     assert (status, body["error"]["param"]) == (400, name) and name in body["error"]["message"]
 
@@ -76,7 +76,7 @@ def test_every_field_of_openais_client_has_been_judged(kind, theirs):
     assert not names - kind.names() - kind.harmless - kind.unsupported.keys()
 
 
-def test_what_asks_for_nothing_passes_and_an_unknown_field_is_logged_once(caplog, monkeypatch):
+def test_a_neutral_value_passes_and_an_unknown_field_is_logged_once(caplog, monkeypatch):
     monkeypatch.setattr(fields, "_logged", set())
     idle = {"repeat_penalty": 1.0, "mirostat": 0, "grammar": "", "user": "me", "cache_prompt": True}
     for _ in range(2):

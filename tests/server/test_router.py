@@ -7,7 +7,7 @@ import pytest
 
 from core import CompletionOutput, RequestOutput, SamplingParams
 from core.engine.client.load_balancing import Backlog
-from core.engine.client.messages import Load, Report
+from core.engine.client.messages import EngineStats, Report
 from core.engine.client.router import MAX_LOSSES, ReplicaState, Router
 
 
@@ -25,6 +25,6 @@ def test_only_a_request_that_gets_no_further_is_blamed(tiny, advances):
     for _ in range(MAX_LOSSES):
         router.replica_up(0, ReplicaState(Mock(), Mock(), Backlog(0)))
         if advances:
-            router.report(0, Report(outputs=[output], errors={}, load=Load()))
+            router.report(0, Report(outputs=[output], errors={}, stats=EngineStats()))
         router.replica_down(0, RuntimeError("Killed"))
     assert any("5 replicas died" in str(each) for each in stream.pending) != advances

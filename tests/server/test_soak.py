@@ -17,7 +17,7 @@ from tests.support import eventually, run_python
 
 pytestmark = pytest.mark.slow
 
-# Not those that a start token or the cap on new tokens mends, nor the one found only as it runs.
+# Skip requests that a BOS token or the cap on new tokens makes valid, or that fail only mid-run.
 OTHER_CAUSES = "empty", "4,194,304; stream", "No token"
 SMALL_BAD = [
     (path, body)

@@ -1,4 +1,4 @@
-"""Clients that leave, dawdle or crowd in, and servers that stop."""
+"""Clients that disconnect, read slowly or fill the queue, and servers that shut down."""
 
 import contextlib
 import json
@@ -100,7 +100,7 @@ def test_reasoning_effort_switches_thinking(small, effort, thinks):
     assert text == f"<|im_start|>A{thinks}"
 
 
-def test_a_start_token_is_added_to_a_completion_and_not_again_to_a_chat(small):
+def test_a_bos_token_is_added_to_a_completion_and_not_again_to_a_chat(small):
     fields = {"max_tokens": 1, "return_token_ids": True}
     tokens = small.call("/v1/chat/completions", {"messages": CHAT, **fields})[1]["prompt_token_ids"]
     assert (len(tokens), tokens[:2]) == (CHAT_LENGTH, [1, 9690])
@@ -176,7 +176,7 @@ def test_a_stream_outlives_the_replica_that_serves_it(wordy_folder):
 
 
 @pytest.mark.slow
-def test_guesses_are_counted(tiny_folder):
+def test_draft_tokens_are_counted(tiny_folder):
     wanted = json.dumps({"model": str(tiny_folder), "num_speculative_tokens": 3})
     with Server(tiny_folder, "--speculative-config", wanted) as server:
         server.complete([5, 6], max_tokens=9, ignore_eos=True)

@@ -1,1 +1,1 @@
-"""Engines in processes of their own, for callers that must not wait for a step or slow one down."""
+"""Runs engines in child processes, so that the server and `AsyncLLM` never block on a step."""

@@ -1,4 +1,4 @@
-"""The replicas of one model: started together, listened to, and restarted when they die."""
+"""Starts a model's data-parallel replicas, reads their reports, and restarts any that die."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from core.loader.load import load_model_info
 
 log = logging.getLogger(__name__)
 
-LONGEST_PAUSE = 60
-"""Seconds between attempts to restart a replica, which begin at one and double."""
+MAX_BACKOFF = 60
+"""The most seconds between attempts to restart a replica. The wait starts at one and doubles."""
 
 
 class EngineClient:
-    """A lone replica is not restarted: whoever runs the server has to learn that it is gone."""
+    """The parent's handle on all replicas. A lone replica is not restarted: its death is fatal."""
 
     def __init__(
         self, config: EngineConfig, name: str | None = None, verified: bool = False
     ) -> None:
-        """With `verified` or several replicas, every engine must show the `digest` of the files."""
+        """With `verified` or several replicas, all engines must load files of the same `digest`."""
         verified |= config.data_parallel_size > 1
         self.chat_template = chat_template.read_template(config.chat_template)
         self.router = Router(routed=config.data_parallel_size > 1)
@@ -40,7 +40,7 @@ class EngineClient:
             count = config.data_parallel_size
             self._replicas.extend(Replica(config, index, verified) for index in range(count))
             self.model = load_model_info(config)
-            if self.model.tokenizer:  # Now, since importing transformers later would stall streams.
+            if self.model.tokenizer:  # Import transformers now; later it would stall streams.
                 _ = self.model.tokenizer.pretrained
             self.digest = self.model.files.digest() if verified else None
             ready = [replica.ready() for replica in self._replicas]
@@ -52,21 +52,21 @@ class EngineClient:
                 replica.stop(0)
             raise
         self.device, self.dtype = ready[0].device, ready[0].dtype
-        # A replica that restarts must get the same files, wherever a branch has gone.
+        # A replica that restarts must load the same commit, even if the branch has moved.
         self.config = config.model_copy(update={"device": self.device, **self.model.commits})
         self.max_num_seqs = sum(each.max_num_seqs for each in ready)
         capacity = min(each.capacity for each in ready)
         self.processor = InputProcessor(self.model, config, ready[0].max_model_len, capacity)
         for index, each in enumerate(ready):
-            self._enlist(index, each)
+            self._register(index, each)
             self._threads.append(
-                threading.Thread(target=self._tend, args=[index], name="core-reports", daemon=True)
+                threading.Thread(target=self._watch, args=[index], name="core-reports", daemon=True)
             )
         for thread in self._threads:
             thread.start()
 
     def stop(self) -> None:
-        """Fail what is open, and ask the engines to end. Safe on any thread, at any time."""
+        """Fail all open requests, and ask the engines to exit. Safe on any thread, at any time."""
         if self.router.is_inherited:
             return
         self._closed.set()
@@ -80,22 +80,22 @@ class EngineClient:
         for thread in self._threads:
             thread.join()
 
-    def _enlist(self, index: int, ready: Ready) -> None:
+    def _register(self, index: int, ready: Ready) -> None:
         metrics = EngineMetrics(self.metrics, index, self.config, ready)
         cached = ready.capacity * self.config.enable_prefix_caching
         self.router.replica_up(index, ReplicaState(self._replicas[index], metrics, Backlog(cached)))
 
-    def _tend(self, index: int) -> None:
+    def _watch(self, index: int) -> None:
         while True:
             try:
                 for report in self._replicas[index].reports():
                     self.router.report(index, report)
             except Exception as error:
-                self._lose(index, error)
+                self._on_death(index, error)
             if len(self._replicas) == 1 or not self._restart(index):
                 return
 
-    def _lose(self, index: int, error: Exception) -> None:
+    def _on_death(self, index: int, error: Exception) -> None:
         if not self._closed.is_set():
             log.error("%s has stopped: %s", self._replicas[index].name, error.__cause__ or error)
         if len(self._replicas) == 1:
@@ -104,8 +104,8 @@ class EngineClient:
         self._replicas[index].stop()
 
     def _restart(self, index: int) -> bool:
-        """Try until it works. With no other replica up, one failure is the end."""
-        pause, name = 1, self._replicas[index].name
+        """Retry until the replica is up. If no other is up, one failure shuts the router."""
+        backoff, name = 1, self._replicas[index].name
         while not self.router.error:
             try:
                 self._check_digest(self.model.files.digest())
@@ -114,18 +114,18 @@ class EngineClient:
                     self._replicas[index].interrupt()
                 ready = self._replicas[index].ready(again=True)
                 self._check_digest(ready.digest)
-                self._check_room(ready.capacity)
+                self._check_capacity(ready.capacity)
             except Exception as error:
                 self._replicas[index].stop()
                 if not self.router.replica_states or self._closed.is_set():
                     self.router.shut(error)
                     break
-                log.error("%s failed to start again; next try in %d s: %s", name, pause, error)
-                self._closed.wait(pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
+                log.error("%s failed to start again; next try in %d s: %s", name, backoff, error)
+                self._closed.wait(backoff)
+                backoff = min(2 * backoff, MAX_BACKOFF)
             else:
                 log.warning("%s is up again", name)
-                self._enlist(index, ready)
+                self._register(index, ready)
                 return True
         return False
 
@@ -136,8 +136,8 @@ class EngineClient:
                 "sets of weights; put the files back, or start again"
             )
 
-    def _check_room(self, tokens: int) -> None:
-        """Free memory varies, and a request that was admitted must fit wherever it goes."""
+    def _check_capacity(self, tokens: int) -> None:
+        """Free memory varies, and an admitted request must fit in any replica's KV cache."""
         if tokens < min(self.processor.capacity, self.processor.max_model_len):
             raise ValueError(
                 f"Its KV cache now holds only {tokens} tokens; free some memory, "

@@ -1,4 +1,4 @@
-"""An engine's own process: take commands, run a step, report, and again."""
+"""The engine process's main loop: handle commands, run a step, report the outputs."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from core.engine.client.messages import (
     HEARTBEAT,
     Abort,
+    EngineStats,
     Failed,
-    Load,
     Ready,
     Report,
     ResetPrefixCache,
@@ -39,7 +39,7 @@ def main(channel: Channel) -> None:
     start: Start = channel.receive()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("core").setLevel(start.log_level)
-    logging.getLogger("core.loader").setLevel(logging.ERROR)  # The parent opens it too.
+    logging.getLogger("core.loader").setLevel(logging.ERROR)  # The parent logs the same warnings.
     try:
         device, model, engine = launch(start.config, start.replica, interactive=True)
         with contextlib.closing(engine):
@@ -52,12 +52,12 @@ def main(channel: Channel) -> None:
             channel.send(Ready(device, *sizes, runner.blocks, settings.dtype, digest))
             EngineProcess(engine, model.tokenizer, channel).serve()
     except Exception as error:
-        with contextlib.suppress(ConnectionError):  # The parent may have gone, and that be why.
+        with contextlib.suppress(ConnectionError):  # The error may be that the parent has exited.
             channel.send(Failed(_portable(error), traceback.format_exc()))
 
 
 def _portable(error: Exception) -> Exception:
-    """As a class that the parent can load without importing a device's libraries."""
+    """Convert to a class that the parent can unpickle without importing a device's libraries."""
     for kind in ValueError, BackendError:
         if isinstance(error, kind):
             return kind(str(error))
@@ -77,24 +77,24 @@ class EngineProcess:
         self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._pending: PendingOutputs = {}
         self._unpacking: set[str] = set()
-        """Ids on their way to the engine. An abort can overtake them, and takes them out."""
+        """Ids of requests still being unpacked. An abort that overtakes one removes it."""
         self._totals = (0, 0, 0, 0)
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="commands", daemon=True).start()
-        while self._obey():
+        while self._run_commands():
             if self._busy and not self._pending:
                 self._engine.step()
             self._report(*take_outputs(self._pending))
 
     def _listen(self) -> None:
-        with ThreadPoolExecutor(2, "grammars") as slow_lane:
+        with ThreadPoolExecutor(2, "grammars") as grammar_pool:
             try:
                 while True:
                     command = self._channel.receive()
                     self._commands.put(command)
                     if isinstance(command, Submit) and command.slow:
-                        slow_lane.submit(self._unpack, command)
+                        grammar_pool.submit(self._unpack, command)
                     elif isinstance(command, Submit):
                         self._unpack(command)
             except EOFError:
@@ -105,7 +105,7 @@ class EngineProcess:
     def _unpack(self, command: Submit) -> None:
         try:
             self._commands.put(Unpacked(command.ids, unpack(command.requests, self._tokenizer)))
-        except Exception as error:  # Whatever it is, it is these requests' alone.
+        except Exception as error:  # Fail only these requests, and not the engine.
             self._commands.put(Unpacked(command.ids, error))
 
     @property
@@ -113,8 +113,8 @@ class EngineProcess:
         scheduler = self._engine.scheduler
         return bool(scheduler.running or scheduler.waiting or self._pending)
 
-    def _obey(self) -> bool:
-        """Carry out the commands that have come, waiting for one if idle. False means stop."""
+    def _run_commands(self) -> bool:
+        """Run the queued commands, waiting for one if the engine is idle. False means stop."""
         wait = not self._busy
         while wait or not self._commands.empty():
             wait = False
@@ -150,11 +150,11 @@ class EngineProcess:
         speculator = self._engine.speculator
         drafts = (speculator.drafted, speculator.accepted) if speculator else (0, 0)
         totals = (scheduler.preemptions, self._engine.runner.compilations, *drafts)
-        load = Load(
+        stats = EngineStats(
             len(scheduler.running),
             scheduler.queued + len(self._unpacking),
             1 - pool.free / pool.size,
             *map(operator.sub, totals, self._totals),
         )
         self._totals = totals
-        self._channel.send_bytes(dump_report(Report(outputs, errors, load)))
+        self._channel.send_bytes(dump_report(Report(outputs, errors, stats)))

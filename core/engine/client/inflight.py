@@ -1,4 +1,4 @@
-"""A request that is out with an engine, and enough of its history to move it to another."""
+"""An unfinished request, with enough of its output to resume it on another replica."""
 
 from __future__ import annotations
 
@@ -15,27 +15,26 @@ class InflightRequest:
     request: Request
     stream: Stream
     delivered: list[ResumeState]
-    name: str
-    """Its id for the engine. A pause changes it, so that no earlier output is taken for new."""
+    engine_id: str
+    """The id that the engine knows. A pause changes it, so that stale outputs are dropped."""
     keys: list[int] = field(default_factory=list)
-    """Of its prompt, for routing."""
+    """Hashes of the prompt's prefixes, for routing."""
     replica: int | None = None
-    """None while no replica is up, or it is paused."""
+    """None while no replica is up, or the request is paused."""
     work: int = 0
-    """Its part of that replica's backlog."""
+    """The request's share of that replica's `Backlog.work`."""
     losses: int = 0
-    """Engines that have died while they had it, since its last token."""
+    """How many engines have died with this request since its last token."""
     moved: bool = False
     last_token_time: float | None = None
 
     @classmethod
-    def issue(cls, request: Request, stream: Stream) -> InflightRequest:
-        return cls(
-            request, stream, [ResumeState() for _ in range(request.resolved.params.n)], request.id
-        )
+    def create(cls, request: Request, stream: Stream) -> InflightRequest:
+        delivered = [ResumeState() for _ in range(request.resolved.params.n)]
+        return cls(request, stream, delivered, request.id)
 
     def record(self, output: RequestOutput) -> None:
-        """Note an output that is about to be delivered, and give it back its prompt."""
+        """Record an output that is about to be delivered, and restore its id and prompt."""
         request = self.request
         output.request_id = request.id
         output.prompt, output.prompt_token_ids = request.prompt, request.prompt_tokens
@@ -53,13 +52,13 @@ class InflightRequest:
             delivered.finish_reason = each.finish_reason
 
     def remainder(self) -> Request:
-        """The request, to go on from where its caller has got to."""
+        """The request to send to an engine, which resumes after the tokens already delivered."""
         if not self.moved:
             return self.request
-        return replace(self.request, id=self.name, earlier=self.delivered)
+        return replace(self.request, id=self.engine_id, earlier=self.delivered)
 
     def aborted(self) -> RequestOutput:
-        """The last output of a request that is given up."""
+        """The final output of an aborted request."""
         request = self.request
         scored = request.resolved.logprobs >= 0
         outputs = [

@@ -1,4 +1,4 @@
-"""Which replica a request goes to: the one where it would start soonest."""
+"""Prefix-aware load balancing: a request goes to the replica where it would start soonest."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from collections.abc import Hashable, Mapping, Sequence
 SPAN = 32
 """Prefixes are compared in steps of this many tokens."""
 SEQUENCE_COST = 64
-"""A sequence that is under way counts as this many prompt tokens still to compute."""
+"""A running sequence counts as this many tokens of prefill."""
 SLACK = 4
-"""For a prefix's sake a replica takes half again as many sequences as the idlest, plus this."""
+"""For a prefix-cache hit, a replica may have 1.5 times the idlest one's sequences, plus this."""
 
 
 def prefix_keys(tokens: Sequence[int], salt: Hashable) -> list[int]:
-    """One for each span, covering all before it. A collision only sends a request astray."""
+    """A chained hash for each span of tokens. A collision only misroutes a request."""
     spans = (tuple(tokens[end - SPAN : end]) for end in range(SPAN, len(tokens) + 1, SPAN))
     return list(itertools.accumulate(spans, lambda *pair: hash(pair), initial=hash(salt)))[1:]
 
@@ -25,26 +25,25 @@ class Backlog:
 
     def __init__(self, cache_tokens: int) -> None:
         self.work = 0
-        """In prompt tokens."""
+        """Outstanding work, in tokens of prefill."""
         self.sequences = 0
-        self._room = cache_tokens // SPAN
+        self._max_spans = cache_tokens // SPAN
         self._prefixes: OrderedDict[int, None] = OrderedDict()
 
     def uncached(self, length: int, keys: list[int]) -> int:
-        return length - SPAN * sum(
-            1 for _ in itertools.takewhile(self._prefixes.__contains__, keys)
-        )
+        hits = sum(1 for _ in itertools.takewhile(self._prefixes.__contains__, keys))
+        return length - SPAN * hits
 
     def remember(self, keys: list[int]) -> None:
-        for key in reversed(keys):  # So that a prefix outlives what follows it.
+        for key in reversed(keys):  # Reversed, so that a prompt's end is evicted before its start.
             self._prefixes[key] = None
             self._prefixes.move_to_end(key)
-        while len(self._prefixes) > self._room:
+        while len(self._prefixes) > self._max_spans:
             self._prefixes.popitem(last=False)
 
 
 def choose(backlogs: Mapping[int, Backlog], length: int, keys: list[int]) -> tuple[int, int]:
-    """A replica for a prompt, and how many of its tokens that one will have to compute."""
+    """Pick a replica for a prompt. Also returns how many tokens it will have to prefill."""
     most = 1.5 * min(each.sequences for each in backlogs.values()) + SLACK
     uncached = {i: b.uncached(length, keys) for i, b in backlogs.items() if b.sequences <= most}
     index = min(uncached, key=lambda index: backlogs[index].work + uncached[index])

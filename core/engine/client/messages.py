@@ -1,4 +1,4 @@
-"""What passes between an engine's process and the process that gives it requests."""
+"""The messages between an engine process and its parent, and how they are pickled."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from core.loader.tokenizer import Tokenizer
 from core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 
 HEARTBEAT = 1.0
-"""Seconds between the reports of an engine that has nothing to do."""
+"""Seconds between the reports of an idle engine."""
 
 
 class Start(NamedTuple):
@@ -29,7 +29,7 @@ class Start(NamedTuple):
 class Submit(NamedTuple):
     ids: list[str]
     requests: bytes
-    """From `pack`."""
+    """The result of `pack`."""
     slow: bool
     """Whether unpacking has a grammar to compile."""
 
@@ -56,28 +56,28 @@ class Ready(NamedTuple):
         return self.blocks * self.block_size
 
 
-class Load(NamedTuple):
+class EngineStats(NamedTuple):
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
     preemptions: int = 0
-    """This and the rest count from the last report."""
+    """This and the fields below count events since the last report."""
     compilations: int = 0
     drafted: int = 0
     accepted: int = 0
 
 
 class Report(NamedTuple):
-    """Follows every step."""
+    """The engine sends one after every step."""
 
     outputs: list[RequestOutput]
-    """Without their prompts, which the other side has."""
+    """The outputs omit their prompts, which the parent already has."""
     errors: dict[str, Exception]
-    load: Load
+    stats: EngineStats
 
 
 class Failed(NamedTuple):
-    """An engine's last words."""
+    """The error that ends an engine process."""
 
     error: Exception
     traceback: str
@@ -89,7 +89,7 @@ def _by_position(kind: Any) -> Callable[[Any], Any]:
 
 
 class _ReportPickler(pickle.Pickler):
-    """The engine waits for this, and the usual way with slots takes several times as long."""
+    """Pickles outputs as tuples. The engine waits for it, and slots are several times slower."""
 
     dispatch_table = {  # noqa: RUF012
         kind: _by_position(kind)
@@ -104,7 +104,7 @@ def dump_report(report: Report) -> bytes:
 
 
 def pack(requests: list[Request]) -> bytes:
-    """Leaves out the tokenizer: each process has its own."""
+    """Pickle requests without the tokenizer, since each process has its own."""
 
     class Packer(pickle.Pickler):
         def reducer_override(self, value: Any) -> Any:

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from core.config import EngineConfig
 from core.engine.client.inflight import InflightRequest
-from core.engine.client.messages import Load, Ready
+from core.engine.client.messages import EngineStats, Ready
 from core.outputs import RequestOutput
 
 LABELS = ["model_name", "engine"]
@@ -19,7 +19,7 @@ TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
 
 class Metrics:
-    """Has a registry of its own, so that a process can hold several."""
+    """One model's metrics. Each has its own registry, so that a process can hold several."""
 
     def __init__(self, model_name: str) -> None:
         self.registry = CollectorRegistry()
@@ -56,11 +56,11 @@ class EngineMetrics:
         self._running = gauge("num_requests_running", "Sequences that hold KV cache")
         self._waiting = gauge("num_requests_waiting", "Sequences in the queue")
         self._usage = gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1")
-        self._preemptions = counter("num_preemptions", "Sequences put back in the queue")
+        self._preemptions = counter("num_preemptions", "Sequences preempted")
         self._compilations = counter("core:compilations", "Graphs compiled after warm-up")
-        self._guessed = counter("spec_decode_num_draft_tokens", "Tokens guessed")
-        self._accepted = counter("spec_decode_num_accepted_tokens", "Tokens guessed right")
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens taken in")
+        self._drafted = counter("spec_decode_num_draft_tokens", "Draft tokens proposed")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens accepted")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens processed")
         self._generated = counter("generation_tokens", "Tokens generated")
         self._queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache")
         self._hits = counter("prefix_cache_hits", "Tokens found in the prefix cache")
@@ -72,8 +72,8 @@ class EngineMetrics:
         self._gap = histogram("inter_token_latency_seconds", "From one token to the next")
         self._whole = histogram("e2e_request_latency_seconds", "From arrival to the end")
         self._queue = histogram("request_queue_time_seconds", "From arrival to the first step")
-        self._prefill = histogram("request_prefill_time_seconds", "From then to the first token")
-        self._decode = histogram("request_decode_time_seconds", "From then to the end")
+        self._prefill = histogram("request_prefill_time_seconds", "First step to first token")
+        self._decode = histogram("request_decode_time_seconds", "From the first token to the end")
         self._prompt_sizes = histogram("request_prompt_tokens", "Tokens in a prompt")
         self._output_sizes = histogram("request_generation_tokens", "Tokens in an output")
         self._caching = config.enable_prefix_caching
@@ -86,19 +86,19 @@ class EngineMetrics:
             gpu_memory_utilization=config.gpu_memory_utilization,
         ).set(1)
 
-    def note_load(self, load: Load) -> None:
-        self._running.set(load.running)
-        self._waiting.set(load.waiting)
-        self._preemptions.inc(load.preemptions)
-        self._compilations.inc(load.compilations)
-        self._guessed.inc(load.drafted)
-        self._accepted.inc(load.accepted)
-        self._usage.set(load.cache_usage)
+    def record_stats(self, stats: EngineStats) -> None:
+        self._running.set(stats.running)
+        self._waiting.set(stats.waiting)
+        self._preemptions.inc(stats.preemptions)
+        self._compilations.inc(stats.compilations)
+        self._drafted.inc(stats.drafted)
+        self._accepted.inc(stats.accepted)
+        self._usage.set(stats.cache_usage)
 
-    def note_output(
+    def record_output(
         self, inflight: InflightRequest, output: RequestOutput, failed: bool = False
     ) -> None:
-        """After the ticket has recorded it."""
+        """Call this after `inflight.record(output)`."""
         now, times, prompt = time.time(), output.metrics, len(output.prompt_token_ids)
         if tokens := sum([len(each.token_ids) for each in output.outputs]):
             self._generated.inc(tokens)

@@ -16,39 +16,39 @@ from core.errors import BackendError
 from core.utils.processes import Child
 
 GRACE = 10 * HEARTBEAT
-"""An engine gets this much longer than its ranks, so that it can say which of them hung."""
-RELOADING = 40
-"""How many times as long as a step it may take to start again."""
+"""Seconds added to the ranks' timeout, so that the engine can report which rank hung."""
+RESTART_FACTOR = 40
+"""The timeout for a restart, as a multiple of the timeout for a step."""
 
 
 class Replica:
-    """Any thread may `send` or `interrupt`. One calls `ready`, then `reports`, then `stop`."""
+    """Any thread may `send` or `interrupt`. One thread calls `ready`, then `reports`, then `stop`."""
 
     def __init__(self, config: EngineConfig, index: int, verified: bool) -> None:
         self.name = f"Replica {index}" if config.data_parallel_size > 1 else "The engine"
-        self._patience = config.distributed_timeout_seconds + GRACE
+        self._timeout = config.distributed_timeout_seconds + GRACE
         self._child = Child(
             "core.engine.client.engine_process:main", {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         )
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._write, name="core-commands", daemon=True).start()
-        # The others would only repeat the first.
+        # The other replicas would only repeat the first one's log.
         level = logging.ERROR if index else logging.getLogger("core").getEffectiveLevel()
         self.send(Start(config, index, level, verified))
 
     def send(self, command: Any) -> None:
-        """Never waits."""
+        """Queue a command, without blocking."""
         self._outbox.put(command)
 
     def ready(self, again: bool = False) -> Ready:
-        """Wait for the model to load. The first time it may be downloaded, which has no limit."""
-        self._child.channel.socket.settimeout(RELOADING * self._patience if again else None)
+        """Wait for the model to load. The first load may download, so it has no timeout."""
+        self._child.channel.socket.settimeout(RESTART_FACTOR * self._timeout if again else None)
         ready: Ready = self._receive()
-        self._child.channel.socket.settimeout(self._patience)
+        self._child.channel.socket.settimeout(self._timeout)
         return ready
 
     def reports(self) -> Iterator[Report]:
-        """Ends only by raising what became of the process."""
+        """Yield reports until the process fails or exits, and then raise the cause."""
         while True:
             yield self._receive()
 
@@ -57,10 +57,10 @@ class Replica:
         with contextlib.suppress(OSError):  # It has been stopped already.
             self._child.channel.socket.shutdown(socket.SHUT_RDWR)
 
-    def stop(self, patience: float = 5) -> None:
+    def stop(self, timeout: float = 5) -> None:
         self.send(None)
         self.interrupt()
-        self._child.stop(patience)
+        self._child.stop(timeout)
 
     def _receive(self) -> Any:
         try:
@@ -72,7 +72,7 @@ class Replica:
             seconds = self._child.channel.socket.gettimeout()
             self.stop(0)
             raise BackendError(
-                f"{self.name} said nothing for {seconds:g} seconds, and was killed; "
+                f"{self.name} did not respond for {seconds:g} seconds, and was killed; "
                 "if a step can take that long, raise distributed_timeout_seconds"
             ) from None
         if isinstance(message, Failed):
@@ -80,6 +80,6 @@ class Replica:
         return message
 
     def _write(self) -> None:
-        with contextlib.suppress(OSError):  # The listening thread finds out why, and says so.
+        with contextlib.suppress(OSError):  # The thread that reads reports raises the cause.
             while (command := self._outbox.get()) is not None:
                 self._child.channel.send(command)

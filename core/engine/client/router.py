@@ -1,4 +1,4 @@
-"""The books of open requests: which replica has each, and who waits for its outputs."""
+"""Routes requests to replicas and outputs to streams, and moves requests off a dead replica."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from core.engine.client import load_balancing
 from core.engine.client.inflight import InflightRequest
-from core.engine.client.messages import Abort, Load, Report, ResetPrefixCache, Submit, pack
+from core.engine.client.messages import Abort, EngineStats, Report, ResetPrefixCache, Submit, pack
 from core.engine.client.metrics import EngineMetrics
 from core.engine.client.replica import Replica
 from core.engine.client.stream import Stream, wake
@@ -19,7 +19,7 @@ from core.errors import BackendError
 from core.outputs import RequestOutput
 
 MAX_LOSSES = 5
-"""A request that gets no further while this many engines die may be what kills them."""
+"""A request fails once this many engines die with it between two tokens: it may be the cause."""
 
 
 @dataclass
@@ -32,13 +32,13 @@ class ReplicaState:
 
 
 class Router:
-    """Any thread may call it, and none is made to wait for an engine."""
+    """Tracks the open requests. It is thread-safe, and no method blocks on an engine."""
 
     def __init__(self, routed: bool) -> None:
         self.error: Exception | None = None
-        """Why no more requests are taken."""
+        """Why the router has been shut, if it has."""
         self._routed, self._owner = routed, os.getpid()
-        self._replica_states: dict[int, ReplicaState] = {}
+        self._states: dict[int, ReplicaState] = {}
         self._inflight: dict[str, InflightRequest] = {}
         self._pauses = itertools.count()
         # Re-entrant, since the garbage collector may close a stream on any thread at any time.
@@ -46,30 +46,28 @@ class Router:
 
     @property
     def replica_states(self) -> int:
-        return len(self._replica_states)
+        return len(self._states)
 
     @property
     def is_inherited(self) -> bool:
-        """By a forked child, which has neither the threads nor the sockets that serve it."""
+        """Whether this is a forked child's copy, which has neither the threads nor the sockets."""
         return os.getpid() != self._owner
 
     def submit(self, requests: list[Request]) -> Stream:
-        """From a coroutine, whose event loop the stream then belongs to."""
+        """Call this from a coroutine: the stream belongs to the running event loop."""
         self.check()
         stream = Stream(len(requests), sum(r.resolved.params.n for r in requests), self._resume)
-        inflights = [InflightRequest.issue(request, stream) for request in requests]
-        for inflight in inflights if self._routed else ():
-            inflight.keys = load_balancing.prefix_keys(
-                inflight.request.prompt_tokens, inflight.request.salt
-            )
+        group = [InflightRequest.create(request, stream) for request in requests]
+        for each in group if self._routed else ():
+            each.keys = load_balancing.prefix_keys(each.request.prompt_tokens, each.request.salt)
         with self._lock:
             self.check()
-            self._inflight |= {inflight.request.id: inflight for inflight in inflights}
-            self._send(inflights)
+            self._inflight |= {inflight.request.id: inflight for inflight in group}
+            self._send(group)
         return stream
 
     def check(self) -> None:
-        """Raises `BackendError` once it has been shut."""
+        """Raise `BackendError` if the router takes no more requests."""
         if self.is_inherited:
             raise BackendError("This engine belongs to the parent process; make it after the fork")
         if self.error:
@@ -80,17 +78,17 @@ class Router:
         if self.is_inherited:
             return
         with self._lock:
-            inflights = [inflight for id in ids if (inflight := self._inflight.get(id))]
-            for index, own in _by_replica(inflights).items():
-                self._replica_states[index].replica.send(Abort([each.name for each in own]))
-            for inflight in inflights:
+            group = [inflight for id in ids if (inflight := self._inflight.get(id))]
+            for index, own in _by_replica(group).items():
+                self._states[index].replica.send(Abort([each.engine_id for each in own]))
+            for inflight in group:
                 self._deliver(inflight, inflight.aborted(), error)
-        wake(inflight.stream for inflight in inflights)
+        wake(inflight.stream for inflight in group)
 
     def reset_prefix_cache(self) -> None:
         with self._lock:
-            for replica_state in self._replica_states.values():
-                replica_state.replica.send(ResetPrefixCache())
+            for state in self._states.values():
+                state.replica.send(ResetPrefixCache())
 
     def shut(self, error: Exception) -> None:
         """Fail every open request, and all that come later."""
@@ -98,37 +96,35 @@ class Router:
             self.error = self.error or error
             self.abort(list(self._inflight), BackendError(str(self.error)))
 
-    def replica_up(self, index: int, replica_state: ReplicaState) -> None:
+    def replica_up(self, index: int, state: ReplicaState) -> None:
         with self._lock:
-            self._replica_states[index] = replica_state
-            waiting = [inflight for inflight in self._inflight.values() if inflight.replica is None]
-            self._send([inflight for inflight in waiting if not inflight.stream.paused])
+            self._states[index] = state
+            waiting = [each for each in self._inflight.values() if each.replica is None]
+            self._send([each for each in waiting if not each.stream.paused])
 
     def replica_down(self, index: int, error: Exception) -> None:
-        """Its requests go on elsewhere, or wait for a replica to come up."""
+        """Resume a dead replica's requests on another, or hold them until one is up."""
         with self._lock:
-            orphans = [
-                inflight for inflight in self._inflight.values() if inflight.replica == index
-            ]
+            orphans = [each for each in self._inflight.values() if each.replica == index]
             for inflight in orphans:
                 inflight.losses += 1
                 inflight.moved = True
             blamed = BackendError(f"{MAX_LOSSES} replicas died with this request. {error}")
-            self.abort([t.request.id for t in orphans if t.losses == MAX_LOSSES], blamed)
-            self._replica_states.pop(index).metrics.note_load(Load())
+            self.abort([each.request.id for each in orphans if each.losses == MAX_LOSSES], blamed)
+            self._states.pop(index).metrics.record_stats(EngineStats())
             for inflight in orphans:
                 inflight.replica = None
-            self._send([inflight for inflight in orphans if inflight.losses < MAX_LOSSES])
+            self._send([each for each in orphans if each.losses < MAX_LOSSES])
 
     def report(self, index: int, report: Report) -> None:
-        streams: dict[Stream, bool] = {}  # Whether each was full already, so its reader is behind.
+        streams: dict[Stream, bool] = {}  # True if already full: that stream's reader is behind.
         with self._lock:
-            self._replica_states[index].metrics.note_load(report.load)
-            for name, error in report.errors.items():
-                if inflight := self._named(name):
+            self._states[index].metrics.record_stats(report.stats)
+            for engine_id, error in report.errors.items():
+                if inflight := self._find(engine_id):
                     self.abort([inflight.request.id], error)
             for output in report.outputs:
-                if inflight := self._named(output.request_id):
+                if inflight := self._find(output.request_id):
                     streams.setdefault(inflight.stream, inflight.stream.is_full)
                     self._deliver(inflight, output)
             for stream, is_behind in streams.items():
@@ -136,62 +132,57 @@ class Router:
                     self._pause(stream)
         wake(streams)
 
-    def _named(self, name: str) -> InflightRequest | None:
+    def _find(self, engine_id: str) -> InflightRequest | None:
         """None if the request has been aborted or paused since the engine was given it."""
-        inflight = self._inflight.get(name.partition("/")[0])
-        return inflight if inflight and inflight.name == name else None
+        inflight = self._inflight.get(engine_id.partition("/")[0])
+        return inflight if inflight and inflight.engine_id == engine_id else None
 
     def _pause(self, stream: Stream) -> None:
-        """Take the requests of a reader that has fallen behind off their engines."""
+        """Apply backpressure: take a slow reader's requests off their engines until `_resume`."""
         stream.paused = True
-        inflights = [inflight for inflight in self._inflight.values() if inflight.stream is stream]
-        for index, own in _by_replica(inflights).items():
-            replica_state = self._replica_states[index]
-            replica_state.replica.send(Abort([inflight.name for inflight in own]))
+        group = [each for each in self._inflight.values() if each.stream is stream]
+        for index, own in _by_replica(group).items():
+            state = self._states[index]
+            state.replica.send(Abort([each.engine_id for each in own]))
             for inflight in own:
-                replica_state.backlog.work -= inflight.work
-                replica_state.backlog.sequences -= len(inflight.delivered)
-                inflight.name = f"{inflight.request.id}/{next(self._pauses)}"
+                state.backlog.work -= inflight.work
+                state.backlog.sequences -= len(inflight.delivered)
+                inflight.engine_id = f"{inflight.request.id}/{next(self._pauses)}"
                 inflight.replica, inflight.moved = None, True
 
     def _resume(self, stream: Stream) -> None:
         with self._lock:
             stream.paused = False
-            self._send(
-                [inflight for inflight in self._inflight.values() if inflight.stream is stream]
-            )
+            self._send([each for each in self._inflight.values() if each.stream is stream])
 
     def _deliver(
         self, inflight: InflightRequest, output: RequestOutput, error: Exception | None = None
     ) -> None:
         inflight.record(output)
         if inflight.replica is not None:
-            replica_state = self._replica_states[inflight.replica]
-            replica_state.metrics.note_output(inflight, output, failed=error is not None)
+            state = self._states[inflight.replica]
+            state.metrics.record_output(inflight, output, failed=error is not None)
             work = 0 if output.finished else load_balancing.SEQUENCE_COST * len(inflight.delivered)
-            replica_state.backlog.work += work - inflight.work
-            replica_state.backlog.sequences -= len(inflight.delivered) * output.finished
+            state.backlog.work += work - inflight.work
+            state.backlog.sequences -= len(inflight.delivered) * output.finished
             inflight.work = work
         if output.finished:
             self._inflight.pop(inflight.request.id, None)
         inflight.stream.add(error or output)
 
-    def _send(self, inflights: list[InflightRequest]) -> None:
-        for inflight in inflights if self._replica_states else ():
+    def _send(self, group: list[InflightRequest]) -> None:
+        for inflight in group if self._states else ():
             self._route(inflight)
-        for index, own in _by_replica(inflights).items():
+        for index, own in _by_replica(group).items():
             requests = [inflight.remainder() for inflight in own]
             slow = any(request.resolved.params.structured_outputs for request in requests)
             ids = [request.id for request in requests]
-            self._replica_states[index].replica.send(Submit(ids, pack(requests), slow))
+            self._states[index].replica.send(Submit(ids, pack(requests), slow))
 
     def _route(self, inflight: InflightRequest) -> None:
-        backlogs = {
-            index: replica_state.backlog for index, replica_state in self._replica_states.items()
-        }
-        index, uncached = load_balancing.choose(
-            backlogs, len(inflight.request.prompt_tokens), inflight.keys
-        )
+        backlogs = {index: state.backlog for index, state in self._states.items()}
+        length = len(inflight.request.prompt_tokens)
+        index, uncached = load_balancing.choose(backlogs, length, inflight.keys)
         inflight.replica = index
         inflight.work = uncached + load_balancing.SEQUENCE_COST * len(inflight.delivered)
         backlogs[index].work += inflight.work
@@ -199,9 +190,9 @@ class Router:
         backlogs[index].remember(inflight.keys)
 
 
-def _by_replica(inflights: list[InflightRequest]) -> dict[int, list[InflightRequest]]:
+def _by_replica(group: list[InflightRequest]) -> dict[int, list[InflightRequest]]:
     groups = defaultdict(list)
-    for inflight in inflights:
+    for inflight in group:
         if inflight.replica is not None:
             groups[inflight.replica].append(inflight)
     return groups

@@ -1,4 +1,4 @@
-"""Outputs on their way from the threads that receive them to the coroutine that wants them."""
+"""Passes outputs from the threads that receive them to the coroutine that reads them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from core.outputs import RequestOutput
 
 UNREAD = 1 << 15
 UNREAD_PER_CHOICE = 256
-"""With more entries than these unread, a stream's requests are paused."""
+"""A stream's requests are paused above `UNREAD` unread entries, plus this many per choice."""
 OUTPUT_COST = 4
-"""The entries that take as much memory as a `RequestOutput` itself."""
+"""The memory that a `RequestOutput` itself takes, in entries."""
 
 
 class Stream:
-    """The outputs of some requests. It never makes the sender wait, however slowly it is read.
+    """The outputs of some requests. A slow reader never blocks the sender.
 
     Args:
         emptied: Called when a reader that had fallen behind has caught up.
@@ -27,7 +27,7 @@ class Stream:
     def __init__(self, requests: int, choices: int, emptied: Callable[[Stream], None]) -> None:
         self._limit, self._emptied = UNREAD + UNREAD_PER_CHOICE * choices, emptied
         self._added = self._read = 0
-        """Entries. Each has one writer, so they need no lock."""
+        """Counts of entries. Each has one writer, so they need no lock."""
         self.paused = False
         self.loop = asyncio.get_running_loop()
         self.pending: deque[RequestOutput | Exception] = deque()
@@ -39,7 +39,7 @@ class Stream:
         return self._added - self._read > self._limit
 
     def add(self, output: RequestOutput | Exception) -> None:
-        """Then call `wake`."""
+        """Queue an output. The caller must then call `wake`."""
         if isinstance(output, RequestOutput):
             self._added += OUTPUT_COST + entries(output)
         self.pending.append(output)
@@ -48,7 +48,7 @@ class Stream:
         return self
 
     async def __anext__(self) -> list[RequestOutput]:
-        """All that has come since the last call."""
+        """All the outputs that have arrived since the last call."""
         if not self._unfinished:
             raise StopAsyncIteration
         while not self.pending:
@@ -68,12 +68,12 @@ class Stream:
 
 
 def entries(output: RequestOutput) -> int:
-    """Its tokens and their logprobs, each of which takes some 130 bytes."""
+    """Count an output's tokens and logprobs, each of which takes about 130 bytes."""
     return sum([len(o.token_ids) + sum(map(len, o.logprobs or ())) for o in output.outputs])
 
 
 def wake(streams: Iterable[Stream]) -> None:
-    """From any thread, with one call into each event loop."""
+    """Wake the streams' readers from any thread, with one call into each event loop."""
     events = defaultdict(list)
     for stream in streams:
         events[stream.loop].append(stream._arrived)
@@ -88,7 +88,7 @@ def _set_all(events: list[asyncio.Event]) -> None:
 
 
 def join(whole: RequestOutput | None, piece: RequestOutput) -> RequestOutput:
-    """Add a piece to what came before it, in place. Returns the whole."""
+    """Append a delta output to the accumulated one, in place. Returns the accumulated output."""
     if whole is None:
         return piece
     whole.finished, whole.metrics = piece.finished, piece.metrics
@@ -111,7 +111,7 @@ def join(whole: RequestOutput | None, piece: RequestOutput) -> RequestOutput:
 
 
 def snapshot(whole: RequestOutput) -> RequestOutput:
-    """A copy that later pieces leave as it is."""
+    """Copy an accumulated output, so that a later `join` does not change the copy."""
     outputs = [
         replace(each, token_ids=each.token_ids[:], logprobs=each.logprobs and each.logprobs[:])
         for each in whole.outputs

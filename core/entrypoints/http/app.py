@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI app: its routes, error handlers and middleware."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from core.entrypoints.http.auth import Guard
-from core.entrypoints.http.generation import Generations
+from core.entrypoints.http.auth import AccessMiddleware
+from core.entrypoints.http.generation import GenerationHandler
 from core.entrypoints.http.openapi import add_schemas, takes
-from core.entrypoints.http.transport import Bodies, error_response, json_response
+from core.entrypoints.http.transport import BodyReader, error_response, json_response
 from core.entrypoints.openai import protocol
 from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.options import ServerOptions
@@ -21,7 +21,7 @@ from core.version import __version__
 
 
 def create_app(service: Service, options: ServerOptions) -> FastAPI:
-    # The pages that show the schema are left out, since they load their scripts from elsewhere.
+    # /docs and /redoc are off, since those pages load their scripts from a CDN.
     app = FastAPI(
         title="core",
         version=__version__,
@@ -29,16 +29,16 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    bodies = Bodies()
-    generations = Generations(service, bodies, options.max_num_queued_reqs)
+    bodies = BodyReader()
+    handler = GenerationHandler(service, bodies, options.max_num_queued_reqs)
 
     @app.post("/v1/completions", openapi_extra=takes(protocol.Completion))
     async def completions(request: Request) -> Response:
-        return await generations.respond(request, service.completion)
+        return await handler.respond(request, service.completion)
 
     @app.post("/v1/chat/completions", openapi_extra=takes(protocol.Chat))
     async def chat_completions(request: Request) -> Response:
-        return await generations.respond(request, service.chat)
+        return await handler.respond(request, service.chat)
 
     @app.post("/tokenize", openapi_extra=takes(protocol.Tokenize, protocol.Conversation))
     async def tokenize(request: Request) -> Response:
@@ -80,11 +80,11 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
             return json_response(service.tokenizer_info())
 
     add_schemas(app)
-    _add_guards(app, options)
+    _add_middleware(app, options)
     return app
 
 
-def _add_guards(app: FastAPI, options: ServerOptions) -> None:
+def _add_middleware(app: FastAPI, options: ServerOptions) -> None:
     async def refuse(request: Request, error: Any) -> Response:
         if not isinstance(error, HTTPException):
             return error_response(error)
@@ -95,7 +95,7 @@ def _add_guards(app: FastAPI, options: ServerOptions) -> None:
 
     for kind in HTTPException, ValueError, Exception:
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(Guard, options=options)
+    app.add_middleware(AccessMiddleware, options=options)
     if options.allowed_origins:  # Outermost: a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware,

@@ -1,4 +1,4 @@
-"""Who may use the server: holders of a key, and no web page that the operator has not listed."""
+"""Access control: API keys, allowed origins and allowed hosts."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from core.entrypoints.openai.options import ServerOptions
 PATHS_WITHOUT_KEY = {"/health", "/metrics"}
 PROBES = {"/health", "/ping"}
 CACHE_SALT = "core.cache_salt"
-"""In a request's scope: what keeps its key's prefix cache apart from the other keys'."""
+"""The entry in a request's scope whose salt gives each API key a separate prefix cache."""
 
 
-class Guard:
+class AccessMiddleware:
     """Middleware that checks a request's origin, key and host.
 
     A browser lets any page post to a local server, and a page whose name has been pointed at this
@@ -35,30 +35,30 @@ class Guard:
         self._origins = options.allowed_origins
         own = ["localhost", "*.localhost", "host.*.internal", options.host, socket.gethostname()]
         self._hosts = [host.lower() for host in (*own, *options.allowed_hosts)]
-        self._knows_all_names = bool(options.allowed_hosts)
+        self._has_allowed_hosts = bool(options.allowed_hosts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         try:
             if scope["type"] == "http":
                 self._check(scope)
-        except ApiError as refusal:
-            app = error_response(refusal)
+        except ApiError as error:
+            app = error_response(error)
         await app(scope, receive, send)
 
     def _check(self, scope: Scope) -> None:
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         origin = headers.get("origin")
         if origin is not None and {origin, "*"}.isdisjoint(self._origins):
-            raise ApiError(
-                403, f"The origin {origin!r:.200} is not among --allowed-origins; add it"
-            )
+            raise ApiError(403, f"The origin {origin!r:.200} is not in --allowed-origins; add it")
         if key := self._key(headers):
             scope[CACHE_SALT] = hashlib.sha256(key).digest()
         elif self._keys and path not in PATHS_WITHOUT_KEY:
             raise ApiError(401, 'Send a valid key, in the header "Authorization: Bearer KEY"')
-        elif path not in PROBES and not self._is_own(host := headers.get("host", ""), scope):
-            raise ApiError(403, f"The host {host!r:.200} is not among --allowed-hosts; add it")
+        elif path not in PROBES and not self._is_allowed_host(
+            host := headers.get("host", ""), scope
+        ):
+            raise ApiError(403, f"The host {host!r:.200} is not in --allowed-hosts; add it")
 
     def _key(self, headers: Headers) -> bytes | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -66,11 +66,11 @@ class Guard:
         matches = [hmac.compare_digest(given, known) for known in self._keys]
         return given if scheme.lower() == "bearer" and any(matches) else None
 
-    def _is_own(self, host: str, scope: Scope) -> bool:
-        """Over the network the server may go by any name, unless it has been told its names."""
+    def _is_allowed_host(self, host: str, scope: Scope) -> bool:
+        """Check the Host header. Off loopback any name passes, unless --allowed-hosts is set."""
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         local = _address(scope["server"][0])
-        is_checked = self._knows_all_names or (local and local.is_loopback)
+        is_checked = self._has_allowed_hosts or (local and local.is_loopback)
         if not name or _address(name) or not is_checked:
             return True
         return any(fnmatchcase(name.lower().rstrip("."), pattern) for pattern in self._hosts)

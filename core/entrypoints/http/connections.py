@@ -1,4 +1,4 @@
-"""Limits that uvicorn lacks, on connections and what they hold; a log without query strings."""
+"""What uvicorn lacks: limits on connections and their buffers, and logs without query strings."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from core.entrypoints.openai.errors import ApiError, describe
 
 SPARE_CONNECTIONS = 1024
-"""Beyond one for each request that may be queued."""
+"""Connections allowed beyond one for each request that may be queued."""
 SPARE_FILES = 128
 MAX_HEAD_BYTES = 64 << 10
 MAX_UNREAD_BYTES = 256 << 20
 UNREAD_SECONDS = 30
-"""A finished answer that has waited this long is dropped, if all such answers exceed the limit."""
+"""A response unread for this long is dropped, if unread responses exceed `MAX_UNREAD_BYTES`."""
 
 
 def limited_protocol(queued: int) -> type[asyncio.Protocol]:
     """At the limit, a new connection takes the place of the one that has been idle longest."""
-    most = _open_files(queued + SPARE_CONNECTIONS + SPARE_FILES) - SPARE_FILES
+    limit = _open_files(queued + SPARE_CONNECTIONS + SPARE_FILES) - SPARE_FILES
     idle: dict[HttpToolsProtocol, None] = {}
     unread: dict[HttpToolsProtocol, asyncio.TimerHandle] = {}
 
@@ -32,9 +32,9 @@ def limited_protocol(queued: int) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            if len(self.connections) > most:
+            if len(self.connections) > limit:
                 if not idle:
-                    self._refuse(503, f"All {most} connections are busy; try again shortly")
+                    self._refuse(503, f"All {limit} connections are busy; try again shortly")
                     return
                 del idle[oldest := next(iter(idle))]
                 oldest.transport.abort()  # Closing would wait for a client that never reads.
@@ -98,7 +98,7 @@ def limited_protocol(queued: int) -> type[asyncio.Protocol]:
 
 
 def _open_files(wanted: int) -> int:
-    """Raise the process's limit towards `wanted`. Returns how many of those it may have."""
+    """Raise the open-file limit towards `wanted`. Returns how many of those files are allowed."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     if soft != resource.RLIM_INFINITY and soft < allowed:

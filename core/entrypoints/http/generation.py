@@ -1,4 +1,4 @@
-"""A generating request over HTTP, from its body to its last byte."""
+"""Serves a completion or chat request: the queue limit, then JSON or server-sent events."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from core.entrypoints.http.auth import CACHE_SALT
 from core.entrypoints.http.transport import (
-    Bodies,
+    BodyReader,
     WhileConnected,
     error_response,
     events,
@@ -32,12 +32,12 @@ EVENT_HEADERS = [
 DONE = b"data: [DONE]\n\n"
 
 
-class Generations:
-    def __init__(self, service: Service, bodies: Bodies, most_open: int) -> None:
+class GenerationHandler:
+    def __init__(self, service: Service, bodies: BodyReader, max_open: int) -> None:
         self._service, self._bodies = service, bodies
-        self._most_open = most_open
+        self._max_open = max_open
         self._open = 0
-        """Choices, from when their request has been read to when their answer has been written."""
+        """Sequences, counted from when their request is read until its response is written."""
 
     async def respond(self, request: Request, reader: Callable[[Any], ResponseBuilder]) -> Response:
         request_id = request.headers.get("x-request-id")
@@ -67,14 +67,14 @@ class Generations:
     async def _response(
         self, reader: Callable[[Any], ResponseBuilder], data: bytes, send: Send
     ) -> Response | None:
-        """The response, unless it has been streamed."""
+        """Returns the response, or None after streaming it through `send`."""
         try:
             self._service.client.router.check()
-            if self._open >= self._most_open:
+            if self._open >= self._max_open:
                 raise ApiError(
                     429,
-                    f"The queue is full, with {self._open} choices open; try again shortly, "
-                    "or raise --max-num-queued-reqs",
+                    f"The queue is full, with {self._open} sequences running or waiting; "
+                    "try again shortly, or raise --max-num-queued-reqs",
                 )
             with self._counting(1):
                 builder = await self._service.prepare(reader, data)
@@ -84,22 +84,22 @@ class Generations:
                 await self._stream(builder, send)
                 return None
         except Exception as error:
-            return error_response(self._explained(error))
+            return error_response(self._with_status(error))
 
     async def _stream(self, builder: ResponseBuilder, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         try:
-            async with contextlib.aclosing(self._service.run(builder)) as growth:
-                async for _ in growth:
-                    data = await self._service.write_out(builder, lambda: events(builder.chunks()))
+            async with contextlib.aclosing(self._service.run(builder)) as updates:
+                async for _ in updates:
+                    data = await self._service.serialize(builder, lambda: events(builder.chunks()))
                     if data:
                         await send({"type": "http.response.body", "body": data, "more_body": True})
             last = builder.closing_chunks()
         except Exception as error:
-            last = [describe(self._explained(error))[1]]
+            last = [describe(self._with_status(error))[1]]
         await send({"type": "http.response.body", "body": events(last) + DONE})
 
-    def _explained(self, error: Exception) -> Exception:
+    def _with_status(self, error: Exception) -> Exception:
         gone = isinstance(error, BackendError) and self._service.client.router.error
         return ApiError(503, str(error)) if gone else error
 

@@ -1,4 +1,4 @@
-"""The bodies in /openapi.json. FastAPI cannot see them, since the routes read their own."""
+"""Request schemas for /openapi.json. FastAPI cannot infer them: the routes read raw bodies."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def takes(*bodies: type[BaseModel]) -> dict[str, Any]:
 
 
 def add_schemas(app: FastAPI) -> None:
-    """Once all the routes are there."""
+    """Call this after adding the last route, since FastAPI caches the document."""
     models: list[type[BaseModel]] = [*BODIES, SamplingParams]
     _, document = models_json_schema([(m, "validation") for m in models], ref_template=REFERENCE)
     schemas = document["$defs"]

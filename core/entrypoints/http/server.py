@@ -1,4 +1,4 @@
-"""The server's life: take the port, load, serve, and then drain or report a dead engine."""
+"""The server's life cycle: bind the port, load, serve, then drain or report a dead engine."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ UNHEALTHY_SECONDS = 2
 FLUSH_SECONDS = 2
 """Seconds that clients get to read the error that ends their requests."""
 KEEP_ALIVE = 75
-"""Longer than clients and load balancers keep theirs, so that they close first and lose nothing."""
+"""Seconds. Longer than clients' and load balancers' own, so they close first and lose nothing."""
 
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
-    """Returns after a signal. Raises what the engine died of."""
+    """Serve until SIGINT or SIGTERM. Raises `BackendError` if the engine dies."""
     _check_certificate(options)
     label = _metrics_label(config, options)
     with _bind(options) as listener, contextlib.closing(Service(config, options, label)) as service:
@@ -45,7 +45,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
 
 
 def _metrics_label(config: EngineConfig, options: ServerOptions) -> str | None:
-    """/metrics needs no key, and must not show a path of this machine to those without one."""
+    """/metrics needs no key, so on a server with keys its label must not reveal a local path."""
     path = Path(config.model).expanduser()
     is_private = options.api_key and not options.served_model_name and path.exists()
     return Path(os.path.abspath(path)).name if is_private else None
@@ -64,33 +64,33 @@ def _check_certificate(options: ServerOptions) -> None:
 
 
 def _bind(options: ServerOptions) -> socket.socket:
-    """Before the model loads, so that a port that another has taken is found at once.
+    """Bind before the model loads, so that a port in use is reported at once.
 
-    It listens only after, or a probe would take a server that is still loading for a ready one.
+    The socket listens only after the load, or a TCP probe would report the server ready too soon.
     """
-    with _blaming_the_address(options):
+    with _address_errors(options):
         found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first.
         listener = socket.socket(family, kind, protocol)
         try:
             listener.bind(address)
         except OSError:
-            # A stopped server's connections may linger. Only then, since with this flag a second
-            # server can bind as well until the first listens.
+            # A stopped server's connections may linger. SO_REUSEADDR is not set from the start,
+            # since it lets a second server bind too until the first listens.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
     return listener
 
 
 def _listen(listener: socket.socket, options: ServerOptions) -> None:
-    with _blaming_the_address(options):
-        # Connections inherit it, and then do not keep the next server from the port.
+    with _address_errors(options):
+        # Connections inherit this option, so lingering ones do not block the next server's bind.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.listen()
 
 
 @contextlib.contextmanager
-def _blaming_the_address(options: ServerOptions) -> Iterator[None]:
+def _address_errors(options: ServerOptions) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -121,10 +121,10 @@ class _Server(uvicorn.Server):
         self.failure: Exception | None = None
         self._service = service
         self._options = options
-        self._hurried = False
+        self._stop_now = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        gc.freeze()  # As in the engine's process.
+        gc.freeze()  # A full collection would pause to walk all of transformers.
         assert sockets
         _listen(sockets[0], self._options)
         await super().startup(sockets)
@@ -142,32 +142,31 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Take no more connections, and wait for the open ones: until the timeout, until the engine
-        dies, or until a second signal."""
+        """Drain open requests until the timeout, the engine's death or a second signal."""
         router = self._service.client.router
         deadline = time.monotonic() + self._options.shutdown_timeout
         draining = asyncio.ensure_future(super().shutdown(sockets))
-        while self._is_answering() and not (self._hurried or router.error):
+        while self._is_answering() and not (self._stop_now or router.error):
             await asyncio.wait([draining], timeout=0.1)
-            self._hurried |= time.monotonic() >= deadline
+            self._stop_now |= time.monotonic() >= deadline
         self.failure = router.error
         self._service.client.stop()
         await asyncio.wait([draining], timeout=FLUSH_SECONDS)
-        for connection in list(self.server_state.connections):  # Their clients are silent.
+        for connection in list(self.server_state.connections):  # These clients do not read.
             connection.transport.abort()
         await draining
 
     def _is_answering(self) -> bool:
-        """Not whether connections are open: closing one with TLS waits for its idle client."""
+        """Open connections do not count: closing a TLS connection waits for its idle client."""
         connections: set[Any] = self.server_state.connections
         return bool(self.server_state.tasks) or any(each.flow.write_paused for each in connections)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own would raise the signal again, and turn a clean stop into a failure."""
+        """uvicorn's version raises the signal again, which turns a clean stop into a failure."""
 
         def note(*_: object) -> None:
-            self._hurried, self.should_exit = self.should_exit, True
+            self._stop_now, self.should_exit = self.should_exit, True
 
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, note)

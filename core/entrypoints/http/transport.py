@@ -1,4 +1,4 @@
-"""What HTTP adds to a request: a limited body, a client that may leave, and events."""
+"""HTTP plumbing: reading bodies within limits, client disconnects and server-sent events."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def events(values: Iterable[Any]) -> bytes:
     return b"".join([b"data: %b\n\n" % to_json(value) for value in values])
 
 
-class Bodies:
+class BodyReader:
     """Reads requests' bodies, and limits the memory that the large ones take together."""
 
     def __init__(self) -> None:
@@ -43,9 +43,9 @@ class Bodies:
 
     @contextlib.asynccontextmanager
     async def held(self, request: Request) -> AsyncIterator[bytes]:
-        """A body, which counts towards the limit until its request has been answered."""
+        """Read a body, which counts towards the memory limit until the context exits."""
         kind = request.headers.get("content-type", JSON).partition(";")[0].strip().lower()
-        if kind != JSON:  # A page can send any other kind without the browser asking first.
+        if kind != JSON:  # A web page can send other content types with no CORS preflight.
             raise ApiError(415, f'Send the header "Content-Type: {JSON}", not {kind!r:.100}')
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large()
@@ -80,7 +80,7 @@ class Bodies:
 
 
 class WhileConnected(Response):
-    """A response that is still to be worked out. The work is cancelled when the client leaves."""
+    """A response that is computed as it is sent, and cancelled if the client disconnects."""
 
     def __init__(self, respond: ASGIApp, resources: contextlib.AsyncExitStack) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Running a batch file: a window of its requests at a time, each written as it finishes."""
+"""Runs a batch file, a window of requests at a time, and writes each result as it finishes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from core.entrypoints.openai.service import Service
 
 log = logging.getLogger(__name__)
 
-SAME_ANSWER = {
+NOT_FINGERPRINTED = {
     "batch_invariant", "block_size", "chat_template", "data_parallel_size", "device",
     "distributed_executor_backend", "distributed_timeout_seconds", "download_dir", "dtype",
     "enable_auto_tool_choice", "enable_prefix_caching", "enforce_eager", "generation_config",
@@ -28,32 +28,31 @@ SAME_ANSWER = {
     "pipeline_parallel_size", "revision", "served_model_name", "speculative_config",
     "tensor_parallel_size", "tokenizer", "tokenizer_revision", "trust_request_chat_template",
 }  # fmt: skip
-"""Options that change an answer by rounding at most, or whose outcome `fingerprint` takes."""
+"""Options left out of the fingerprint: they change only rounding, or it hashes their effect."""
 LINE_KEYS = {"custom_id", "method", "url", "body"}
-UNLESS = "or pass --keep-earlier-results"
+KEEP_REMEDY = "or pass --keep-earlier-results"
 
 
-class Line(protocol.Body):
+class BatchLine(protocol.Body):
     method: Literal["POST"] = "POST"
     url: Literal["/v1/chat/completions", "/v1/completions"]
     body: dict[str, Any]
 
 
 def fingerprint(service: Service) -> str:
-    """Of the weights and the settings. Results store it, so the recipe must never change."""
+    """A hash of the weights and settings. Results store it, so the recipe must never change."""
     client = service.client
     given = (each.model_dump(exclude_defaults=True) for each in (client.config, service.options))
-    settings = {k: v for each in given for k, v in each.items() if k not in SAME_ANSWER}
+    settings = {k: v for each in given for k, v in each.items() if k not in NOT_FINGERPRINTED}
     outcomes = client.dtype, client.processor.max_model_len, client.chat_template
-    return (
-        "fp_" + digest_of(client.digest, settings, outcomes, client.model.generation_defaults)[:16]
-    )
+    digest = digest_of(client.digest, settings, outcomes, client.model.generation_defaults)
+    return f"fp_{digest[:16]}"
 
 
 def check_requests(
     results: Results, lines: Iterable[tuple[int, bytes]], model: str, keep_all: bool
 ) -> None:
-    """Raises unless the earlier results answer these very requests."""
+    """Raise unless the earlier results answer exactly the requests in `lines`."""
     unmatched = dict(results.earlier)
     for _, data in lines:
         with contextlib.suppress(ValueError):  # The run itself reports a bad line.
@@ -67,7 +66,7 @@ def check_requests(
         if unmatched and not keep_all:
             raise ValueError(
                 f"{results.path} has a result for {next(iter(unmatched))!r:.100}, which the input "
-                f"does not ask for; {REMEDY}, {UNLESS}"
+                f"does not ask for; {REMEDY}, {KEEP_REMEDY}"
             )
         return
     raise ValueError(
@@ -87,13 +86,13 @@ class Batch:
         if others and not keep_all:
             origin = "come from other" if any(others) else "do not record their"
             raise ValueError(
-                f"The results in {results.path} {origin} weights or settings; {REMEDY}, {UNLESS} "
-                "to add to them all the same"
+                f"The results in {results.path} {origin} weights or settings; {REMEDY}, "
+                f"{KEEP_REMEDY} to add to them all the same"
             )
         results.drop_failures()
 
     async def run(self, lines: Iterable[tuple[int, bytes]]) -> None:
-        """Raises only what is no fault of a line, such as a dead engine or a full disk."""
+        """A bad line gets an error result. Other faults, such as a dead engine, are raised."""
         queue = iter(lines)
         with tqdm(desc="Running", unit=" requests", delay=2) as bar:
 
@@ -102,11 +101,8 @@ class Batch:
                     self.counts[await self._run_line(number, data)] += 1
                     bar.update()
 
-            # Twice what a step holds, so that the engine always has the next at hand.
-            workers = [
-                asyncio.create_task(work()) for _ in range(2 * self._service.client.max_num_seqs)
-            ]
-            await asyncio.gather(*workers)
+            # Twice what a step holds, so that the engine's queue never runs empty.
+            await asyncio.gather(*(work() for _ in range(2 * self._service.client.max_num_seqs)))
 
     async def _run_line(self, number: int, data: bytes) -> str:
         service, custom_id, id = self._service, None, uuid.uuid4().hex
@@ -130,25 +126,25 @@ class Batch:
         self._results.write(custom_id, id, status, result)
         return "succeeded" if status == 200 else "failed"
 
-    async def _response(self, line: Line, id: str, data: bytes) -> dict[str, Any]:
+    async def _response(self, line: BatchLine, id: str, data: bytes) -> dict[str, Any]:
         service = self._service
         reader = service.completion if line.url == "/v1/completions" else service.chat
         body = line.body | {"stream": False, "stream_options": None}
         builder = await service.prepare(lambda _: reader(body), data)
         for index, request in enumerate(builder.requests):
-            if request.resolved.params.seed is None:  # Its own, whichever run gets to this line.
+            if request.resolved.params.seed is None:  # A resumed run must give the same samples.
                 request.seed = int(digest_of(service.client.config.seed, id, index)[:16], 16)
         return await service.whole(builder) | {"system_fingerprint": self._fingerprint}
 
 
-def _read(value: dict[str, Any], custom_id: str, model: str) -> tuple[Line, str]:
-    """A line, and the digest that its result carries."""
+def _read(value: dict[str, Any], custom_id: str, model: str) -> tuple[BatchLine, str]:
+    """Validate a line. Also returns its digest, which becomes the id of its result."""
     _check_case(value)
-    line = Line.read({name: value.get(name) for name in Line.model_fields})
+    line = BatchLine.read({name: value.get(name) for name in BatchLine.model_fields})
     return line, digest_of(model, custom_id, line.url, line.body)
 
 
-def _check_other_keys(value: dict[str, Any], line: Line) -> None:
+def _check_other_keys(value: dict[str, Any], line: BatchLine) -> None:
     """A line may carry its author's own columns, but a setting there would have no effect."""
     for name in sorted(value.keys() - {*LINE_KEYS, *line.body}):
         if name.strip().lower() in protocol.SAMPLING_FIELDS and value[name] is not None:

@@ -1,4 +1,4 @@
-"""OpenAI's batch files: a request a line in, and a result a line out."""
+"""OpenAI's batch files, in JSON Lines: reading the requests, writing and resuming the results."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ REMEDY = "name another output file, or remove this one"
 
 
 def digest_of(*request: Any) -> str:
-    """Stored in results, and compared by later releases: the recipe must never change."""
+    """Results store this digest and later releases compare it, so the recipe must never change."""
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -58,9 +58,9 @@ def numbered_lines(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
 
 class Success(NamedTuple):
     request: str
-    """The digest of what it answers."""
+    """The digest of the request that the result answers."""
     fingerprint: str | None
-    """Of the weights and settings that answered. Release 0.1.0 recorded none."""
+    """Identifies the weights and settings that were used. Release 0.1.0 recorded none."""
 
 
 class Results:
@@ -72,7 +72,7 @@ class Results:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.earlier: dict[str, Success] = {}
-        """What has succeeded in earlier runs, by `custom_id`."""
+        """The results that succeeded in earlier runs, by `custom_id`."""
         self._kept: list[bool] = []
         self._is_clean = True
         if path.exists() and not path.is_file():  # A pipe or a terminal.
@@ -86,7 +86,7 @@ class Results:
             raise
 
     def drop_failures(self) -> None:
-        """They are tried again. So is a last line that a crash cut short."""
+        """Remove failed results, and a last line that a crash cut short, so that they are rerun."""
         if all(self._kept) and self._is_clean:
             return
         path = self.path.resolve()
@@ -131,7 +131,7 @@ class Results:
             result = json.loads(line)
         except (ValueError, RecursionError):
             # A power cut can leave zeros after earlier results.
-            if _is_debris(line.rstrip(b"\0") if self.earlier else line):
+            if _is_blank_or_cut(line.rstrip(b"\0") if self.earlier else line):
                 return False
             result = None
         match result:
@@ -151,7 +151,7 @@ class Results:
         raise ValueError(f"Line {number} of {self.path} is not a batch result of core's; {REMEDY}")
 
 
-def _is_debris(line: bytes) -> bool:
+def _is_blank_or_cut(line: bytes) -> bool:
     """Whether a line is blank, or a result that a crash cut short, which can only be the last."""
     if not line.strip():
         return True

@@ -1,4 +1,4 @@
-"""/v1/chat/completions"""
+"""/v1/chat/completions: from a request body to engine requests, and from outputs to choices."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from core.engine.input_processor import InputProcessor
 from core.entrypoints.openai import logprobs
 from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.protocol import AllowedTools, Chat, FunctionTool
-from core.entrypoints.openai.response import Defaults, Json, ResponseBuilder, Style
-from core.entrypoints.parsers import CallDelta, ReplyFormat, ReplyParser, Tool
+from core.entrypoints.openai.response import Json, ResponseBuilder, ResponseStyle, SamplingDefaults
+from core.entrypoints.parsers import ReplyFormat, ReplyParser, Tool, ToolCallDelta
 from core.outputs import CompletionOutput, RequestOutput
 
 
@@ -21,50 +21,39 @@ class ChatResponseBuilder(ResponseBuilder):
 
     def __init__(
         self,
-        api_request: Chat,
+        body: Chat,
         prompt: str,
         format: ReplyFormat,
         processor: InputProcessor,
-        defaults: Defaults,
-        style: Style,
+        defaults: SamplingDefaults,
+        style: ResponseStyle,
     ) -> None:
-        given = defaults.sampling | api_request.sampling()
-        given["max_tokens"] = api_request.max_tokens or defaults.sampling.get("max_tokens")
-        given["logprobs"] = api_request.top_logprobs if api_request.logprobs else None
+        given = defaults.sampling | body.sampling()
+        given["max_tokens"] = body.max_tokens or defaults.sampling.get("max_tokens")
+        given["logprobs"] = body.top_logprobs if body.logprobs else None
         params = defaults.params(given)
-        tools, choice = _tools_and_choice(api_request)
-        continued = api_request.continue_final_message and bool(
-            api_request.messages[-1].get("content")
-        )
+        tools, choice = _tools_and_choice(body)
+        continued = body.continue_final_message and bool(body.messages[-1].get("content"))
         self._plan = format.plan(
-            prompt,
-            tools,
-            choice,
-            api_request.parallel_tool_calls,
-            params.structured_outputs,
-            continued,
+            prompt, tools, choice, body.parallel_tool_calls, params.structured_outputs, continued
         )
         params.structured_outputs = self._plan.structured_outputs
         params.skip_special_tokens &= not self._plan.needs_special_tokens
         requests = processor.admit(
-            [api_request.prompt_for(prompt)],
-            [params],
-            add_special_tokens=api_request.add_special_tokens,
+            [body.prompt_for(prompt)], [params], add_special_tokens=body.add_special_tokens
         )
         requests[0].content_finder = self._plan.content_finder
-        super().__init__(api_request, requests, style)
-        self._asked = api_request
+        super().__init__(body, requests, style)
+        self._body = body
         self._named = isinstance(choice, Tool)
         self._parsers: dict[int, ReplyParser] = {}
-        self._calling: set[int] = set()
+        self._with_tool_calls: set[int] = set()
 
-    def about_the_prompt(self, result: RequestOutput) -> Json:
-        fields: Json = (
-            {} if self.streamed else dict.fromkeys(["prompt_logprobs", "prompt_token_ids"])
-        )
+    def prompt_fields(self, result: RequestOutput) -> Json:
+        fields: Json = {} if self.streamed else {"prompt_logprobs": None, "prompt_token_ids": None}
         if result.prompt_logprobs is not None:
             fields["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs)
-        if self._asked.return_token_ids:
+        if self._body.return_token_ids:
             fields["prompt_token_ids"] = result.prompt_token_ids
         return fields
 
@@ -75,17 +64,17 @@ class ChatResponseBuilder(ResponseBuilder):
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, first: bool
     ) -> Json | None:
-        api_request = self._asked
+        body = self._body
         message = self._message(index, output)
         reason: str | None = output.finish_reason
-        if not (message or reason or api_request.logprobs or api_request.return_token_ids):
+        if not (message or reason or body.logprobs or body.return_token_ids):
             return None
-        if reason == "stop" and index in self._calling and not self._named:
+        if reason == "stop" and index in self._with_tool_calls and not self._named:
             reason = "tool_calls"
         if not self.streamed:
-            silence = None if index in self._calling else ""
+            content = None if index in self._with_tool_calls else ""
             nulls = dict.fromkeys(["reasoning", "refusal"])
-            message = {"role": "assistant", "content": silence, **nulls, **message}
+            message = {"role": "assistant", "content": content, **nulls, **message}
         choice: Json = {
             "index": index,
             "delta" if self.streamed else "message": message,
@@ -95,10 +84,10 @@ class ChatResponseBuilder(ResponseBuilder):
         }
         if output.logprobs is not None:
             choice["logprobs"] = logprobs.for_chat(
-                self.style.spelling, output.token_ids, output.logprobs, api_request.top_logprobs
+                self.style.formatter, output.token_ids, output.logprobs, body.top_logprobs
             )
-        if api_request.return_token_ids or not self.streamed:
-            choice["token_ids"] = output.token_ids if api_request.return_token_ids else None
+        if body.return_token_ids or not self.streamed:
+            choice["token_ids"] = output.token_ids if body.return_token_ids else None
         return choice
 
     def _message(self, index: int, output: CompletionOutput) -> Json:
@@ -108,17 +97,17 @@ class ChatResponseBuilder(ResponseBuilder):
             output.text, output.finished(), output.finish_reason != "stop"
         )
         message: Json = {}
-        if delta.reasoning and self._asked.include_reasoning:
+        if delta.reasoning and self._body.include_reasoning:
             message["reasoning"] = delta.reasoning
         if delta.content:
             message["content"] = delta.content
         if delta.calls:
-            self._calling.add(index)
-            message["tool_calls"] = [_call(call, self.streamed) for call in delta.calls]
+            self._with_tool_calls.add(index)
+            message["tool_calls"] = [_tool_call(call, self.streamed) for call in delta.calls]
         return message
 
 
-def _call(call: CallDelta, streamed: bool) -> Json:
+def _tool_call(call: ToolCallDelta, streamed: bool) -> Json:
     place = {"index": call.index} if streamed else {}
     if call.id is None:
         return {**place, "function": {"arguments": call.arguments}}
@@ -126,15 +115,12 @@ def _call(call: CallDelta, streamed: bool) -> Json:
     return {**place, "id": call.id, "type": "function", "function": function}
 
 
-def _tools_and_choice(
-    api_request: Chat,
-) -> tuple[list[Tool], Literal["none", "auto", "required"] | Tool]:
+def _tools_and_choice(body: Chat) -> tuple[list[Tool], Literal["none", "auto", "required"] | Tool]:
     try:
-        functions = [FunctionTool.read(tool).function for tool in api_request.tools]
+        functions = [FunctionTool.read(tool).function for tool in body.tools]
     except ValueError as error:
-        raise ApiError(
-            400, f"One of the tools is not a function as OpenAI defines it: {error}", "tools"
-        ) from None
+        message = f"One of the tools is not a function as OpenAI defines it: {error}"
+        raise ApiError(400, message, "tools") from None
     tools = [Tool(each.name, each.parameters, each.strict) for each in functions]
     by_name = {tool.name: tool for tool in tools}
 
@@ -144,11 +130,11 @@ def _tools_and_choice(
             raise ApiError(400, message, "tool_choice")
         return by_name[name]
 
-    match api_request.tool_choice:
+    match body.tool_choice:
         case FunctionTool() as choice:
             return tools, named(choice)
         case AllowedTools(allowed_tools=subset):
-            # A grammar holds a strict tool's calls, and so keeps the model from the others.
+            # Strict tools are enforced by a grammar, which also rules out all other tools.
             return [replace(named(each), strict=True) for each in subset.tools], subset.mode
         case choice:
             return tools, choice or ("auto" if tools else "none")

@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""/v1/completions: from a request body to engine requests, and from outputs to choices."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from core.engine.request import Request
 from core.entrypoints.openai import logprobs
 from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.protocol import Completion
-from core.entrypoints.openai.response import Defaults, Json, ResponseBuilder, Style
+from core.entrypoints.openai.response import Json, ResponseBuilder, ResponseStyle, SamplingDefaults
 from core.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 
 MAX_TOKENS = 16
@@ -20,38 +20,39 @@ class CompletionResponseBuilder(ResponseBuilder):
     kind = chunk_kind = "text_completion"
 
     def __init__(
-        self, api_request: Completion, processor: InputProcessor, defaults: Defaults, style: Style
+        self,
+        body: Completion,
+        processor: InputProcessor,
+        defaults: SamplingDefaults,
+        style: ResponseStyle,
     ) -> None:
-        if api_request.max_tokens == 0 and not api_request.echo:
-            raise ApiError(
-                400, "max_tokens=0 needs echo=true; else ask for 1 or more", "max_tokens"
-            )
-        given: Json = (
-            defaults.sampling | api_request.sampling() | {"logprobs": api_request.logprobs}
-        )
+        if body.max_tokens == 0 and not body.echo:
+            message = "max_tokens=0 needs echo=true; else ask for 1 or more"
+            raise ApiError(400, message, "max_tokens")
+        given: Json = defaults.sampling | body.sampling() | {"logprobs": body.logprobs}
         self._shows_prompt_logprobs = "prompt_logprobs" in given
-        if api_request.echo and api_request.logprobs is not None:
-            given["prompt_logprobs"] = _most(api_request.logprobs, given.get("prompt_logprobs"))
-        if api_request.max_tokens is None:
+        if body.echo and body.logprobs is not None:
+            given["prompt_logprobs"] = _larger_count(body.logprobs, given.get("prompt_logprobs"))
+        if body.max_tokens is None:
             given["max_tokens"] = min(defaults.sampling.get("max_tokens", MAX_TOKENS), MAX_TOKENS)
-        else:  # An engine always chooses a token; `choice` drops the one that is not wanted.
-            given["max_tokens"] = api_request.max_tokens or 1
-        prompts = [api_request.prompt_for(prompt) for prompt in api_request.prompts()]
+        else:  # The engine always samples a token; for max_tokens=0, `choice` drops it.
+            given["max_tokens"] = body.max_tokens or 1
+        prompts = [body.prompt_for(prompt) for prompt in body.prompts()]
         params = defaults.params(given, len(prompts))
         requests = processor.admit(
-            prompts, [params] * len(prompts), add_special_tokens=api_request.add_special_tokens
+            prompts, [params] * len(prompts), add_special_tokens=body.add_special_tokens
         )
-        super().__init__(api_request, requests, style)
-        self._asked = api_request
+        super().__init__(body, requests, style)
+        self._body = body
         self._skip_special = params.skip_special_tokens
         self._offsets: dict[int, logprobs.Offsets] = {}
-        self._echoes = {each.id: _echo(each, processor) for each in requests if api_request.echo}
+        self._echoes = {each.id: _echo(each, processor) for each in requests if body.echo}
 
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, first: bool
     ) -> Json | None:
-        api_request = self._asked
-        if api_request.max_tokens == 0:
+        body = self._body
+        if body.max_tokens == 0:
             output.text, output.token_ids, output.logprobs = "", [], []
             output.finish_reason, output.stop_reason = "length", None
         echo = self._echoes.get(result.request_id) if first else None
@@ -66,7 +67,7 @@ class CompletionResponseBuilder(ResponseBuilder):
             choice |= dict.fromkeys(["prompt_logprobs", "token_ids", "prompt_token_ids"])
         if first and self._shows_prompt_logprobs:
             choice["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs)
-        if api_request.return_token_ids:
+        if body.return_token_ids:
             choice["token_ids"] = output.token_ids
             choice["prompt_token_ids"] = result.prompt_token_ids if first else None
         elif not (first or output.text or output.logprobs or output.finish_reason):
@@ -76,11 +77,11 @@ class CompletionResponseBuilder(ResponseBuilder):
     def _logprobs(
         self, index: int, result: RequestOutput, output: CompletionOutput, echo: str | None
     ) -> Json | None:
-        if self._asked.logprobs is None:
+        if self._body.logprobs is None:
             return None
-        spelling = self.style.spelling
+        formatter = self.style.formatter
         if index not in self._offsets:
-            self._offsets[index] = logprobs.Offsets(spelling, self._skip_special)
+            self._offsets[index] = logprobs.Offsets(formatter, self._skip_special)
         tokens, offsets = output.token_ids, []
         positions: list[TokenLogprobs | None] = [*(output.logprobs or ())]
         if echo is not None:
@@ -88,7 +89,7 @@ class CompletionResponseBuilder(ResponseBuilder):
             positions = (result.prompt_logprobs or []) + positions
             offsets = self._offsets[index].of_prompt(result.prompt_token_ids, echo)
         offsets += self._offsets[index].of_output(output.token_ids)
-        return logprobs.for_completion(spelling, tokens, positions, offsets, self._asked.logprobs)
+        return logprobs.for_completion(formatter, tokens, positions, offsets, self._body.logprobs)
 
 
 def _echo(request: Request, processor: InputProcessor) -> str:
@@ -98,8 +99,8 @@ def _echo(request: Request, processor: InputProcessor) -> str:
     return tokenizer.decode(request.prompt_tokens) if tokenizer else ""
 
 
-def _most(count: int, other: Any) -> Any:
-    """The larger of two numbers of logprobs, where -1 is all. What is no number stays as it is."""
+def _larger_count(count: int, other: Any) -> Any:
+    """The larger of two logprob counts, where -1 is all. An invalid `other` is passed through."""
     if other is None or (isinstance(other, int) and other >= 0 and not 0 <= count <= other):
         return count
     return other

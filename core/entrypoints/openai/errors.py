@@ -1,4 +1,4 @@
-"""From an exception to a status and OpenAI's error body."""
+"""Turns an exception into an HTTP status and OpenAI's error body."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MAX_MESSAGE = 2000
 
 
 class ApiError(ValueError):
-    """Bad input for which there is more to say than 400."""
+    """An error with its HTTP status, and the field at fault. A plain `ValueError` gives 400."""
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -35,13 +35,12 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, BackendError):
         status = 500
     else:
-        frames = "".join(traceback.format_tb(error.__traceback__))  # Its words may quote a prompt.
+        # The exception's message may quote a prompt, so only its frames and type are logged.
+        frames = "".join(traceback.format_tb(error.__traceback__))
         log.error("A request met a fault in core. Traceback:\n%s%s", frames, type(error).__name__)
         status, message = 500, "A fault in core; the server's log has the traceback"
-    kind = (
-        TYPES.get(status)
-        or HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-    )
+    phrase = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error")
+    kind = TYPES.get(status, f"{phrase}Error")
     message = message[:MAX_MESSAGE].encode(errors="replace").decode()
     return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
 

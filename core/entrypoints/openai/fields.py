@@ -20,23 +20,22 @@ log = logging.getLogger(__name__)
 
 CHAT = "/v1/chat/completions"
 MAX_UNKNOWN = 256
-"""In one object of a request, and in the log."""
+"""The most unknown fields in one object of a request, and the most names ever logged."""
 FIELD_NAME = re.compile(r"[A-Za-z_][A-Za-z_.-]{0,40}\d{0,2}")
 """Any other key may be a prompt or a secret that a client misplaced, and is not logged."""
-KINDRED = re.compile(r"^(?:guided_|stop_|top_|m(?:ax|in)_.*token)|_penalty$")
-"""The marks of a name that could only be a setting, however far it is from any known one."""
+SETTING_LIKE = re.compile(r"^(?:guided_|stop_|top_|m(?:ax|in)_.*token)|_penalty$")
+"""Matches names that can only be sampling settings, even if they resemble no known field."""
 
 
 class Unsupported(NamedTuple):
-    neutral: tuple[Any, ...] = ()
-    """The values that ask for nothing, apart from an empty string, list or object."""
-    remedy: str = "leave it out"
+    neutral: tuple[Any, ...]
+    """Values that leave the feature off, and so are accepted, as are "", [] and {}."""
+    remedy: str
 
 
 def each(names: str, *neutral: Any, use: str = "") -> dict[str, Unsupported]:
-    return dict.fromkeys(
-        names.split(), Unsupported(neutral, f"use {use}" if use else "leave it out")
-    )
+    remedy = f"use {use}" if use else "leave it out"
+    return dict.fromkeys(names.split(), Unsupported(neutral, remedy))
 
 
 # fmt: off
@@ -123,29 +122,28 @@ HARMLESS_IN_GENERATION = frozenset("""
     dry_sequence_breakers dynatemp_exponent id_slot min_keep mirostat_eta mirostat_tau n_cache_reuse
     n_discard n_keep return_progress sse_ping_interval timings_per_token verbose xtc_threshold
 """.split())  # noqa: SIM905
-"""They label a request, tune speed, or only adjust a feature that is refused above."""
+"""Ignored fields: they label a request, tune speed, or adjust a feature that is refused above."""
 # fmt: on
 
 
 def check_unknown(
     given: Mapping[str, Any], own: Collection[str], unsupported: Mapping[str, Unsupported]
 ) -> None:
-    """`given` holds the fields of an object that are neither its `own` nor known to be harmless."""
+    """Refuse or log each field in `given`, none of which is the body's `own` or harmless."""
     if len(given) > MAX_UNKNOWN:
         raise ApiError(400, f"It has more than {MAX_UNKNOWN} unknown fields; leave them out")
     for name, value in given.items():
         if name in unsupported:
             neutral, remedy = unsupported[name]
             if value not in (*neutral, "", [], {}):
-                raise ApiError(
-                    400, f"{name}={reprlib.repr(value)} is not supported; {remedy}", name
-                )
+                message = f"{name}={reprlib.repr(value)} is not supported; {remedy}"
+                raise ApiError(400, message, name)
         elif meant := _near_miss(name[:64], (*own, *unsupported)):
             remedy = f"did you mean {meant!r}?"
             if meant in unsupported:
                 remedy = f"nor is {meant} supported, so {unsupported[meant].remedy}"
             raise ApiError(400, f"There is no field {name!r:.100}; {remedy}", name[:100])
-        elif value and KINDRED.search(name[:64]):
+        elif value and SETTING_LIKE.search(name[:64]):
             hint = suggestion(name[:64], own)
             raise ApiError(400, f"There is no field {name!r:.100}{hint}; leave it out", name[:100])
         else:

@@ -1,4 +1,4 @@
-"""Log-probabilities in the three forms that the API has for them."""
+"""Logprobs in the API's three formats: completions, chat and `prompt_logprobs`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from core.loader.tokenizer import Tokenizer
 from core.outputs import Logprob, TokenLogprobs
 
 FLOOR = -9999.0
-"""JSON has no infinity."""
+"""Stands for a logprob of minus infinity, which JSON cannot write."""
 
 
 def finite(logprob: float) -> float:
@@ -19,14 +19,14 @@ def finite(logprob: float) -> float:
 
 
 class TokenFormatter:
-    """How tokens are shown."""
+    """Shows a token in logprobs: as its text or as `token_id:N`, and as bytes."""
 
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
         self._tokenizer = tokenizer
         self._as_ids = as_ids
 
     def text(self, token: int, entries: TokenLogprobs | None) -> str:
-        """`entries` are those of the token's position, which a prompt's first has not."""
+        """`entries` are the logprobs at the token's position; None for a prompt's first token."""
         if self._as_ids or self._tokenizer is None:
             return f"token_id:{token}"
         return (entries[token].decoded_token or "") if entries else self._tokenizer.piece(token, [])
@@ -41,20 +41,20 @@ class TokenFormatter:
 class Offsets:
     """Where each token of one choice begins in its text, in characters."""
 
-    def __init__(self, spelling: TokenFormatter, skip_special: bool) -> None:
-        self._spelling = spelling
+    def __init__(self, formatter: TokenFormatter, skip_special: bool) -> None:
+        self._formatter = formatter
         self._skip_special = skip_special
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._at = 0
 
     def of_prompt(self, tokens: Iterable[int], text: str) -> list[int]:
-        """A tokenizer may add what the text lacks: a start token, or a first space."""
+        """A tokenizer may add what the text lacks: a BOS token, or a leading space."""
         offsets = []
         for token in tokens:
             offsets.append(self._at)
-            piece = self._decoder.decode(self._spelling.bytes(token))
+            piece = self._decoder.decode(self._formatter.bytes(token))
             if not text.startswith(piece, self._at):
-                piece = "" if self._spelling.is_special(token) else piece.removeprefix(" ")
+                piece = "" if self._formatter.is_special(token) else piece.removeprefix(" ")
             self._at = min(self._at + len(piece), len(text))
         self._at = len(text)
         return offsets
@@ -63,13 +63,13 @@ class Offsets:
         offsets = []
         for token in tokens:
             offsets.append(self._at)
-            if not (self._skip_special and self._spelling.is_special(token)):
-                self._at += len(self._decoder.decode(self._spelling.bytes(token)))
+            if not (self._skip_special and self._formatter.is_special(token)):
+                self._at += len(self._decoder.decode(self._formatter.bytes(token)))
         return offsets
 
 
 def for_completion(
-    spelling: TokenFormatter,
+    formatter: TokenFormatter,
     tokens: Sequence[int],
     positions: Sequence[TokenLogprobs | None],
     offsets: list[int],
@@ -79,13 +79,13 @@ def for_completion(
         best: dict[str, float] = {}
         for other, entry in entries.items():
             if other == token or count < 0 or entry.rank <= count:
-                text = spelling.text(other, entries)  # Of two alike, the likelier is shown.
+                text = formatter.text(other, entries)  # If two share a text, the likelier wins.
                 best[text] = max(finite(entry.logprob), best.get(text, FLOOR))
         return best
 
     pairs = list(zip(tokens, positions, strict=True))
     return {
-        "tokens": [spelling.text(token, entries) for token, entries in pairs],
+        "tokens": [formatter.text(token, entries) for token, entries in pairs],
         "token_logprobs": [entries and finite(entries[token].logprob) for token, entries in pairs],
         "top_logprobs": [entries and top(token, entries) for token, entries in pairs],
         "text_offset": offsets,
@@ -93,13 +93,13 @@ def for_completion(
 
 
 def for_chat(
-    spelling: TokenFormatter, tokens: Sequence[int], positions: Sequence[TokenLogprobs], count: int
+    formatter: TokenFormatter, tokens: Sequence[int], positions: Sequence[TokenLogprobs], count: int
 ) -> dict[str, Any]:
     def shown(token: int, entries: TokenLogprobs) -> dict[str, Any]:
         return {
-            "token": spelling.text(token, entries),
+            "token": formatter.text(token, entries),
             "logprob": finite(entries[token].logprob),
-            "bytes": list(spelling.bytes(token)),
+            "bytes": list(formatter.bytes(token)),
         }
 
     def top(entries: TokenLogprobs) -> list[dict[str, Any]]:
@@ -111,7 +111,7 @@ def for_chat(
 
 
 def for_prompt(positions: Sequence[TokenLogprobs | None] | None) -> list[Any] | None:
-    """The form of vLLM's own `prompt_logprobs`."""
+    """The format of vLLM's `prompt_logprobs`."""
 
     def shown(entry: Logprob) -> dict[str, Any]:
         logprob = finite(entry.logprob)

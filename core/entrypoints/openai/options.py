@@ -15,7 +15,7 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class ServiceOptions(Arguments):
-    """Those that a batch run shares."""
+    """The options that `core serve` and `core run-batch` share."""
 
     label: ClassVar[str] = "flags"
 
@@ -23,14 +23,14 @@ class ServiceOptions(Arguments):
     enable_auto_tool_choice: bool = Field(
         default=False, description="implied by --tool-call-parser"
     )
-    tool_call_parser: str | None = Field(default=None, description="the format of its tool calls")
-    reasoning_parser: str | None = Field(default=None, description="the format of its reasoning")
+    tool_call_parser: str | None = Field(default=None, description="the model's tool-call format")
+    reasoning_parser: str | None = Field(default=None, description="the model's reasoning format")
     default_chat_template_kwargs: dict[str, Any] = Field(
         default={}, description="variables for the chat template"
     )
     chat_template_content_format: ContentFormat = Field(
         default="auto",
-        description="content as a string, as openai's parts, or as the template reads",
+        description="give the chat template content as a string or as OpenAI's parts; auto detects",
     )
     trust_request_chat_template: bool = Field(
         default=False, description="let a request bring its own chat template"
@@ -59,26 +59,26 @@ class ServiceOptions(Arguments):
 
 class ServerOptions(ServiceOptions):
     host: Name = Field(default="127.0.0.1", description="0.0.0.0 opens the server to the network")
-    port: int = Field(default=8000, ge=0, le=65535, description="0 takes any that is free")
+    port: int = Field(default=8000, ge=0, le=65535, description="0 picks a free port")
     api_key: list[str] = Field(default=[], repr=False, description="keys that clients may use")
     max_num_queued_reqs: int = Field(
-        default=4096, ge=1, description="the most choices open at once; then the answer is 429"
+        default=4096, ge=1, description="answer 429 once this many sequences run or wait"
     )
     shutdown_timeout: float = Field(
-        default=300, ge=0, description="seconds that open requests get after SIGTERM"
+        default=300, ge=0, description="seconds for requests to finish after SIGTERM"
     )
     enable_tokenizer_info_endpoint: bool = Field(default=False, description="add /tokenizer_info")
-    root_path: str = Field(default="", description="the path under which a proxy shows the server")
+    root_path: str = Field(default="", description="the server's path prefix behind a proxy")
     allowed_hosts: list[Name] = Field(
-        default=[], description="more names by which a proxy on this machine reaches the server"
+        default=[], description="more Host headers to accept, as from a proxy on this machine"
     )
-    allowed_origins: list[str] = Field(default=[], description="web pages that may use the server")
-    allowed_methods: list[str] = Field(default=["*"], description="for CORS")
-    allowed_headers: list[str] = Field(default=["*"], description="for CORS")
-    allow_credentials: bool = Field(default=False, description="for CORS")
+    allowed_origins: list[str] = Field(default=[], description="origins allowed by CORS")
+    allowed_methods: list[str] = Field(default=["*"], description="methods allowed by CORS")
+    allowed_headers: list[str] = Field(default=["*"], description="headers allowed by CORS")
+    allow_credentials: bool = Field(default=False, description="allow credentials in CORS")
     ssl_certfile: str | None = Field(default=None, description="serve HTTPS with this certificate")
     ssl_keyfile: str | None = Field(default=None, description="the certificate's key")
-    ssl_ca_certs: str | None = Field(default=None, description="authorities for clients")
+    ssl_ca_certs: str | None = Field(default=None, description="CAs for client certificates")
     ssl_ciphers: str | None = Field(default=None, description="an OpenSSL cipher list")
     ssl_cert_reqs: int = Field(
         default=0, ge=0, le=2, description="a client's certificate: 0 ignored, 1 optional, 2 needed"
@@ -86,7 +86,7 @@ class ServerOptions(ServiceOptions):
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = Field(
         default="info", description="how much the HTTP server logs"
     )
-    disable_uvicorn_access_log: bool = Field(default=False, description="log no line a request")
+    disable_uvicorn_access_log: bool = Field(default=False, description="turn the access log off")
 
     @model_validator(mode="after")
     def _has_usable_keys(self) -> ServerOptions:

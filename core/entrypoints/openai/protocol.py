@@ -1,4 +1,4 @@
-"""The bodies of requests. Null means unset, and `fields.py` judges the fields that are not here."""
+"""The schemas of request bodies. Null means unset, and `fields.py` handles unknown fields."""
 
 from __future__ import annotations
 
@@ -24,18 +24,18 @@ from core.utils.validation import FailFastDict, explain
 MAX_BODY_BYTES = 16 << 20
 MAX_N = 128
 MAX_CHOICES = 2048
-"""In one request: its prompts times `n`."""
+"""Per request: its prompts times `n`."""
 MAX_PROMPT_ENTRIES = 1 << 22
-"""In one request: each choice's prompt tokens, and the log-probabilities reported of them."""
+"""Per request: prompt tokens and prompt logprobs, summed over the choices."""
 MAX_OUTPUT_ENTRIES = 1 << 22
-"""In one answer that is not streamed: its tokens, and the log-probabilities reported of them."""
-MAX_WATCHED = 1 << 14
-"""In one request: each choice's stops, bad words and biases, which every step goes through."""
+"""Per response that is not streamed: output tokens and their logprobs."""
+MAX_STOPS_AND_BIASES = 1 << 14
+"""Per request: stops, bad words and biases, summed over the choices. Each step checks them all."""
 MAX_MESSAGES = 16384
 MAX_TOKENIZED = 1 << 21
-"""Characters for /tokenize, unless eight for each token of the context are more."""
+"""Characters for /tokenize. The limit is 8 * max_model_len if that is more."""
 MAX_DETOKENIZED = 1 << 20
-"""Tokens for /detokenize, unless the context has more."""
+"""Tokens for /detokenize. The limit is max_model_len if that is more."""
 MAX_BIAS = 100
 MAX_ID = 256
 
@@ -137,17 +137,14 @@ class ResponseFormat(SchemaHolder):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
-    """Where llama.cpp takes it."""
+    """llama.cpp's clients put the schema here, and not in `json_schema`."""
 
     def structured_outputs(self) -> dict[str, Any] | None:
         nested = self.json_schema.definition if self.json_schema else None
         schemas = [each for each in (nested, self.definition) if each is not None]
         if len(schemas) > (self.type != "text"):
-            raise ApiError(
-                400,
-                'A response_format takes one schema, with the type "json_schema"',
-                "response_format",
-            )
+            message = 'A response_format takes one schema, with the type "json_schema"'
+            raise ApiError(400, message, "response_format")
         if self.type == "json_schema" and not (schemas or self.json_schema):
             raise ValueError('A response_format of type "json_schema" needs a json_schema')
         if self.type == "text":
@@ -156,7 +153,7 @@ class ResponseFormat(SchemaHolder):
 
 
 class Generation(ForModel):
-    """Also takes the fields of `SamplingParams`, which checks them."""
+    """What completions and chat share. `SamplingParams` validates the sampling fields."""
 
     model_config = ConfigDict(extra="allow")
     also_takes = frozenset({*SAMPLING_FIELDS, *GUIDED, "best_of", "max_completion_tokens"})
@@ -174,7 +171,7 @@ class Generation(ForModel):
     return_tokens_as_token_ids: bool | None = None
 
     @model_validator(mode="after")
-    def _streams_if_told_how(self) -> Generation:
+    def _options_need_stream(self) -> Generation:
         if self.stream_options and not self.stream:
             raise ValueError("stream_options needs stream=true")
         return self
@@ -217,7 +214,7 @@ class Completion(Generation):
     add_special_tokens: bool = True
 
     def prompts(self) -> list[Any]:
-        # By hand: a union would report a million errors about a list of a million.
+        # Checked here, since a pydantic union would report an error for each item of a huge list.
         given = self.prompt
         one = not (isinstance(given, list) and given and isinstance(given[0], str | list))
         prompts = [given] if one else given
@@ -263,7 +260,7 @@ class AllowedTools(Body):
 class Conversation(ForModel):
     messages: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
-    """As they came, since the chat template prints them."""
+    """Kept as the client sent them, since the chat template prints them."""
     documents: list[Any] | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
@@ -271,7 +268,7 @@ class Conversation(ForModel):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_special_tokens: bool | None = None
-    """By default, only a start token, if the template has none."""
+    """None adds only a BOS token, and only if the template writes none."""
 
 
 class Chat(Generation, Conversation):
@@ -288,20 +285,20 @@ class Chat(Generation, Conversation):
     @field_validator("tool_choice", mode="before")
     @classmethod
     def _one_kind(cls, value: Any) -> Any:
-        """So that an error speaks of the kind that was meant, and not of all."""
+        """Pick the union's member first, so that an error describes only that member."""
         if not isinstance(value, dict):
             return value
         return (AllowedTools if value.get("type") == "allowed_tools" else FunctionTool).read(value)
 
     @model_validator(mode="after")
-    def _asks_for_logprobs(self) -> Chat:
+    def _top_needs_logprobs(self) -> Chat:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs=true")
         return self
 
 
 class Tokenize(ForModel):
-    """Or the fields of a conversation, in place of the prompt."""
+    """Takes either a prompt or the fields of a `Conversation`."""
 
     also_takes = Conversation.names()
     # Clients count the tokens of the very body that they are about to send.

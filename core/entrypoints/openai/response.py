@@ -1,4 +1,4 @@
-"""What completions and chat share: the way from an engine's outputs to a body or to chunks."""
+"""Builds a response, whole or streamed, from engine outputs. Completions and chat share this."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from core.entrypoints.openai.logprobs import TokenFormatter
 from core.entrypoints.openai.protocol import (
     MAX_OUTPUT_ENTRIES,
     MAX_PROMPT_ENTRIES,
-    MAX_WATCHED,
+    MAX_STOPS_AND_BIASES,
     Generation,
     StreamOptions,
 )
@@ -28,21 +28,21 @@ from core.sampling_params import SamplingParams
 Json = dict[str, Any]
 
 NULLS = ("service_tier", "system_fingerprint", "kv_transfer_params")
-"""vLLM sends what does not apply as null, unless it streams, and its clients read those keys."""
+"""vLLM sends these as null in a response that is not streamed, and its clients read them."""
 
 
 @dataclass(frozen=True)
-class Style:
-    """What the server's flags say about every answer."""
+class ResponseStyle:
+    """How a response names its model, shows tokens and reports cached tokens."""
 
     model: str
-    spelling: TokenFormatter
+    formatter: TokenFormatter
     cache_details: bool
 
 
 @dataclass(frozen=True)
-class Defaults:
-    """What the model and the operator say about sampling."""
+class SamplingDefaults:
+    """The model's generation config with the operator's overrides, and any cap on new tokens."""
 
     sampling: dict[str, Any]
     output_limit: int | None
@@ -53,87 +53,84 @@ class Defaults:
         params = SamplingParams(**given)
         if self.output_limit and (params.max_tokens or math.inf) > self.output_limit:
             if params.min_tokens > self.output_limit:
-                raise ApiError(
-                    400,
-                    f"min_tokens is above this server's limit of {self.output_limit} new tokens",
-                    "min_tokens",
-                )
+                limit = f"this server's limit of {self.output_limit} new tokens"
+                raise ApiError(400, f"min_tokens is above {limit}", "min_tokens")
             params.max_tokens = self.output_limit
-        _check_watched(params, params.n * prompts)
+        _check_stops_and_biases(params, params.n * prompts)
         return params
 
 
 class ResponseBuilder(abc.ABC):
-    """Give every output to `take`. Then either call `body` once, or `chunks` after each `take`.
+    """Give every output to `add`. Then either call `whole` once, or `chunks` after each `add`.
 
-    Both go through `choice`, which is why streamed pieces join to exactly the whole.
+    Both go through `choice`, so the streamed chunks join to exactly the whole response.
     """
 
     prefix: ClassVar[str]
     kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, api_request: Generation, requests: list[Request], style: Style) -> None:
-        _check_size(requests, api_request.stream)
+    def __init__(self, body: Generation, requests: list[Request], style: ResponseStyle) -> None:
+        _check_size(requests, body.stream)
         self.requests = requests
-        self.streamed = api_request.stream
+        self.streamed = body.stream
         self.style = style
-        self._n = api_request.n
-        self._options = api_request.stream_options or StreamOptions()
+        self._n = body.n
+        self._options = body.stream_options or StreamOptions()
         self._head = {
-            "id": f"{self.prefix}-{api_request.request_id or uuid.uuid4().hex}",
-            "object": self.chunk_kind if api_request.stream else self.kind,
+            "id": f"{self.prefix}-{body.request_id or uuid.uuid4().hex}",
+            "object": self.chunk_kind if body.stream else self.kind,
             "created": int(time.time()),
             "model": style.model,
         }
         self._places = {request.id: place for place, request in enumerate(requests)}
         self._unsent: dict[str, RequestOutput] = {}
-        self._scores: dict[str, Any] = {}
+        self._prompt_logprobs: dict[str, Any] = {}
         self._begun: set[int] = set()
         self._cached: dict[str, int] = {}
         self._prompt_tokens = sum(len(request.prompt_tokens) for request in requests)
         self._generated = self._held = 0
-        self._scored = requests[0].resolved.prompt_logprobs >= 0
-        self._has_logprobs = self._scored or requests[0].resolved.logprobs >= 0
+        self._has_prompt_logprobs = requests[0].resolved.prompt_logprobs >= 0
+        self._has_logprobs = self._has_prompt_logprobs or requests[0].resolved.logprobs >= 0
 
     @property
     def choices(self) -> int:
         return len(self.requests) * self._n
 
     @property
-    def weight(self) -> int:
-        """About how many log-probabilities wait to be written out."""
-        weight = 0
+    def unsent_logprobs(self) -> int:
+        """Roughly how many logprobs are waiting to be formatted."""
+        count = 0
         for id, result in self._unsent.items() if self._has_logprobs else ():
             first = self._places[id] * self._n
             for output in result.outputs:
-                weight += sum(map(len, output.logprobs or ()))
-                if self._scored and first + output.index not in self._begun:
-                    weight += _prompt_entries(self.requests[self._places[id]])
-        return weight
+                count += sum(map(len, output.logprobs or ()))
+                if self._has_prompt_logprobs and first + output.index not in self._begun:
+                    count += _prompt_entries(self.requests[self._places[id]])
+        return count
 
     @abc.abstractmethod
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, first: bool
     ) -> Json | None:
-        """A choice, whole or the next piece of it; None for a piece with nothing to say."""
+        """Format a whole choice, or its next delta. None if the delta is empty."""
 
     def opening(self, index: int, result: RequestOutput) -> Json | None:
-        """A piece that comes before a streamed choice's first."""
+        """A delta to send before a streamed choice's first tokens."""
         return None
 
-    def about_the_prompt(self, result: RequestOutput) -> Json:
+    def prompt_fields(self, result: RequestOutput) -> Json:
         """Fields for the top of the body, or of the first chunk."""
         return {}
 
     def for_client(self, request_id: str | None, salt: bytes | None) -> None:
-        """Take the id that a header gives, and share cached prefixes only under one `salt`."""
+        """Use the X-Request-Id header's id, and share the prefix cache only under one `salt`."""
         if request_id:
             self._head["id"] = f"{self.prefix}-{request_id}"
         for request in self.requests if salt else ():
             request.salt = hashlib.blake2s(request.salt, key=salt or b"").digest()
 
-    def take(self, outputs: list[RequestOutput]) -> None:
+    def add(self, outputs: list[RequestOutput]) -> None:
         if not self.streamed:
             self._held += sum(map(entries, outputs))
             if self._held > MAX_OUTPUT_ENTRIES:
@@ -143,23 +140,27 @@ class ResponseBuilder(abc.ABC):
             self._unsent[id] = join(self._unsent.get(id), output)
             self._cached[id] = output.num_cached_tokens
             if output.prompt_logprobs is not None:
-                self._scores[id] = output.prompt_logprobs
+                self._prompt_logprobs[id] = output.prompt_logprobs
 
-    def body(self) -> Json:
+    def whole(self) -> Json:
         results = [self._unsent[request.id] for request in self.requests]
         choices = [choice for result in results for choice in self._choices(result)]
-        extra = self.about_the_prompt(results[0])
+        extra = self.prompt_fields(results[0])
         usage = {"prompt_tokens_details": None} | self._usage()
         return {**self._head, "choices": choices, "usage": usage, **dict.fromkeys(NULLS), **extra}
 
     def chunks(self) -> list[Json]:
         chunks = []
         for id in list(self._unsent):
-            if self._scored and id not in self._scores and not self._unsent[id].finished:
-                continue  # One choice scores the prompt for all, and the others may be ahead.
+            if (
+                self._has_prompt_logprobs
+                and id not in self._prompt_logprobs
+                and not self._unsent[id].finished
+            ):
+                continue  # One choice computes the prompt logprobs; the others may be ahead of it.
             result = self._unsent.pop(id)
-            result.prompt_logprobs = self._scores.get(id)
-            extra = {} if self._begun else self.about_the_prompt(result)
+            result.prompt_logprobs = self._prompt_logprobs.get(id)
+            extra = {} if self._begun else self.prompt_fields(result)
             for choice in self._choices(result):
                 chunks.append({**self._head, "choices": [choice], **extra, **self._running_usage()})
                 extra = {}
@@ -202,14 +203,14 @@ def _prompt_entries(request: Request) -> int:
 
 
 def _check_size(requests: list[Request], streamed: bool) -> None:
-    """A few bytes of a request can ask for much, since everything is done for each choice."""
+    """Limit the response's size: `n` and logprobs let a small request ask for a huge one."""
     resolved, n = requests[0].resolved, requests[0].resolved.params.n
     if (count := n * sum(map(_prompt_entries, requests))) > MAX_PROMPT_ENTRIES:
         raise ValueError(
             f"The prompts' tokens and their logprobs, times n, come to {count:,}, above the "
             f"limit of {MAX_PROMPT_ENTRIES:,}; split the request, or ask for fewer logprobs"
         )
-    if resolved.params.max_tokens and not streamed:  # Otherwise, `take` counts what really comes.
+    if resolved.params.max_tokens and not streamed:  # Otherwise, `add` counts the actual output.
         tokens = n * sum(each.max_length - len(each.prompt_tokens) for each in requests)
         if tokens * resolved.logprobs > MAX_OUTPUT_ENTRIES:
             raise _too_much_output()
@@ -222,11 +223,11 @@ def _too_much_output() -> ValueError:
     )
 
 
-def _check_watched(params: SamplingParams, choices: int) -> None:
+def _check_stops_and_biases(params: SamplingParams, choices: int) -> None:
     phrases = sum(1 + len(phrase) // 32 for phrase in (*params.stop, *params.bad_words))
     each = phrases + len(params.stop_token_ids) + len(params.logit_bias or ())
-    if (watched := choices * each) > MAX_WATCHED:
+    if (total := choices * each) > MAX_STOPS_AND_BIASES:
         raise ValueError(
             f"stop, stop_token_ids, bad_words and logit_bias, times the choices, come to "
-            f"{watched:,} entries, above the limit of {MAX_WATCHED:,}; split the request"
+            f"{total:,} entries, above the limit of {MAX_STOPS_AND_BIASES:,}; split the request"
         )

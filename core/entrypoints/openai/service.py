@@ -1,4 +1,4 @@
-"""The API without HTTP: JSON in, JSON out. The server and `run-batch` both go through it."""
+"""One method for each endpoint of the API, and the threads on which they run."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from core.entrypoints.openai.completions import CompletionResponseBuilder
 from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.logprobs import TokenFormatter
 from core.entrypoints.openai.options import ServiceOptions
-from core.entrypoints.openai.response import Defaults, Json, ResponseBuilder, Style
+from core.entrypoints.openai.response import Json, ResponseBuilder, ResponseStyle, SamplingDefaults
 from core.entrypoints.parsers import ReplyFormat
 from core.loader import chat_template, hf_config
 from core.utils.startup import startup_line
@@ -31,13 +31,12 @@ LIGHT_BYTES = 64 << 10
 HEAVY_BYTES = 1 << 20
 """Larger bodies are read one at a time: tokenising takes a hundred times a text's memory."""
 HEAVY_WORDS = (b"schema", b"guided_", b"structured_outputs", b'"tools"', b'"chat_template"')
-LIGHT_WEIGHT = 2000
-"""Log-probabilities that can be written out on the event loop without a pause that shows."""
+LIGHT_LOGPROBS = 2000
+"""Fewer logprobs than this are formatted on the event loop, with no noticeable pause."""
 
 
 class Service:
-    """Tokenizers, templates and grammars run on threads. Long jobs have their own, so that however
-    many there are, a short one never waits for them."""
+    """Tokenizers, templates and grammars run in three pools, so long jobs never block short."""
 
     def __init__(
         self,
@@ -47,7 +46,7 @@ class Service:
         *,
         verified: bool = False,
     ) -> None:
-        """`verified` is as for `EngineClient`."""
+        """`verified` makes the engines check the digest of the model's files."""
         self.options = options
         self.names = options.served_model_name or [config.model]
         self.client = client = EngineClient(config, metrics_label or self.names[0], verified)
@@ -57,7 +56,7 @@ class Service:
         self._created = int(time.time())
         try:
             defaults = hf_config.default_sampling(client.model.generation_defaults)
-            self._defaults = Defaults(
+            self._defaults = SamplingDefaults(
                 defaults.model_dump(exclude_unset=True), client.model.output_limit
             )
             self._format = client.model.tokenizer and ReplyFormat(
@@ -69,8 +68,8 @@ class Service:
 
     def close(self) -> None:
         self.client.close()
-        for lane in self._light, self._heavy, self._huge:
-            lane.shutdown(wait=False, cancel_futures=True)
+        for pool in self._light, self._heavy, self._huge:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def startup_line(self) -> str:
         client, processor = self.client, self.client.processor
@@ -79,54 +78,54 @@ class Service:
         )
 
     async def prepare(self, reader: Callable[[Any], T], data: bytes) -> T:
-        """Give the JSON in `data` to one of the methods below, on a thread."""
+        """Parse the JSON in `data` and call `reader`, an endpoint's method, on a thread."""
         if len(data) > LIGHT_BYTES:
-            lane = self._huge if len(data) > HEAVY_BYTES else self._heavy
+            pool = self._huge if len(data) > HEAVY_BYTES else self._heavy
         else:
-            lane = self._heavy if any(word in data for word in HEAVY_WORDS) else self._light
+            pool = self._heavy if any(word in data for word in HEAVY_WORDS) else self._light
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(lane, lambda: reader(protocol.read_json(data)))
+        return await loop.run_in_executor(pool, lambda: reader(protocol.read_json(data)))
 
     async def run(self, builder: ResponseBuilder) -> AsyncGenerator[None, None]:
-        """Yields whenever the answer has grown. Closing it early aborts the rest."""
+        """Submit the requests, and yield after each new output. Closing this early aborts them."""
         router = self.client.router
         stream = router.submit(builder.requests)
         try:
             async for outputs in stream:
-                builder.take(outputs)
+                builder.add(outputs)
                 yield
         finally:
             router.abort([request.id for request in builder.requests])
 
     async def whole(self, builder: ResponseBuilder) -> Json:
-        async with contextlib.aclosing(self.run(builder)) as growth:
-            async for _ in growth:
+        async with contextlib.aclosing(self.run(builder)) as updates:
+            async for _ in updates:
                 pass
-        return await self.write_out(builder, builder.body)
+        return await self.serialize(builder, builder.whole)
 
-    async def write_out(self, builder: ResponseBuilder, writer: Callable[[], T]) -> T:
-        if builder.weight < LIGHT_WEIGHT:
+    async def serialize(self, builder: ResponseBuilder, writer: Callable[[], T]) -> T:
+        if builder.unsent_logprobs < LIGHT_LOGPROBS:
             return writer()
         return await asyncio.get_running_loop().run_in_executor(self._heavy, writer)
 
     def completion(self, value: Any) -> ResponseBuilder:
-        api_request = self._read(protocol.Completion, value)
+        body = self._read(protocol.Completion, value)
         return CompletionResponseBuilder(
-            api_request, self.client.processor, self._defaults, self._style(api_request)
+            body, self.client.processor, self._defaults, self._style(body)
         )
 
     def chat(self, value: Any) -> ResponseBuilder:
-        api_request = self._read(protocol.Chat, value)
-        prompt = self._render(api_request)
-        assert self._format, "Rendering needed the same tokenizer"
+        body = self._read(protocol.Chat, value)
+        prompt = self._render(body)
+        assert self._format, "There is a format whenever there is a tokenizer"
         processor = self.client.processor
         return ChatResponseBuilder(
-            api_request, prompt, self._format, processor, self._defaults, self._style(api_request)
+            body, prompt, self._format, processor, self._defaults, self._style(body)
         )
 
     def tokenize(self, value: Any) -> Json:
-        api_request, processor = self._read(protocol.Tokenize, value), self.client.processor
-        text, special = api_request.prompt, cast(bool | None, api_request.add_special_tokens)
+        body, processor = self._read(protocol.Tokenize, value), self.client.processor
+        text, special = body.prompt, cast(bool | None, body.add_special_tokens)
         if text is None:
             own = value.keys() & protocol.Conversation.names()
             conversation = protocol.Conversation.read({name: value[name] for name in own})
@@ -134,23 +133,20 @@ class Service:
         elif value.get("messages"):
             raise ApiError(400, "Give prompt or messages, not both", "messages")
         if len(text) > (limit := max(protocol.MAX_TOKENIZED, 8 * processor.max_model_len)):
-            raise ApiError(
-                400, f"The text has more than the limit of {limit:,} characters; split it"
-            )
+            raise ApiError(400, f"The text is over the limit of {limit:,} characters; split it")
         tokens = PromptEncoder(processor.tokenizer, special).encode(text)
         spell = processor.tokenizer.pretrained.convert_ids_to_tokens
         return {
             "count": len(tokens),
             "max_model_len": processor.max_model_len,
             "tokens": tokens,
-            "token_strs": spell(tokens) if api_request.return_token_strs else None,
+            "token_strs": spell(tokens) if body.return_token_strs else None,
         }
 
     def detokenize(self, value: Any) -> Json:
         tokens = self._read(protocol.Detokenize, value).tokens
-        if len(tokens) > (
-            limit := max(protocol.MAX_DETOKENIZED, self.client.processor.max_model_len)
-        ):
+        limit = max(protocol.MAX_DETOKENIZED, self.client.processor.max_model_len)
+        if len(tokens) > limit:
             raise ApiError(400, f"There are more than the limit of {limit:,} tokens; split them")
         check_token_ids(tokens, self.client.model.vocab_size, "tokens")
         return {"prompt": self.client.processor.tokenizer.decode(tokens)}
@@ -176,48 +172,42 @@ class Service:
         }
 
     def _read(self, kind: type[B], value: Any) -> B:
-        api_request = kind.read(value)
-        if api_request.model:
-            self._check_name(api_request.model)
-        return api_request
+        body = kind.read(value)
+        if body.model:
+            self._check_name(body.model)
+        return body
 
     def _check_name(self, name: str) -> None:
         if name not in self.names:
             known = ", ".join(self.names)
             raise ApiError(404, f"The model {name!r:.200} is not here; use {known}", "model")
 
-    def _style(self, api_request: protocol.Generation) -> Style:
-        as_ids = api_request.return_tokens_as_token_ids
+    def _style(self, body: protocol.Generation) -> ResponseStyle:
+        as_ids = body.return_tokens_as_token_ids
         if as_ids is None:
             as_ids = self.options.return_tokens_as_token_ids
-        spelling = TokenFormatter(self.client.model.tokenizer, as_ids)
-        model = api_request.model or self.names[0]
-        return Style(model, spelling, self.options.enable_prompt_tokens_details)
+        formatter = TokenFormatter(self.client.model.tokenizer, as_ids)
+        model = body.model or self.names[0]
+        return ResponseStyle(model, formatter, self.options.enable_prompt_tokens_details)
 
-    def _render(self, api_request: protocol.Conversation) -> str:
-        if api_request.chat_template is not None and not self.options.trust_request_chat_template:
-            raise ApiError(
-                400,
-                "A request's own chat_template needs the flag --trust-request-chat-template",
-                "chat_template",
-            )
-        extras = api_request.model_dump(
-            include={"documents", "reasoning_effort"}, exclude_none=True
-        )
-        if api_request.reasoning_effort:
-            extras["enable_thinking"] = api_request.reasoning_effort != "none"
+    def _render(self, body: protocol.Conversation) -> str:
+        if body.chat_template is not None and not self.options.trust_request_chat_template:
+            message = "A request's own chat_template needs the flag --trust-request-chat-template"
+            raise ApiError(400, message, "chat_template")
+        extras = body.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)
+        if body.reasoning_effort:
+            extras["enable_thinking"] = body.reasoning_effort != "none"
+        variables = self.options.default_chat_template_kwargs | extras | body.chat_template_kwargs
         options = chat_template.ChatOptions(
             chat_template_content_format=self.options.chat_template_content_format,
-            add_generation_prompt=api_request.add_generation_prompt,
-            continue_final_message=api_request.continue_final_message,
-            tools=api_request.tools or None,
-            chat_template_kwargs=self.options.default_chat_template_kwargs
-            | extras
-            | api_request.chat_template_kwargs,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            tools=body.tools or None,
+            chat_template_kwargs=variables,
         )
-        template = api_request.chat_template or self.client.chat_template
+        template = body.chat_template or self.client.chat_template
         tokenizer = self.client.processor.tokenizer
-        assert self._format, "It has the same tokenizer"
+        assert self._format, "There is a format whenever there is a tokenizer"
         return chat_template.render(
-            tokenizer, api_request.messages, template, options, self._format.write_calls
+            tokenizer, body.messages, template, options, self._format.write_calls
         )

@@ -1,4 +1,4 @@
-"""What a piece of a reply adds to the message."""
+"""Message deltas: the reasoning, content and tool calls that a piece of a reply adds."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 @dataclass(slots=True)
-class CallDelta:
-    """More of a call's arguments. Only its first delta has `id` and `name`."""
+class ToolCallDelta:
+    """A piece of a tool call's arguments. Only a call's first delta has `id` and `name`."""
 
     index: int
     id: str | None
@@ -23,24 +23,24 @@ class CallDelta:
 class Delta:
     reasoning: str = ""
     content: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
+    calls: list[ToolCallDelta] = field(default_factory=list)
 
 
 class DeltaWriter:
     """Gathers what the parser finds, until it is flushed."""
 
     def __init__(self, *, parallel: bool, short_ids: bool, separator: str, silent: bool) -> None:
-        """With `silent`, only calls may come, so other text is the start of one, cut short."""
+        """`silent` drops content: if a call is forced, other text is only a truncated call."""
         self._silent = silent
         self._parallel = parallel
         self._short_ids = short_ids
         self._separator = separator
         self._reasoning: list[str] = []
         self._content: list[str] = []
-        self._calls: list[tuple[CallDelta, list[str]]] = []
+        self._calls: list[tuple[ToolCallDelta, list[str]]] = []
         self._count = 0
         self._gap: list[str] | None = None
-        """Blanks that are content only if more content follows. None amid content."""
+        """Whitespace that is content only if more content follows. None within content."""
 
     def reasoning(self, text: str) -> None:
         self._reasoning.append(text)
@@ -63,12 +63,12 @@ class DeltaWriter:
         self.expect_calls()
         self._count += 1
         if self._parallel or self._count == 1:
-            self._calls.append((CallDelta(self._count - 1, self._new_id(), name, ""), []))
+            self._calls.append((ToolCallDelta(self._count - 1, self._new_id(), name, ""), []))
 
     def arguments(self, text: str) -> None:
         if text and (self._parallel or self._count == 1):
             if not self._calls:
-                self._calls.append((CallDelta(self._count - 1, None, None, ""), []))
+                self._calls.append((ToolCallDelta(self._count - 1, None, None, ""), []))
             self._calls[-1][1].append(text)
 
     def flush(self, last: bool) -> Delta:

@@ -1,8 +1,8 @@
-"""A format as one tokenizer spells it."""
+"""A format's markers, such as `<tool_call>` and `<think>`, in one tokenizer's vocabulary."""
 
 from __future__ import annotations
 
-from core.entrypoints.parsers.formats import ARGS, END_THINK, THINK, CallFormat, Thinking
+from core.entrypoints.parsers.formats import ARGS, END_THINK, THINK, Thinking, ToolCallFormat
 from core.entrypoints.parsers.json_values import NESTING
 from core.entrypoints.parsers.reader import Markers
 from core.loader.tokenizer import Tokenizer
@@ -17,9 +17,9 @@ class Vocabulary:
         self.special = {text for text, index in self.ids.items() if index in tokenizer.special_ids}
         spaced = {text for text, index in self.ids.items() if tokenizer.token_text(index) != text}
         self.by_id = self.special | spaced
-        """The tokens that their names do not match in a grammar. Some decode with a first space."""
+        """Tokens that a grammar must name by id: special ones, and any with a leading space."""
         self.inline_calls = ARGS in self.ids
-        """Mistral's tokenizers gained this token when their models stopped writing arrays."""
+        """Mistral's models with this token write `name[ARGS]{...}`, and not a JSON array."""
         tags = {text for text in self.ids if text[:1] + text[-1:] == "<>"}
         self._turns = Markers((self.special | tags) - {THINK, END_THINK})
 
@@ -37,9 +37,9 @@ class Vocabulary:
 
 
 class Dialect:
-    """What the parser searches for, compiled once. `calls` is None where none are expected."""
+    """The markers that the parser searches for. `calls` is None if no tool can be called."""
 
-    def __init__(self, vocabulary: Vocabulary, calls: CallFormat | None, reasons: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, calls: ToolCallFormat | None, reasons: bool) -> None:
         markers = [*(calls.markers if calls else ()), *((THINK, END_THINK) if reasons else ())]
         self.needs_special_tokens = not vocabulary.special.isdisjoint(markers)
         hidden = vocabulary.special if self.needs_special_tokens else set()

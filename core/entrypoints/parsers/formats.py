@@ -11,17 +11,17 @@ from typing import Any
 THINK, END_THINK = "<think>", "</think>"
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
 INLINE_NAME = re.compile(r'[^\s\[\]{}<"]*')
-"""What a name may hold where it stands outside JSON, as in `[TOOL_CALLS]name[ARGS]{...}`."""
+"""Matches a tool's name outside JSON, as in `[TOOL_CALLS]name[ARGS]{...}`."""
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolCallFormat:
     """Calls are objects such as `{"name": ..., "arguments": {...}}`, with markup around them."""
 
     opener: str = ""
     closer: str = ""
     padding: str = ""
-    """Between a call and its markers."""
+    """The text between a call and its markers."""
     separator: str = "\n"
     arguments_key: str = "arguments"
     bare: bool = False
@@ -37,7 +37,7 @@ class CallFormat:
         return tuple(filter(None, (self.opener, self.closer, *inline)))
 
     def write(self, calls: list[tuple[str, Any]], inline: bool) -> str:
-        """Calls, each a name and its arguments, as a model of this format writes them."""
+        """Write calls, each a name and its arguments, as a model of this format does."""
 
         def dump(value: Any) -> str:
             return json.dumps(value, ensure_ascii=False, default=str)
@@ -51,15 +51,15 @@ class CallFormat:
         return f"{self.opener}[{joined}]" if self.listed else joined
 
 
-LLAMA = CallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", bare=True)
-PLAIN = CallFormat(bare=True, short_ids=True)
-"""What a forced call looks like when the model's own format is not known."""
+LLAMA = ToolCallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", bare=True)
+PLAIN = ToolCallFormat(bare=True, short_ids=True)
+"""The format of a forced tool call when there is no --tool-call-parser."""
 
 TOOL_FORMATS = {
-    "hermes": CallFormat("<tool_call>", "</tool_call>", padding="\n"),
+    "hermes": ToolCallFormat("<tool_call>", "</tool_call>", padding="\n"),
     "llama3_json": LLAMA,
     "llama4_json": LLAMA,
-    "mistral": CallFormat("[TOOL_CALLS]", separator=", ", listed=True, short_ids=True),
+    "mistral": ToolCallFormat("[TOOL_CALLS]", separator=", ", listed=True, short_ids=True),
 }
 
 
@@ -72,4 +72,4 @@ class Thinking(enum.Enum):
 
 
 REASONING_FORMATS = {"deepseek_r1": Thinking.YES, "qwen3": Thinking.IF_OPENED}
-"""What holds when the prompt has neither opened nor closed the reasoning."""
+"""Each --reasoning-parser's default, for a prompt that neither opens nor closes the reasoning."""

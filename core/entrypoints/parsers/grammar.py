@@ -1,6 +1,6 @@
-"""The Lark grammar, for llguidance, that holds a reply to its format.
+"""The Lark grammar, for llguidance, that constrains a reply to valid tool calls or content.
 
-A tool enters it only as JSON: its name as a string literal, and its schema after `%json`.
+A tool enters the grammar only as JSON: its name as a string literal, and its schema after `%json`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from core.engine.structured_output import json_expression, to_lark
 from core.engine.structured_output.schemas import OWNER
 from core.entrypoints.parsers.dialect import Vocabulary
-from core.entrypoints.parsers.formats import ARGS, END_THINK, THINK, CallFormat, Thinking
+from core.entrypoints.parsers.formats import ARGS, END_THINK, THINK, Thinking, ToolCallFormat
 from core.entrypoints.parsers.tools import Tool, arguments_schema, spellings
 from core.sampling_params import StructuredOutputsParams
 
@@ -25,15 +25,15 @@ def _literal(text: str) -> str:
 class ReplyGrammar:
     """Each method gives a Lark expression, and adds the rules that it refers to."""
 
-    def __init__(self, vocabulary: Vocabulary, form: CallFormat, thinking: Thinking) -> None:
+    def __init__(self, vocabulary: Vocabulary, form: ToolCallFormat, thinking: Thinking) -> None:
         self._vocabulary = vocabulary
         self._format = form
         self._thinking = thinking
         self._rules = {"TEXT": "/(?s:.*)/"}
         self._argument_rules: dict[str | None, str] = {}
 
-    def lark(self, builder: str, *, free: bool = False) -> str:
-        """The whole grammar: any reasoning, then `builder`, which if `free` starts with text."""
+    def lark(self, answer: str, *, free: bool = False) -> str:
+        """The whole grammar: any reasoning, then `answer`, which if `free` starts with text."""
         if self._thinking is not Thinking.NO:
             reasoning = self._text_through("reasoning", END_THINK)
             if not free:  # Exactly what the parser drops, since content may start with a newline.
@@ -45,9 +45,9 @@ class ReplyGrammar:
                 reasoning = f"({opened} {reasoning})?"
             elif THINK in self._vocabulary.by_id:
                 reasoning = f"{self._marker(THINK)}? {reasoning}"
-            builder = f"{reasoning} ({builder})"
+            answer = f"{reasoning} ({answer})"
         return "".join(
-            f"{name}: {body}\n" for name, body in {"start": builder, **self._rules}.items()
+            f"{name}: {body}\n" for name, body in {"start": answer, **self._rules}.items()
         )
 
     def content(self, structured: StructuredOutputsParams) -> str:
@@ -59,7 +59,7 @@ class ReplyGrammar:
         return "content"
 
     def calls(self, tools: Sequence[Tool], parallel: bool, *, chosen: bool) -> str:
-        """Nothing but calls. If the model has `chosen` to call, only strict schemas bind it."""
+        """Only tool calls. If the model has `chosen` to call, only strict schemas are enforced."""
         form = self._format
         opener, rest = self._marker(form.opener), self._after_opener(tools, parallel, chosen)
         if form.bare:  # Without its opener, a chosen call could not be told from JSON content.
@@ -106,7 +106,7 @@ class ReplyGrammar:
         return f'" " {arguments} {identifier}"}}"'
 
     def _arguments(self, tool: Tool | None) -> str:
-        """The arguments of `tool`, or any at all."""
+        """The rule for the arguments of `tool`, or for any JSON object if it is None."""
         name = tool.name if tool else None
         if name not in self._argument_rules:
             rule = self._argument_rules[name] = f"arguments_{len(self._argument_rules)}"
@@ -119,7 +119,7 @@ class ReplyGrammar:
         return self._argument_rules[name]
 
     def _bare_calls(self, tools: Sequence[Tool]) -> str:
-        """Add calls that have no marker to `begun`. Gives the text that only starts like one.
+        """Add calls without a marker to `begun`. Returns text that only starts like a call.
 
         After `{"name": "`, the lexer takes the longest match, so a tool's name beats `NO_TOOL`,
         which in turn never swallows the start of another object.

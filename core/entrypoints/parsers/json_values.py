@@ -1,4 +1,4 @@
-"""Passing on JSON values as they arrive. Only their extent is found; nothing is validated."""
+"""Streams JSON values as they arrive. It finds where each ends, and validates nothing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a server's formats and a request's tools to a grammar and a parser."""
+"""Chooses a request's grammar and parser, from its tools and the server's parser flags."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from core.entrypoints.parsers.formats import (
     Thinking,
 )
 from core.entrypoints.parsers.grammar import ReplyGrammar
-from core.entrypoints.parsers.parser import ReasoningEnd, ReplyParser
-from core.entrypoints.parsers.tool_calls import Expected
+from core.entrypoints.parsers.reasoning_parser import ReasoningEnd
+from core.entrypoints.parsers.reply_parser import ReplyParser
+from core.entrypoints.parsers.tool_parser import ExpectedCalls
 from core.entrypoints.parsers.tools import Tool, distinct, spellings
 from core.errors import suggestion
 from core.loader.tokenizer import Tokenizer
@@ -29,13 +30,13 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class ReplyPlan:
     structured_outputs: StructuredOutputsParams | None
-    """For the request's `SamplingParams`."""
+    """The constraint to put in the request's `SamplingParams`."""
     needs_special_tokens: bool
     """Whether to decode with `skip_special_tokens=False`. The parser then drops them itself."""
     parser: Callable[[], ReplyParser]
     """Makes the parser for one choice."""
     content_finder: Callable[[], ReasoningEnd] | None
-    """For the request, if its reply may begin with reasoning."""
+    """Keeps stop strings from matching in the reasoning. None if there can be no reasoning."""
 
 
 class ReplyFormat:
@@ -84,15 +85,15 @@ class ReplyFormat:
         if forced:
             lark = grammar.lark(grammar.calls(tools, parallel, chosen=False))
         elif structured is not None and (tools or thinking is not Thinking.NO):
-            builder = grammar.content(structured)
+            answer = grammar.content(structured)
             if tools:
-                builder += f" | {grammar.calls(tools, parallel, chosen=True)}"
-            lark = grammar.lark(builder)
+                answer += f" | {grammar.calls(tools, parallel, chosen=True)}"
+            lark = grammar.lark(answer)
         elif strict:
             lark = grammar.lark(grammar.text_and_calls(tools, parallel), free=True)
 
         names = {spelling: tool.name for tool in tools for spelling in spellings(tool.name)}
-        expected = Expected(self._format, names, parallel, strict, forced) if tools else None
+        expected = ExpectedCalls(self._format, names, parallel, strict, forced) if tools else None
         dialect = self._with_calls if tools else self._without_calls
         constrained = structured is not None and not forced
         return ReplyPlan(

@@ -1,6 +1,6 @@
-"""Reading text that is still arriving.
+"""An incremental reader for streamed text.
 
-Each read is a generator that yields until enough text has come to settle its result. A parser
+Each read is a generator that yields until enough text has come to decide its result. A parser
 written with them reads as if it had the whole text, and cannot tell where the text was cut.
 """
 
@@ -37,7 +37,7 @@ class Markers:
 
 
 class Reader:
-    """Never goes back, so all that is built on it takes linear time."""
+    """The reader never backtracks, so parsers built on it take linear time."""
 
     def __init__(self) -> None:
         self._text = ""
@@ -101,16 +101,16 @@ class Reader:
             yield
 
     def until(self, markers: Markers, sink: Sink) -> Read[str]:
-        """Give `sink` the text before the next marker. Returns that, unconsumed; "" at the end."""
+        """Give `sink` the text before the next marker. Returns it, unconsumed; "" at the end."""
         while True:
             match = markers.pattern.search(self._text, self._at)
-            settled = len(self._text)
-            if not self._ended and not (match and match.start() + markers.longest <= settled):
-                settled = markers.unfinished(self._text, self._at)
-            if match and match.start() < settled:
+            decided = len(self._text)
+            if not self._ended and not (match and match.start() + markers.longest <= decided):
+                decided = markers.unfinished(self._text, self._at)
+            if match and match.start() < decided:
                 sink(self.take(match.start() - self._at))
                 return match.group()
-            sink(self.take(settled - self._at))
+            sink(self.take(decided - self._at))
             if self._ended:
                 return ""
             yield

@@ -25,7 +25,7 @@ class Tool:
 
 
 def distinct(tools: Sequence[Tool]) -> list[Tool]:
-    """The tools without repeats, once checked that a name is enough to identify each."""
+    """Drop repeated tools, and check that each name is valid and identifies one tool."""
     if len(tools) > MAX_TOOLS:
         raise ValueError(f"There are {len(tools)} tools; pass at most {MAX_TOOLS}")
     by_name: dict[str, Tool] = {}

@@ -1,4 +1,4 @@
-"""Reading tool calls.
+"""The streaming tool-call parser, for every format of --tool-call-parser.
 
 Text is held until it is known to be a call, and is content if it turns out otherwise. From then
 on the call's arguments are passed on as the model writes them, well formed or not.
@@ -12,36 +12,36 @@ from dataclasses import dataclass
 from core.entrypoints.parsers import json_values
 from core.entrypoints.parsers.deltas import DeltaWriter
 from core.entrypoints.parsers.dialect import Dialect
-from core.entrypoints.parsers.formats import ARGS, CALL_ID, INLINE_NAME, CallFormat
+from core.entrypoints.parsers.formats import ARGS, CALL_ID, INLINE_NAME, ToolCallFormat
 from core.entrypoints.parsers.reader import Read, Reader, Sink
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 @dataclass(frozen=True)
-class Expected:
-    """The calls that a reply may hold."""
+class ExpectedCalls:
+    """The tool calls that a reply may contain."""
 
-    format: CallFormat
+    format: ToolCallFormat
     names: Mapping[str, str]
     """Each tool's name, by its spellings as a JSON string."""
     parallel: bool
     strict: bool
-    """A grammar checks calls: not in the reasoning, and a bare call only from its name on."""
+    """Whether a grammar enforces calls. It skips reasoning, and a bare call before its name."""
     forced: bool
 
 
 @dataclass
-class _Call:
+class _PartialCall:
     name: str | None = None
     early_arguments: str | None = None
     has_arguments: bool = False
     announced: bool = False
 
 
-class CallReader:
+class ToolCallParser:
     def __init__(
-        self, reader: Reader, writer: DeltaWriter, dialect: Dialect, expected: Expected
+        self, reader: Reader, writer: DeltaWriter, dialect: Dialect, expected: ExpectedCalls
     ) -> None:
         self._reader = reader
         self._writer = writer
@@ -83,7 +83,7 @@ class CallReader:
             yield from reader.span()
 
     def _close(self, markup: str) -> Read[bool]:
-        """Drop the markup that follows a call, or as much of it as the reply lived to write."""
+        """Drop the markup that follows a call, or as much of it as a truncated reply has."""
         reader = self._reader
         yield from reader.span()
         found = yield from reader.sees(markup, or_its_start=True)
@@ -112,7 +112,7 @@ class CallReader:
 
     def _object(self, bare: bool) -> Read[bool]:
         """Read an object whose brace is consumed. Returns whether it was a call."""
-        reader, call = self._reader, _Call()
+        reader, call = self._reader, _PartialCall()
         while (yield from self._member(call, bare)):
             if call.announced:
                 reader.release()
@@ -129,7 +129,7 @@ class CallReader:
                 self._writer.arguments("{}")
         return call.announced
 
-    def _member(self, call: _Call, bare: bool) -> Read[bool]:
+    def _member(self, call: _PartialCall, bare: bool) -> Read[bool]:
         """Read `"key": value`. False if it is malformed, or shows that this is no call."""
         reader = self._reader
         unsure = bare and not call.announced
@@ -173,7 +173,7 @@ class CallReader:
             return key == "type" and bool((yield from reader.accept('"function"')))
         return (yield from json_values.value(reader, self._dialect.in_value, lambda _: None))
 
-    def _announce(self, call: _Call) -> None:
+    def _announce(self, call: _PartialCall) -> None:
         if call.name is not None and not call.announced:
             call.announced = True
             self._reader.release()
