@@ -70,10 +70,8 @@ def main() -> int:
         tiny = LLM(folder, device="cpu")
     for count in 25, 250, 2500:
         few, many = Workload(count, 16, 8), Workload(10 * count, 16, 8)
-        at_once, in_turn = (
-            functools.partial(run, tiny, many),
-            functools.partial(ten_runs, tiny, few),
-        )
+        at_once = functools.partial(run, tiny, many)
+        in_turn = functools.partial(ten_runs, tiny, few)
         ratio = speed_ratio(at_once, in_turn, arguments.rounds)
         met.append(report(f"{10 * count} requests against ten runs of {count}", ratio, 1))
     return int(not all(met))
