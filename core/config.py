@@ -16,16 +16,11 @@ log = logging.getLogger(__name__)
 # vLLM options that only tune its speed or logging: accepted, with a warning.
 WITHOUT_EFFECT = frozenset({
     "async_scheduling", "attention_backend", "compilation_config", "cpu_offload_gb",
-    "disable_async_output_proc", "disable_cascade_attn", "disable_custom_all_reduce",
-    "disable_hybrid_kv_cache_manager", "disable_log_stats", "enable_chunked_prefill",
-    "enable_expert_parallel", "guided_decoding_backend", "language_model_only",
-    "limit_mm_per_prompt",
-    "long_prefill_token_threshold", "max_context_len_to_capture", "max_cpu_loras",
-    "max_long_partial_prefills", "max_lora_rank", "max_loras", "max_num_partial_prefills",
-    "max_parallel_loading_workers", "max_seq_len_to_capture", "num_scheduler_steps",
-    "optimization_level", "preemption_mode", "prefix_caching_hash_algo",
-    "safetensors_load_strategy", "scheduler_delay_factor", "stream_interval", "swap_space",
-    "use_tqdm_on_load", "use_v2_block_manager", "worker_use_ray",
+    "disable_cascade_attn", "disable_custom_all_reduce", "disable_hybrid_kv_cache_manager",
+    "disable_log_stats", "enable_chunked_prefill", "enable_expert_parallel", "language_model_only",
+    "limit_mm_per_prompt", "long_prefill_token_threshold", "max_cpu_loras", "max_lora_rank",
+    "max_loras", "max_parallel_loading_workers", "optimization_level", "prefix_caching_hash_algo",
+    "safetensors_load_strategy", "stream_interval", "swap_space", "use_tqdm_on_load",
 })  # fmt: skip
 
 # vLLM options that are not implemented, each with the values that leave the feature off.
@@ -34,8 +29,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "enable_lora": (False,),
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
-    "task": ("auto", "generate"),
 }
+UNSUPPORTED_PER_REQUEST: dict[str, tuple[Any, ...]] = {"lora_request": (), "priority": (0,)}
 
 # Values of vLLM's options that mean the same as core's default.
 SAME_AS_DEFAULT: dict[str, tuple[Any, ...]] = {
@@ -102,20 +97,14 @@ class EngineConfig(Arguments):
     revision: str | None = Field(default=None, description="the model's branch, tag or commit")
     tokenizer_revision: str | None = Field(default=None, description="the tokenizer's revision")
     download_dir: str | None = Field(default=None, description="where downloads are kept")
-    hf_token: str | bool | None = Field(
-        default=None, repr=False, description="a token for gated models"
-    )
-    trust_remote_code: bool = Field(
-        default=False, description="run a model's or a tokenizer's own code"
-    )
+    hf_token: str | bool | None = Field(default=None, repr=False, description="for gated models")
+    trust_remote_code: bool = Field(default=False, description="run the model's own code")
     model_impl: Literal["auto", "vllm", "transformers"] = Field(
         default="auto",
         description="vllm is core's own implementation, transformers is slower, and auto "
         "prefers the first",
     )
     hf_overrides: dict[str, Any] = Field(default={}, description="changes to config.json")
-    rope_scaling: dict[str, Any] | None = Field(default=None, description="as in config.json")
-    rope_theta: float | None = Field(default=None, gt=0, description="as in config.json")
     load_format: Literal["auto", "dummy"] = Field(
         default="auto", description="dummy uses random weights, for benchmarks"
     )
@@ -168,7 +157,7 @@ class EngineConfig(Arguments):
     block_size: int | None = Field(default=None, ge=1, description="tokens in a KV cache block")
     enable_prefix_caching: bool = Field(default=True, description="reuse the KV cache of prefixes")
     gpu_memory_utilization: float | None = Field(
-        default=None, gt=0, le=1, description="share of the device's memory for weights and cache"
+        default=None, gt=0, le=1, description="share of device memory to use (default: up to 0.9)"
     )
     kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="KV cache size")
     num_gpu_blocks_override: int | None = Field(
@@ -204,9 +193,7 @@ class EngineConfig(Arguments):
         given = {name: value for name, value in given.items() if name != "backend"}
         refuse_unsupported(given, {"reasoning_parser": ("",), "enable_in_reasoning": (False,)})
         if given.keys() - SCHEMA_SWITCHES or not all(type(each) is bool for each in given.values()):
-            raise ValueError(
-                f"it takes backend, and true or false for {' and '.join(SCHEMA_SWITCHES)}"
-            )
+            raise ValueError(f"it takes backend, and booleans for {' and '.join(SCHEMA_SWITCHES)}")
         return {name: True for name in given if given[name]}
 
     @classmethod
@@ -237,7 +224,5 @@ class EngineConfig(Arguments):
             return value
         name = value.strip().lower().removeprefix("torch.").removesuffix(":0")
         if ":" in name:
-            raise ValueError(
-                "name only the kind of device, and choose one with its vendor's variable"
-            )
+            raise ValueError("name only the kind of device; its vendor's variable picks the index")
         return DTYPE_ALIASES.get(name, name)

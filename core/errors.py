@@ -10,7 +10,7 @@ class BackendError(RuntimeError):
     """A device plugin is broken, cannot run here, or gave an unusable result."""
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A "did you mean" clause for a mistyped name; empty if no known name is close."""
-    close = difflib.get_close_matches(name, list(known), n=1)
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
     return f" (did you mean {close[0]!r}?)" if close else ""

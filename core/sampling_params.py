@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from core.utils.validation import Arguments, FailFastDict, refuse_unsupported
 
-__all__ = ["GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 MIN_TEMPERATURE = 0.01
 MAX_BIAS = 1e30
@@ -58,9 +58,7 @@ with warnings.catch_warnings():
 
         json: dict[str, Any] | str | None = None  # type: ignore[assignment]
         regex: str | None = None
-        choice: Annotated[list[str], Field(fail_fast=True)] | None = Field(
-            default=None, min_length=1
-        )
+        choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
         grammar: str | None = None
         json_object: bool = False
 
@@ -71,8 +69,6 @@ with warnings.catch_warnings():
         @classmethod
         def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
             refuse_unsupported(arguments, {"structural_tag": ()})
-            for name in "backend", "disable_fallback":  # They choose among vLLM's libraries.
-                arguments.pop(name, None)
             return arguments
 
         @field_validator("json", mode="before")
@@ -95,10 +91,6 @@ with warnings.catch_warnings():
             if self.disable_any_whitespace and self.whitespace_pattern is not None:
                 raise ValueError("give disable_any_whitespace or whitespace_pattern, not both")
             return self
-
-
-GuidedDecodingParams = StructuredOutputsParams
-"""Its name in old vLLM."""
 
 
 class SamplingParams(Arguments):
@@ -139,35 +131,14 @@ class SamplingParams(Arguments):
     skip_special_tokens: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
-    @property
-    def guided_decoding(self) -> StructuredOutputsParams | None:
-        """Old vLLM's name for `structured_outputs`."""
-        return self.structured_outputs
-
-    @guided_decoding.setter
-    def guided_decoding(self, value: StructuredOutputsParams | None) -> None:
-        self.structured_outputs = value
-
     def clone(self) -> SamplingParams:
         return self.model_copy(deep=True)
 
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        refuse_unsupported(
-            arguments,
-            {
-                "best_of": (arguments.get("n") or 1,),
-                "use_beam_search": (False,),
-                "logits_processors": ([],),
-                "flat_logprobs": (False,),
-                # With a fast tokenizer, both values give the same text.
-                "spaces_between_special_tokens": (True, False),
-            },
-        )
-        if (guided := arguments.pop("guided_decoding", None)) is not None:
-            if arguments.get("structured_outputs") is not None:
-                raise ValueError("give structured_outputs or guided_decoding, not both")
-            arguments["structured_outputs"] = guided
+        # With a fast tokenizer, spaces_between_special_tokens does not change the text.
+        refuse_unsupported(arguments, {"spaces_between_special_tokens": (True, False)})
+        refuse_unsupported(arguments, {"flat_logprobs": (False,)})
         return arguments
 
     @field_validator("stop", "bad_words", "stop_token_ids", mode="before")
@@ -202,9 +173,7 @@ class SamplingParams(Arguments):
     @model_validator(mode="after")
     def _consistent(self) -> SamplingParams:
         if self.n > 1 and self.temperature == 0:
-            raise ValueError(
-                f"n={self.n} needs a temperature above 0: greedy choices are all alike"
-            )
+            raise ValueError(f"n={self.n} needs a temperature above 0: greedy samples are alike")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}; "

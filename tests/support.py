@@ -44,7 +44,7 @@ def run_python(*arguments, path=(), cwd=None, env=None, input=None, timeout=300)
 def eventually(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "It never came true"
+        assert time.monotonic() < deadline, f"The condition was still false after {seconds} s"
         time.sleep(0.02)
     return result
 

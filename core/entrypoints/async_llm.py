@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from core.config import EngineConfig
+from core.config import UNSUPPORTED_PER_REQUEST, EngineConfig
 from core.engine.client.engine_client import EngineClient
 from core.engine.client.stream import join, snapshot
 from core.loader import hf_config
@@ -57,13 +57,10 @@ class AsyncLLM:
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield as `sampling_params.output_kind` says. Closing or cancelling aborts the request."""
-        refuse_unsupported(
-            {"lora_request": lora_request, "priority": priority},
-            {"lora_request": (), "priority": (0,)},
-        )
-        params = sampling_params or hf_config.default_sampling(
-            self._client.model.generation_defaults
-        )
+        given = {"lora_request": lora_request, "priority": priority}
+        refuse_unsupported(given, UNSUPPORTED_PER_REQUEST)
+        defaults = self._client.model.generation_defaults
+        params = sampling_params or hf_config.default_sampling(defaults)
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be core.SamplingParams, not {params!r:.100}")
         if request_id in self._open:

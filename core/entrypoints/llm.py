@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from core.config import EngineConfig
+from core.config import UNSUPPORTED_PER_REQUEST, EngineConfig
 from core.engine.input_processor import InputProcessor
 from core.engine.launch import launch
 from core.engine.request import Request
@@ -39,8 +39,7 @@ class LLM:
         self._chat_template = chat_template.read_template(config.chat_template)
         if config.data_parallel_size > 1:
             raise ValueError(
-                "data_parallel_size needs `core serve`, `core run-batch` or AsyncLLM; "
-                "for LLM, leave it out"
+                "data_parallel_size needs `core serve`, `core run-batch` or AsyncLLM; leave it out"
             )
         device, self._model, self._engine = launch(config)
         self._shared, runner = SharedEngine(self._engine), self._engine.runner
@@ -59,9 +58,8 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt] | None = None,
+        prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
-        prompt_token_ids: list[int] | list[list[int]] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: None = None,
@@ -69,18 +67,15 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete each prompt. Returns one `RequestOutput` per prompt, in input order."""
         highest = max(priority or [0], key=abs) if isinstance(priority, Sequence) else priority
-        refuse_unsupported(
-            {"lora_request": lora_request, "priority": highest},
-            {"lora_request": (), "priority": (0,)},
-        )
-        batch = _prompt_list(prompts, prompt_token_ids)
-        return self._complete(self._admit(batch, sampling_params), use_tqdm)
+        given = {"lora_request": lora_request, "priority": highest}
+        refuse_unsupported(given, UNSUPPORTED_PER_REQUEST)
+        return self._complete(self._admit(_prompt_list(prompts), sampling_params), use_tqdm)
 
     def stream(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate`, but yields deltas. Closing the generator aborts the requests."""
-        return self._stream(self._admit(_prompt_list(prompts, None), sampling_params))
+        return self._stream(self._admit(_prompt_list(prompts), sampling_params))
 
     def chat(
         self,
@@ -96,7 +91,7 @@ class LLM:
         `template_options` are `add_generation_prompt`, `continue_final_message`, `tools` and
         `chat_template_kwargs`.
         """
-        refuse_unsupported({"lora_request": lora_request}, {"lora_request": ()})
+        refuse_unsupported({"lora_request": lora_request}, UNSUPPORTED_PER_REQUEST)
         requests = self._admit_chat(messages, sampling_params, chat_template, template_options)
         return self._complete(requests, use_tqdm)
 
@@ -109,9 +104,8 @@ class LLM:
         **template_options: Any,
     ) -> Generator[RequestOutput, None, None]:
         """Like `chat`, but yields deltas, as `stream` does."""
-        return self._stream(
-            self._admit_chat(messages, sampling_params, chat_template, template_options)
-        )
+        requests = self._admit_chat(messages, sampling_params, chat_template, template_options)
+        return self._stream(requests)
 
     def abort(self, request_id: str) -> None:
         """End a request, with the finish reason "abort". A finished request is unaffected."""
@@ -203,14 +197,8 @@ def _report_failures(requests: list[Request], results: list[RequestOutput]) -> N
         )
 
 
-def _prompt_list(prompts: Any, token_ids: Any) -> list[Any]:
-    """One prompt or many, as a list. Old vLLM took ids apart from the texts that they spell."""
-    if token_ids is not None:
-        ids = _prompt_list(token_ids, None)
-        texts = [None] * len(ids) if prompts is None else _prompt_list(prompts, None)
-        if len(texts) != len(ids):
-            raise ValueError("prompts and prompt_token_ids differ in number; pass only one of them")
-        return [{"prompt": t, "prompt_token_ids": i} for t, i in zip(texts, ids, strict=True)]
+def _prompt_list(prompts: Any) -> list[Any]:
+    """One prompt or many, as a list."""
     if hasattr(prompts, "tolist"):  # A tensor or an array.
         prompts = prompts.tolist()
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):

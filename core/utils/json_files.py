@@ -20,6 +20,8 @@ def parse_object(data: bytes, where: object) -> dict[str, Any]:
         value = json.loads(data)  # From bytes, json recognises byte-order marks itself.
     except RecursionError:
         raise _too_deep(where) from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{where} is not valid JSON ({error}); save it as UTF-8") from None
     except ValueError as error:
         raise ValueError(f"{where} is not valid JSON ({error}); fix or download it again") from None
     if not isinstance(value, dict):

@@ -83,5 +83,5 @@ def refuse_unsupported(arguments: dict[str, Any], harmless: dict[str, tuple[Any,
     for name, values in harmless.items():
         value = arguments.pop(name, None)
         if value is not None and value not in values:
-            remedy = f"pass {values[0]!r} or leave it out" if values else "leave it out"
+            remedy = f"leave it out, or pass {name}={values[0]!r}" if values else "leave it out"
             raise ValueError(f"{name}={reprlib.repr(value)} is not supported; {remedy}")

@@ -1,10 +1,12 @@
 """Bad input raises a `ValueError` that names it, before any work."""
 
+import functools
 import math
 
 import pytest
 
 from core import LLM, SamplingParams
+from core.sampling_params import StructuredOutputsParams
 from tests.api.cases import assert_idle, complete, greedy
 
 
@@ -18,7 +20,6 @@ from tests.api.cases import assert_idle, complete, greedy
         {"min_p": 1.1},
         {"n": 0},
         {"n": 2, "temperature": 0},
-        {"best_of": 2},
         {"max_tokens": 0},
         {"min_tokens": 17},
         {"presence_penalty": 2.1},
@@ -29,7 +30,6 @@ from tests.api.cases import assert_idle, complete, greedy
         {"allowed_token_ids": []},
         {"logprobs": -2},
         {"truncate_prompt_tokens": 0},
-        {"logits_processors": [print]},
         {"temprature": 1},
     ],
     ids=str,
@@ -59,6 +59,27 @@ def test_sampling_params(settings):
 def test_llm_options(options, message, tiny_folder):
     with pytest.raises(ValueError, match=message):
         LLM(tiny_folder, **{"device": "cpu"} | options)
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (
+            functools.partial(LLM, "./absent"),
+            """disable_async_output_proc guided_decoding_backend max_context_len_to_capture
+            max_long_partial_prefills max_num_partial_prefills max_seq_len_to_capture
+            num_scheduler_steps preemption_mode scheduler_delay_factor use_v2_block_manager
+            worker_use_ray task rope_scaling rope_theta""",
+        ),
+        (SamplingParams, "best_of guided_decoding logits_processors use_beam_search"),
+        (functools.partial(StructuredOutputsParams, regex="a"), "backend disable_fallback"),
+    ],
+    ids=["LLM", "SamplingParams", "StructuredOutputsParams"],
+)
+def test_options_that_vllm_has_removed_are_unknown(make, names):
+    for name in names.split():
+        with pytest.raises(ValueError, match=f"unknown argument '{name}'"):
+            make(**{name: None})
 
 
 def test_a_model_that_is_not_there(tiny_folder, tmp_path):

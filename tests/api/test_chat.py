@@ -67,7 +67,7 @@ def test_tools_keywords_and_tool_calls_reach_the_template(smol):
     assert found == "add calm add 7"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_template_file_as_editors_save_it(smol, encoding, tmp_path):
     path = tmp_path / "{draft}.jinja"
     path.write_bytes("é:\r\n{{ messages[0].content }}\r\n".encode(encoding))

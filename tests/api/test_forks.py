@@ -52,7 +52,7 @@ assert generate(llm) == expected
     run(script, tiny_folder)
 
 
-def test_forked_children_draw_samples_of_their_own(tiny_folder):
+def test_forked_children_sample_independently(tiny_folder):
     script = """
 llm, (readable, writable) = LLM(sys.argv[1]), os.pipe()
 

@@ -18,9 +18,9 @@ def test_every_form_of_prompt(smol):
     ids = [FRANCE_IDS, TokensPrompt(prompt_token_ids=FRANCE_IDS), np.array(FRANCE_IDS)]
     results = [smol.generate(prompt, params)[0] for prompt in texts + ids]
     results += smol.generate(iter(texts + ids), params)
-    results += smol.generate(prompt_token_ids=[FRANCE_IDS] * 2, sampling_params=params)
-    results += smol.generate(FRANCE, params, FRANCE_IDS, lora_request=None)
-    echoed = [FRANCE, FRANCE, None, None, None] * 2 + [None, None, FRANCE]
+    both = {"prompt": FRANCE, "prompt_token_ids": FRANCE_IDS}
+    results += smol.generate(both, params, lora_request=None)
+    echoed = [FRANCE, FRANCE, None, None, None] * 2 + [FRANCE]
     assert [result.prompt for result in results] == echoed
     assert len({result.request_id for result in results}) == len(results)
     for result in results:

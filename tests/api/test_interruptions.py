@@ -134,7 +134,7 @@ def test_threads_share_an_llm(tiny):
     expected = list(map(work, range(3, 60)))
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(work, range(3, 60))) == expected
-    tiny.reset_prefix_cache()  # Any call takes up the aborts that came during a step.
+    tiny.reset_prefix_cache()  # Any call applies the aborts that arrived during a step.
     assert_idle(tiny)
 
 

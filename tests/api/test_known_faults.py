@@ -36,7 +36,7 @@ def test_a_stop_string_does_not_end_generation_before_min_tokens(smol):
     assert (output.text, output.stop_reason) == (" I J K L M ", "N")
 
 
-def test_extra_end_tokens_end_generation_unless_eos_is_ignored(smol_folder, edited):
+def test_extra_eos_tokens_end_generation_unless_eos_is_ignored(smol_folder, edited):
     folder = edited(smol_folder, generation_config={"eos_token_id": [2, cases.L_TOKEN]})
     llm = LLM(folder, device="cpu")
     output = complete(llm, ABC)
@@ -121,10 +121,10 @@ def test_content_given_as_parts_is_not_lost(smol):
     assert_chat(smol, [{"role": "user", "content": [{"type": "text", "text": cases.QUESTION}]}])
 
 
-def test_guided_decoding_is_not_silently_ignored(smol):
+def test_structured_output_is_not_silently_ignored(smol):
     with pytest.raises(ValueError, match="guided_choice"):
         SamplingParams(guided_choice=["yes", "no"])
-    params = SamplingParams(temperature=0, guided_decoding={"choice": ["yes", "no"]})
+    params = SamplingParams(temperature=0, structured_outputs={"choice": ["yes", "no"]})
     [result] = smol.chat([{"role": "user", "content": cases.QUESTION}], params)
     assert result.outputs[0].text in ("yes", "no")
 

@@ -1,13 +1,11 @@
 """The arguments of `LLM`, and the files of a model."""
 
-import json
-
 import huggingface_hub
 import pytest
 import torch
 
 from core import LLM, SamplingParams
-from tests.api.cases import CHAT, assert_chat, complete, greedy
+from tests.api.cases import CHAT, complete, greedy
 
 
 @pytest.fixture
@@ -33,8 +31,7 @@ def test_what_wrappers_pass_is_accepted(tiny, tiny_folder, caplog):
         block_size=None, enable_prefix_caching=None, enable_chunked_prefill=False,
         tensor_parallel_size=1, enforce_eager=True, quantization=None, tokenizer_mode="auto",
         enable_lora=False, max_lora_rank=16, disable_log_stats=True, swap_space=4,
-        max_seq_len_to_capture=8192, num_scheduler_steps=8, use_v2_block_manager=True,
-        disable_async_output_proc=True, disable_custom_all_reduce=True,
+        disable_custom_all_reduce=True, config_format="auto", runner="generate",
     )  # fmt: skip
     assert complete(llm, [5, 6], logprobs=1) == complete(tiny, [5, 6], logprobs=1)
     assert "no effect" in caplog.text and "swap_space" in caplog.text
@@ -100,7 +97,7 @@ def test_an_unusable_default_matters_only_when_it_is_used(tiny_folder, edited):
         llm.generate([5])
 
 
-def test_end_tokens_come_from_config_json_only_for_want_of_others(tiny_folder, edited):
+def test_eos_tokens_come_from_config_json_only_without_a_generation_config(tiny_folder, edited):
     def ends(token):
         output = complete(LLM(folder, device="cpu"), [5], allowed_token_ids=[token])
         return output.finish_reason == "stop"
@@ -112,13 +109,17 @@ def test_end_tokens_come_from_config_json_only_for_want_of_others(tiny_folder, e
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows(encoding, smol_folder, edited):
-    folder = edited(smol_folder)
-    for name in "config", "generation_config", "tokenizer_config":
-        path = folder / f"{name}.json"
-        text = json.dumps(json.loads(path.read_bytes()), indent=2)
-        path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert_chat(LLM(folder, device="cpu"))
+def test_a_generation_config_saved_on_windows(encoding, tiny_folder, edited):
+    folder = edited(tiny_folder)
+    (folder / "generation_config.json").write_bytes('{\r\n"top_k": 7}\r\n'.encode(encoding))
+    assert LLM(folder, device="cpu").get_default_sampling_params().top_k == 7
+
+
+def test_json_in_another_encoding_is_refused_with_the_remedy(tiny_folder, edited):
+    folder = edited(tiny_folder)
+    (folder / "config.json").write_bytes('{"author": "Zoé"}'.encode("latin-1"))
+    with pytest.raises(ValueError, match=r"config\.json .*save it as UTF-8"):
+        LLM(folder, device="cpu")
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer_config.json"])

@@ -1,4 +1,4 @@
-"""logprobs_mode, load_format, the old rope options and cache_salt."""
+"""logprobs_mode, load_format, rope overrides and cache_salt."""
 
 import numpy as np
 import pytest
@@ -93,10 +93,9 @@ def test_dummy_weights_need_no_file(family, dtype, tied, tmp_path):
 @pytest.mark.parametrize(
     "option", [{"rope_theta": 77.0}, {"rope_scaling": {"type": "linear", "factor": 4.0}}], ids=str
 )
-def test_old_rope_options_change_the_config(option, tiny_folder, tiny):
-    llms = LLM(tiny_folder, **option), LLM(tiny_folder, hf_overrides=option), tiny
-    old, new, unchanged = (complete(llm, PROMPT, logprobs=1) for llm in llms)
-    assert old == new != unchanged
+def test_rope_overrides_take_effect(option, tiny_folder, tiny):
+    overridden = LLM(tiny_folder, device="cpu", hf_overrides=option)
+    assert complete(overridden, PROMPT, logprobs=1) != complete(tiny, PROMPT, logprobs=1)
 
 
 def test_only_prompts_with_the_same_salt_share_the_cache(tiny):

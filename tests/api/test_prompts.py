@@ -1,4 +1,4 @@
-"""A prompt has one start token, truncated or not, and a long one is not tokenised in vain."""
+"""A prompt has one BOS token, truncated or not, and a long one is not tokenised in vain."""
 
 import pytest
 import tokenizers
@@ -28,13 +28,13 @@ def ids(llm, prompt, **settings):
     return llm.generate(prompt, SamplingParams(max_tokens=1, **settings))[0].prompt_token_ids
 
 
-def test_a_text_that_has_the_start_token_gets_no_other(llm):
+def test_a_text_that_has_the_bos_token_gets_no_other(llm):
     assert ids(llm, f"<|im_start|>{TEXT}") == ids(llm, TEXT) == llm.get_tokenizer().encode(TEXT)
     assert ids(llm, [1, 1, 5]) == [1, 1, 5]
 
 
 @pytest.mark.parametrize("start", ["", "<|im_start|>", "\n<|im_start|>"])
-def test_a_chat_has_one_start_token_whatever_its_template_prints(llm, start):
+def test_a_chat_has_one_bos_token_whatever_its_template_prints(llm, start):
     messages, template = [{"role": "user", "content": TEXT}], start + "{{ messages[0].content }}"
     [result] = llm.chat(messages, SamplingParams(max_tokens=1), chat_template=template)
     assert result.prompt_token_ids.count(1) == 1 and 2 not in result.prompt_token_ids

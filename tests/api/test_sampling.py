@@ -1,4 +1,4 @@
-"""Each sampling setting reaches the sampler, and log-probabilities have vLLM's form."""
+"""Each sampling setting reaches the sampler, and logprobs have vLLM's form."""
 
 from collections import Counter
 
@@ -32,7 +32,7 @@ def test_defaults():
 
 def test_values_that_mean_something_else():
     assert SamplingParams(temperature=1e-5).temperature == 0.01
-    harmless = {"seed": -1, "n": None, "stop": None, "temperature": None, "best_of": 1}
+    harmless = {"seed": -1, "n": None, "stop": None, "temperature": None}
     assert SamplingParams(**harmless) == SamplingParams()
 
 
@@ -47,7 +47,7 @@ def test_values_that_mean_something_else():
     ],
     ids=str,
 )
-def test_draws_follow_the_filtered_distribution(tiny, reference, settings):
+def test_samples_follow_the_filtered_distribution(tiny, reference, settings):
     params = SamplingParams(n=2000, seed=0, max_tokens=1, **settings)
     weights = np.exp(logprobs_of(reference, PROMPT)[-1].astype(float) / params.temperature)
     order = np.argsort(-weights)
@@ -78,7 +78,7 @@ def test_penalties_count_output_tokens_only(tiny, reference, name, value):
 
 
 def test_choice_i_uses_seed_plus_i(tiny):
-    (result,) = tiny.generate(PROMPT, SamplingParams(n=3, best_of=3, seed=40))
+    (result,) = tiny.generate(PROMPT, SamplingParams(n=3, seed=40))
     assert [output.index for output in result.outputs] == [0, 1, 2]
     choices = [output.token_ids for output in result.outputs]
     for seed, tokens in enumerate(choices, 40):

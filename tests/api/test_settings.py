@@ -59,7 +59,7 @@ def test_an_override_that_would_do_nothing_is_refused(tiny_folder, options, caus
         LLM(tiny_folder, device="cpu", **options)
 
 
-def test_an_override_may_restate_what_holds_and_may_add_an_end_token(tiny_folder):
+def test_an_override_may_restate_what_holds_and_may_add_an_eos_token(tiny_folder):
     overrides = {"architectures": ["LlamaForCausalLM"], "hidden_size": 96, "eos_token_id": 7}
     llm = LLM(tiny_folder, device="cpu", hf_overrides=overrides)
     [result] = llm.generate([5], SamplingParams(allowed_token_ids=[7]))

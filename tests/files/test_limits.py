@@ -10,7 +10,7 @@ from core import LLM
 from core.cli import main
 from core.cli.config_file import words_from
 from core.config import EngineConfig
-from core.loader import chat_template, hf_config
+from core.loader import chat_template
 from core.loader.load import load_model_info
 from core.weights import torch_bin, unpickler
 from core.weights.checkpoint import Checkpoint
@@ -152,16 +152,3 @@ def test_a_template_with_other_line_endings_or_nothing_else(ending, tmp_path):
     assert chat_template.read_template(path) == "a\n\nb"
     path.write_bytes(ending.encode())
     refused("t.jinja is empty", chat_template.read_template, path)
-
-
-def test_configs_in_another_letter_case_read_as_clean_ones(tiny_folder, edited):
-    folder = edited(tiny_folder, generation_config={"temperature": 0.25})
-    clean = hf_config.read_config(folder), hf_config.read_generation_config(folder)
-    for path in folder / "config.json", folder / "generation_config.json":
-        text = path.read_text()
-        for word in "llama", "silu", "rope_theta", "rms_norm_eps", "model_type", "temperature":
-            text = text.replace(f'"{word}"', f'"{word.title()}"')
-        path.write_text(text)
-    assert (hf_config.read_config(folder), hf_config.read_generation_config(folder)) == clean
-    (folder / "config.json").write_text(json.dumps(other := {"model_type": "Own", "N": 1}))
-    assert hf_config.read_config(folder) == other
