@@ -11,18 +11,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from core.errors import BackendError, suggestion
+from core.cli.messages import FlagFormatter, flag_suggestion
+from core.errors import BackendError
 from core.version import __version__
 
 COMMANDS = {
-    "generate": "complete prompts",
-    "chat": "talk to a model",
-    "serve": "serve a model over OpenAI's API",
-    "run-batch": "answer a file of requests in OpenAI's batch format",
-    "bench": "time a model on the standard workloads",
-    "doctor": "show versions, plugins, and what is wrong with them",
-    "conformance": "test a backend against the contract",
-    "new-plugin": "write a complete backend to start from",
+    "generate": ("MODEL [PROMPT ...] [flags]", "complete prompts"),
+    "chat": ("MODEL [flags]", "talk to a model"),
+    "serve": ("MODEL [flags]", "serve a model over OpenAI's API"),
+    "run-batch": ("MODEL -i FILE -o FILE [flags]", "answer a file in OpenAI's batch format"),
+    "bench": ("MODEL [flags]", "time a model on the standard workloads"),
+    "doctor": ("[flags]", "show versions, plugins, and what is wrong with them"),
+    "conformance": ("DEVICE [flags]", "test a backend against the contract"),
+    "new-plugin": ("NAME [flags]", "write a complete backend to start from"),
 }
 
 
@@ -32,7 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = parser_of(name)
     arguments = _parse(parser, words[1:])
 
-    logging.basicConfig(format="%(message)s")
+    typed = [word.partition("=")[2] if word.startswith("--") else word for word in words]
+    formatter = FlagFormatter(parser._option_string_actions, typed)
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter)
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("core").setLevel(logging.INFO if arguments.verbose else logging.WARNING)
     try:
         for path in reversed(getattr(arguments, "config", None) or []):
@@ -46,12 +51,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, BackendError) as error:
         if arguments.verbose:
             raise
-        print(f"core {name}: {error}", file=sys.stderr)
+        print(f"core {name}: {formatter.translate(str(error))}", file=sys.stderr)
         return 1
 
 
 def top_parser() -> argparse.ArgumentParser:
-    listing = "".join(f"\n  {name:13}{summary}" for name, summary in COMMANDS.items())
+    listing = "".join(f"\n  {name:13}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = argparse.ArgumentParser(
         "core", epilog=f"commands:{listing}", formatter_class=argparse.RawTextHelpFormatter
     )
@@ -61,7 +66,9 @@ def top_parser() -> argparse.ArgumentParser:
 
 
 def parser_of(name: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"core {name}", description=COMMANDS[name], allow_abbrev=False)
+    operands, summary = COMMANDS[name]
+    usage = f"core {name} {operands}"  # argparse's own would list every flag, before each error.
+    parser = argparse.ArgumentParser(f"core {name}", usage, summary, allow_abbrev=False)
     parser.add_argument("-v", "--verbose", action="store_true", help="log choices and tracebacks")
     _module(name).configure(parser)
     return parser
@@ -76,8 +83,15 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namesp
     arguments, unknown = parser.parse_known_intermixed_args(words)
     if unknown:
         flag = unknown[0].partition("=")[0]
-        parser.error(f"unknown argument {flag}{suggestion(flag, parser._option_string_actions)}")
+        hint = flag_suggestion(flag, _listed_flags(parser))
+        parser.error(f"unknown argument {flag}{hint}; see `{parser.prog} --help`")
     return arguments
+
+
+def _listed_flags(parser: argparse.ArgumentParser) -> list[str]:
+    """The flags that --help shows: not those that are refused or have no effect."""
+    actions = parser._option_string_actions
+    return [flag for flag, action in actions.items() if action.help != argparse.SUPPRESS]
 
 
 def _fill_in_from_file(
@@ -85,7 +99,7 @@ def _fill_in_from_file(
 ) -> None:
     from core.cli.config_file import words_from
 
-    words = words_from(path, parser._option_string_actions)
+    words = words_from(path, parser._option_string_actions, _listed_flags(parser))
     for name, value in vars(_parse(parser, words)).items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, value)

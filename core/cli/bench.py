@@ -26,7 +26,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workloads", nargs="+", choices=WORKLOADS, help="by default, all that fit the context"
     )
-    parser.add_argument("--rounds", type=int, default=3, help="report the median of this many")
+    parser.add_argument(
+        "--rounds", type=int, default=3, metavar="N", help="report the median of N (default: 3)"
+    )
     parser.add_argument("--ops", action="store_true", help="print the time of each op too")
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 
@@ -62,7 +64,7 @@ def _fitting(requested: list[str] | None, context: int) -> list[str]:
     names = []
     for name in requested or WORKLOADS:
         _, prompt, output = WORKLOADS[name]
-        problem = f"{name} needs {prompt + output} tokens, but max_model_len is {context}"
+        problem = f"{name} needs {prompt + output} tokens, but --max-model-len is {context}"
         if prompt + output <= context + (output == 1):
             names.append(name)
         elif requested:

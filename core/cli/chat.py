@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
+import logging
 import sys
+from typing import cast
 
 from core.cli import flags
-from core.cli.terminal import show
+from core.cli.terminal import NOT_UTF8, show
 from core.entrypoints.llm import LLM
 from core.sampling_params import SamplingParams
+
+log = logging.getLogger(__name__)
+
+HELP = """/clear  forget the conversation so far
+/exit   leave; so does Ctrl-D
+/help   show this list
+Ctrl-C  stop a reply"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,24 +36,32 @@ def run(arguments: argparse.Namespace) -> None:
     if interactive:
         with contextlib.suppress(ModuleNotFoundError):  # Line editing, where Python has it.
             import readline  # noqa: F401
-        print("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves.", file=sys.stderr)
+        print("Type a message, /help or /exit.", file=sys.stderr)
+    else:
+        cast(io.TextIOWrapper, sys.stdin).reconfigure(encoding="utf-8-sig")
 
     history = list(opening)
     while True:
         try:
-            line = input("> " if interactive else "").removeprefix("\ufeff").strip()
+            line = input("> " if interactive else "").strip()
         except EOFError:
             return
-        if line == "/clear":
+        except UnicodeDecodeError as error:
+            raise ValueError(NOT_UTF8.format(error)) from None
+        if line == "/exit":
+            return
+        if line == "/help":
+            print(HELP, file=sys.stderr)
+        elif line == "/clear":
             history = list(opening)
         elif line:
-            asked = [*history, {"role": "user", "content": line}]
+            turn = [*history, {"role": "user", "content": line}]
             try:
-                history = [*asked, {"role": "assistant", "content": _reply(llm, asked, params)}]
+                history = [*turn, {"role": "assistant", "content": _reply(llm, turn, params)}]
             except ValueError as error:
                 if not interactive:
                     raise
-                print(f"{error}. Type /clear to start afresh.", file=sys.stderr)
+                log.error("%s. Type /clear to start afresh.", error)
 
 
 def _reply(llm: LLM, messages: list[dict[str, str]], params: SamplingParams) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from core.errors import suggestion
+from core.cli.messages import flag_suggestion
 from core.utils.json_files import read_limited
 
 MAX_BYTES = 1 << 20
@@ -19,8 +19,8 @@ MAX_NESTING = 20
 REMEDY = "write it like `port: 8000`, with any odd text in quotes"
 
 
-def words_from(path: Path, known: Collection[str]) -> list[str]:
-    """The file's settings as they would be typed. `known` holds the flags that there are."""
+def words_from(path: Path, known: Collection[str], listed: Collection[str] = ()) -> list[str]:
+    """The file as command-line words. `known` flags are accepted, and `listed` ones suggested."""
     data = read_limited(path, MAX_BYTES)
     try:
         _check_limits(data)
@@ -28,6 +28,8 @@ def words_from(path: Path, known: Collection[str]) -> list[str]:
     except yaml.MarkedYAMLError as error:  # Its message quotes the line, perhaps an API key.
         line = (mark.line + 1) if (mark := error.problem_mark or error.context_mark) else 1
         raise ValueError(f"{path} cannot be read as YAML at line {line}; {REMEDY}") from None
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two: a bad escape.
         raise ValueError(f"{path} cannot be read as YAML: {error}") from None
     if root is None or not root.value:
@@ -48,7 +50,7 @@ def words_from(path: Path, known: Collection[str]) -> list[str]:
             flag = "--" + re.split("[^a-z-]", name)[0]  # The rest may be an API key.
             raise ValueError(
                 f"Line {key.start_mark.line + 1} of {path} has the unknown flag "
-                f"{flag}{suggestion(flag, known)}; {REMEDY}"
+                f"{flag}{flag_suggestion(flag, listed)}; {REMEDY}"
             )
         if name == "config":
             raise ValueError(f"{path} names another config; give --config once for each file")

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import sys
 import types
 import typing
 from collections.abc import Iterable
@@ -18,16 +19,17 @@ from core.config import UNSUPPORTED, WITHOUT_EFFECT, EngineConfig
 from core.entrypoints.llm import LLM
 from core.sampling_params import SamplingParams
 from core.utils.json_files import parse_object
+from core.utils.startup import startup_line
 from core.utils.validation import Arguments
 
 log = logging.getLogger(__name__)
 
 SAMPLING_FLAGS = {
-    "max_tokens": "the most tokens to generate",
+    "max_tokens": "the most tokens to generate (default: 128, or no limit in a chat)",
     "min_tokens": "the fewest tokens to generate",
     "temperature": "0 is greedy",
     "top_p": "keep the likeliest tokens up to this probability",
-    "top_k": "keep this many of the likeliest tokens",
+    "top_k": "keep this many of the likeliest tokens; 0 keeps all",
     "min_p": "drop tokens less likely than this share of the best",
     "repetition_penalty": "above 1 discourages repeating",
     "presence_penalty": "subtracted from tokens already generated",
@@ -43,7 +45,7 @@ SHORT_FLAGS = {
     "optimization_level": "-O",
 }
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"}
-SWITCH_PREFIXES = ("enable_", "disable_", "use_", "worker_use_", "async_", "language_model_only")
+SWITCH_PREFIXES = ("enable_", "disable_", "use_", "async_", "language_model_only")
 
 A = TypeVar("A", bound=Arguments)
 
@@ -86,24 +88,40 @@ def _flag(group: Any, name: str, help: str | None, **kind: Any) -> None:
         )
 
 
-def _add(group: Any, model: type[Arguments], name: str, help: str | None) -> None:
-    annotation = model.model_fields[name].annotation
+def _add(
+    group: Any, model: type[Arguments], name: str, help: str, choices: Iterable[str] = ()
+) -> None:
+    annotation, default = model.model_fields[name].annotation, model.model_fields[name].default
     if typing.get_origin(annotation) in (types.UnionType, typing.Union):
         annotation = typing.get_args(annotation)[0]
+    if typing.get_origin(annotation) is typing.Literal:
+        choices = typing.get_args(annotation)
+    metavar = "{" + ",".join(choices) + "}" if choices else name.rpartition("_")[2].upper()
+    if default not in (None, "", [], {}) and "(default:" not in help:
+        shown = ("on" if default else "off") if annotation is bool else default
+        help += f" (default: {shown})"
     several = {"action": "append"} if model is SamplingParams else {"action": _Gather, "nargs": "+"}
     kinds: dict[Any, dict[str, Any]] = {
         bool: {"action": argparse.BooleanOptionalAction},
-        list: {**several, "metavar": "TEXT"},
+        int: {"type": _size if name in SIZES else str, "metavar": "N"},
+        float: {"metavar": "FLOAT"},
+        list: {**several, "metavar": metavar},
         dict: {"type": _json, "metavar": "JSON"},
     }
-    plain = {"metavar": "X", "type": _size if name in SIZES else str}
-    _flag(group, name, help, **kinds.get(typing.get_origin(annotation) or annotation, plain))
+    kind = kinds.get(typing.get_origin(annotation) or annotation, {"metavar": metavar})
+    _flag(group, name, help, **kind)
 
 
-def add_fields(group: Any, model: type[Arguments]) -> None:
+def _add_fields(group: Any, model: type[Arguments], **choices: Iterable[str]) -> None:
     for name, field in model.model_fields.items():
         if name != "model":
-            _add(group, model, name, field.description)
+            _add(group, model, name, field.description or "", choices.get(name, ()))
+
+
+def add_api_flags(group: Any, model: type[Arguments]) -> None:
+    from core.entrypoints.parsers import REASONING_FORMATS, TOOL_FORMATS  # Slow to import.
+
+    _add_fields(group, model, tool_call_parser=TOOL_FORMATS, reasoning_parser=REASONING_FORMATS)
 
 
 def read_fields(model: type[A], arguments: argparse.Namespace) -> A:
@@ -122,12 +140,12 @@ def add_model_flags(parser: argparse.ArgumentParser, *, also_as_flag: bool = Fal
     parser.add_argument("model", nargs="?" if also_as_flag else None, help=help)
     if also_as_flag:
         parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same")
-    add_fields(parser.add_argument_group("model and device"), EngineConfig)
+    _add_fields(parser.add_argument_group("model and device"), EngineConfig)
     add_unlisted(parser, [*WITHOUT_EFFECT, *UNSUPPORTED])
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("sampling (the defaults are the model's)")
+    group = parser.add_argument_group("sampling (the model's own defaults come first)")
     for name, help in SAMPLING_FLAGS.items():
         _add(group, SamplingParams, name, help)
 
@@ -145,7 +163,11 @@ def engine_config(arguments: argparse.Namespace, ignored: Iterable[str] = ()) ->
 
 
 def open_llm(arguments: argparse.Namespace) -> LLM:
-    return LLM(**engine_config(arguments).model_dump(exclude_unset=True))
+    llm = LLM(**engine_config(arguments).model_dump(exclude_unset=True))
+    settings, capacity = llm._engine.runner.settings, llm._engine.runner.capacity
+    facts = arguments.model, llm.device, settings.dtype, settings.max_model_len, capacity
+    print(startup_line(*facts), file=sys.stderr)
+    return llm
 
 
 def open_with_params(
@@ -156,5 +178,7 @@ def open_with_params(
     SamplingParams(**values)  # A mistake should not have to wait for the model.
     given = {name: value for name, value in values.items() if value is not None}
     llm = open_llm(arguments)
+    if llm._model.tokenizer is None:
+        raise ValueError("No tokenizer was loaded, and text needs one; name it with --tokenizer")
     defaults = llm.get_default_sampling_params().model_dump(exclude_unset=True)
     return llm, SamplingParams(**{"max_tokens": max_tokens, **defaults, **given})

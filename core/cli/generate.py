@@ -6,10 +6,9 @@ import argparse
 import sys
 
 from core.cli import flags
-from core.cli.terminal import show
+from core.cli.terminal import NOT_UTF8, show
 from core.loader.tokenizer import decode_text_file
 
-MAX_TOKENS = 128
 MAX_INPUT_BYTES = 64 << 20
 
 
@@ -21,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     prompts = arguments.prompts or [_standard_input()]
-    llm, params = flags.open_with_params(arguments, MAX_TOKENS)
+    llm, params = flags.open_with_params(arguments, max_tokens=128)
     if len(prompts) > 1:
         for output in llm.generate(prompts, params):
             show(f"{output.prompt}{output.outputs[0].text}\n")
@@ -42,4 +41,4 @@ def _standard_input() -> str:
     try:
         return decode_text_file(data).removesuffix("\n")  # That newline is the editor's or echo's.
     except UnicodeDecodeError as error:
-        raise ValueError(f"Standard input must be UTF-8: {error}") from None
+        raise ValueError(NOT_UTF8.format(error)) from None

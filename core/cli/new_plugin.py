@@ -10,6 +10,7 @@ from pathlib import Path
 
 from core.plugin import API_VERSION
 
+NAME = re.compile(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*")
 TEMPLATE = Path(__file__).with_name("template")
 
 
@@ -20,11 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     name = arguments.name
-    if (
-        not re.fullmatch(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*", name)
-        or len(name) > 40
-        or name == "auto"
-    ):
+    if not NAME.fullmatch(name) or len(name) > 40 or name == "auto":
         raise ValueError(
             f"{name!r} cannot name a device; use up to 40 lower-case letters, digits, - and _, "
             'starting with a letter, and not "auto"'

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import codecs
 import contextlib
 import io
 import shutil
@@ -16,7 +15,7 @@ from typing import Any
 
 from core.cli import flags
 from core.entrypoints.openai.batch import Batch, check_requests
-from core.entrypoints.openai.batch_files import Results, numbered_lines
+from core.entrypoints.openai.batch_files import Results, check_input, numbered_lines
 from core.entrypoints.openai.options import ServiceOptions
 from core.entrypoints.openai.service import Service
 
@@ -34,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="resume even from results of other or unknown weights, settings or requests",
     )
-    flags.add_fields(parser.add_argument_group("the API"), ServiceOptions)
+    flags.add_api_flags(parser.add_argument_group("the API"), ServiceOptions)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -45,8 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{target} is the input too; name another output file")
     with contextlib.ExitStack() as stack:
         requests = stack.enter_context(source.open("rb"))
-        if requests.peek().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
-            raise ValueError(f"{source} is a JSON array; save it with one request on each line")
+        check_input(requests, source)
         results = stack.enter_context(contextlib.closing(Results(target)))
         if results.earlier:
             requests = stack.enter_context(_seekable(requests))
@@ -54,6 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
             check_requests(results, numbered_lines(requests), name, keep_all)
             requests.seek(0)
         service = stack.enter_context(contextlib.closing(Service(config, options, verified=True)))
+        print(service.startup_line(), file=sys.stderr)
         batch = Batch(service, results, keep_all)
         asyncio.run(batch.run(numbered_lines(requests)))
     print(", ".join(f"{count} {kind}" for kind, count in batch.counts.items()), file=sys.stderr)

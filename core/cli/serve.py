@@ -9,11 +9,10 @@ from core.cli import flags
 from core.entrypoints.http.server import serve
 from core.entrypoints.openai.options import ServerOptions
 
-# vLLM's flags that change only its logs, its processes or its choice of library.
+# vLLM's flags that change only its logs, its processes or its documentation pages.
 WITHOUT_EFFECT = frozenset({
-    "api_server_count", "disable_fastapi_docs", "disable_frontend_multiprocessing",
-    "disable_log_requests", "enable_log_requests", "enable_server_load_tracking",
-    "max_log_len",
+    "api_server_count", "disable_fastapi_docs", "enable_log_requests",
+    "enable_server_load_tracking", "max_log_len",
 })  # fmt: skip
 
 
@@ -21,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, also_as_flag=True)
     help = "more flags, in YAML; the command line wins, and then the later file"
     parser.add_argument("--config", action="append", metavar="FILE", help=help)
-    flags.add_fields(parser.add_argument_group("the server"), ServerOptions)
+    flags.add_api_flags(parser.add_argument_group("the server"), ServerOptions)
     flags.add_unlisted(parser, WITHOUT_EFFECT)
 
 

@@ -1,10 +1,11 @@
-"""Printing a model's output."""
+"""Standard input and output."""
 
 from __future__ import annotations
 
 import re
 import sys
 
+NOT_UTF8 = "Standard input is not UTF-8 ({}); convert it to UTF-8"
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

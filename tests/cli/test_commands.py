@@ -9,7 +9,7 @@ import pytest
 
 from core.cli import main, terminal
 from core.testing import tiny_model
-from tests.support import SMOLLM
+from tests.support import SMOLLM, run_python
 
 GREEDY = [SMOLLM, "--dtype", "float32", "--temperature", "0"]
 ABC = "A B C D E F G H"
@@ -53,6 +53,68 @@ def test_chat_answers_each_line_with_the_conversation_so_far(run):
     assert "Rome" in second
 
 
+def test_chat_commands_do_not_reach_the_model(run):
+    typed = "/help\r\n/exit\r\nHello\r\n".encode("utf-8-sig")
+    status, out, err = run("chat", *GREEDY, stdin=typed)
+    assert (status, out) == (0, "")
+    assert all(command in err for command in ("/clear", "/exit", "/help"))
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_input_in_another_encoding_is_refused_with_the_remedy(run, command):
+    status, out, err = run(command, *GREEDY, stdin="Hello\n".encode("utf-16"))
+    assert (status, out) == (1, "") and "convert it to UTF-8" in err
+
+
+@pytest.mark.parametrize(
+    "words", [["generate", "Hi", "--max-tokens=1"], ["chat"], ["bench", "--workloads=prefill"]]
+)
+def test_one_line_at_the_start_says_what_was_loaded(run, words):
+    sizes = "--max-model-len=1000", "--block-size=32", "--num-gpu-blocks-override=40"
+    _, out, err = run(words[0], SMOLLM, *words[1:], "--device=cpu", "--dtype=float32", *sizes)
+    line = f"Loaded {SMOLLM} on cpu: float32, context of 1,000 tokens, KV cache of 1,280 tokens"
+    assert err.splitlines().count(line) == 1 and "Loaded" not in out
+
+
+def test_text_needs_a_tokenizer(run, tiny_folder):
+    status, _, err = run("generate", tiny_folder, "Hi")
+    assert status == 1 and "name it with --tokenizer" in err
+
+
+def test_warnings_name_flags(tiny_folder):
+    sizes = "--max-num-seqs=64", "--max-num-batched-tokens=32"
+    done = run_python("-m", "core", "chat", tiny_folder, "--device=cpu", *sizes, input="")
+    assert re.search(r"--max-num-batched-tokens 32 .* --max-num-seqs ", done.stderr)
+
+
+def test_help_shows_choices_and_defaults(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "999")
+    text = " ".join(run("serve", "--help")[1].split())
+    for pattern in [
+        r"--dtype \{auto,float32,bfloat16,float16\} [^-]*\(default: auto\)",
+        r"--quantization \{int8,int4\}",
+        r"--tool-call-parser \{\S*hermes",
+        r"--reasoning-parser \{\S*qwen3",
+        r"--port N [^-]*\(default: 8000\)",
+        r"--no-enable-prefix-caching [^-]*\(default: on\)",
+        r"--download-dir DIR ",
+    ]:
+        assert re.search(pattern, text)
+    assert " X " not in text and "--swap-space" not in text
+
+
+@pytest.mark.parametrize(
+    "flag",
+    """--lora-modules --enable-sleep-mode --enable-request-id-headers --data-parallel-rank --uds
+    --reasoning-parser-plugin --max-lora-ranks -ep --task --rope-scaling --disable-log-requests
+    --disable-frontend-multiprocessing""".split(),  # noqa: SIM905
+)
+def test_a_flag_that_core_lacks_gets_a_short_error_and_no_correction(run, flag):
+    status, _, err = run("serve", "M", flag)
+    assert status == 2 and len(err.splitlines()) == 2
+    assert f"unknown argument {flag}; see `core serve --help`" in err
+
+
 def test_bench_times_the_workloads_that_fit(run, tmp_path):
     tiny_model("llama", tmp_path)
     status, out, err = run("bench", tmp_path, "--rounds", 1, "--json")
@@ -79,7 +141,10 @@ def test_bench_gives_each_op_beside_the_machines_limits(run, tmp_path):
         (["generate", SMOLLM, "Hi", "--temprature", "1"], "did you mean '--temperature'"),
         (["generate", SMOLLM, "Hi", "--temperature", "nan"], "finite"),
         (["generate", SMOLLM, "Hi", "--device", "abacus"], "core-plugin-abacus"),
-        (["generate", SMOLLM, "Hi", "--max-model-len", "many"], "max_model_len='many'"),
+        (["generate", SMOLLM, "Hi", "--max-model-len", "many"], "generate: --max-model-len 'many'"),
+        (["generate", SMOLLM, "Hi", "--min-tokens", "5", "--top-p", "2"], "generate: --top-p '2'"),
+        (["generate", SMOLLM, "Hi", "--max-model-len", "9k"], "--max-model-len 9000 is beyond"),
+        (["generate", "./a max_model_len b", "Hi"], "a max_model_len b does not exist"),
         (["new-plugin", "../Up"], "cannot name a device"),
         (["serv"], "invalid choice"),
     ],

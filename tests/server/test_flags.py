@@ -31,17 +31,17 @@ def parsed(monkeypatch):
 
 
 def test_flags_take_either_spelling_and_one_without_effect_says_so_once(parsed, caplog):
-    line = """--disable-log-requests M --swap_space=4 --max_model_len 8K -tp 2
+    line = """--enable-log-requests M --swap_space=4 --max_model_len 8K -tp 2
         --no_enable_prefix_caching --api-key a b --api_key c --kv-cache-dtype auto
-        --rope-scaling {"factor":2} --max-num-batched-tokens 1.5k -O3 --load-format safetensors
+        --hf-overrides {"factor":2} --max-num-batched-tokens 1.5k -O3 --load-format safetensors
         --distributed-executor-backend uni --scheduling-policy fcfs"""
     config, options = parsed(*line.split())
     assert (config.model, config.max_model_len, config.tensor_parallel_size) == ("M", 8192, 2)
     assert (config.enable_prefix_caching, config.max_num_batched_tokens) == (False, 1500)
-    assert config.rope_scaling == {"factor": 2}
+    assert config.hf_overrides == {"factor": 2}
     assert (options.host, options.port, options.api_key) == ("127.0.0.1", 8000, ["a", "b", "c"])
     assert caplog.messages == [
-        "These flags have no effect in core: --disable-log-requests, --optimization-level, "
+        "These flags have no effect in core: --enable-log-requests, --optimization-level, "
         "--swap-space"
     ]
 
@@ -104,13 +104,22 @@ def test_a_config_file_fills_in_what_the_command_line_leaves_out(parsed, tmp_pat
     assert parsed("N", "--config", path)[0].model == "N"
 
 
+def test_a_config_file_in_another_encoding_is_refused_with_the_remedy(tmp_path, capsys):
+    (path := tmp_path / "serve.yaml").write_bytes("served-model-name: Zoé".encode("latin-1"))
+    assert main(["serve", "M", "--config", str(path)]) == 1
+    assert "save it as UTF-8" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("words", "config", "message"),
     [
         ([], None, "Name the model"),
         (["./M", "--served-model-nam", "a"], None, "did you mean '--served-model-name'"),
         (["./M", "--kv-cache-dtype", "fp8"], None, "'auto' or 'int8'"),
-        (["./M", "--enable-lora"], None, "enable_lora=True is not supported"),
+        (["./M", "--enable-lora"], None, "serve: --enable-lora is not supported; leave it out, or"),
+        (["./M", "--port", "-1"], None, "serve: --port '-1': "),
+        (["./M"], "lora-modules: a", "unknown flag --lora-modules; "),
+        (["./M"], "enable-loras: true", "unknown flag --enable-loras; "),
         (["./M", "--api-key", ""], None, "--api-key is empty"),
         (["./M", "--tool-call-parser", "hermse"], None, "did you mean 'hermes'"),
         (["./M", "--enable-auto-tool-choice"], None, "needs --tool-call-parser"),
