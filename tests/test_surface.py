@@ -1,8 +1,11 @@
-"""The public surface is pinned in surface.txt. A line may be added there, but never removed.
+"""The public surface is pinned in surface.txt. `python -m tests.test_surface` updates that file.
 
-`python -m tests.test_surface` prints the surface as it is now.
+A new line is marked provisional, with the release that first has it, and may still change or go.
+It becomes stable when the minor version is next raised. Only a deliberate edit of the file removes
+a stable line, with the upgrade step in the changelog.
 """
 
+import argparse
 import dataclasses
 import enum
 import functools
@@ -11,8 +14,10 @@ import inspect
 import re
 
 import pydantic
+import pytest
 
-from core import cli, config, plugin
+from core import __version__, cli, config, plugin
+from core.cli import serve
 from core.config import SpeculativeConfig
 from core.engine.client.messages import Ready
 from core.engine.client.metrics import EngineMetrics, Metrics
@@ -33,6 +38,8 @@ MODULES = [
     "core.testing.simulated",
 ]
 PINNED = ROOT / "tests/surface.txt"
+MARK = "  # provisional in "
+RELEASE = ".".join(__version__.split(".")[:2])
 VARIABLE = re.compile(r'"((?:CORE|VLLM)_[A-Z_]+|NEURON_[A-Z_]+_BUCKETS)"')
 INTERNAL = (
     "core.models.Checkpoint(",
@@ -44,11 +51,11 @@ INTERNAL = (
     "core.reference.TorchCommunicator.in_order",
     "core.reference.check_attention(rope",
 )
-"""How the lines start that only core's own modules need. docs/plugin-api.md names them too."""
+"""Prefixes of the lines that only core's own modules use. docs/plugin-api.md names them too."""
 
 
 def parameters(owner, function):
-    """A line each, so that adding an optional one changes no other."""
+    """One line per parameter, so that adding an optional one changes no other line."""
     for index, each in enumerate(inspect.signature(function).parameters.values()):
         if each.name not in ("self", "cls") and not each.name.startswith("_"):
             place = f" at {index}" if each.kind == each.POSITIONAL_OR_KEYWORD else ""
@@ -84,11 +91,11 @@ def members(owner, cls):
 
 
 def flags(parser):
-    actions = [action for action in parser._actions if action.dest != "help"]
+    """Those that --help lists. The others are second spellings, refused, or without effect."""
+    actions = [a for a in parser._actions if a.dest != "help" and a.help != argparse.SUPPRESS]
     names = [name for action in actions for name in action.option_strings or [action.dest]]
-    # The flags that mirror LLM's options, in their several spellings, are pinned as those.
-    options = [*config.EngineConfig.model_fields, *config.WITHOUT_EFFECT, *config.UNSUPPORTED]
-    mirrored = {name.replace("_", "-") for name in options}
+    # The flags that mirror LLM's options are pinned as those options.
+    mirrored = {name.replace("_", "-") for name in config.EngineConfig.model_fields}
     own = [n for n in names if "_" not in n and re.sub("^--(no-)?", "", n) not in mirrored]
     return [f"$ {parser.prog} {name}".strip() for name in ["", *own]]
 
@@ -108,9 +115,13 @@ def api():
 
 
 def everything():
+    first_names = {}
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             value, owner = getattr(module, name), f"{module.__name__}.{name}"
+            if callable(value) and first_names.setdefault(value, owner) != owner:
+                yield f"{owner} is {first_names[value]}"
+                continue
             yield owner
             if inspect.isclass(value):
                 yield from members(owner, value)
@@ -121,9 +132,6 @@ def everything():
     yield from fields("core.LLM", config.EngineConfig)
     yield from fields("core.LLM.speculative_config", SpeculativeConfig)
     yield from members("core.RequestOutput.metrics", RequestMetrics)
-    yield from (
-        f"core.LLM({name}) is accepted" for name in [*config.WITHOUT_EFFECT, *config.UNSUPPORTED]
-    )
     for record in "DRAW", "BIAS":
         for name, (kind, at) in getattr(plugin, record).fields.items():
             yield f"core.plugin.{record}[{name}] is {kind} at {at}"
@@ -142,28 +150,73 @@ def surface():
     return {line for line in everything() if not line.startswith(INTERNAL)}
 
 
+def read_pinned():
+    """Each pinned line, with the release in which it is provisional, or "" if it is stable."""
+    return dict(line.partition(MARK)[::2] for line in PINNED.read_text().splitlines())
+
+
+def updated(pinned, present, release):
+    """Stable lines stay, even if they are gone. Provisional ones follow the code."""
+    stable = {line: "" for line, mark in pinned.items() if not mark}
+    marks = {line: release if pinned.get(line, release) == release else "" for line in present}
+    return marks | stable
+
+
 def test_the_surface_is_what_was_promised():
-    pinned, present = set(PINNED.read_text().splitlines()), surface()
-    assert not pinned - present, "These were released, and must keep working"
-    assert not present - pinned, "Make these private, or promise them in surface.txt"
+    pinned, present = read_pinned(), surface()
+    gone = sorted(line for line, mark in pinned.items() if not mark and line not in present)
+    assert not gone, "These are stable, and must keep working"
+    advice = "Make new names private, or run `python -m tests.test_surface`"
+    assert pinned == updated(pinned, present, RELEASE), advice
+
+
+def test_a_new_name_is_provisional_for_one_release():
+    pinned = {"stable": "", "stable, gone": "", "older": "0.1", "newer": "0.2", "gone": "0.1"}
+    found = updated(pinned, {"stable", "older", "newer", "new"}, "0.2")
+    assert found == {"stable": "", "stable, gone": "", "older": "", "newer": "0.2", "new": "0.2"}
 
 
 def name_in(line):
     """What the manual must mention. The arguments of other calls are in their docstrings."""
-    if line.startswith(("$", "GET ", "POST ", "fused kernel ")):
+    if line.startswith(("$", "GET ", "POST ", "/metrics ", "fused kernel ")):
         return line.split()[-1].lstrip("$").replace("--no-", "--").partition("/{")[0]
+    if line.startswith("JSON "):
+        return line.rpartition(".")[2]
+    if default := re.match(r"core serve: (\w+)=", line):
+        return "--" + default[1].replace("_", "-")
     if option := re.match(r"core\.(?:LLM[.\w]*|SamplingParams)\((\w+)=", line):
         return option[1]
-    return re.match(r"[\w.]+", line)[0].rpartition(".")[2] if line.startswith("core.") else "core"
+    return re.match(r"core\.[\w.]+", line)[0].rpartition(".")[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("JSON Chat.top_logprobs", "top_logprobs"),
+        ("/metrics vllm:prompt_tokens", "vllm:prompt_tokens"),
+        ("core serve: root_path=''", "--root-path"),
+        ("core.AsyncLLMEngine is core.AsyncLLM", "AsyncLLMEngine"),
+    ],
+)
+def test_each_kind_of_line_is_looked_up_by_its_own_name(line, name):
+    assert name_in(line) == name
 
 
 def test_the_manual_names_all_of_it():
     pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
     manual = " ".join(path.read_text() for path in pages)
-    names = set(map(name_in, surface()))
-    missing = sorted(name for name in names if not re.search(rf"(?<!\w){name}\b", manual))
-    assert not missing, f"Document {' '.join(missing)}"
+    # Options without effect are not pinned, but the manual still lists them.
+    names = {*map(name_in, surface()), *config.WITHOUT_EFFECT, *config.UNSUPPORTED}
+    names |= {"--" + name.replace("_", "-") for name in serve.WITHOUT_EFFECT}
+    # Prometheus adds _total to the name of a counter.
+    missing = [name for name in names if not re.search(rf"(?<!\w){name}(_total)?\b", manual)]
+    assert not missing, f"Document {' '.join(sorted(missing))}"
 
 
 if __name__ == "__main__":
-    print(*sorted(surface()), sep="\n")
+    pinned, present = read_pinned(), surface()
+    assert pinned, "surface.txt is empty; restore it, and run this without redirecting its output"
+    lines = sorted(updated(pinned, present, RELEASE).items())
+    PINNED.write_text("".join(f"{line}{mark and MARK + mark}\n" for line, mark in lines))
+    for line in sorted(dict(lines).keys() - present):
+        print(f"Stable, but gone: {line}")
