@@ -1,1 +1,1 @@
-"""Core's side of the plugin contract: finding a backend, and agreeing with it what will run."""
+"""Running a model on devices: finding a backend, negotiating settings, and stepping workers."""

@@ -17,15 +17,16 @@ SMALLEST_CONTEXT = 128
 _tokens = operator.attrgetter("tokens")
 
 
-def _ladder(given: tuple[int, ...], first: int, limit: int) -> list[int]:
-    """The sizes below `limit`, and the first that reaches it."""
+def _sizes(given: tuple[int, ...], first: int, limit: int) -> list[int]:
+    """The bucket sizes below `limit`, and the first that reaches it. By default they double."""
     doubling = [min(first << power, limit) for power in range(limit.bit_length() + 1)]
     sizes = sorted(set(given or doubling))
     return [size for size in sizes if size < limit] + [size for size in sizes if size >= limit][:1]
 
 
 def _widths(contexts: tuple[int, ...], limit: int, block_size: int) -> list[int]:
-    return [-(-context // block_size) for context in _ladder(contexts, SMALLEST_CONTEXT, limit)]
+    """The block table's width for each context bucket."""
+    return [-(-context // block_size) for context in _sizes(contexts, SMALLEST_CONTEXT, limit)]
 
 
 def enumerate_shapes(buckets: Buckets, settings: Settings) -> tuple[Shape, ...]:
@@ -39,7 +40,7 @@ def _decode_shapes(buckets: Buckets, settings: Settings) -> Iterator[Shape]:
     context, size = settings.max_model_len, settings.block_size
     widest = -(-context // size)
     fewest = 1  # The fewest sequences that need this bucket.
-    for sequences in _ladder(buckets.decode_sequences, 1, settings.max_num_seqs):
+    for sequences in _sizes(buckets.decode_sequences, 1, settings.max_num_seqs):
         if buckets.summed_context:
             most = min(sequences, settings.max_num_seqs) * widest
             for total in _widths(buckets.decode_context, most * size, size):
@@ -54,7 +55,7 @@ def _decode_shapes(buckets: Buckets, settings: Settings) -> Iterator[Shape]:
 def _prefill_shapes(buckets: Buckets, settings: Settings) -> Iterator[Shape]:
     longest = min(settings.max_num_batched_tokens, settings.max_model_len)
     shortest = 2  # The shortest chunk that needs this bucket; a single token is a decode step.
-    for tokens in _ladder(buckets.prefill_tokens, SMALLEST_CHUNK, longest):
+    for tokens in _sizes(buckets.prefill_tokens, SMALLEST_CHUNK, longest):
         for blocks in _widths(buckets.prefill_context, settings.max_model_len, settings.block_size):
             if shortest <= min(blocks * settings.block_size, longest):
                 yield Shape(1, tokens, blocks, 1)
@@ -69,7 +70,7 @@ def _decode_blocks(batch: Batch) -> Ints:
 
 
 def smallest_shape(plan: StepPlan, shapes: tuple[Shape, ...]) -> Shape | None:
-    """None if no shape holds the plan: buckets are `decode_only`, or it is yet to be cut."""
+    """None if no shape holds the plan: buckets are `decode_only`, or the plan needs splitting."""
     (sequences, blocks), tokens = plan.batch.block_table.shape, len(plan.batch.tokens)
     decode = tokens == sequences
     for shape in shapes[bisect.bisect_left(shapes, tokens, key=_tokens) :]:
@@ -85,9 +86,7 @@ def smallest_shape(plan: StepPlan, shapes: tuple[Shape, ...]) -> Shape | None:
 
 
 def bounds(batch: Batch, shapes: tuple[Shape, ...]) -> list[int]:
-    """The tokens at which to cut a step, both ends included, so that no part has more blocks in
-    total than the largest bucket.
-    """
+    """Token offsets, both ends included, that split a step to fit the largest `total_blocks`."""
     cuts, total = [0], 0
     summed = next((s.total_blocks for s in shapes if s.tokens == s.sequences), 0)
     if summed and len(batch.tokens) == len(batch.cached):
@@ -100,7 +99,7 @@ def bounds(batch: Batch, shapes: tuple[Shape, ...]) -> list[int]:
     return [*cuts, len(batch.tokens)]
 
 
-def _grown(values: Ints, size: int, fill: int = 0) -> Ints:
+def _pad_array(values: Ints, size: int, fill: int = 0) -> Ints:
     if len(values) == size:
         return values
     padded = np.empty(size, values.dtype)
@@ -115,14 +114,14 @@ def pad(plan: StepPlan, shape: Shape) -> StepPlan:
         table = np.full((shape.sequences, shape.blocks), SPARE_BLOCK, table.dtype)
         table[: len(batch.cached), : batch.block_table.shape[1]] = batch.block_table
     padded = Batch(
-        _grown(batch.tokens, shape.tokens),
-        _grown(batch.starts, shape.sequences + 1, len(batch.tokens)),
-        _grown(batch.cached, shape.sequences),
+        _pad_array(batch.tokens, shape.tokens),
+        _pad_array(batch.starts, shape.sequences + 1, len(batch.tokens)),
+        _pad_array(batch.cached, shape.sequences),
         table,
         batch.block_size,
         shape,
     )
-    rows = _grown(plan.rows, shape.rows)
+    rows = _pad_array(plan.rows, shape.rows)
     return StepPlan(
         padded, rows, plan.draws, plan.history, plan.biases, plan.masks, plan.return_logits
     )

@@ -1,4 +1,4 @@
-"""What `core doctor` finds out."""
+"""The checks behind `core doctor`: versions, the state of each plugin, and shadowed packages."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ def _examine(plugin: Plugin) -> tuple[PluginState, Backend | None]:
 
 
 def _shadow(package: str, dist: importlib_metadata.Distribution) -> Shadow | None:
-    """As a script or notebook started in this folder would see it."""
+    """What would shadow `package` for a script or notebook started in the current folder."""
     spec = importlib.machinery.PathFinder.find_spec(package, [os.getcwd(), *sys.path])
     if spec is None or spec.origin is None:
         return None

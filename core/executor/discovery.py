@@ -6,14 +6,14 @@ import logging
 import operator
 import pkgutil
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import importlib_metadata
 
 from core.errors import BackendError, suggestion
 from core.executor import rank_state
 from core.plugin import API_VERSION, Backend, Parts, Rank, Worker
-from core.plugin.backend import OLDEST_API_VERSION, Hooks
+from core.plugin.backend import OLDEST_API_VERSION
 from core.utils.entry_points import InstalledPlugin
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Plugin(InstalledPlugin):
 
     def load(self) -> Backend:
         """Import the plugin's entry module, and check the `Backend` that it declares."""
-        backend = self.call_hook(Hooks, "core_backend", "device")
+        backend = self.call_hook("core_backend", "device")
         if not isinstance(backend, Backend) or backend.name != self.name:
             raise BackendError(
                 f"{self} must have a core_backend hook, marked with core.plugin.hookimpl, that "
@@ -51,14 +51,14 @@ class Plugin(InstalledPlugin):
         return backend
 
     def probe(self, backend: Backend) -> None:
-        """Raises unless the device is there. It does not start the device."""
+        """Raise `DeviceUnavailable` if the device is absent. Does not initialise the device."""
         with self.wrap_errors("probe its device"):
             reason = backend.probe()
         if reason is not None:
             raise DeviceUnavailable(f"{self} cannot run here: {reason}")
 
     def count_devices(self, backend: Backend) -> int | None:
-        """Probe the device, then count this host's. None means any number."""
+        """Probe the device, then count how many this host has. None means any number."""
         self.probe(backend)
         with self.wrap_errors("count its devices"):
             count = backend.device_count()
@@ -76,7 +76,7 @@ def create_parts(backend: Backend, rank: Rank) -> Parts:
         rank=rank,
         attention=pkgutil.resolve_name(backend.attention)(),
         generator=pkgutil.resolve_name(backend.generator)(),
-        communicator=_connect(backend, rank) if rank.size > 1 else None,
+        communicator=rank_state.connect(backend.communicator, rank) if rank.size > 1 else None,
     )
 
 
@@ -84,12 +84,6 @@ def create_worker(backend: Backend, rank: Rank) -> Worker:
     factory = pkgutil.resolve_name(backend.worker)  # First, so that it can set up its device.
     worker: Worker = factory(create_parts(backend, rank))
     return worker
-
-
-def _connect(backend: Backend, rank: Rank) -> Any:
-    communicator = rank_state.waiting(pkgutil.resolve_name(backend.communicator))(rank)
-    rank_state.track(communicator)
-    return communicator
 
 
 def installed_plugins() -> dict[str, Plugin]:
@@ -120,7 +114,7 @@ def open_device(device: str) -> tuple[str, Worker]:
 
 
 def first_usable(device: str, attempt: Callable[[Plugin, Backend], T]) -> tuple[str, T]:
-    """`attempt` on the named device; for "auto", on each until one raises no `BackendError`."""
+    """Call `attempt` on the device; for "auto", on each until one raises no `BackendError`."""
     if device != "auto":
         plugin = find_plugin(device)
         return device, attempt(plugin, plugin.load())

@@ -1,4 +1,4 @@
-"""A worker that is really several ranks, and what they can do together."""
+"""The interface of a worker that consists of several ranks, and their common capabilities."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from core.executor.memory import Pool
 from core.plugin import Capabilities, Footprint, Graph, Worker
 
 T = TypeVar("T")
-PROMISES = (False, "on_request", True)
+INVARIANCE_LEVELS = (False, "on_request", True)
 """Values of `batch_invariant`, weakest first."""
 
 
@@ -20,15 +20,15 @@ class DistributedWorker(Worker, ABC):
     """Takes the whole graph. Several steps may be in flight, and are collected in order."""
 
     footprints: list[Footprint]
-    """Of each rank, once loaded."""
+    """Each rank's footprint, set by `load`."""
 
     @abstractmethod
-    def divide(self, graph: Graph) -> list[Graph]:
-        """Each rank's share. Raises `ValueError` if there is no such split."""
+    def shard_graph(self, graph: Graph) -> list[Graph]:
+        """Each rank's shard. Raises `ValueError` if the model cannot be sharded this way."""
 
     @abstractmethod
     def pools(self) -> list[Pool]:
-        """The memories that the ranks draw on."""
+        """The pools of memory that the ranks allocate from."""
 
     @abstractmethod
     def check(self) -> None:
@@ -41,51 +41,43 @@ def total_footprint(parts: Sequence[Footprint]) -> Footprint:
     )
 
 
-def common_capabilities(each: Sequence[Capabilities]) -> Capabilities:
+def common_capabilities(ranks: Sequence[Capabilities]) -> Capabilities:
     """What every rank can do. The nodes of a cluster may differ."""
-    first = each[0]
-    dtypes = _common(capabilities.dtypes for capabilities in each)
-    block_sizes = _common(capabilities.block_sizes for capabilities in each)
-    if (
-        not dtypes
-        or block_sizes == ()
-        or any(capabilities.buckets != first.buckets for capabilities in each)
-    ):
+    first = ranks[0]
+    dtypes = _common(rank.dtypes for rank in ranks)
+    block_sizes = _common(rank.block_sizes for rank in ranks)
+    if not dtypes or block_sizes == () or any(rank.buckets != first.buckets for rank in ranks):
         offers = "; ".join(
-            f"rank {index} has {capabilities.description}, {', '.join(capabilities.dtypes)}, buckets={capabilities.buckets}"
-            for index, capabilities in enumerate(each)
+            f"rank {index} has {rank.description}, {', '.join(rank.dtypes)}, buckets={rank.buckets}"
+            for index, rank in enumerate(ranks)
         )
         raise BackendError(
             "The ranks need the same buckets, and a dtype and a block size in common; give every "
             f"node the same plugin and settings ({offers})"
         )
-    description = " and ".join(dict.fromkeys(capabilities.description for capabilities in each))
+    description = " and ".join(dict.fromkeys(rank.description for rank in ranks))
     return replace(
         first,
-        description=f"{len(each)} ranks of {description}" if len(each) > 1 else description,
+        description=f"{len(ranks)} ranks of {description}" if len(ranks) > 1 else description,
         dtypes=dtypes,
-        quantizations=_common(capabilities.quantizations for capabilities in each) or (),
-        kv_cache_dtypes=_common(capabilities.kv_cache_dtypes for capabilities in each) or (),
-        keeps_quantized=all(capabilities.keeps_quantized for capabilities in each),
-        ops=first.ops.intersection(*(capabilities.ops for capabilities in each)),
-        head_sizes=_common(capabilities.head_sizes for capabilities in each),
+        quantizations=_common(rank.quantizations for rank in ranks) or (),
+        kv_cache_dtypes=_common(rank.kv_cache_dtypes for rank in ranks) or (),
+        keeps_quantized=all(rank.keeps_quantized for rank in ranks),
+        ops=first.ops.intersection(*(rank.ops for rank in ranks)),
+        head_sizes=_common(rank.head_sizes for rank in ranks),
         block_sizes=block_sizes,
-        default_max_num_seqs=min(capabilities.default_max_num_seqs for capabilities in each),
-        default_max_num_batched_tokens=min(
-            capabilities.default_max_num_batched_tokens for capabilities in each
-        ),
-        max_scored_rows=min(capabilities.max_scored_rows for capabilities in each),
-        min_microbatch_tokens=max(capabilities.min_microbatch_tokens for capabilities in each),
-        mixed_batches=all(capabilities.mixed_batches for capabilities in each),
-        batch_invariant=min(
-            (capabilities.batch_invariant for capabilities in each), key=PROMISES.index
-        ),
-        overlaps=all(capabilities.overlaps for capabilities in each),
+        default_max_num_seqs=min(rank.default_max_num_seqs for rank in ranks),
+        default_max_num_batched_tokens=min(rank.default_max_num_batched_tokens for rank in ranks),
+        max_scored_rows=min(rank.max_scored_rows for rank in ranks),
+        min_microbatch_tokens=max(rank.min_microbatch_tokens for rank in ranks),
+        mixed_batches=all(rank.mixed_batches for rank in ranks),
+        batch_invariant=min((rank.batch_invariant for rank in ranks), key=INVARIANCE_LEVELS.index),
+        overlaps=all(rank.overlaps for rank in ranks),
     )
 
 
 def _common(offers: Iterable[tuple[T, ...] | None]) -> tuple[T, ...] | None:
-    """In the order of the first. None stands for anything."""
+    """The values in every offer, in the order of the first. None means any value."""
     limited = [offer for offer in offers if offer is not None]
     if not limited:
         return None

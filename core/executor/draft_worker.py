@@ -10,20 +10,12 @@ from core.executor import buckets, memory
 from core.executor.distributed_worker import total_footprint
 from core.executor.model_runner import warm_up
 from core.executor.negotiate import check_graph
-from core.plugin import (
-    Capabilities,
-    Footprint,
-    Graph,
-    Memory,
-    Settings,
-    StepPlan,
-    StepResult,
-    Worker,
-)
+from core.graph.nodes import Graph
+from core.plugin import Capabilities, Footprint, Memory, Settings, StepPlan, StepResult, Worker
 
 
 class WorkerWithDraft(Worker):
-    """Steps go to the model. Both have the same settings, and as many blocks."""
+    """`step` runs the target model. Both models have the same settings and number of KV blocks."""
 
     def __init__(self, worker: Worker, drafter: Worker, draft: Graph, config: EngineConfig) -> None:
         self._worker, self._drafter, self._draft, self._config = worker, drafter, draft, config

@@ -1,4 +1,4 @@
-"""Starting ranks, and presenting them as one worker. One executor for each way of starting them."""
+"""Choosing the executor: a worker in this process, local rank processes, or ranks on Ray."""
 
 from __future__ import annotations
 

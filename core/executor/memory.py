@@ -17,13 +17,13 @@ DEFAULT_UTILIZATION = 0.9
 SHARED_HEADROOM = 0.1
 SHARED_CACHE_BYTES = 4 << 30
 SHARED_PREFIX_BYTES = 16 << 20
-LEAST_BYTES: dict[str | None, float] = {"int8": 1, "int4": 0.5}
-"""For each weight. Scales come on top, and show in the worker's footprint."""
+QUANTIZED_BYTES: dict[str | None, float] = {"int8": 1, "int4": 0.5}
+"""Bytes per quantised parameter. Scales come on top, and show in the worker's footprint."""
 
 
 @dataclass(frozen=True)
 class Pool:
-    """The memory of a device or a host, as it was before loading, and who draws on it."""
+    """The memory of a device or a host before loading, and the ranks that allocate from it."""
 
     memory: Memory
     ranks: tuple[int, ...] = (0,)
@@ -36,7 +36,7 @@ def _size(count: float) -> str:
 
 
 def _budget(config: EngineConfig, pool: Pool) -> tuple[int, str]:
-    """The bytes for weights and cache together, and what would raise them."""
+    """The bytes available for weights and KV cache together, and advice on how to get more."""
     share, memory = config.gpu_memory_utilization or DEFAULT_UTILIZATION, pool.memory
     # Shared memory also holds this process's requests and results, which a full cache must not
     # push over a container's limit.
@@ -54,22 +54,22 @@ def check_weights_fit(
     capabilities: Capabilities,
     pool: Pool,
 ) -> None:
-    """`graphs` has each rank's."""
+    """`graphs` is indexed by rank."""
     weights = [weight for rank in pool.ranks for weight in graphs[rank].weights]
-    each = LEAST_BYTES.get(settings.quantization, itemsize(settings.dtype))
+    each = QUANTIZED_BYTES.get(settings.quantization, itemsize(settings.dtype))
 
     def as_stored(weight: Weight) -> int:
-        """Zero if it is expanded, or rounded to fewer bits."""
+        """The size in the file's format. Zero if it is dequantised, or requantised smaller."""
         size = (capabilities.keeps_quantized and quantized_bytes(weight)) or 0
         return 0 if settings.quantization and size > weight.size * each else size
 
     kept = [as_stored(weight) for weight in weights]
     needed = sum(size or weight.size * each for size, weight in zip(kept, weights, strict=True))
-    form = "their file's formats" if any(kept) else settings.quantization or settings.dtype
+    precision = "their file's formats" if any(kept) else settings.quantization or settings.dtype
     budget, remedy = _budget(config, pool)
     if needed > budget:
         raise ValueError(
-            f"Too little memory: the weights take {_size(needed)} in {form}, but the "
+            f"Too little memory: the weights take {_size(needed)} in {precision}, but the "
             f"{config.device} device has {_size(budget)} to give; {remedy}, "
             "or use a smaller model or dtype"
         )
@@ -78,7 +78,7 @@ def check_weights_fit(
 def cache_blocks(
     config: EngineConfig, settings: Settings, pools: Sequence[Pool], costs: Sequence[Footprint]
 ) -> int:
-    """Blocks for sequences to use, without the spare one. `costs` has each pool's."""
+    """The number of KV blocks, not counting `SPARE_BLOCK`. `costs` has a footprint per pool."""
     blocks, remedy = min(
         _blocks_in(config, settings, pool, cost) for pool, cost in zip(pools, costs, strict=True)
     )
@@ -98,12 +98,10 @@ def _blocks_in(
     budget, remedy = _budget(config, pool)
     per_block = max(cost.per_block, 1)
     per_context = -(-settings.max_model_len // settings.block_size)
-    if config.num_gpu_blocks_override or config.kv_cache_memory_bytes:
-        name = (
-            "num_gpu_blocks_override" if config.num_gpu_blocks_override else "kv_cache_memory_bytes"
-        )
-        # The user's blocks are of the size that they asked for, which the plugin may lack.
-        tokens = (config.num_gpu_blocks_override or 0) * (config.block_size or settings.block_size)
+    if (override := config.num_gpu_blocks_override) or config.kv_cache_memory_bytes:
+        name = "num_gpu_blocks_override" if override else "kv_cache_memory_bytes"
+        # The override counts blocks of the requested size, which the plugin may not support.
+        tokens = (override or 0) * (config.block_size or settings.block_size)
         blocks = -(-tokens // settings.block_size)
         blocks = blocks or (config.kv_cache_memory_bytes or 0) // per_block
         remedy = f"raise {name}"
@@ -119,8 +117,8 @@ def _blocks_in(
         if memory.shared and config.gpu_memory_utilization is None:
             blocks = min(blocks, max(SHARED_CACHE_BYTES // pool.replicas // per_block, per_context))
         if pool.replicas > 1:
-            # The others may be about to load, or may hold their share already. So take only a share
-            # of what is free, but one context in any case.
+            # Other replicas may be about to load, or may be loaded already. So take only a share
+            # of what is free, but at least one full context.
             fair = int(memory.free * (1 - SHARED_HEADROOM)) // pool.replicas - cost.fixed
             blocks = min(blocks, max(fair // per_block - 1, per_context))
         # More would only hold old prefixes, and a tiny model would get millions of blocks.
@@ -134,12 +132,8 @@ def _blocks_in(
 
 
 def prefix_allowance(config: EngineConfig, memory: Memory, cost: Footprint, blocks: int) -> int:
-    """How many blocks may at first be spent on prefixes that nobody is using."""
-    sized = (
-        config.gpu_memory_utilization
-        or config.kv_cache_memory_bytes
-        or config.num_gpu_blocks_override
-    )
-    if sized or not memory.shared:
+    """The initial limit on prefix cache blocks that no running request uses."""
+    explicit = config.kv_cache_memory_bytes or config.num_gpu_blocks_override
+    if explicit or config.gpu_memory_utilization or not memory.shared:
         return blocks
     return max(cost.fixed // 16, SHARED_PREFIX_BYTES) // max(cost.per_block, 1)

@@ -21,10 +21,10 @@ PARTS_PER_STAGE = 4
 """With m parts, each of n stages idles for (n - 1) / (m + n - 1) of a step."""
 
 
-def cut(plan: StepPlan, stages: int, least: int, shapes: tuple[Shape, ...]) -> list[StepPlan]:
-    """No part has fewer than `least` tokens, since each reads all the weights again."""
+def cut(plan: StepPlan, stages: int, min_tokens: int, shapes: tuple[Shape, ...]) -> list[StepPlan]:
+    """No micro-batch has fewer than `min_tokens` tokens, since each reads all the weights again."""
     tokens = len(plan.batch.tokens)
-    count = min(tokens // least, stages * PARTS_PER_STAGE)
+    count = min(tokens // min_tokens, stages * PARTS_PER_STAGE)
     if stages == 1 or count < 2 or (np.diff(plan.rows) < 0).any():
         return [plan]
 
@@ -44,7 +44,7 @@ def cut(plan: StepPlan, stages: int, least: int, shapes: tuple[Shape, ...]) -> l
 
 
 def fit(plan: StepPlan, shapes: tuple[Shape, ...]) -> list[StepPlan]:
-    """`plan`, in several parts if it reads more blocks in total than any bucket holds."""
+    """Split `plan` if it reads more blocks in total than any bucket holds."""
     cuts = bounds(plan.batch, shapes)
     return _parts(plan, cuts) if len(cuts) > 2 else [plan]
 
@@ -77,7 +77,7 @@ def _part(plan: StepPlan, start: int, stop: int) -> StepPlan:
 
 
 def join(plan: StepPlan, results: Sequence[StepResult]) -> StepResult:
-    """The result of `plan`, from those of its parts."""
+    """Merge the results of the micro-batches of `plan`."""
     scores, row = blank_scores(plan.draws), 0
     for result in results:
         rows = slice(row, row := row + len(result.tokens))

@@ -13,46 +13,37 @@ from core.executor import buckets, memory, microbatches
 from core.executor.distributed_worker import DistributedWorker, total_footprint
 from core.executor.negotiate import check_graph, resolve_settings
 from core.graph.nodes import Graph
-from core.plugin import (
-    SPARE_BLOCK,
-    Batch,
-    Capabilities,
-    Settings,
-    Shape,
-    StepPlan,
-    StepResult,
-    Worker,
-)
-from core.plugin.step import greedy_plan
+from core.plugin import Capabilities, Settings, Worker
+from core.plugin.step import SPARE_BLOCK, Batch, Shape, StepPlan, StepResult, greedy_plan
 
 log = logging.getLogger(__name__)
 
 
 class ModelRunner:
-    """Takes a worker through its life: settle, load, size the cache, warm up, step, close."""
+    """A worker's lifecycle: resolve settings, load, size the KV cache, warm up, step, close."""
 
     def __init__(self, worker: Worker, graph: Graph, config: EngineConfig, context: int) -> None:
         self.worker = worker
         self.compilations = 0
-        """Since warm-up."""
+        """How many graphs have been compiled since warm-up."""
         self.close = weakref.finalize(self, worker.close)
-        self._ranks = worker if isinstance(worker, DistributedWorker) else None
-        self._stages = config.pipeline_parallel_size if self._ranks else 1
+        self._distributed = worker if isinstance(worker, DistributedWorker) else None
+        self._stages = config.pipeline_parallel_size if self._distributed else 1
         try:
-            shares = self._ranks.divide(graph) if self._ranks else [graph]
+            shards = self._distributed.shard_graph(graph) if self._distributed else [graph]
             self.capabilities = worker.capabilities()
             self.settings = resolve_settings(config, graph, context, self.capabilities)
-            for share in shares:
-                check_graph(share, self.capabilities, config.device)
-            if self._ranks:
-                pools = self._ranks.pools()
+            for shard in shards:
+                check_graph(shard, self.capabilities, config.device)
+            if self._distributed:
+                pools = self._distributed.pools()
             else:
                 pools = [memory.Pool(worker.memory(), replicas=config.data_parallel_size)]
             for pool in pools:
-                memory.check_weights_fit(config, shares, self.settings, self.capabilities, pool)
+                memory.check_weights_fit(config, shards, self.settings, self.capabilities, pool)
             self.footprint = worker.load(graph, self.settings)
-            self.capabilities = worker.capabilities()  # Loading may have turned kernels down.
-            each = self._ranks.footprints if self._ranks else [self.footprint]
+            self.capabilities = worker.capabilities()  # Loading may have rejected some kernels.
+            each = self._distributed.footprints if self._distributed else [self.footprint]
             costs = [total_footprint([each[rank] for rank in pool.ranks]) for pool in pools]
             self.blocks = memory.cache_blocks(config, self.settings, pools, costs)
             self.prefix_allowance = memory.prefix_allowance(
@@ -60,8 +51,8 @@ class ModelRunner:
             )
             worker.start(self.blocks + 1)
             warm_up(worker, self.settings)
-            if self._ranks and not self.settings.shapes:  # One token passes every collective.
-                worker.step(_idle_plan(self.settings.block_size))()
+            if self._distributed and not self.settings.shapes:  # Exercise every collective once.
+                worker.step(_dummy_plan(self.settings.block_size))()
         except BaseException:
             self.close()
             raise
@@ -77,27 +68,28 @@ class ModelRunner:
 
     @property
     def overlaps(self) -> bool:
-        """Not if a step may run as several, since a reference reaches only the last of them."""
+        """False if a step may be split: the next could refer only to the last part's tokens."""
         return self.capabilities.overlaps and not any(s.total_blocks for s in self.settings.shapes)
 
     def run(self, plan: StepPlan) -> StepResult:
-        known = self.settings.shapes
+        shapes = self.settings.shapes
         if self._stages > 1:
-            least = self.capabilities.min_microbatch_tokens
-            parts = microbatches.cut(plan, self._stages, least, known)
-            begun = [self.begin(each) for part in parts for each in microbatches.fit(part, known)]
-            results = [collect() for collect in begun]
+            min_tokens = self.capabilities.min_microbatch_tokens
+            parts = microbatches.cut(plan, self._stages, min_tokens, shapes)
+            parts = [each for part in parts for each in microbatches.fit(part, shapes)]
+            in_flight = [self.begin(part) for part in parts]
+            results = [collect() for collect in in_flight]
         else:
-            results = [self.begin(part)() for part in microbatches.fit(plan, known)]
+            results = [self.begin(part)() for part in microbatches.fit(plan, shapes)]
         return microbatches.join(plan, results) if len(results) > 1 else results[0]
 
     def check(self) -> None:
-        """Raises `BackendError` if a rank has been lost. For whoever is idle between steps."""
-        if self._ranks:
-            self._ranks.check()
+        """Raises `BackendError` if a rank has been lost. Call it while no step is running."""
+        if self._distributed:
+            self._distributed.check()
 
     def begin(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Returns a function that waits for the step."""
+        """Start a step, and return a function that waits for its result."""
         if self.settings.shapes and (shape := buckets.smallest_shape(plan, self.settings.shapes)):
             plan = buckets.pad(plan, shape)
         collect = self.worker.step(plan)
@@ -121,7 +113,7 @@ class ModelRunner:
 
 
 def mixes(capabilities: Capabilities) -> bool:
-    """Whether a step may hold several prompts, or prompts beside decoding."""
+    """Whether a step may hold several prefills, or prefills together with decodes."""
     return capabilities.mixed_batches and (
         capabilities.buckets is None or capabilities.buckets.decode_only
     )
@@ -132,11 +124,11 @@ def warm_up(worker: Worker, settings: Settings) -> None:
     if settings.shapes:
         from tqdm.auto import tqdm  # Slow to import.
 
-        plan = _idle_plan(settings.block_size)
+        plan = _dummy_plan(settings.block_size)
         for shape in tqdm(settings.shapes[::-1], "Warming up", unit="shape", delay=2):
             worker.step(buckets.pad(plan, shape))()
 
 
-def _idle_plan(block_size: int) -> StepPlan:
+def _dummy_plan(block_size: int) -> StepPlan:
     zero, table = np.zeros(1, np.int32), np.full((1, 1), SPARE_BLOCK, np.int32)
     return greedy_plan(Batch(zero, np.arange(2, dtype=np.int32), zero, table, block_size), zero)

@@ -1,7 +1,7 @@
-"""Settling the user's wishes against a worker's capabilities, before anything is loaded.
+"""Resolving the user's options against a worker's capabilities, before anything is loaded.
 
-A wish that only tunes speed is adapted, with a warning. One that would change the output is
-refused, with what would work.
+An unsupported option that only tunes speed is adjusted, with a warning. One that would change the
+output is an error, which says what would work.
 """
 
 from __future__ import annotations
@@ -43,9 +43,9 @@ def resolve_settings(
     if buckets := capabilities.buckets:
         _check_buckets(buckets, config.device)
     if buckets and not buckets.decode_only:
-        tokens = _within(buckets.prefill_tokens, tokens, config, "max_num_batched_tokens")
-        sequences = _within(buckets.decode_sequences, sequences, config, "max_num_seqs")
-        context = _context_within(buckets, context, config)
+        tokens = _clamp(buckets.prefill_tokens, tokens, config, "max_num_batched_tokens")
+        sequences = _clamp(buckets.decode_sequences, sequences, config, "max_num_seqs")
+        context = _clamp_context(buckets, context, config)
     if sequences > tokens and config.max_num_seqs:
         log.warning(
             "Each sequence needs a token in every step, so max_num_batched_tokens=%d limits "
@@ -85,11 +85,11 @@ def check_graph(graph: Graph, capabilities: Capabilities, device: str) -> None:
 
 
 def _check_buckets(buckets: Buckets, device: str) -> None:
-    """Plugins take these from their users, through environment variables."""
-    for name, ladder in vars(buckets).items():
-        if isinstance(ladder, tuple) and min(ladder, default=1) < 1:
+    """Plugins read bucket sizes from environment variables, so they may be invalid."""
+    for name, sizes in vars(buckets).items():
+        if isinstance(sizes, tuple) and min(sizes, default=1) < 1:
             raise ValueError(
-                f"The {device} plugin's {name} buckets are {list(ladder)}; each must be 1 or more"
+                f"The {device} plugin's {name} buckets are {list(sizes)}; each must be 1 or more"
             )
 
 
@@ -101,7 +101,7 @@ def _dtype(config: EngineConfig, graph: Graph, capabilities: Capabilities) -> DT
                 f"use one of {', '.join(capabilities.dtypes)}"
             )
         return config.dtype
-    if any(weight.encoding for weight in graph.weights):  # It has no precision of its own.
+    if any(weight.encoding for weight in graph.weights):  # A quantised file has no dtype.
         return capabilities.dtypes[0]
     if (stored := graph.stored_dtype) in capabilities.dtypes:
         return stored
@@ -121,8 +121,8 @@ def _block_size(config: EngineConfig, capabilities: Capabilities) -> int:
     return nearest
 
 
-def _within(ladder: tuple[int, ...], wanted: int, config: EngineConfig, name: str) -> int:
-    largest = max(ladder, default=wanted)
+def _clamp(sizes: tuple[int, ...], wanted: int, config: EngineConfig, name: str) -> int:
+    largest = max(sizes, default=wanted)
     if wanted > largest and getattr(config, name):
         log.warning(
             "%s=%d is beyond the %s plugin's largest bucket; using %d",
@@ -131,9 +131,9 @@ def _within(ladder: tuple[int, ...], wanted: int, config: EngineConfig, name: st
     return min(wanted, largest)
 
 
-def _context_within(buckets: Buckets, wanted: int, config: EngineConfig) -> int:
-    ladders = buckets.prefill_context, buckets.decode_context
-    largest = min(max(ladder, default=wanted) for ladder in ladders)
+def _clamp_context(buckets: Buckets, wanted: int, config: EngineConfig) -> int:
+    contexts = buckets.prefill_context, buckets.decode_context
+    largest = min(max(sizes, default=wanted) for sizes in contexts)
     default = None if config.max_model_len else buckets.default_max_model_len
     if default and default < min(wanted, largest):
         log.warning(

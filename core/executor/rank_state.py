@@ -10,9 +10,12 @@ import contextlib
 import functools
 import inspect
 import mmap
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from core.plugin import Rank
 
 BUSY, IDLE, WAITING = range(3)
 """Running a command, waiting for the driver's next one, and waiting for another rank."""
@@ -46,8 +49,9 @@ def waiting(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def track(communicator: Any) -> None:
-    """Wrap the blocking methods in place. A proxy would fail the workers' checks of its type."""
+def connect(factory: str, rank: Rank) -> Any:
+    """Create a communicator and wrap its methods in place, since a proxy fails type checks."""
+    communicator = waiting(pkgutil.resolve_name(factory))(rank)
     blocking = ["send", "receive", "all_reduce", "all_gather"]
     # Capturable collectives only enqueue work, and a compiler could not trace the wrapper.
     names = blocking[:2] if getattr(communicator, "capturable", False) else blocking
@@ -60,6 +64,7 @@ def track(communicator: Any) -> None:
     reference = sys.modules.get("core.reference")
     if reference and not isinstance(communicator, reference.TorchCommunicator):
         _track_class(reference.TorchCommunicator, blocking)
+    return communicator
 
 
 def _track_class(cls: type, names: list[str]) -> None:

@@ -47,13 +47,12 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in an order that can be run; the last gives the logits, or sends to the next stage."""
+    """Nodes in topological order. The last gives the logits, or sends to the next stage."""
 
     body: tuple[Node, ...]
     """Run once a step, on every token."""
     head: tuple[Node, ...]
-    """Run on the rows that need logits, in as many slices as the worker likes. Empty in a stage
-    that sends."""
+    """Run on the rows that need logits, whole or in slices. Only the last stage has a head."""
 
     @classmethod
     def ending_at(cls, output: Node) -> Graph:
@@ -71,7 +70,7 @@ class Graph:
         return cls(body, tuple(node for node in ordered if node.picked))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Flat, since pickle would recurse along the residual stream."""
+        """Pickle as a flat list, since pickle would recurse along the residual stream."""
         index = {node: i for i, node in enumerate(self.nodes)}
         flat = [(n.op, [index[x] for x in n.inputs], n.width, n.picked) for n in self.nodes]
         return _unflatten, (flat, len(self.body))

@@ -17,7 +17,7 @@ ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
 class Embed:
     """Row `token + offset`, or `position + offset`, of a table.
 
-    A `partial` table is one rank's share, and gives zeros for a row that lies outside it.
+    A `partial` table is one rank's shard, and gives zeros for a row that lies outside it.
     """
 
     table: Weight
@@ -68,7 +68,7 @@ class LayerNorm:
 
 @dataclass(frozen=True)
 class Rope:
-    """In each head, turn the pair (i, i + n) by `position * frequencies[i]`, for n frequencies.
+    """In each head, rotate the pair (i, i + n) by `position * frequencies[i]`, for n frequencies.
 
     The pairs are also multiplied by `scale`. Dimensions from 2n on pass through.
     """
@@ -140,9 +140,9 @@ class SoftCap:
 class Experts:
     """A mixture of gated MLPs, applied to (x, scores), where `scores` has a column an expert.
 
-    A row's shares are the softmax of its scores, in float32. It goes to the `chosen` experts with
-    the largest shares, the first among equals, and `normalise` makes their shares add up to 1.
-    The result is the sum over them of `share * down(activation(gate(x)) * up(x))`.
+    A row's routing weights are the softmax of its scores, in float32. The row goes to the top
+    `chosen` experts (the lower index wins a tie), and `normalise` rescales their weights to sum to
+    1. The result is the sum over them of `weight * down(activation(gate(x)) * up(x))`.
     """
 
     gate: tuple[Weight, ...]
@@ -186,7 +186,7 @@ class AllReduce:
 
 @dataclass(frozen=True)
 class AllGather:
-    """The columns of this stage's ranks side by side. Those from `width` on are dropped."""
+    """Concatenate the columns of this stage's ranks, and drop the padding from `width` on."""
 
     width: int
     name = "all_gather"
@@ -194,7 +194,7 @@ class AllGather:
 
 @dataclass(frozen=True)
 class Send:
-    """Hand every token's row to `rank`. The last node of each stage but the last."""
+    """Send every token's row to `rank`. The last node of each stage but the last."""
 
     rank: int
     name = "send"
@@ -202,7 +202,7 @@ class Send:
 
 @dataclass(frozen=True)
 class Receive:
-    """What `rank` sends. The first node of each stage but the first."""
+    """Receive what `rank` sends. The first node of each stage but the first."""
 
     rank: int
     name = "receive"
@@ -216,7 +216,7 @@ class Transformers:
     config: str
     """config.json with any overrides, as JSON."""
     remote_code: bool
-    """Whether the model's class is one of the folder's own."""
+    """Whether the model's class is defined by code in `folder`."""
     dummy: bool
     weights: tuple[Weight, ...]
     """For sizing only: transformers reads them."""
@@ -242,6 +242,6 @@ OPS = frozenset(name for op_class in get_args(Op) for name in _names(op_class))
 
 
 def weights_of(op: Op) -> list[Weight]:
-    """A field holds a weight, or a tuple of weights of one shape."""
+    """The weights in an op's fields, each of which may hold one weight or a tuple of them."""
     groups = (value if isinstance(value, tuple) else (value,) for value in vars(op).values())
     return [value for group in groups for value in group if isinstance(value, Weight)]

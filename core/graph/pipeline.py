@@ -9,18 +9,18 @@ from core.graph.nodes import Graph, Node
 
 
 def cut_into_stages(graph: Graph, ranks: range) -> list[Graph]:
-    """A graph for each of `ranks`. Spare layers go to the first ones: the last has the head."""
+    """A graph for each of `ranks`. Early stages get leftover layers: the last has the head."""
     if len(ranks) == 1:
         return [graph]
-    joints = _joints(graph)
-    layers = len(joints) + 1
+    points = _cut_points(graph)
+    layers = len(points) + 1
     if len(ranks) > layers:
         raise ValueError(
             f"This model can be cut into at most {layers} stage{'s' * (layers > 1)}, not "
             f"{len(ranks)}; set pipeline_parallel_size to {layers}{' or less' * (layers > 1)}"
         )
     each, spare = divmod(layers, len(ranks))
-    cuts = [joints[stage * each + min(stage, spare) - 1] for stage in range(1, len(ranks))]
+    cuts = [points[stage * each + min(stage, spare) - 1] for stage in range(1, len(ranks))]
 
     stages: list[Graph] = []
     moved: dict[Node, Node] = {}
@@ -34,15 +34,15 @@ def cut_into_stages(graph: Graph, ranks: range) -> list[Graph]:
     return [*stages, Graph.ending_at(moved[graph.output])]
 
 
-def _joints(graph: Graph) -> list[Node]:
-    """Between each attention and the next, the last node that is all that later ones need."""
-    joints: list[Node] = []
-    unread: dict[Node, int] = {}  # For each value that is still needed, the reads to come.
+def _cut_points(graph: Graph) -> list[Node]:
+    """Cut points between layers, where the residual stream is the only live value."""
+    points: list[Node] = []
+    unread: dict[Node, int] = {}  # For each live value, how many reads of it remain.
     latest, attended = None, False
     for node in graph.body:
         if isinstance(node.op, ops.Attention):
             if latest is not None:
-                joints.append(latest)
+                points.append(latest)
             latest, attended = None, True
         for source in node.inputs:
             unread[source] -= 1
@@ -51,4 +51,4 @@ def _joints(graph: Graph) -> list[Node]:
         unread[node] = len(graph.users[node])
         if attended and len(unread) == 1:
             latest = node
-    return joints
+    return points

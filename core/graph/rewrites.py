@@ -15,7 +15,7 @@ ROW_WISE = (
 
 
 def pick_early(graph: Graph) -> Graph:
-    """Drop unwanted rows right after the last attention, which spares a prompt most of a layer."""
+    """Drop rows that need no logits after the last attention. A prefill saves most of a layer."""
     late: set[Node] = set()  # Body nodes of which only the picked rows are ever read.
     for node in reversed(graph.body):
         if isinstance(node.op, ROW_WISE) and all(u.picked or u in late for u in graph.users[node]):

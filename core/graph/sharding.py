@@ -1,4 +1,4 @@
-"""One graph for each rank. How to divide a model is read off its graph, so it needs no marks."""
+"""One graph for each rank. Sharding is derived from the graph, so models need no annotations."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from core.graph.tensor_parallel import split_layers
 def shard(graph: Graph, tensor_size: int, pipeline_size: int) -> list[Graph]:
     """The graph of rank `stage * tensor_size + index`, for each stage and each index in it."""
     pipelines = [
-        cut_into_stages(share, range(index, tensor_size * pipeline_size, tensor_size))
-        for index, share in enumerate(split_layers(graph, tensor_size))
+        cut_into_stages(tensor_shard, range(index, tensor_size * pipeline_size, tensor_size))
+        for index, tensor_shard in enumerate(split_layers(graph, tensor_size))
     ]
     return [graph for stage in zip(*pipelines, strict=True) for graph in stage]

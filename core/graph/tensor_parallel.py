@@ -24,7 +24,7 @@ def split_layers(graph: Graph, ranks: int) -> list[Graph]:
         return [graph]
     _check_heads(graph, ranks)
     regions = _regions_to_split(graph)
-    return [_Share(regions, index, ranks).of(graph) for index in range(ranks)]
+    return [_Sharder(regions, index, ranks).rewrite(graph) for index in range(ranks)]
 
 
 def _check_heads(graph: Graph, ranks: int) -> None:
@@ -39,7 +39,7 @@ def _check_heads(graph: Graph, ranks: int) -> None:
 
 
 def _divides(op: ops.Attention, ranks: int) -> bool:
-    """Whether each rank gets as many heads, which share the KV heads that they read evenly."""
+    """Whether the ranks get equally many query heads, spread evenly over their KV heads."""
     if op.heads % ranks:
         return False
     readers = (
@@ -56,7 +56,7 @@ def _part(count: int, index: int, ranks: int) -> range:
 
 
 def _regions_to_split(graph: Graph) -> list[list[Node]]:
-    """A matrix is cut only one way, so regions may compete: the logits win, and then attention."""
+    """A matrix has one shard axis, so regions may compete: the logits win, and then attention."""
     regions = [region for region in _connected(graph) if _is_region(graph, region)]
     regions.sort(key=lambda region: (graph.output not in region, not _attentions(region)))
     chosen: list[list[Node]] = []
@@ -71,22 +71,22 @@ def _regions_to_split(graph: Graph) -> list[list[Node]]:
 
 
 def _head_size(op: ops.Op) -> int | None:
-    """Of an op that keeps heads apart."""
+    """The head size of an op that treats each head independently, else None."""
     if isinstance(op, ops.Rope | ops.Attention):
         return op.head_size
     return op.weight.size if isinstance(op, ops.RmsNorm) and op.per_head else None
 
 
-def _keeps_apart(op: ops.Op) -> bool:
+def _is_separable(op: ops.Op) -> bool:
     return isinstance(op, COLUMN_WISE) or _head_size(op) is not None
 
 
 def _connected(graph: Graph) -> list[list[Node]]:
-    """The sets of values that column-wise ops join."""
+    """The connected components of the values, joined by column-wise and per-head ops."""
     sets: dict[Node, list[Node]] = {}
     for node in graph.nodes:
         sets[node] = [node]
-        for source in node.inputs if _keeps_apart(node.op) else ():
+        for source in node.inputs if _is_separable(node.op) else ():
             small, large = sorted((sets[source], sets[node]), key=len)
             if small is not large:
                 large += small
@@ -102,7 +102,7 @@ def _is_region(graph: Graph, members: list[Node]) -> bool:
         if isinstance(node.op, ops.Linear):
             if node.inputs[0] in inside:
                 return False
-        elif not _keeps_apart(node.op):
+        elif not _is_separable(node.op):
             return False
         if (size := _head_size(node.op)) and {size} != {op.head_size for op in attentions}:
             return False
@@ -113,21 +113,21 @@ def _attentions(region: list[Node]) -> set[ops.Attention]:
     return {node.op for node in region if isinstance(node.op, ops.Attention)}
 
 
-class _Share:
+class _Sharder:
     """Rewrites a graph for one rank."""
 
     def __init__(self, regions: list[list[Node]], index: int, ranks: int) -> None:
         self._index, self._ranks = index, ranks
         self._columns: dict[Node, range] = {}
-        """Of each value that is split, those that this rank has."""
+        """For each sharded value, the columns that this rank has."""
         for region in regions:
             attention = next(iter(_attentions(region)), None)
             self._columns |= {node: self._columns_of(node, attention) for node in region}
 
-    def of(self, graph: Graph) -> Graph:
+    def rewrite(self, graph: Graph) -> Graph:
         moved: dict[Node, Node] = {}
         for node in graph.nodes:
-            moved[node] = self._rewrite(node, tuple(moved[source] for source in node.inputs))
+            moved[node] = self._rewrite_node(node, tuple(moved[source] for source in node.inputs))
         output, width = moved[graph.output], graph.output.width
         if graph.output in self._columns:
             output = Node(ops.AllGather(width), (output,), width, picked=True)
@@ -146,7 +146,7 @@ class _Share:
         heads, group = _part(op.heads, self._index, self._ranks), op.heads // op.kv_heads
         return heads, range(heads[0] // group, heads[-1] // group + 1)
 
-    def _rewrite(self, node: Node, inputs: tuple[Node, ...]) -> Node:
+    def _rewrite_node(self, node: Node, inputs: tuple[Node, ...]) -> Node:
         op = node.op
         if (own := self._columns.get(node)) is not None:
             if isinstance(op, ops.Linear):
@@ -160,7 +160,7 @@ class _Share:
             weight = cut(op.weight, 1, self._columns[node.inputs[0]])
             op = ops.Linear(weight, op.bias if self._index == 0 else None)
         elif isinstance(op, ops.Embed) and op.by == "token":
-            rows = _part(op.table.shape[0], self._index, self._ranks)  # As a tied head's are.
+            rows = _part(op.table.shape[0], self._index, self._ranks)  # Matches a tied LM head.
             op = ops.Embed(cut(op.table, 0, rows), op.by, op.offset - rows.start, partial=True)
         elif isinstance(op, ops.Experts):
             inner = _part(op.gate[0].shape[0], self._index, self._ranks)

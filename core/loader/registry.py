@@ -18,7 +18,6 @@ from core.models import FAMILIES
 from core.models.base import Model
 from core.models.overrides import ROPE_KEYS
 from core.models.transformers_config import Fallback
-from core.plugin.backend import hookspec
 from core.utils.entry_points import InstalledPlugin
 from core.utils.locks import TRANSFORMERS
 from core.utils.validation import explain
@@ -28,12 +27,6 @@ log = logging.getLogger(__name__)
 GROUP = "core.models"
 READ_ELSEWHERE = {"model_type", "eos_token_id", "auto_map", *hf_config.QUANTISATION_KEYS}
 """Keys of config.json that matter, though no family has a field for them."""
-
-
-class Hooks:
-    @hookspec(firstresult=True)
-    def core_model(self) -> type[Model] | None:
-        """The class for the `model_type` that the entry point is named after."""
 
 
 def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, dict[str, Any]]:
@@ -53,9 +46,9 @@ def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, di
     if family:
         settings = _settings(given, path, config)
         try:
-            return _checked(family, given, path, config), settings
+            return _build(family, given, path, config), settings
         except ValidationError as error:
-            # A value that the family has no code for, such as an activation, is no broken config.
+            # A config is still valid if the family only lacks a variant, such as an activation.
             is_variant = all(each["type"] == "literal_error" for each in error.errors())
             if not (is_variant and config.model_impl == "auto" and hf_config.is_known(name)):
                 raise ValueError(
@@ -83,18 +76,18 @@ def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, di
             f"transformers {hf_config.transformers_version()} knows; upgrade transformers, or use "
             f"one of {', '.join(FAMILIES)}"
         )
-    fallback = Fallback.open(folder, given, _overrides(config), remote_code=bool(remote))
+    fallback = Fallback.open(folder, given, [config.hf_overrides], remote_code=bool(remote))
     if not remote:  # A model's own code may read any key.
         for key, value in _override_items(config.hf_overrides):
             if not fallback.knows(key, given):
-                raise _idle_override(key, value, fallback.settings.keys() - {key})
+                raise _unused_override(key, value, fallback.settings.keys() - {key})
     return fallback, fallback.settings
 
 
 def open_family(
     given: dict[str, Any], path: Path, config: EngineConfig
 ) -> tuple[Model, dict[str, Any]]:
-    """As `open_model`, for the config of a GGUF file, whose weights transformers cannot use."""
+    """Like `open_model`, but for a GGUF file, whose weights transformers cannot use."""
     name = (given | config.hf_overrides)["model_type"]
     if config.model_impl == "transformers" or not isinstance(name, str) or name not in FAMILIES:
         raise ValueError(
@@ -104,27 +97,21 @@ def open_family(
     hf_config.refuse_huge(given | config.hf_overrides, path)
     settings = _settings(given, path, config)
     try:
-        return _checked(_built_in(name), given, path, config), settings
+        return _build(_built_in(name), given, path, config), settings
     except ValidationError as error:
         raise ValueError(f"core cannot run {path}: {explain(error)}") from None
 
 
-def _overrides(config: EngineConfig) -> list[dict[str, Any]]:
-    # The second is old vLLM's way to override these two keys.
-    rope = config.model_dump(include={"rope_scaling", "rope_theta"}, exclude_none=True)
-    return [config.hf_overrides, rope]
-
-
 def _settings(given: dict[str, Any], path: Path, config: EngineConfig) -> dict[str, Any]:
-    resolved = hf_config.resolve(given, _overrides(config), path)
+    resolved = hf_config.resolve(given, [config.hf_overrides], path)
     return resolved | {"max_model_len": config.max_model_len}
 
 
-def _checked(family: type[Model], given: dict[str, Any], path: Path, config: EngineConfig) -> Model:
-    """The model, once each override has been seen to change it, or to restate what holds anyway."""
+def _build(family: type[Model], given: dict[str, Any], path: Path, config: EngineConfig) -> Model:
+    """Build the model. Each of `hf_overrides` must change it, or restate a current value."""
     model = family.model_validate(_settings(given, path, config))
 
-    def made(overrides: dict[str, Any]) -> Model | None:
+    def build(overrides: dict[str, Any]) -> Model | None:
         try:
             update = {"hf_overrides": overrides}
             return family.model_validate(_settings(given, path, config.model_copy(update=update)))
@@ -134,31 +121,31 @@ def _checked(family: type[Model], given: dict[str, Any], path: Path, config: Eng
     base = {key: value for key, value in config.hf_overrides.items() if key == "model_type"}
     has_rope = "rope_parameters" in family.model_fields
     if "text_config" in config.hf_overrides and "text_config" not in given:
-        raise _idle_override("text_config", config.hf_overrides["text_config"], ["text_config"])
+        raise _unused_override("text_config", config.hf_overrides["text_config"], ["text_config"])
     items = dict(_override_items(config.hf_overrides))
     for key, value in items.items():
         if key in READ_ELSEWHERE or (key in ROPE_KEYS and has_rope):
             continue
-        if made({k: v for k, v in items.items() if k != key}) != model:
+        if build({k: v for k, v in items.items() if k != key}) != model:
             continue
-        if (plain := made(base)) is None or made(base | {key: value}) != plain:
+        if (plain := build(base)) is None or build(base | {key: value}) != plain:
             continue
         usual = hf_config.resolve(given, [base], path)
         usual = given | usual | (usual.get("text_config") or {})
         if value not in (usual.get(key), getattr(plain, key, None)):
-            raise _idle_override(key, value, [*usual, *family.model_fields, *ROPE_KEYS])
+            raise _unused_override(key, value, [*usual, *family.model_fields, *ROPE_KEYS])
     return model
 
 
 def _override_items(overrides: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Those of a `text_config` too."""
+    """The overrides, with those of a nested `text_config` flattened into them."""
     nested = overrides.get("text_config")
     if not isinstance(nested, dict):
         return list(overrides.items())
     return [item for item in (overrides | nested).items() if item[0] != "text_config"]
 
 
-def _idle_override(key: str, value: Any, known: Iterable[str]) -> ValueError:
+def _unused_override(key: str, value: Any, known: Iterable[str]) -> ValueError:
     hint = suggestion(str(key), set(known) - {key}) if key not in set(known) else ""
     return ValueError(
         f"hf_overrides sets {key!r}{hint} to {value!r:.100}, which would do nothing for this "
@@ -167,7 +154,7 @@ def _idle_override(key: str, value: Any, known: Iterable[str]) -> ValueError:
 
 
 def _remote_class(config: dict[str, Any]) -> str | None:
-    """The model's own class, unless transformers has since gained it, as it has Phi-3's."""
+    """The model's remote-code class, unless transformers has since adopted it, as with Phi-3."""
     match config:
         case {"auto_map": {"AutoModelForCausalLM": str(reference)}, "model_type": name}:
             adopted = hf_config.is_known(name) and hf_config.has_class(reference.rpartition(".")[2])
@@ -186,7 +173,7 @@ def _from_plugin(model_type: str) -> type[Model] | None:
     if not points:
         return None
     plugin = InstalledPlugin(model_type, points)
-    family = plugin.call_hook(Hooks, "core_model", "model type")
+    family = plugin.call_hook("core_model", "model type")
     if not (isinstance(family, type) and issubclass(family, Model)):
         raise BackendError(
             f"{plugin} must have a core_model hook, marked with core.plugin.hookimpl, "

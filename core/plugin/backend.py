@@ -1,4 +1,4 @@
-"""How a plugin announces itself."""
+"""`Backend`, with which a plugin declares its device to core."""
 
 from __future__ import annotations
 
@@ -13,19 +13,6 @@ API_VERSION = 1
 OLDEST_API_VERSION = 1
 
 hookimpl = pluggy.HookimplMarker("core")
-hookspec = pluggy.HookspecMarker("core")
-
-
-def _always_usable() -> None:
-    return None
-
-
-def _any_number() -> None:
-    return None
-
-
-def _no_variables(rank: Rank) -> Mapping[str, str]:
-    return {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,30 +20,24 @@ class Backend:
     """A kind of device. Parts are named as "module:factory", and imported only when used."""
 
     name: str
-    """The `device=` that selects it, and the name of its entry point."""
+    """The `device=` that selects this backend. The plugin's entry point has the same name."""
     api: int
-    """The version of the plugin API that it was written for, as a literal number."""
-    probe: Callable[[], str | None] = _always_usable
-    """None if the device is there, else why not. It must not start the device."""
-    device_count: Callable[[], int | None] = _any_number
-    """How many ranks this host has devices for, or None for any number. Called after the probe
-    and before any rank's `environment` is set. It must not start the device.
+    """The plugin API version that the plugin was written for. Write it as a literal number."""
+    probe: Callable[[], str | None] = lambda: None
+    """Returns None if the device is usable, else the reason. Must not initialise the device."""
+    device_count: Callable[[], int | None] = lambda: None
+    """Returns how many ranks this host has devices for, or None for any number. Called after
+    `probe` and before any rank's `environment` is set. Must not initialise the device.
     """
     priority: int = 50
-    """`device="auto"` tries the highest first, and equals by name. The CPU has 0."""
+    """`device="auto"` tries the highest first, and breaks ties by name. The CPU has 0."""
     worker: str = "core.reference:TorchWorker"
-    """Called with the `Parts`."""
+    """Creates the `Worker`, given the `Parts`."""
     attention: str = "core.reference:TorchAttention"
     generator: str = "core.plugin:PhiloxGenerator"
     communicator: str = "core.reference:TorchCommunicator"
-    """Called with the `Rank`."""
-    environment: Callable[[Rank], Mapping[str, str]] = _no_variables
-    """Variables for a process that core starts. Called in it, before the probe and before torch."""
+    """Creates the `Communicator`, given the `Rank`."""
+    environment: Callable[[Rank], Mapping[str, str]] = lambda rank: {}
+    """Returns a rank's environment variables. Runs in its process, before `probe` and torch."""
     ray_resource: str = "CPU"
-    """What Ray calls one device. Each rank reserves one."""
-
-
-class Hooks:
-    @hookspec(firstresult=True)
-    def core_backend(self) -> Backend | None:
-        """Describe the plugin's device."""
+    """The name of the Ray resource for this device. Each rank reserves one unit."""

@@ -28,45 +28,43 @@ class Capabilities:
     description: str = "plain torch"
     """The hardware, kernels and library versions in use, for `core doctor` and for cache keys."""
     device: str = "cpu"
-    """What torch calls the place where the worker's tensors live."""
+    """The torch device that holds the worker's tensors."""
     dtypes: tuple[DType, ...] = ("float32", "bfloat16")
-    """The first stands in for a checkpoint's precision when that is not among them."""
+    """The supported dtypes. The first is used if the checkpoint's own is not among them."""
     quantizations: tuple[Quantization, ...] = ()
-    """What the worker can round matrices to as it loads them. It chooses the format."""
+    """The precisions to which the worker can quantise weights at load, in a format of its own."""
     kv_cache_dtypes: tuple[Literal["int8"], ...] = ()
-    """What it can round the KV cache to, besides `Settings.dtype`."""
+    """The precisions to which the worker can quantise the KV cache, besides `Settings.dtype`."""
     keeps_quantized: bool = False
-    """Whether a `Weight` with an `encoding` stays about as small as it is in its file."""
+    """Whether a quantised `Weight` (one with an `encoding`) stays about its size in the file."""
     ops: frozenset[str] = OPS
     """Names of the ops that the worker runs. One that is not in `OPS` must be added by name."""
     head_sizes: tuple[int, ...] | None = None
-    """None means any."""
+    """The supported sizes of an attention head. None means any."""
     block_sizes: tuple[int, ...] | None = None
-    """None means any."""
+    """The supported sizes of a KV cache block, in tokens. None means any."""
     default_block_size: int = 16
     default_max_num_seqs: int = 128
     default_max_num_batched_tokens: int = 2048
     max_scored_rows: int = 256
-    """The most prompt tokens to score in a step; each costs a row of logits."""
+    """The most prompt logprobs to compute in a step. Each costs a row of logits."""
     min_microbatch_tokens: int = 64
-    """The least that a pipeline cuts from a step: enough to pay for reading the weights again."""
+    """The smallest micro-batch of a pipeline: enough to pay for reading the weights again."""
     mixed_batches: bool = True
-    """If False, a step is either a chunk of one sequence or one token of each of many."""
+    """If False, a step is either a prefill chunk of one sequence, or decodes only."""
     buckets: Buckets | None = None
     """Asks for static shapes: steps are padded to a `Shape`, and no padded step is mixed."""
     batch_invariant: bool | Literal["on_request"] = False
-    """Promises the same bits for a token's logits however it is batched, chunked or cached:
-    always, or whenever `Settings.batch_invariant` is set.
+    """Whether a token's logits are bit-identical however it is batched, chunked or cached.
+    "on_request" means only when `Settings.batch_invariant` is set.
     """
     overlaps: bool = False
-    """Whether a step may begin before the last is collected, and refer to its tokens. See
-    `Batch.tokens`.
-    """
+    """Whether a step may begin before the previous one is collected. See `Batch.tokens`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The user's wishes, settled against the capabilities. No step goes beyond these limits."""
+    """The user's options, resolved against the `Capabilities`. No step exceeds these limits."""
 
     dtype: DType
     block_size: int
@@ -89,9 +87,9 @@ class Memory:
     total: int
     free: int
     shared: bool = False
-    """Other programs need it too, so by default the KV cache takes only a few GiB."""
+    """Whether other programs need it too. If so, by default the KV cache takes only a few GiB."""
     cache_limit: int | None = None
-    """The most for the KV cache to take, unless the user gives its size in bytes or blocks."""
+    """An upper limit on the KV cache, unless the user gives its size in bytes or blocks."""
 
 
 @dataclass(frozen=True, kw_only=True)

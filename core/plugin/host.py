@@ -14,7 +14,7 @@ from core.plugin.capabilities import Memory
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
-# The limit and the use, in cgroups v2 and v1.
+# The files that hold the limit and the usage, in cgroups v2 and v1.
 MEMORY_FILES = [
     ("memory.max", "memory.current"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes"),
@@ -29,7 +29,7 @@ def _read(path: Path) -> str:
 
 
 def _numbers(*paths: Path) -> list[int]:
-    """Leaves out "max" and -1, which mean no limit."""
+    """The numbers in these files, without "max" and -1, which mean no limit."""
     return [int(word) for path in paths for word in _read(path).split() if word.isdigit()]
 
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from core.plugin.step import Floats, Ints
 
 DRAW_CHUNK = 256
-"""A draw first picks a chunk of this many consecutive tokens, then a token within it."""
+"""Sampling first picks a chunk of this many consecutive token ids, then a token within it."""
 
 
 def noise_count(vocab_size: int) -> int:
-    """The noise that one draw needs: a value for each chunk, then one for each place in a chunk."""
+    """Noise values needed to sample a token: one per chunk, then one per offset in a chunk."""
     return -(-vocab_size // DRAW_CHUNK) + DRAW_CHUNK
 
 

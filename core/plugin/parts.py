@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Worker(Protocol):
-    """Runs a graph on a device. Core calls these in the order given, from one thread at a time."""
+    """Runs a graph on a device. Core calls the methods in this order, one thread at a time."""
 
     def capabilities(self) -> Capabilities: ...
 
@@ -31,10 +31,10 @@ class Worker(Protocol):
         """Allocate the KV cache, for block ids below `blocks`."""
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Begin a step, and return a function that waits for it. Core may never call that."""
+        """Begin a step. Returns a function that waits for the result, which core may not call."""
 
     def close(self) -> None:
-        """Free everything. May come at any stage, and more than once."""
+        """Free everything. May be called at any point, and more than once."""
 
 
 class CacheTensor(NamedTuple):
@@ -46,10 +46,10 @@ class AttentionBackend(Protocol[T]):
     """Owns the layout of the KV cache. Core owns the block ids, and the worker the memory."""
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
-        """The tensors of one layer, which the worker allocates as zeros."""
+        """Describe one layer's KV cache tensors, which the worker allocates as zeros."""
 
     def prepare(self, batch: Batch) -> tuple[NDArray[Any], ...]:
-        """On the host, once a step. The worker moves the arrays to the device, as `meta`."""
+        """Build a step's metadata on the host. The worker moves it to the device, as `meta`."""
 
     def attend(
         self, op: Attention, q: T, k: T, v: T, cache: tuple[T, ...], meta: tuple[T, ...]
@@ -63,22 +63,22 @@ class GeneratorFactory(Protocol):
 
 
 class Communicator(Protocol[T]):
-    """Collectives among the ranks of a model. They return their result and keep their input."""
+    """Collectives among the ranks of a model. None of them modifies its input."""
 
     def all_reduce(self, x: T) -> T:
-        """The sum over `Rank.group`, with the same bits on each.
+        """The sum over `Rank.group`, bit-identical on every rank.
 
-        `Capabilities.batch_invariant` covers it: then a row's bits must not depend on its batch.
+        With `Capabilities.batch_invariant`, a row's sum must not depend on the rest of its batch.
         """
 
     def all_gather(self, x: T) -> T:
-        """The columns of `Rank.group` side by side, in its order."""
+        """Concatenate the columns of every rank in `Rank.group`, in rank order."""
 
     def send(self, x: T, rank: int) -> None:
-        """To the same place in the next stage. It may wait until `rank` receives."""
+        """Send to `rank`, this rank's peer in the next stage. May block until it receives."""
 
     def receive(self, like: T, rank: int) -> T:
-        """What `rank` sends, which has the shape and dtype of `like`."""
+        """Receive the tensor that `rank` sends, which has the shape and dtype of `like`."""
 
     def close(self) -> None: ...
 
@@ -90,11 +90,11 @@ class Rank:
     index: int = 0
     size: int = 1
     stages: int = 1
-    """Of the pipeline. Each is a run of `size // stages` ranks, which share its layers."""
+    """The number of pipeline stages. Each has `size // stages` consecutive ranks."""
     rendezvous: str = ""
-    """Where these ranks, and no others, meet: `file://` or `tcp://`, as torch takes it."""
+    """A `file://` or `tcp://` URL, unique to these ranks, as torch's `init_method` takes it."""
     hosts: tuple[str, ...] = ()
-    """The IP address of each rank. Empty if all are on this host, and keep to loopback."""
+    """The IP address of each rank. Empty if all are on this host: then use only loopback."""
     local_index: int = 0
     """Which of this host's devices to take. It counts the ranks of other replicas too."""
     local_size: int = 1
@@ -104,14 +104,14 @@ class Rank:
 
     @property
     def group(self) -> range:
-        """The ranks of this stage."""
+        """The ranks of this pipeline stage: the tensor-parallel group."""
         count = self.size // self.stages
         first = self.index - self.index % count
         return range(first, first + count)
 
     @property
     def samples(self) -> bool:
-        """Whether this rank's `StepResult` is the one that counts: the first of the last stage."""
+        """Whether core uses this rank's `StepResult`. True for the last stage's first rank."""
         return self.index == self.size - len(self.group)
 
 
@@ -123,4 +123,4 @@ class Parts:
     attention: AttentionBackend[Any]
     generator: GeneratorFactory
     communicator: Communicator[Any] | None
-    """None for a lone rank."""
+    """None if the model runs on a single rank."""

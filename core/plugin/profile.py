@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 
 class Usage(NamedTuple):
-    """What an op took and did. `core bench` adds up those of the same name."""
+    """The time and work of one op. `core bench` adds up the entries that have the same name."""
 
     name: str
     seconds: float
     bytes: float
-    """Of weights and cache, which it had to read."""
+    """The bytes of weights and KV cache that the op had to read."""
     operations: float
-    """A multiply-add is two."""
+    """Arithmetic operations. A multiply-add counts as two."""
     multiply_rate: float
-    """Operations a second, in a loop of nothing but the instructions that it multiplies with."""
+    """Peak operations per second, in a loop of nothing but the op's multiply instructions."""
 
 
 class Profile(NamedTuple):
     bandwidth: float
-    """Bytes a second, in a loop that does nothing but read."""
+    """Peak bytes per second, in a loop that does nothing but read memory."""
     ops: tuple[Usage, ...]
-    """Since the last profile was taken. A worker need count nothing before the first."""
+    """The usage since the previous `profile()`. A worker may start counting at the first call."""

@@ -15,14 +15,14 @@ SPARE_BLOCK = 0
 """No sequence owns this block. Padding points at it, and may write finite values to it."""
 
 NO_TOKEN = -1
-"""In a draw: choose a token. In a result: no token had a finite logit."""
+"""In `DRAW["token"]`: sample a token. In `StepResult.tokens`: no token had a finite logit."""
 
 DRAW = np.dtype(
     [
         ("seed", "<u8"),
-        ("position", "<i4"),  # Of the token that is chosen or scored.
-        ("token", "<i4"),  # The token to score, or NO_TOKEN.
-        ("logprobs", "<i4"),  # How many of the likeliest tokens to report; -1: no logprobs at all.
+        ("position", "<i4"),  # The position of the token that is sampled or scored.
+        ("token", "<i4"),  # The token whose logprob is wanted, or NO_TOKEN to sample.
+        ("logprobs", "<i4"),  # How many top logprobs to report; -1 for no logprobs at all.
         ("temperature", "<f4"),  # 0 is greedy.
         ("top_p", "<f4"),
         ("min_p", "<f4"),
@@ -35,10 +35,10 @@ DRAW = np.dtype(
         ("history_stop", "<i4"),
         ("bias_start", "<i4"),  # biases[bias_start:bias_stop] names a token at most once.
         ("bias_stop", "<i4"),
-        ("mask", "<i4"),  # A row of masks, or -1.
+        ("mask", "<i4"),  # A row of `StepPlan.masks`, or -1 for no mask.
     ]
 )
-"""What to do with one row of logits. Fields are only ever added at the end."""
+"""A draw: the sampling parameters for one row of logits. New fields are only ever appended."""
 
 BIAS = np.dtype([("token", "<i4"), ("value", "<f4")])
 
@@ -52,7 +52,7 @@ class Shape(NamedTuple):
     """The width of the block table."""
     rows: int
     total_blocks: int = 0
-    """With `Buckets.summed_context`, the most that a decode step's sequences use together."""
+    """With `Buckets.summed_context`, the most blocks that a decode step reads in total."""
 
 
 @dataclass(slots=True)
@@ -64,15 +64,15 @@ class Batch:
     """
 
     tokens: Ints
-    """For a worker that `overlaps`, `-1 - i` stands for what draw i gave in the step begun just
-    before, here and in `StepPlan.history`. If it gave NO_TOKEN, that is 0.
+    """For a worker that `overlaps`, `-1 - i` stands for the token that draw i of the previous
+    step samples, here and in `StepPlan.history`. If that is NO_TOKEN, use token 0.
     """
     starts: Ints
     """[sequences + 1]: sequence s has `tokens[starts[s]:starts[s + 1]]`."""
     cached: Ints
-    """[sequences]: how many earlier tokens of each are in the cache."""
+    """[sequences]: how many tokens of each sequence are already in the KV cache."""
     block_table: Ints
-    """[sequences, blocks], filled up with SPARE_BLOCK. Slots not yet written may hold NaN."""
+    """[sequences, blocks], padded with SPARE_BLOCK. Slots not yet written may hold NaN."""
     block_size: int
     shape: Shape | None = None
 
@@ -96,12 +96,12 @@ class Batch:
 class StepPlan:
     batch: Batch
     rows: Ints
-    """The tokens that need logits: one for each draw, then any padding."""
+    """The indices in `batch.tokens` that need logits: one for each draw, then any padding."""
     draws: NDArray[Any]
-    """Of DRAW."""
+    """An array of dtype DRAW."""
     history: Ints
     biases: NDArray[Any]
-    """Of BIAS. A value of -inf bans the token."""
+    """Logit biases, of dtype BIAS. A value of -inf bans the token."""
     masks: NDArray[np.uint32]
     """[masks, ceil(vocabulary / 32)]: token t is allowed if bit `t % 32` of word `t // 32` is."""
     return_logits: bool = False
@@ -109,12 +109,12 @@ class StepPlan:
 
 @dataclass(slots=True)
 class Scores:
-    """Log-probabilities of the unprocessed logits. Only the entries that a draw asks for count."""
+    """Logprobs from the raw logits. Core reads only the entries that a draw asks for."""
 
     logprobs: Floats
-    """[draws], of the chosen or scored token."""
+    """[draws]: the logprob of the sampled or scored token."""
     ranks: Ints
-    """[draws], from 1; among equals, the lower id ranks first."""
+    """[draws]: that token's rank, from 1. In a tie, the lower token id ranks first."""
     top_tokens: Ints
     """[draws, the most that any draw asks for], likeliest first."""
     top_logprobs: Floats
@@ -123,16 +123,16 @@ class Scores:
 @dataclass(slots=True)
 class StepResult:
     tokens: Ints
-    """One for each draw."""
+    """[draws]: the sampled or scored token of each draw."""
     scores: Scores | None = None
     logits: Floats | None = None
-    """[draws, width of the graph's output], unprocessed, if the plan asked for them."""
+    """[draws, width of the graph's output], the raw logits, if `StepPlan.return_logits` is set."""
     compilations: int = 0
     """How many graphs had to be compiled for this step. After warm-up, core reports any."""
 
 
 def blank_scores(draws: NDArray[Any]) -> Scores | None:
-    """Arrays to fill in, or None if no draw wants any."""
+    """Zeroed `Scores` to fill in, or None if no draw asks for logprobs."""
     most = max(draws["logprobs"].tolist(), default=-1)
     if most < 0:
         return None

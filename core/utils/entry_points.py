@@ -5,12 +5,24 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import importlib_metadata
 import pluggy
 
 from core.errors import BackendError
+
+hookspec = pluggy.HookspecMarker("core")
+
+
+class Hooks:
+    @hookspec(firstresult=True)
+    def core_backend(self) -> object:
+        """Return the `Backend` that describes the plugin's device."""
+
+    @hookspec(firstresult=True)
+    def core_model(self) -> object:
+        """Return the `Model` subclass for the `model_type` that the entry point is named after."""
 
 
 @dataclass(frozen=True)
@@ -31,15 +43,15 @@ class InstalledPlugin:
             for point in self.entry_points
         )
 
-    def call_hook(self, specs: type, hook: str, kind: str) -> Any:
-        """Import the plugin and call a hook of `specs`. `kind` says what `name` is the name of."""
+    def call_hook(self, hook: str, kind: str) -> object:
+        """Import the plugin and call one of `Hooks`. `kind` says what `name` is the name of."""
         if len(self.entry_points) > 1:
             raise BackendError(
                 f"The {kind} {self.name!r} is claimed by both {self.distribution}; uninstall one"
             )
         with self.wrap_errors("be imported"):
             manager = pluggy.PluginManager("core")
-            manager.add_hookspecs(specs)
+            manager.add_hookspecs(Hooks)
             manager.register(self.entry_points[0].load())
             return getattr(manager.hook, hook)()
 

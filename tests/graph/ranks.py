@@ -1,4 +1,4 @@
-"""Shares of a graph on the torch worker, with a thread for each rank."""
+"""Shards of a graph on the torch worker, with a thread for each rank."""
 
 import pickle
 import queue
@@ -47,7 +47,7 @@ def logits_of(graph, tensor, stages, tokens, worker=TorchWorker, capturable=Fals
     """For all tokens but the first two, which go in a step that asks for no logits."""
     size, block = tensor * stages, max(len(tokens), 16)
     boxes = {(a, b): queue.Queue() for a in range(size) for b in range(size)}
-    shares = pickle.loads(pickle.dumps(shard(graph, tensor, stages)))
+    shards = pickle.loads(pickle.dumps(shard(graph, tensor, stages)))
     config = EngineConfig(
         model="graph", num_gpu_blocks_override=1, max_num_seqs=1, block_size=block
     )
@@ -60,7 +60,7 @@ def logits_of(graph, tensor, stages, tokens, worker=TorchWorker, capturable=Fals
             generator=PhiloxGenerator(),
             communicator=Mailboxes(rank, boxes, capturable),
         )
-        runner, found = ModelRunner(worker(parts), shares[index], config, block), []
+        runner, found = ModelRunner(worker(parts), shards[index], config, block), []
         for start, stop in (0, 2), (2, len(tokens) - 1), (len(tokens) - 1, len(tokens)):
             arrays = tokens[start:stop], [0, stop - start], [start], [[1]]
             batch = Batch(*(np.array(values, np.int32) for values in arrays), block)

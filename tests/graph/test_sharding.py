@@ -1,4 +1,4 @@
-"""Shares of a model, run by the torch worker with a thread for each rank, against transformers."""
+"""Shards of a model, run by the torch worker with a thread for each rank, against transformers."""
 
 import math
 import pickle
@@ -123,7 +123,7 @@ def test_any_graph_keeps_its_value(seed):
 
 
 @pytest.mark.parametrize("family", ["llama", "opt", "gpt2"])
-def test_a_rank_holds_and_reads_only_its_share_of_each_matrix(family, tmp_path):
+def test_a_rank_holds_and_reads_only_its_shard_of_each_matrix(family, tmp_path):
     tiny_model(family, tmp_path, tie_word_embeddings=True, vocab_size=334)
     graph = traced(tmp_path)
 

@@ -1,4 +1,4 @@
-"""What both executors are held to."""
+"""The models, prompts and comparisons that the tests of both executors share."""
 
 import pytest
 

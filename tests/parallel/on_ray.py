@@ -92,7 +92,9 @@ class TestCluster:
         yield
         gc.collect(1)
         eventually(
-            lambda: not running("core.executor.distributed.rank_main") and not running("ray::Agent")
+            lambda: (
+                not running("core.executor.distributed.rank_main") and not running("ray::RankActor")
+            )
         )
         groups = ray.util.placement_group_table
         eventually(lambda: all(group["state"] == "REMOVED" for group in groups().values()))

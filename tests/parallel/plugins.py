@@ -1,4 +1,4 @@
-"""Plugins for the tests. None holds executor code; `Faulty` only misbehaves to order."""
+"""Plugins for the tests. None holds executor code; `Faulty` only injects scripted faults."""
 
 import ctypes
 import json
@@ -103,7 +103,7 @@ def direct(**script):
 
 
 def started():
-    """What each rank has said of itself, in their order."""
+    """The facts that each rank has recorded about itself, in rank order."""
     facts = [json.loads(path.read_text()) for path in scene().glob("rank.*")]
     return sorted(facts, key=lambda rank: (rank["index"], rank["local_index"]))
 
@@ -113,14 +113,14 @@ def await_file(name):
         time.sleep(0.005)
 
 
-def spin_without_a_word():
+def hang_with_the_gil():
     ctypes.PyDLL(None).sleep(3600)  # It keeps the GIL, as a stuck kernel may.
-    spin_without_a_word()
+    hang_with_the_gil()
 
 
 def send():
     """Not a communicator's method, whatever its name suggests."""
-    spin_without_a_word()
+    hang_with_the_gil()
 
 
 def acme_kernel():
@@ -131,7 +131,7 @@ FAULTS = {
     "raise": acme_kernel,
     "exit": lambda: os._exit(7),
     "crash": lambda: ctypes.string_at(0),
-    "hang": spin_without_a_word,
+    "hang": hang_with_the_gil,
     "hang in send": send,
     "wait": lambda: ((scene() / "waiting").touch(), await_file("go")),
 }

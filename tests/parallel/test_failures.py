@@ -91,7 +91,7 @@ def test_a_hang_is_blamed_on_the_rank_that_the_others_wait_for(
 ):
     plugins.direct(rank=rank, when="step", fault="hang")
     llm = split(tiny_folder, tensor, stages, device, distributed_timeout_seconds=1)
-    with fails(f"Rank {rank} did not finish a step within 1 s.*spin_without_a_word") as raised:
+    with fails(f"Rank {rank} did not finish a step within 1 s.*hang_with_the_gil") as raised:
         set_off(llm)
     assert_ended(llm, raised)
 
@@ -121,7 +121,7 @@ def test_a_rank_that_fails_to_load(tiny_folder, when, fault, message):
 def test_a_rank_that_hangs_while_loading(tiny_folder, monkeypatch):
     plugins.direct(rank=1, when="load", fault="hang")
     monkeypatch.setattr(worker_group, "MIN_LOADING_SECONDS", 0)
-    with fails("Rank 1 did not load the model within 5 s.*spin_without_a_word"):
+    with fails("Rank 1 did not load the model within 5 s.*hang_with_the_gil"):
         split(tiny_folder, distributed_timeout_seconds=0.5)
 
 

@@ -74,9 +74,9 @@ def test_ranks_start_from(host, tiny_folder, tiny, plugin_folder, tmp_path):
 def test_ranks_start_from_a_command_and_a_fork_leaves_them_be(tiny_folder, tiny, plugin_folder):
     script = SCRIPT.format(folder=str(tiny_folder), prompt=[5])
     done = run_python("-c", script + FORK + script.splitlines()[-1], path=[plugin_folder, ROOT])
-    _, before, refusal, after = done.stdout.splitlines()
+    _, before, error, after = done.stdout.splitlines()
     assert before == after == str(tokens(tiny, [[5]])[0])
-    assert "only the process that started them" in refusal
+    assert "only the process that started them" in error
 
 
 @pytest.mark.slow

@@ -11,15 +11,31 @@ from core.executor.distributed.failure_report import describe_failure
 from core.executor.distributed.rank_main import RankError
 from core.executor.distributed.rank_process import RankStatus
 from core.executor.rank_state import BUSY, IDLE, WAITING
+from core.plugin import Rank
 
 
 @pytest.fixture(autouse=True)
 def reference(monkeypatch):
-    """A stand-in for `core.reference`, whose class `track` may change."""
+    """A stand-in for `core.reference`, whose class `connect` may change."""
     module = SimpleNamespace(TorchCommunicator=type("Torch", (), {"all_gather": current_state}))
     monkeypatch.setitem(sys.modules, "core.reference", module)
     monkeypatch.setattr(rank_state, "_state", bytearray(1))
     return module
+
+
+@pytest.fixture
+def track(reference):
+    """Has core create `communicator`, as if a plugin's factory gave it."""
+
+    def track(communicator):
+        def create(rank):
+            assert rank_state.get() == WAITING
+            return communicator
+
+        reference.create = create
+        assert rank_state.connect("core.reference:create", Rank()) is communicator
+
+    return track
 
 
 def current_state(*_):
@@ -43,21 +59,21 @@ class Frozen:
 @pytest.mark.parametrize(
     "communicator", [Plain(), Slotted(), Frozen(), SimpleNamespace(all_reduce=current_state)]
 )
-def test_a_rank_waits_only_during_a_collective(communicator):
-    rank_state.track(communicator)
+def test_a_rank_waits_only_during_a_collective(track, communicator):
+    track(communicator)
     assert (communicator.all_reduce(1), rank_state.get()) == (WAITING, BUSY)
 
 
-def test_a_torch_communicator_inside_a_native_one_is_tracked(reference):
+def test_a_torch_communicator_inside_a_native_one_is_tracked(track, reference):
     inner = reference.TorchCommunicator()
-    rank_state.track(Plain())
+    track(Plain())
     assert inner.all_gather(1) == WAITING
 
 
-def test_capturable_collectives_are_left_for_the_compiler():
+def test_capturable_collectives_are_left_for_the_compiler(track):
     communicator = Plain()
     communicator.capturable = True
-    rank_state.track(communicator)
+    track(communicator)
     assert (communicator.all_reduce(1), communicator.send(1, 0)) == (BUSY, WAITING)
 
 

@@ -15,7 +15,7 @@ def test_each_claim_gets_the_lowest_free_slot_of_its_resource(monkeypatch):
     claims[1][1].close()
     claims.append(slots.claim(resource, 3))
     assert [slot for slot, _ in claims] == [0, 1, 2, 0, 1]
-    monkeypatch.setattr(slots, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(slots, "CLAIM_SECONDS", 0.1)
     with pytest.raises(BackendError, match="other ranks hold all 3"):
         slots.claim(resource, 3)
     for _, holder in claims:

@@ -12,41 +12,34 @@ from core.executor.distributed.worker_group import RankHandle, WorkerGroup
 from core.plugin import Rank
 
 MAX_RANKS = 256
-"""On one host, over all replicas."""
+"""The most ranks on one host, over all replicas."""
 
 
 def open_group(config: EngineConfig, replica: int) -> tuple[str, WorkerGroup]:
     size = config.tensor_parallel_size * config.pipeline_parallel_size
-    everyone = size * config.data_parallel_size
-    if everyone > MAX_RANKS:
+    total = size * config.data_parallel_size
+    asked = "tensor_parallel_size, pipeline_parallel_size and data_parallel_size together ask for"
+    if total > MAX_RANKS:
         raise ValueError(
-            "tensor_parallel_size, pipeline_parallel_size and data_parallel_size together ask for "
-            f"{everyone} processes, but one host takes at most {MAX_RANKS}; lower them"
+            f"{asked} {total} processes, but one host takes at most {MAX_RANKS}; lower them"
         )
     device, count = first_usable(config.device, Plugin.count_devices)
-    if count is not None and everyone > count:
+    if count is not None and total > count:
         raise ValueError(
-            "tensor_parallel_size, pipeline_parallel_size and data_parallel_size together ask for "
-            f"{everyone} {device} devices, but this host has {count}; lower them, or use "
+            f"{asked} {total} {device} devices, but this host has {count}; lower them, or use "
             'distributed_executor_backend="ray" on a cluster'
         )
 
-    def seating() -> list[RankHandle]:
-        pairs = [socket.socketpair() for _ in range(size)]
-        rank_processes = [RankProcess(theirs) for _, theirs in pairs]
+    def create_handles() -> list[RankHandle]:
+        ours, theirs = zip(*(socket.socketpair() for _ in range(size)), strict=True)
+        processes = [RankProcess(link) for link in theirs]
         common = Rank(
             size=size,
             stages=config.pipeline_parallel_size,
-            rendezvous=rank_processes[0].rendezvous(None),
-            local_size=everyone,
+            rendezvous=processes[0].rendezvous(None),
+            local_size=total,
         )
-        return [
-            RankHandle(
-                replace(common, index=index, local_index=replica * size + index), ours, rank_process
-            )
-            for index, ((ours, _), rank_process) in enumerate(
-                zip(pairs, rank_processes, strict=True)
-            )
-        ]
+        ranks = [replace(common, index=i, local_index=replica * size + i) for i in range(size)]
+        return list(map(RankHandle, ranks, ours, processes))
 
-    return device, WorkerGroup(config, device, seating)
+    return device, WorkerGroup(config, device, create_handles)

@@ -1,4 +1,4 @@
-"""The program of a rank: make a worker, then do as the driver says until it hangs up."""
+"""A rank's main loop: create a worker, then run the driver's commands until it disconnects."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from core.weights.progress import loading
 
 STACK_SIGNAL = signal.SIGUSR1
 SPIN_SECONDS = 2e-3
-"""To wait without sleeping, as waking is slow. Longer than the engine takes between two steps."""
+"""How long to busy-wait for a command, as waking is slow. It outlasts the gap between steps."""
 
 
 class RankError(NamedTuple):
@@ -41,24 +41,24 @@ def main(parent: Channel) -> None:
     for descriptor in link, stacks, state:
         os.set_inheritable(descriptor, False)
     rank_state.publish_to(state)
-    # These need no GIL, so they also work in native code that has crashed or hangs.
+    # faulthandler needs no GIL, so it also works in native code that has crashed or hangs.
     faulthandler.enable(stacks, all_threads=False)
     # Any thread may get the signal, such as the first to wake in a process that was frozen.
     faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_SIGNAL])  # The mask is inherited.
-    driver = Driver(socket.socket(fileno=link))
+    driver = DriverConnection(socket.socket(fileno=link))
     logging.captureWarnings(True)
     logging.getLogger().addHandler(driver)
-    with contextlib.suppress(HungUp):
+    with contextlib.suppress(DriverDisconnected):
         _serve(driver)
 
 
-class HungUp(Exception):
-    """The driver has closed its end."""
+class DriverDisconnected(Exception):
+    """The driver has closed its end of the connection."""
 
 
-class Driver(logging.Handler):
-    """The link to the driver, which also takes this process's log."""
+class DriverConnection(logging.Handler):
+    """The connection to the driver, which also carries this process's log records."""
 
     def __init__(self, link: socket.socket) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class Driver(logging.Handler):
         self._poller.register(link, select.POLLIN)
         os.register_at_fork(after_in_child=link.close)  # A copy would hide this rank's death.
 
-    def await_order(self) -> tuple[Any, ...]:
+    def receive_command(self) -> tuple[Any, ...]:
         rank_state.put(rank_state.IDLE)
         stop = time.perf_counter() + SPIN_SECONDS
         while not self._poller.poll(0):
@@ -80,26 +80,26 @@ class Driver(logging.Handler):
         try:
             data = self._channel.receive_bytes()
         except EOFError:
-            raise HungUp from None
+            raise DriverDisconnected from None
         rank_state.put(rank_state.BUSY)  # Unpickling a graph reads its files, which may hang.
-        order: tuple[Any, ...] = pickle.loads(data)
-        return order
+        command: tuple[Any, ...] = pickle.loads(data)
+        return command
 
-    def tell(self, kind: str, content: Any) -> None:
+    def send(self, kind: str, content: Any) -> None:
         try:
             with self._sending:
                 self._channel.send((kind, content))
         except OSError:
-            raise HungUp from None
+            raise DriverDisconnected from None
 
     def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(HungUp):
-            self.tell("log", (record.name, record.levelno, self.format(record)))
+        with contextlib.suppress(DriverDisconnected):
+            self.send("log", (record.name, record.levelno, self.format(record)))
 
 
 @contextlib.contextmanager
 def _without_preempting() -> Iterator[None]:
-    """A rank that took the driver's core on waking would keep the others from getting the step."""
+    """A rank that preempted the driver on waking would delay the step for the other ranks."""
     if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
         yield
         return
@@ -110,46 +110,46 @@ def _without_preempting() -> Iterator[None]:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def _serve(driver: Driver) -> None:
+def _serve(driver: DriverConnection) -> None:
     worker = None
     try:
-        device, rank, log_level = driver.await_order()
+        device, rank, log_level = driver.receive_command()
         logging.getLogger().setLevel(log_level)
         worker = _make_worker(device, rank)
-        driver.tell("reply", None)
-        begun: dict[int, Callable[[], StepResult]] = {}
+        driver.send("reply", None)
+        in_flight: dict[int, Callable[[], StepResult]] = {}
         while True:
-            method, *arguments = driver.await_order()
+            method, *arguments = driver.receive_command()
             if method == "step":
-                serial, plan, to_the_end = arguments
-                begun[serial] = worker.step(serialization.restore(plan))
-                if not to_the_end:
+                serial, plan, collect_now = arguments
+                in_flight[serial] = worker.step(serialization.restore(plan))
+                if not collect_now:
                     continue
             elif method == "collect":
                 (serial,) = arguments
             else:
-                driver.tell("reply", _answer(worker, rank, method, arguments))
+                driver.send("reply", _call_worker(worker, rank, method, arguments))
                 continue
-            result = begun[serial]()
+            result = in_flight[serial]()
             if rank.samples:
-                driver.tell("result", (serial, serialization.flatten(result)))
-            begun = {later: collect for later, collect in begun.items() if later > serial}
-    except HungUp:
+                driver.send("result", (serial, serialization.flatten(result)))
+            in_flight = {later: collect for later, collect in in_flight.items() if later > serial}
+    except DriverDisconnected:
         raise
     except BaseException as error:
         report = f"{type(error).__name__}: {error}\n\n{traceback.format_exc().rstrip()}"
         failure = RankError(report, while_waiting=rank_state.get() == rank_state.WAITING)
-        # Leaving now would make the other ranks fail too, and hide which was first.
+        # Exiting now would make the other ranks fail too, and hide which failed first.
         while True:
-            driver.tell("error", failure)  # Repeated, since Ctrl-C may make the driver drop one.
-            driver.await_order()
+            driver.send("error", failure)  # Repeated, since Ctrl-C may make the driver drop one.
+            driver.receive_command()
     finally:
         if worker is not None:
             worker.close()
 
 
-def _answer(worker: Worker, rank: Rank, method: str, arguments: list[Any]) -> Any:
-    if method == "load" and rank.local_index == 0:  # One bar a host.
+def _call_worker(worker: Worker, rank: Rank, method: str, arguments: list[Any]) -> Any:
+    if method == "load" and rank.local_index == 0:  # One progress bar per host.
         with loading(sum(weight.size for weight in arguments[0].weights)):
             return worker.load(*arguments)
     return getattr(worker, method)(*arguments)

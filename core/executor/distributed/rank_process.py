@@ -22,7 +22,7 @@ from core.executor.rank_state import BUSY, WAITING
 from core.utils.processes import Child
 
 EXIT_SECONDS = 2.0
-"""From a process closing its link to its having an exit status, at most."""
+"""The longest that a process takes to get an exit status once its connection has closed."""
 STACK_POLLS, POLL_SECONDS = 50, 0.1
 STACK_SECONDS = STACK_POLLS * POLL_SECONDS
 MAX_STACK_BYTES = 1 << 20
@@ -35,17 +35,17 @@ class RankStatus:
     """What can be seen of a rank from outside."""
 
     exit_reason: str | None = None
-    """If it has died, is frozen or is out of reach: which, as the rest of a sentence."""
+    """Set if the rank is dead, frozen or unreachable. It follows the rank's name in a sentence."""
     stack: str = ""
-    """Where its Python stands, or stood when it crashed. Innermost frame first."""
+    """The Python stack, now or at the crash, innermost frame first."""
     state: int = BUSY
 
 
 class RankProcess:
-    """`link` is the rank's end of its link to the driver."""
+    """`link` is the rank's end of its connection to the driver."""
 
     alarm: int | None = None
-    """A descriptor that stirs if the keeper itself is lost."""
+    """See `RankController.alarm`. A local process needs none."""
 
     def __init__(self, link: socket.socket) -> None:
         self._link = link
@@ -56,7 +56,7 @@ class RankProcess:
         self._child: Child | None = None
 
     def rendezvous(self, address: str | None) -> str:
-        """Where the ranks can meet: a port at this host's `address`, or with none a file."""
+        """A URL for `Rank.rendezvous`: a free port at this host's `address`, or else a file."""
         if address:
             with socket.create_server((address, 0), family=family_of(address)) as probe:
                 host = f"[{address}]" if probe.family == socket.AF_INET6 else address
@@ -74,7 +74,7 @@ class RankProcess:
             socket.send_fds(self._child.channel.socket, [b"."], descriptors)
 
     def examine(self, link_closed: bool) -> RankStatus:
-        """Only for a rank that is about to be stopped: one that is still booting dies of it."""
+        """Only for a rank that is about to be stopped: the signal kills one that is booting."""
         assert self._child is not None, "examine comes after launch"
         process = self._child.process
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -85,13 +85,13 @@ class RankProcess:
         stack = self._ask_for_stack(process)
         if seen["status"] in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             return RankStatus("is frozen, by a signal or a debugger", stack)
-        exit_reason = "has lost its link" if link_closed else None
+        exit_reason = "has lost its connection" if link_closed else None
         return RankStatus(exit_reason, stack, state)
 
-    def stop(self, patience: float) -> None:
-        """Give a rank whose link is closed `patience` seconds to end, then kill it."""
+    def stop(self, timeout: float) -> None:
+        """Give a disconnected rank `timeout` seconds to exit, then kill it."""
         if self._child is not None:
-            self._child.stop(patience)
+            self._child.stop(timeout)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._child.process.pid, signal.SIGKILL)  # Whatever its plugin started.
             self._child = None

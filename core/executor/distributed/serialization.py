@@ -1,4 +1,4 @@
-"""Plans, results and graphs on their way between processes."""
+"""Serialising step plans, results and graphs for other processes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 def flatten(record: Any) -> list[Any]:
-    """One of `RECORDS` as built-in values, which pickle several times faster than arrays do."""
+    """Convert one of `RECORDS` to built-in values, which pickle several times faster."""
     code, fields = _RECORD_CODES[type(record)]
     flat: list[Any] = [code]
     for value in fields(record):
@@ -54,15 +54,15 @@ def restore(flat: list[Any]) -> Any:
 def dumps_with_files(messages: list[Any], other_hosts: bool) -> list[bytes]:
     """Pickles that load only where every `Path` in them names the same file as it does here.
 
-    Another host has to compare all of a file: two fine-tunes may differ in a single tensor.
+    Other hosts compare a digest of the whole file: two fine-tunes may differ in a single tensor.
     """
     identify = digest if other_hosts else stamp
-    known = functools.cache(identify)
+    cached_identity = functools.cache(identify)
 
     class FilePickler(pickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, Path):
-                return _same_file, (str(value.absolute()), identify, known(value))
+                return _same_file, (str(value.absolute()), identify, cached_identity(value))
             return NotImplemented
 
     buffers = [io.BytesIO() for _ in messages]

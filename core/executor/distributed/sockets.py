@@ -1,7 +1,7 @@
 """The driver's end of a socket to each rank, all waited on together.
 
-Ctrl-C may strike between any two bytecodes, and must neither tear a message nor let one rank have
-a step that another never gets. So each change to the books is a single call into C: in
+Ctrl-C may arrive between any two bytecodes, and must neither split a message nor let one rank get
+a step that another never gets. So each change to the buffers is a single call into C: in
 `list.extend(map(system_call, ...))`, no signal handler runs between the call and its record.
 """
 
@@ -17,28 +17,28 @@ from typing import Any
 from core.utils.processes import HEADER
 
 LOST = ("lost", None)
-"""Stands for a message when a rank's link has closed."""
+"""The message that `receive` reports for a rank whose connection has closed."""
 
 _READ_SIZE = (1 << 16,)
 _SEND_FLAGS = (getattr(socket, "MSG_NOSIGNAL", 0),)
 
 
-class Links:
-    """Messages are framed as a `Channel` frames them, which is what the ranks use."""
+class RankSockets:
+    """Messages are framed as by `Channel`, which the ranks use at their end."""
 
     def __init__(self, sockets: Sequence[socket.socket], alarms: Mapping[int, int]) -> None:
-        """`alarms` maps descriptors to ranks: if one stirs, that rank is lost."""
+        """`alarms` maps descriptors to ranks: if one becomes readable, its rank is lost."""
         self._sockets, self._alarms = sockets, alarms
         self._ranks = {link.fileno(): rank for rank, link in enumerate(sockets)}
         self._inbox: list[list[bytes]] = [[] for _ in sockets]
-        # The rank, the bytes, and how many of them each system call took.
+        # For each message: its rank, its bytes, and how many of them each system call sent.
         self._outbox: list[tuple[int, memoryview, list[int]]] = []
         self._readable = self._poller()
         for link in sockets:
             link.setblocking(False)
 
     def send(self, pickles: Sequence[bytes]) -> None:
-        """One for each rank. It never waits: `receive` sends what a socket has no room for."""
+        """Send each rank its message, without blocking. `receive` sends what does not fit yet."""
         self._outbox += [
             (rank, memoryview(HEADER.pack(len(data)) + data), [])
             for rank, data in enumerate(pickles)
@@ -46,7 +46,7 @@ class Links:
         self._flush()
 
     def receive(self, timeout: float) -> list[tuple[int, Any]]:
-        """(rank, message) for what has come. It may return with nothing before `timeout`."""
+        """The (rank, message) pairs that have arrived. May return none, even before `timeout`."""
         poller = self._readable
         if self._outbox and (blocked := self._flush()):
             poller = self._poller()
@@ -74,13 +74,13 @@ class Links:
         return poller
 
     def _flush(self) -> set[int]:
-        """Returns the ranks that have more to come."""
+        """Send what the sockets have room for. Returns the ranks that still have unsent bytes."""
         blocked: set[int] = set()
         for rank, data, sent in self._outbox:
             try:
                 while rank not in blocked and (done := sum(sent)) < len(data):
                     sent.extend(map(self._sockets[rank].send, (data[done:],), _SEND_FLAGS))
-            except OSError:  # Full, or broken, which reading will show.
+            except OSError:  # The socket is full, or broken, which the next read will show.
                 blocked.add(rank)
         self._outbox = [each for each in self._outbox if each[0] in blocked] if blocked else []
         return blocked

@@ -18,78 +18,70 @@ from core.errors import BackendError
 from core.executor.distributed import serialization
 from core.executor.distributed.failure_report import describe_failure
 from core.executor.distributed.rank_process import RankStatus
-from core.executor.distributed.sockets import Links
+from core.executor.distributed.sockets import RankSockets
 from core.executor.distributed_worker import DistributedWorker, common_capabilities, total_footprint
 from core.executor.memory import Pool
+from core.graph.nodes import Graph
 from core.graph.sharding import shard
-from core.plugin import (
-    Capabilities,
-    Footprint,
-    Graph,
-    Memory,
-    Rank,
-    Settings,
-    Shape,
-    StepPlan,
-    StepResult,
-)
+from core.plugin import Capabilities, Footprint, Memory, Rank, Settings, Shape, StepPlan, StepResult
 
 LOADING_FACTOR = 10
 MIN_LOADING_SECONDS = 60.0
-"""Each part of starting may take `LOADING_FACTOR` times as long as a step, and at least this."""
+"""Each phase of startup may take `LOADING_FACTOR` times a step's timeout, and at least this."""
 CLOSING_SECONDS = 5.0
-AFTERMATH_SECONDS = 0.2
-"""How long to hear the other ranks out after the first sign of a failure."""
+GRACE_SECONDS = 0.2
+"""How long to keep collecting the other ranks' messages after the first sign of a failure."""
 MAX_REMEMBERED_LOGS = 10_000
 
 
-class Keeping(Protocol):
+class RankController(Protocol):
     """A `RankProcess`, here or on another host."""
 
     alarm: int | None
+    """A descriptor that becomes readable if the remote `RankProcess` itself is lost."""
 
     def launch(self) -> None: ...
 
     def examine(self, link_closed: bool) -> RankStatus: ...
 
-    def stop(self, patience: float) -> None: ...
+    def stop(self, timeout: float) -> None: ...
 
 
 @dataclass(frozen=True)
 class RankHandle:
-    """A place for a rank, which has not started yet."""
+    """What the driver holds of one rank, from before the rank is launched."""
 
     rank: Rank
     link: socket.socket
-    rank_process: Keeping
+    process: RankController
     address: str = ""
-    """Of its host, in a cluster."""
+    """The IP address of the rank's host, in a cluster."""
 
 
 class WorkerGroup(DistributedWorker):
-    """Waits on all ranks together, with a deadline, and ends them all at the first failure.
+    """Waits on all ranks together, with a timeout, and stops them all at the first failure.
 
-    Ranks start when they are first needed, so a split that cannot work starts none.
+    Ranks start when they are first needed, so a model that cannot be sharded starts none.
     """
 
     def __init__(
         self,
         config: EngineConfig,
         device: str,
-        seating: Callable[[], Sequence[RankHandle]],
+        create_handles: Callable[[], Sequence[RankHandle]],
         release: Callable[[], None] = lambda: None,
     ) -> None:
-        """`release` gives back what the executor has reserved, once the ranks have ended."""
+        """`release` frees the executor's reserved resources, once the ranks have stopped."""
         self._config, self._device = config, device
-        self._seating, self._release = seating, release
+        self._create_handles, self._release = create_handles, release
         self._handles: Sequence[RankHandle] = ()
-        self._links: Links | None = None
+        self._sockets: RankSockets | None = None
         self._owner = os.getpid()
-        self._ended: str | None = None
+        self._stop_reason: str | None = None
         """Why the group can no longer be used."""
         self._calling = False
         self._overlaps = False
-        """If so, a rank waits for a step only when told to, and meanwhile can begin the next."""
+        """If True, a rank collects a step only on command, and meanwhile can begin the next."""
         self._warm: set[Shape | None] = set()
         """The shapes that have run. The first step of each may have to be compiled."""
         self._serial = 0
@@ -99,12 +91,12 @@ class WorkerGroup(DistributedWorker):
         self._step_seconds = config.distributed_timeout_seconds
         self._loading_seconds = max(LOADING_FACTOR * self._step_seconds, MIN_LOADING_SECONDS)
 
-    def divide(self, graph: Graph) -> list[Graph]:
+    def shard_graph(self, graph: Graph) -> list[Graph]:
         return shard(graph, self._config.tensor_parallel_size, self._config.pipeline_parallel_size)
 
     def capabilities(self) -> Capabilities:
         capabilities = common_capabilities(self._call_all("capabilities"))
-        # In a pipeline, the stage that draws a token is not the one that embeds it.
+        # In a pipeline, the stage that samples a token is not the one that embeds it.
         self._overlaps = capabilities.overlaps and self._config.pipeline_parallel_size == 1
         return replace(capabilities, overlaps=self._overlaps)
 
@@ -129,92 +121,89 @@ class WorkerGroup(DistributedWorker):
         return pools
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
-        shares = [("load", share, settings) for share in self.divide(graph)]
-        orders = serialization.dumps_with_files(
-            shares, self._config.distributed_executor_backend == "ray"
-        )
-        self.footprints = self._call(orders, "load the model")
+        loads = [("load", each, settings) for each in self.shard_graph(graph)]
+        other_hosts = self._config.distributed_executor_backend == "ray"
+        commands = serialization.dumps_with_files(loads, other_hosts)
+        self.footprints = self._call(commands, "load the model")
         return total_footprint(self.footprints)
 
     def start(self, blocks: int) -> None:
         self._call_all("start", blocks)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
-        links = self._live_links()
+        sockets = self._live_sockets()
         serial = self._serial = self._serial + 1
-        order = ("step", serial, serialization.flatten(plan), not self._overlaps)
-        links.send([pickle.dumps(order, pickle.HIGHEST_PROTOCOL)] * len(self._handles))
+        command = ("step", serial, serialization.flatten(plan), not self._overlaps)
+        sockets.send([pickle.dumps(command, pickle.HIGHEST_PROTOCOL)] * len(self._handles))
 
         def collect() -> StepResult:
             if self._overlaps:
-                self._live_links().send([pickle.dumps(("collect", serial))] * len(self._handles))
+                self._live_sockets().send([pickle.dumps(("collect", serial))] * len(self._handles))
             shape = plan.batch.shape
             seconds = self._step_seconds if shape in self._warm else self._loading_seconds
             self._wait(lambda: serial in self._results, seconds, "finish a step")
             self._warm.add(shape)
             result: StepResult = serialization.restore(self._results[serial])
-            # Any earlier one has been given up.
+            # Earlier steps that were never collected have been abandoned.
             self._results = {later: flat for later, flat in self._results.items() if later > serial}
             return result
 
         return collect
 
     def check(self) -> None:
-        while self._listen(self._live_links(), 0):
+        while self._poll(0):
             pass
 
     def close(self) -> None:
-        self._end("These ranks have been closed", 0 if self._calling else CLOSING_SECONDS)
+        self._stop("These ranks have been closed", 0 if self._calling else CLOSING_SECONDS)
 
-    def _live_links(self) -> Links:
+    def _live_sockets(self) -> RankSockets:
         if os.getpid() != self._owner:
             raise BackendError("Ranks obey only the process that started them; make a new LLM here")
-        if self._ended:
-            raise BackendError(self._ended)
-        return self._links or self._launch()
+        if self._stop_reason:
+            raise BackendError(self._stop_reason)
+        return self._sockets or self._launch()
 
-    def _launch(self) -> Links:
-        handles = self._handles = self._seating()
-        alarms = {
-            s.rank_process.alarm: s.rank.index for s in handles if s.rank_process.alarm is not None
-        }
-        self._links = Links([handle.link for handle in handles], alarms)
+    def _launch(self) -> RankSockets:
+        handles = self._handles = self._create_handles()
+        alarms = {h.process.alarm: h.rank.index for h in handles if h.process.alarm is not None}
+        self._sockets = RankSockets([handle.link for handle in handles], alarms)
         for handle in handles:
-            handle.rank_process.launch()
+            handle.process.launch()
         level = logging.getLogger("core").getEffectiveLevel()
-        self._call(
-            [pickle.dumps((self._device, handle.rank, level)) for handle in handles], "start"
-        )
-        return self._links
+        commands = [pickle.dumps((self._device, handle.rank, level)) for handle in handles]
+        self._call(commands, "start")
+        return self._sockets
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
-        self._live_links()
-        order = pickle.dumps((method, *arguments))
-        return self._call([order] * len(self._handles), f"answer {method}()")
+        self._live_sockets()  # Launches the ranks at the first call.
+        command = pickle.dumps((method, *arguments))
+        return self._call([command] * len(self._handles), f"answer {method}()")
 
-    def _call(self, orders: list[bytes], task: str) -> list[Any]:
-        links = self._live_links()
+    def _call(self, commands: list[bytes], task: str) -> list[Any]:
+        sockets = self._live_sockets()
         replies = self._replies = {}
         self._calling = True
-        links.send(orders)
-        self._wait(lambda: len(replies) == len(orders), self._loading_seconds, task)
+        sockets.send(commands)
+        self._wait(lambda: len(replies) == len(commands), self._loading_seconds, task)
         self._calling = False
-        return [replies[rank] for rank in range(len(orders))]
+        return [replies[rank] for rank in range(len(commands))]
 
     def _wait(self, done: Callable[[], bool], seconds: float, task: str) -> None:
-        links, left = self._live_links(), seconds
+        self._live_sockets()  # Raises if the group has stopped.
+        left = seconds
         while not done():
             if left <= 0:
                 remedy = "if it is only slow, raise distributed_timeout_seconds"
-                self._fail(links, [], f"did not {task} within {seconds:g} s; {remedy}")
+                self._fail([], f"did not {task} within {seconds:g} s; {remedy}")
             began, tick = time.monotonic(), min(left, seconds / 4, 1)
-            self._listen(links, tick)
-            # Time for which this process was suspended is not held against the ranks.
+            self._poll(tick)
+            # Time for which this process was suspended does not count towards the timeout.
             left -= min(time.monotonic() - began, tick)
 
-    def _listen(self, links: Links, seconds: float) -> bool:
-        """Takes in what the ranks have said, if anything."""
-        messages = links.receive(seconds)
+    def _poll(self, seconds: float) -> bool:
+        """Handle the ranks' pending messages. Returns whether there were any."""
+        messages = self._live_sockets().receive(seconds)
         for at, (rank, (kind, content)) in enumerate(messages):
             if kind == "result":
                 self._results[content[0]] = content[1]
@@ -223,28 +212,28 @@ class WorkerGroup(DistributedWorker):
             elif kind == "log":
                 self._log(content)
             else:
-                self._fail(links, messages[at:], "stopped answering")
+                self._fail(messages[at:], "stopped answering")
         return bool(messages)
 
     def _log(self, entry: tuple[str, int, str]) -> None:
-        """Ranks mostly have the same to say, and the user needs it once."""
+        """Log each distinct record once, since the ranks mostly log the same."""
         if entry not in self._logged:
             if len(self._logged) >= MAX_REMEMBERED_LOGS:
                 self._logged.clear()
             self._logged.add(entry)
             logging.getLogger(entry[0]).log(entry[1], "%s", entry[2])
 
-    def _fail(self, links: Links, messages: list[tuple[int, Any]], silence: str) -> NoReturn:
+    def _fail(self, messages: list[tuple[int, Any]], symptom: str) -> NoReturn:
         reason = "A rank has failed"
         try:
-            reason = self._investigate(links, messages, silence)
+            reason = self._diagnose(messages, symptom)
         finally:
-            self._end(reason, 0)
+            self._stop(reason, 0)
         raise BackendError(reason)
 
-    def _investigate(self, links: Links, messages: list[tuple[int, Any]], silence: str) -> str:
-        time.sleep(AFTERMATH_SECONDS)
-        messages += links.receive(0)
+    def _diagnose(self, messages: list[tuple[int, Any]], symptom: str) -> str:
+        time.sleep(GRACE_SECONDS)
+        messages += self._live_sockets().receive(0)
         errors, closed = {}, set()
         for rank, (kind, content) in messages:
             if kind == "error":
@@ -255,27 +244,25 @@ class WorkerGroup(DistributedWorker):
                 self._log(content)
 
         def examine(handle: RankHandle) -> RankStatus:
-            return handle.rank_process.examine(handle.rank.index in closed)
+            return handle.process.examine(handle.rank.index in closed)
 
         with ThreadPoolExecutor(len(self._handles)) as threads:
             statuses = list(threads.map(examine, self._handles))
-        names = [
-            f"Rank {handle.rank.index}{handle.address and f' (on {handle.address})'}"
-            for handle in self._handles
-        ]
-        return describe_failure(names, statuses, errors, silence)
+        names = [f"Rank {h.rank.index}{h.address and f' (on {h.address})'}" for h in self._handles]
+        return describe_failure(names, statuses, errors, symptom)
 
-    def _end(self, reason: str, patience: float) -> None:
+    def _stop(self, reason: str, timeout: float) -> None:
         if os.getpid() != self._owner:
             return
-        self._ended = self._ended or reason
-        if self._links:
-            self._links.close()
-        deadline = time.monotonic() + patience
-        with contextlib.ExitStack() as stack:  # Each runs, even if another is interrupted.
+        self._stop_reason = self._stop_reason or reason
+        if self._sockets:
+            self._sockets.close()
+        deadline = time.monotonic() + timeout
+
+        def stop(handle: RankHandle) -> None:
+            handle.process.stop(max(deadline - time.monotonic(), 0))
+
+        with contextlib.ExitStack() as stack:  # Every callback runs, even if one is interrupted.
             stack.callback(self._release)
             for handle in self._handles:
-                stack.callback(
-                    lambda rank_process: rank_process.stop(max(deadline - time.monotonic(), 0)),
-                    handle.rank_process,
-                )
+                stack.callback(stop, handle)

@@ -16,25 +16,23 @@ from core.version import __version__
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where an agent has landed."""
+class Placement:
+    """Where Ray has placed an actor, and how to connect to it."""
 
     node: str
     address: str
     devices: tuple[str, ...]
-    """The ids that Ray has allotted to it, if Ray knows its resource as an accelerator."""
+    """The device ids that Ray has assigned, if Ray knows the resource as an accelerator."""
     slot: int | None
-    """Otherwise the one of the host's devices that it has claimed, unless it needs only cores."""
-    control: tcp.Invitation
-    link: tcp.Invitation
+    """Otherwise the index of the device that the actor has claimed. None if it needs only CPUs."""
+    control: tcp.Endpoint
+    link: tcp.Endpoint
 
 
-class Agent:
-    def open(self, device: str, versions: str, room: dict[str, int]) -> Site | BackendError:
-        """`versions` are the driver's, and `room` is how many ranks each node's host could hold.
-
-        An error is returned, since Ray would wrap a raised one.
-        """
+class RankActor:
+    def open(self, device: str, versions: str, limits: dict[str, int]) -> Placement | BackendError:
+        """`versions` are the driver's, and `limits` has the most ranks for each node's host."""
+        # Errors are returned, since Ray would wrap a raised one.
         address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         try:
             plugin = find_plugin(device)
@@ -55,19 +53,19 @@ class Agent:
             resource = backend.ray_resource
             devices = tuple(context.get_accelerator_ids().get(resource, ()))
             if not devices and resource != "CPU":
-                slot, self._claim = slots.claim(resource, room[node])
+                slot, self._claim = slots.claim(resource, limits[node])
         except BackendError as error:
             return type(error)(f"On the node {address}: {error}")
 
-        self._doors = tcp.Door(address), tcp.Door(address)
-        control, link = (door.invitation for door in self._doors)
-        return Site(node, address, devices, slot, control, link)
+        self._listeners = tcp.Listener(address), tcp.Listener(address)
+        control, link = (listener.endpoint for listener in self._listeners)
+        return Placement(node, address, devices, slot, control, link)
 
     def serve(self) -> None:
         # Unless the node has a limit of its own, Ray sets this to 1 before every call.
         if "OMP_NUM_THREADS" not in psutil.Process().parent().environ():
             os.environ.pop("OMP_NUM_THREADS", None)
-        remote_rank.serve(*self._doors)
+        remote_rank.serve(*self._listeners)
 
 
 def versions_of(plugin_distribution: str) -> str:

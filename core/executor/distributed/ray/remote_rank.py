@@ -1,7 +1,7 @@
 """A `RankProcess` on another host.
 
 The driver has two connections for each rank. Steps go over one, straight to the rank's process. The
-other leads to the keeper and is nearly always idle, so each end soon notices if the other is gone.
+other leads to its Ray actor and is nearly always idle, so each end soon notices a lost peer.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ from core.utils.processes import Channel
 
 CONNECT_SECONDS = 30.0
 ANSWER_SECONDS = 2.0
-"""On top of what the keeper may spend on an order."""
+"""Added to the time that the actor itself may spend on a command."""
 
 
-def serve(control_door: tcp.Door, link_door: tcp.Door) -> None:
-    """Keep a rank for the driver, and stop it once the driver hangs up or is out of reach."""
-    with control_door.admit(2 * CONNECT_SECONDS) as control:
+def serve(control_listener: tcp.Listener, link_listener: tcp.Listener) -> None:
+    """Control a rank for the driver, and stop it once the driver disconnects or is unreachable."""
+    with control_listener.accept(2 * CONNECT_SECONDS) as control:
         tcp.keep_alive(control)
-        rank_process, driver = RankProcess(link_door.admit(CONNECT_SECONDS)), Channel(control)
+        rank_process, driver = RankProcess(link_listener.accept(CONNECT_SECONDS)), Channel(control)
         try:
             while True:
                 try:
@@ -48,7 +48,7 @@ def serve(control_door: tcp.Door, link_door: tcp.Door) -> None:
 class RemoteRankProcess:
     """The driver's side of `serve`."""
 
-    def __init__(self, control: tcp.Invitation, link: tcp.Invitation) -> None:
+    def __init__(self, control: tcp.Endpoint, link: tcp.Endpoint) -> None:
         self._address = control.address
         with contextlib.ExitStack() as undo:
             try:
@@ -65,43 +65,43 @@ class RemoteRankProcess:
         self.alarm: int | None = connection.fileno()
 
     def rendezvous(self, address: str | None) -> str:
-        return str(self._demand("rendezvous", address))
+        return str(self._call_or_fail("rendezvous", address))
 
     def launch(self) -> None:
-        self._demand("launch")
+        self._call_or_fail("launch")
 
     def examine(self, link_closed: bool) -> RankStatus:
         seconds = EXIT_SECONDS * link_closed + STACK_SECONDS + ANSWER_SECONDS
         try:
-            status: RankStatus = self._ask(seconds, "examine", link_closed)
+            status: RankStatus = self._call(seconds, "examine", link_closed)
         except EOFError:
             return RankStatus("was lost with its Ray actor, which was killed or whose node stopped")
         except OSError:
             return RankStatus("is out of reach: its link is cut, or its node is down or frozen")
         return status
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         with contextlib.suppress(EOFError, OSError):
-            self._ask(patience + EXIT_SECONDS + ANSWER_SECONDS, "stop", patience)
+            self._call(timeout + EXIT_SECONDS + ANSWER_SECONDS, "stop", timeout)
         self._channel.socket.close()
         self.link.close()
 
-    def _demand(self, method: str, *arguments: Any) -> Any:
+    def _call_or_fail(self, method: str, *arguments: Any) -> Any:
         try:
-            return self._ask(CONNECT_SECONDS, method, *arguments)
+            return self._call(CONNECT_SECONDS, method, *arguments)
         except (EOFError, OSError) as error:
             raise BackendError(
                 f"The node {self._address} could not start a rank: {error}"
             ) from error
 
-    def _ask(self, seconds: float, *order: Any) -> Any:
+    def _call(self, seconds: float, *command: Any) -> Any:
         connection = self._channel.socket
         try:
             connection.settimeout(seconds)
-            self._channel.send(order)
+            self._channel.send(command)
             answer = self._channel.receive()
         except BaseException:
-            # A late answer would be taken for the next one. Hanging up also stops the rank.
+            # A late answer would be taken for the next one. Disconnecting also stops the rank.
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
             connection.close()

@@ -23,12 +23,12 @@ DASHBOARD = "ray._private.node.Node.start_api_server"
 
 _lock = threading.RLock()
 _private_users: set[object] = set()
-"""Who uses the Ray that core itself started, if it did."""
+"""The open sessions on the Ray instance that core itself started, if it started one."""
 
 
 @contextlib.contextmanager
 def ray_session(config: EngineConfig) -> Iterator[None]:
-    """The Ray that is initialised, else a running cluster, else one that lasts while it is used."""
+    """Use Ray if it is initialised, else join a running cluster, else start a temporary one."""
     user = object()
     with _lock:
         if not ray.is_initialized():

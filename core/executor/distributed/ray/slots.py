@@ -1,4 +1,4 @@
-"""Sharing out a host's devices where Ray counts them but does not say which one is whose."""
+"""Assigning a host's devices to ranks, for resources that Ray counts but gives no ids for."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import time
 
 from core.errors import BackendError
 
-PATIENCE_SECONDS = 10.0
+CLAIM_SECONDS = 10.0
 """Ray may give a resource away a moment before its last holder has ended."""
 
 
 def claim(resource: str, count: int) -> tuple[int, socket.socket]:
-    """The lowest of `count` slots that nobody on this host holds, and what holds it until closed.
+    """Claim the lowest free slot of this host's `count`. It is held until the socket is closed.
 
-    That is a socket's abstract name, which the kernel frees however its process ends.
+    The lock is the socket's abstract name, which the kernel frees however the process ends.
     """
     if sys.platform != "linux":
         raise BackendError(
@@ -25,7 +25,7 @@ def claim(resource: str, count: int) -> tuple[int, socket.socket]:
             'Linux; use distributed_executor_backend="mp"'
         )
     name = hashlib.sha256(resource.encode()).hexdigest()
-    holder, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + PATIENCE_SECONDS
+    holder, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + CLAIM_SECONDS
     while time.monotonic() < deadline:
         for slot in range(count):
             try:

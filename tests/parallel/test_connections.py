@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from core.executor.distributed import serialization, tcp
-from core.executor.distributed.sockets import LOST, Links
+from core.executor.distributed.sockets import LOST, RankSockets
 from core.plugin import BIAS, Batch, Shape, StepResult
 from core.plugin.step import blank_scores, greedy_plan
 from core.utils.processes import HEADER, Channel
@@ -61,51 +61,51 @@ def test_large_messages_both_ways_do_not_deadlock():
             for _ in messages:
                 Channel(connection).send(Channel(connection).receive())
 
-    links, heard = Links(ours, {}), [[], []]
+    sockets, received = RankSockets(ours, {}), [[], []]
     for message in messages:
-        links.send([pickle.dumps(message)] * 2)
+        sockets.send([pickle.dumps(message)] * 2)
     with ThreadPoolExecutor() as threads:
         threads.map(echo, theirs)
-        while not all(LOST in each for each in heard):
-            for rank, message in links.receive(30):
-                heard[rank].append(message)
-    links.close()
-    assert [each[: each.index(LOST)] for each in heard] == [messages] * 2
+        while not all(LOST in each for each in received):
+            for rank, message in sockets.receive(30):
+                received[rank].append(message)
+    sockets.close()
+    assert [each[: each.index(LOST)] for each in received] == [messages] * 2
 
 
 def test_a_message_may_come_a_byte_at_a_time():
     ours, theirs = socket.socketpair()
-    links, data, heard = Links([ours], {}), pickle.dumps("hello"), []
+    sockets, data, received = RankSockets([ours], {}), pickle.dumps("hello"), []
     with ours, theirs:
         for byte in 2 * (HEADER.pack(len(data)) + data):
             theirs.send(bytes([byte]))
-            heard += links.receive(30)
-    assert heard == [(0, "hello")] * 2
+            received += sockets.receive(30)
+    assert received == [(0, "hello")] * 2
 
 
-def test_a_door_admits_only_its_guest_and_then_closes():
-    door = tcp.Door("127.0.0.1")
-    place = door.invitation.address, door.invitation.port
+def test_a_listener_accepts_only_the_client_with_the_secret_and_then_closes():
+    listener = tcp.Listener("127.0.0.1")
+    place = listener.endpoint.address, listener.endpoint.port
     with ThreadPoolExecutor() as threads, socket.create_connection(place) as silent:
-        admitted = threads.submit(door.admit, 30)
+        accepted = threads.submit(listener.accept, 30)
         with pytest.raises(ConnectionError):
-            tcp.connect(dataclasses.replace(door.invitation, password=bytes(32)), 30)
-        with tcp.connect(door.invitation, 30) as guest, admitted.result() as host:
-            assert host.getpeername() == guest.getsockname()
+            tcp.connect(dataclasses.replace(listener.endpoint, client_secret=bytes(32)), 30)
+        with tcp.connect(listener.endpoint, 30) as client, accepted.result() as host:
+            assert host.getpeername() == client.getsockname()
         assert silent.recv(1) == b""
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(place)
 
 
-def test_a_guest_trusts_only_its_host():
-    door = tcp.Door("127.0.0.1")
+def test_a_client_trusts_only_the_server_with_the_secret():
+    listener = tcp.Listener("127.0.0.1")
     with ThreadPoolExecutor() as threads:
-        admitted = threads.submit(door.admit, 30)
+        accepted = threads.submit(listener.accept, 30)
         with pytest.raises(ConnectionError, match="Another program"):
-            tcp.connect(dataclasses.replace(door.invitation, countersign=bytes(32)), 30)
-        admitted.result().close()
+            tcp.connect(dataclasses.replace(listener.endpoint, server_secret=bytes(32)), 30)
+        accepted.result().close()
 
 
-def test_a_door_does_not_wait_for_ever():
+def test_a_listener_does_not_wait_for_ever():
     with pytest.raises(TimeoutError):
-        tcp.Door("127.0.0.1").admit(0.01)
+        tcp.Listener("127.0.0.1").accept(0.01)
