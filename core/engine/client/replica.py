@@ -22,7 +22,7 @@ RESTART_FACTOR = 40
 
 
 class Replica:
-    """Any thread may `send` or `interrupt`. One thread calls `ready`, then `reports`, then `stop`."""
+    """Any thread may `send` or `interrupt`; only one calls `ready`, `reports`, then `stop`."""
 
     def __init__(self, config: EngineConfig, index: int, verified: bool) -> None:
         self.name = f"Replica {index}" if config.data_parallel_size > 1 else "The engine"
