@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.peers import GGUF_WEIGHTS, MODEL, NO_TELEMETRY, gguf_of, model_of, python_of
-from core.loader.hub import Source
+from core.loader.hub import ModelSource
 
 TORCH = "torch==2.13.0"
 LLAMA_SDIST = "llama-cpp-python==0.3.36"
@@ -71,7 +71,7 @@ def model(root: Path, shape: str) -> None:
     """The random model borrows a tokenizer, which the converters insist on."""
     folder, is_random = model_of(root, "transformers", shape=shape), shape == "1b"
     files = ["*token*.json", *([] if is_random else ["*config.json", "*.safetensors"])]
-    fetched = Source(MODEL).fetch(files)
+    fetched = ModelSource(MODEL).fetch(files)
     folder.mkdir(parents=True, exist_ok=True)
     for path in {path for pattern in files for path in fetched.glob(pattern)}:
         shutil.copyfile(path, folder / path.name)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from core import LLM
-from core.loader.hub import Source
+from core.loader.hub import ModelSource
 from core.testing.models import tiny_model
 from tests.support import SMOLLM
 
@@ -24,7 +24,7 @@ def one_torch_thread():
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    source = Source(SMOLLM)
+    source = ModelSource(SMOLLM)
     return source.weight_files(source.folder())[0].parent
 
 

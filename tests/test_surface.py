@@ -20,7 +20,7 @@ from core import __version__, cli, config, plugin
 from core.cli import serve
 from core.config import SpeculativeConfig
 from core.engine.client.messages import Ready
-from core.engine.client.metrics import EngineMetrics, Metrics
+from core.engine.client.metrics import EngineMetrics, ModelMetrics
 from core.entrypoints.http.app import create_app
 from core.entrypoints.openai.options import ServerOptions
 from core.outputs import RequestMetrics
@@ -108,7 +108,7 @@ def api():
     for name, schema in document["components"]["schemas"].items():
         if "Validation" not in name:
             yield from (f"JSON {name}.{field}" for field in schema.get("properties", ()))
-    metrics = Metrics("model")
+    metrics = ModelMetrics("model")
     EngineMetrics(metrics, 0, config.EngineConfig(model="model"), Ready("cpu", 1, 1, 1, 1))
     yield from (f"/metrics {family.name}" for family in metrics.registry.collect())
     yield from (f"core serve: {name}={value!r}" for name, value in ServerOptions())

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from core.cli import flags
-from core.entrypoints.openai.batch import Batch, check_requests
+from core.entrypoints.openai.batch import BatchRunner, check_requests
 from core.entrypoints.openai.batch_files import Results, check_input, numbered_lines
 from core.entrypoints.openai.options import ServiceOptions
 from core.entrypoints.openai.service import Service
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
             requests.seek(0)
         service = stack.enter_context(contextlib.closing(Service(config, options, verified=True)))
         print(service.startup_line(), file=sys.stderr)
-        batch = Batch(service, results, keep_all)
+        batch = BatchRunner(service, results, keep_all)
         asyncio.run(batch.run(numbered_lines(requests)))
     print(", ".join(f"{count} {kind}" for kind, count in batch.counts.items()), file=sys.stderr)
     return int(batch.counts["failed"] > 0)

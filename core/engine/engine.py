@@ -14,7 +14,7 @@ from core.engine.request import PendingOutputs, Request, Sequence
 from core.engine.scheduler import Chunk, Scheduler
 from core.engine.spec_decode.speculator import Speculator
 from core.errors import BackendError
-from core.executor.model_runner import ModelRunner, mixes
+from core.executor.model_runner import ModelRunner, allows_mixed_batches
 from core.outputs import FinishReason, Logprob, RequestOutput, TokenLogprobs
 from core.plugin import NO_TOKEN, StepPlan, StepResult
 
@@ -133,7 +133,9 @@ class Engine:
         )
         share = SHORT_STEP if self._short_steps else 1
         prefill_budget = math.ceil(settings.max_num_batched_tokens * share)
-        self.scheduler = Scheduler(pool, settings, mixes(runner.capabilities), prefill_budget)
+        self.scheduler = Scheduler(
+            pool, settings, allows_mixed_batches(runner.capabilities), prefill_budget
+        )
         overlaps = runner.overlaps and self.speculator is None
         self._overlap = Overlap(runner, self.scheduler) if overlaps else None
         for request in self.requests.values():

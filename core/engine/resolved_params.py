@@ -71,7 +71,9 @@ class ResolvedParams:
         self.stop_reasons: dict[int, int | None] = {token: token for token in params.stop_token_ids}
         """The tokens that end a sequence, each with its `stop_reason`."""
         if not params.ignore_eos:
-            self.stop_reasons |= {t: None if t == model.eos_token else t for t in model.end_tokens}
+            self.stop_reasons |= {
+                t: None if t == model.eos_token else t for t in model.eos_token_ids
+            }
 
         self.draw_params = DrawParams(
             params.temperature,
@@ -88,7 +90,7 @@ class ResolvedParams:
         if params.allowed_token_ids is not None:
             self.mask = _bit_mask(params.allowed_token_ids, vocab)
         self._bias = params.logit_bias or {}
-        self._too_early = dict.fromkeys([*model.end_tokens, *params.stop_token_ids], -math.inf)
+        self._too_early = dict.fromkeys([*model.eos_token_ids, *params.stop_token_ids], -math.inf)
         self._bad_words = _bad_word_tokens(params.bad_words, model)
         self.biased = bool(self._bias or params.min_tokens or self._bad_words)
 
@@ -102,7 +104,7 @@ class ResolvedParams:
         if self.grammar is not None:
             assert model.tokenizer is not None
             # With ignore_eos an EOS token ends nothing, so it may come only if it adds no text.
-            self.endings = {*self.stop_reasons, *model.end_tokens & model.tokenizer.special_ids}
+            self.endings = {*self.stop_reasons, *model.eos_token_ids & model.tokenizer.special_ids}
             """The tokens that may follow a text that is complete."""
             self._endings = _bit_mask(list(self.endings), vocab)
             self._allowed = _bit_mask(slice(vocab), vocab) if self.mask is None else self.mask
@@ -165,7 +167,7 @@ def _grammar(params: SamplingParams, model: ModelInfo, config: EngineConfig) -> 
     from core.engine.structured_output import Grammar
 
     constraint = params.structured_outputs.model_copy(update=config.structured_outputs_config)
-    return Grammar.of(constraint, model.tokenizer, model.vocab_size, model.end_tokens)
+    return Grammar.of(constraint, model.tokenizer, model.vocab_size, model.eos_token_ids)
 
 
 def _logprob_count(name: str, wanted: int | None, limit: int, vocab: int) -> int:

@@ -105,7 +105,7 @@ class AsyncLLM:
 
     def get_tokenizer(self) -> Any:
         """The model's Hugging Face tokenizer."""
-        return self._client.processor.tokenizer.pretrained
+        return self._client.processor.tokenizer.hf_tokenizer
 
     def shutdown(self) -> None:
         """Fail running requests and stop the engine. Dropping the last reference does the same."""

@@ -113,7 +113,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The model's Hugging Face tokenizer."""
-        return self._processor.tokenizer.pretrained
+        return self._processor.tokenizer.hf_tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The defaults from generation_config.json, used when a call passes no `SamplingParams`."""

@@ -112,7 +112,7 @@ class ModelRunner:
         self.compilations += count
 
 
-def mixes(capabilities: Capabilities) -> bool:
+def allows_mixed_batches(capabilities: Capabilities) -> bool:
     """Whether a step may hold several prefills, or prefills together with decodes."""
     return capabilities.mixed_batches and (
         capabilities.buckets is None or capabilities.buckets.decode_only

@@ -98,7 +98,7 @@ def _config_keys() -> Iterator[str]:
 def _refuse_wrong_case(keys: Iterable[str], known: Iterable[str], path: Path) -> None:
     """transformers would ignore a key such as `Rope_Theta`, and silently use the default."""
     suspects = {name: key for key in keys if (name := key.strip().lower()) != key}
-    if suspects and (name := min(suspects.keys() & known, default=None)):
+    for name in sorted(suspects.keys() & known) if suspects else ():
         raise ValueError(
             f"{path} has the key {suspects[name]!r}, but keys must match exactly; write {name!r}"
         )
@@ -169,7 +169,7 @@ def has_class(name: str) -> bool:
     return _ask_transformers(("class", name), bool, answer)
 
 
-def resolve(given: dict[str, Any], overrides: list[dict[str, Any]], path: Path) -> dict[str, Any]:
+def resolve(given: dict[str, Any], overrides: dict[str, Any], path: Path) -> dict[str, Any]:
     """config.json and its overrides, with the defaults that transformers gives them."""
     config = overridden(given, overrides)
     family = config["model_type"]
@@ -231,7 +231,7 @@ def overridden_generation(generation: dict[str, Any], overrides: dict[str, Any])
     return merged
 
 
-def end_tokens(*configs: dict[str, Any]) -> set[int]:
+def eos_token_ids(*configs: dict[str, Any]) -> set[int]:
     """Every `eos_token_id`, whether it is given as one id or as a list."""
     tokens = set()
     for config in configs:

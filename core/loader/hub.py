@@ -36,7 +36,7 @@ WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """Where a model's files come from: a local path, or a repository and revision on the Hub."""
 
     name: str
@@ -123,7 +123,7 @@ class Source:
             return None
         return next((p.name for p in (path, *path.parents) if p.parent.name == "snapshots"), None)
 
-    def _at(self, folder: Path) -> Source:
+    def _at(self, folder: Path) -> ModelSource:
         """This source pinned to the commit of `folder`, since its branch may have moved on."""
         return replace(self, revision=self.commit_of(folder) or self.revision)
 

@@ -11,7 +11,7 @@ from core.config import EngineConfig
 from core.graph.nodes import Graph
 from core.loader import hf_config
 from core.loader.gguf.locate import find_gguf
-from core.loader.hub import Source
+from core.loader.hub import ModelSource
 from core.loader.registry import open_model
 from core.loader.tokenizer import Tokenizer, has_tokenizer
 from core.loader.tokenizer_cache import open_tokenizer, tokenizer_paths
@@ -35,8 +35,8 @@ class ModelInfo:
     max_model_len: int
     tokenizer: Tokenizer | None
     eos_token: int | None
-    """The main EOS token: the only one of `end_tokens` that is reported with no `stop_reason`."""
-    end_tokens: frozenset[int]
+    """The main EOS token: the only one of `eos_token_ids` that has no `stop_reason`."""
+    eos_token_ids: frozenset[int]
     generation_defaults: dict[str, Any]
     output_limit: int | None = None
     """The operator's cap on `max_tokens` for requests to the server."""
@@ -46,7 +46,7 @@ class ModelInfo:
 
 
 def load_model_info(config: EngineConfig) -> ModelInfo:
-    source = Source(
+    source = ModelSource(
         config.model,
         config.revision,
         config.download_dir,
@@ -72,8 +72,8 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     defaults = _generation_defaults(config.generation_config, generation)
     overrides = config.override_generation_config
     defaults = hf_config.overridden_generation(defaults, overrides)
-    eos_ids = hf_config.end_tokens(generation, defaults, config.hf_overrides)
-    eos_ids = eos_ids or hf_config.end_tokens(settings)
+    eos_ids = hf_config.eos_token_ids(generation, defaults, config.hf_overrides)
+    eos_ids = eos_ids or hf_config.eos_token_ids(settings)
     operator_settings = overrides if config.generation_config == "auto" else defaults
     eos = tokenizer.eos_token if tokenizer else min(eos_ids, default=None)
     return ModelInfo(
@@ -82,7 +82,7 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
         max_model_len=config.max_model_len or model.context_length,
         tokenizer=tokenizer,
         eos_token=eos,
-        end_tokens=frozenset(
+        eos_token_ids=frozenset(
             t for t in (*eos_ids, eos) if t is not None and 0 <= t < model.vocab_size
         ),
         generation_defaults=defaults,
@@ -95,7 +95,7 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
 class _Folder:
     """A model as transformers saves it. `GgufModel` has the same methods."""
 
-    def __init__(self, source: Source, tracked: ModelFiles) -> None:
+    def __init__(self, source: ModelSource, tracked: ModelFiles) -> None:
         self._source, self._tracked, self.path = source, tracked, source.folder()
         tracked.track([self.path / "config.json", self.path / "generation_config.json"])
 
@@ -121,7 +121,7 @@ class _Folder:
         return open_tokenizer(self.path, slow=slow, trust_remote_code=config.trust_remote_code)
 
 
-def _open_files(source: Source, tracked: ModelFiles) -> _Folder | GgufModel:
+def _open_files(source: ModelSource, tracked: ModelFiles) -> _Folder | GgufModel:
     if not (parts := find_gguf(source)):
         return _Folder(source, tracked)
     tracked.track(parts)
@@ -131,7 +131,7 @@ def _open_files(source: Source, tracked: ModelFiles) -> _Folder | GgufModel:
 
 
 def _find_tokenizer(
-    config: EngineConfig, model: Source, files: _Folder | GgufModel, tracked: ModelFiles
+    config: EngineConfig, model: ModelSource, files: _Folder | GgufModel, tracked: ModelFiles
 ) -> tuple[Tokenizer | None, str | None]:
     """The tokenizer, and its commit if it came from the Hub."""
     if config.skip_tokenizer_init:

@@ -76,7 +76,7 @@ def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, di
             f"transformers {hf_config.transformers_version()} knows; upgrade transformers, or use "
             f"one of {', '.join(FAMILIES)}"
         )
-    fallback = Fallback.open(folder, given, [config.hf_overrides], remote_code=bool(remote))
+    fallback = Fallback.open(folder, given, config.hf_overrides, remote_code=bool(remote))
     if not remote:  # A model's own code may read any key.
         for key, value in _override_items(config.hf_overrides):
             if not fallback.knows(key, given):
@@ -103,7 +103,7 @@ def open_family(
 
 
 def _settings(given: dict[str, Any], path: Path, config: EngineConfig) -> dict[str, Any]:
-    resolved = hf_config.resolve(given, [config.hf_overrides], path)
+    resolved = hf_config.resolve(given, config.hf_overrides, path)
     return resolved | {"max_model_len": config.max_model_len}
 
 
@@ -130,7 +130,7 @@ def _build(family: type[Model], given: dict[str, Any], path: Path, config: Engin
             continue
         if (plain := build(base)) is None or build(base | {key: value}) != plain:
             continue
-        usual = hf_config.resolve(given, [base], path)
+        usual = hf_config.resolve(given, base, path)
         usual = given | usual | (usual.get("text_config") or {})
         if value not in (usual.get(key), getattr(plain, key, None)):
             raise _unused_override(key, value, [*usual, *family.model_fields, *ROPE_KEYS])

@@ -166,16 +166,16 @@ class Tokenizer:
         self._token_texts: dict[int, str] = {}
 
     @property
-    def pretrained(self) -> Any:
+    def hf_tokenizer(self) -> Any:
         """The transformers tokenizer. The first access may take seconds; see `CachedTokenizer`."""
         return self._hf_tokenizer
 
     @property
     def chat_template(self) -> Any:
-        return self.pretrained.chat_template
+        return self.hf_tokenizer.chat_template
 
     def apply_template(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        return str(self.pretrained.apply_chat_template(messages, tokenize=False, **options))
+        return str(self.hf_tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
     @classmethod
     @TRANSFORMERS.held()
@@ -218,15 +218,15 @@ class Tokenizer:
         return ([], []) if at is None else (whole[:at], whole[at + size :])
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        encoded = self.pretrained(text, add_special_tokens=add_special_tokens, verbose=False)
+        encoded = self.hf_tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
         return list(encoded["input_ids"])
 
     def decode(self, tokens: list[int]) -> str:
         """The exact text: special tokens are kept, and no space is tidied away."""
         if self._backend is not None:  # Several times quicker than going through transformers.
             return str(self._backend.decode(tokens, False))
-        known = [token for token in tokens if token < len(self.pretrained)]
-        return str(self.pretrained.decode(known, clean_up_tokenization_spaces=False))
+        known = [token for token in tokens if token < len(self.hf_tokenizer)]
+        return str(self.hf_tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
     def token_text(self, token: int) -> str:
         """A token as it reads in mid-text; decoded alone, it may lose its leading space."""
@@ -250,7 +250,7 @@ class Tokenizer:
             if self._backend is not None:
                 name = self._backend.id_to_token(token)
             else:
-                name = self.pretrained.convert_ids_to_tokens(token)
+                name = self.hf_tokenizer.convert_ids_to_tokens(token)
             if isinstance(name, bytes):  # As tokenizers built on tiktoken give it.
                 return name
             if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):

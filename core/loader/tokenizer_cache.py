@@ -68,7 +68,7 @@ def _open(folder: Path | None, files: dict[str, bytes], trust_remote_code: bool)
         except Exception as error:  # The tokenizers library raises a bare Exception.
             log.info("Ignoring the cached tokenizer of %s: %r", folder, error)
     tokenizer = _load(folder, files, trust_remote_code)
-    if _is_plain(tokenizer.pretrained):
+    if _is_plain(tokenizer.hf_tokenizer):
         entry = _cache_entry(tokenizer)
         cached = CachedTokenizer(entry, folder, files, trust_remote_code)
         if _same_tokens(cached, tokenizer):
@@ -78,7 +78,7 @@ def _open(folder: Path | None, files: dict[str, bytes], trust_remote_code: bool)
 
 
 class CachedTokenizer(Tokenizer):
-    """Runs without transformers until `pretrained` is used, then defers to it: it may be edited."""
+    """Runs without transformers until `hf_tokenizer` is used, which the user may then edit."""
 
     def __init__(
         self, entry: dict[str, Any], folder: Path | None, files: dict[str, bytes], trusted: bool
@@ -93,10 +93,10 @@ class CachedTokenizer(Tokenizer):
         self._set_backend(tokenizers.Tokenizer.from_str(entry["backend"]))
 
     @property
-    def pretrained(self) -> Any:
+    def hf_tokenizer(self) -> Any:
         with self._loading.held():
             if self._hf_tokenizer is None:
-                self._hf_tokenizer = _load(self._folder, self._files, self._trusted).pretrained
+                self._hf_tokenizer = _load(self._folder, self._files, self._trusted).hf_tokenizer
                 self._backend, self._files = self._hf_tokenizer.backend_tokenizer, {}
         return self._hf_tokenizer
 
@@ -156,11 +156,11 @@ def _is_plain(hf_tokenizer: Any) -> bool:
 
 def _cache_entry(tokenizer: Tokenizer) -> dict[str, Any]:
     return {
-        "backend": tokenizer.pretrained.backend_tokenizer.to_str(),
+        "backend": tokenizer.hf_tokenizer.backend_tokenizer.to_str(),
         "eos_token": tokenizer.eos_token,
         "special_ids": sorted(tokenizer.special_ids),
         "added_tokens": list(tokenizer.added_tokens.items()),
-        "special_tokens": tokenizer.pretrained.special_tokens_map,
+        "special_tokens": tokenizer.hf_tokenizer.special_tokens_map,
         "chat_template": tokenizer.chat_template,
         "renders": False,
     }

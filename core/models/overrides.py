@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 Config = dict[str, Any]
@@ -11,13 +11,11 @@ Config = dict[str, Any]
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 
 
-def overridden(config: Config, overrides: Iterable[Config]) -> Config:
+def overridden(config: Config, override: Config) -> Config:
     """The overridden config, with RoPE in transformers 4's spelling, which every version reads."""
     is_gemma3 = config.get("model_type") in ("gemma3", "gemma3_text")
     change = functools.partial(_change, _two_older_ropes if is_gemma3 else _older_rope)
-    for override in {}, *overrides:
-        config = in_decoder(config, override, change)
-    return config
+    return in_decoder(config, override, change)
 
 
 def in_decoder(

@@ -69,12 +69,11 @@ class Fallback:
     @classmethod
     @TRANSFORMERS.held()
     def open(
-        cls, folder: Path, given: dict[str, Any], overrides: list[dict[str, Any]], remote_code: bool
+        cls, folder: Path, given: dict[str, Any], overrides: Config, remote_code: bool
     ) -> Fallback:
         import transformers
 
-        for override in overrides:
-            given = in_decoder(given, override, _change_all_but_rope)
+        given = in_decoder(given, overrides, _change_all_but_rope)
         name = given.get("model_type")
         if int(transformers.__version__.partition(".")[0]) < OLDEST_TRANSFORMERS:
             refuse(
@@ -83,9 +82,9 @@ class Fallback:
                 f"{transformers.__version__} is installed",
             )
         config = make_config(str(folder), given, remote_code)
-        for override in overrides:
+        if overrides:
             rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None)
-            given = in_decoder(given, override, functools.partial(_change_rope, rope))
+            given = in_decoder(given, overrides, functools.partial(_change_rope, rope))
             config = make_config(str(folder), given, remote_code)
         if reason := _unsupported_reason(config, str(folder), remote_code):
             refuse(name, reason)

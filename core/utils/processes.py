@@ -31,6 +31,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self._sending = threading.RLock()  # Any thread may log, and records are messages too.
 
     def send(self, message: Any) -> None:
         self.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
@@ -40,7 +41,8 @@ class Channel:
         return pickle.loads(self.receive_bytes())
 
     def send_bytes(self, data: bytes) -> None:
-        self.socket.sendall(HEADER.pack(len(data)) + data)
+        with self._sending:
+            self.socket.sendall(HEADER.pack(len(data)) + data)
 
     def receive_bytes(self) -> bytearray:
         return self._exactly(*HEADER.unpack(self._exactly(HEADER.size)))

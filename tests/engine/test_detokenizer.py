@@ -49,7 +49,7 @@ def tokenizer(request, byte_level):
 
 
 def decode(tokenizer, tokens, skip=True):
-    return tokenizer.pretrained.decode(
+    return tokenizer.hf_tokenizer.decode(
         tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False
     )
 
@@ -64,7 +64,7 @@ def pushed(tokenizer, prompt, output, skip=True):
 
 @pytest.mark.parametrize("skip", [True, False])
 def test_any_text_after_any_prompt(tokenizer, skip):
-    rng, pieces = random.Random(0), [*PIECES, tokenizer.pretrained.eos_token]
+    rng, pieces = random.Random(0), [*PIECES, tokenizer.hf_tokenizer.eos_token]
     for _ in range(400):
         texts = ["".join(rng.choices(pieces, k=rng.randint(1, most))) for most in (20, 40)]
         prompt, output = encode(tokenizer, texts[0]), encode(tokenizer, texts[1] + ".")

@@ -13,7 +13,7 @@ from safetensors.torch import save
 from core.cli.config_file import words_from
 from core.config import EngineConfig
 from core.loader import hf_config
-from core.loader.hub import Source
+from core.loader.hub import ModelSource
 from core.loader.load import load_model_info
 from core.models import FAMILIES
 from core.testing.models import tiny_config
@@ -136,7 +136,7 @@ def test_a_generation_config(tmp_path):
     def read(data):
         (tmp_path / "generation_config.json").write_bytes(data)
         generation = hf_config.read_generation_config(tmp_path)
-        hf_config.end_tokens(generation), hf_config.default_sampling(generation)
+        hf_config.eos_token_ids(generation), hf_config.default_sampling(generation)
 
     fuzz(200, make, read)
 
@@ -148,7 +148,7 @@ def test_an_index_of_shards(tmp_path):
 
     def read(index):
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-        Source(str(tmp_path)).weight_files(tmp_path)
+        ModelSource(str(tmp_path)).weight_files(tmp_path)
 
     fuzz(100, lambda rng: altered(rng, given, [*ODD_VALUES, "x" * 300, ".."]), read)
 

@@ -60,7 +60,7 @@ def test_the_two_ropes_of_gemma_3(family, spelling, tmp_path):
 
 def test_one_rope_cannot_replace_those_of_each_kind_of_layer():
     with pytest.raises(ValueError, match="no single rope"):
-        overridden({"model_type": "of_a_plugin"} | NEWER, [{"rope_theta": 77.0}])
+        overridden({"model_type": "of_a_plugin"} | NEWER, {"rope_theta": 77.0})
 
 
 def test_overrides_reach_a_text_config_through_transformers(tmp_path):

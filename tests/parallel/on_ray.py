@@ -239,7 +239,7 @@ class TestCluster:
                 ("cut", "is out of reach"),
             ]:
                 caplog.clear()
-                eventually(lambda: llm._client.router.replica_states == 2)
+                eventually(lambda: llm._client.router.num_replicas_up == 2)
                 with contextlib.ExitStack() as undo:
                     assert asyncio.run(despite(fault, undo)) == expected
                 assert f"Rank 0 (on {FAR}) {message}" in caplog.text

@@ -17,14 +17,14 @@ def tokenizers(smol_folder):
 
     @functools.cache
     def load(kind):
-        pretrained = Tokenizer.load(smol_folder).pretrained
+        hf_tokenizer = Tokenizer.load(smol_folder).hf_tokenizer
         markers = {"text": [], "inline": [*MARKERS, "[ARGS]", "[CALL_ID]"]}.get(kind, MARKERS)
-        pretrained.add_tokens(
+        hf_tokenizer.add_tokens(
             [AddedToken(text, special=kind != "added", normalized=False) for text in markers],
             special_tokens=kind != "added",
         )
         if kind == "added":
-            pretrained.add_tokens([AddedToken("<box>", special=False, normalized=False)])
-        return Tokenizer(pretrained)
+            hf_tokenizer.add_tokens([AddedToken("<box>", special=False, normalized=False)])
+        return Tokenizer(hf_tokenizer)
 
     return load

@@ -56,7 +56,7 @@ class Model:
         return formats.plan(tools=tools, choice=choice, parallel=parallel, **request)
 
     def grammar(self, plan):
-        size = len(self.tokenizer.pretrained)
+        size = len(self.tokenizer.hf_tokenizer)
         return Grammar.of(plan.structured_outputs, self.tokenizer, size, frozenset())
 
     def encode(self, *pieces):

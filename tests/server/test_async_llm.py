@@ -106,6 +106,11 @@ def test_one_output_above_the_limit_does_not_pause_its_request(llm, monkeypatch)
     assert not paused
 
 
+def test_the_engines_warnings_reach_the_callers_log(tiny_folder, caplog):
+    AsyncLLM(tiny_folder, device="cpu", block_size=3).shutdown()
+    assert "block_size=3" in caplog.text
+
+
 def test_what_stops_the_engine_from_starting_is_raised_here(tiny_folder):
     with pytest.raises(ValueError, match="core-plugin-abacus"):
         AsyncLLM(tiny_folder, device="abacus")
@@ -164,9 +169,9 @@ def test_a_replica_does_not_restart_on_other_weights(tiny_folder, edited, caplog
         path.write_bytes(weights[:-9000] + bytes(4) + weights[-8996:])
         processes(llm)[0].kill()
         eventually(lambda: "two sets of weights" in caplog.text)
-        assert llm._client.router.replica_states == 1
+        assert llm._client.router.num_replicas_up == 1
         path.write_bytes(weights)
-        eventually(lambda: llm._client.router.replica_states == 2)
+        eventually(lambda: llm._client.router.num_replicas_up == 2)
     finally:
         llm.shutdown()
 
@@ -214,7 +219,7 @@ def test_requests_outlive_their_replica_with_the_same_tokens(pair, offline, harm
             expected.outputs,
             expected.prompt_logprobs,
         )
-    eventually(lambda: pair._client.router.replica_states == 2)
+    eventually(lambda: pair._client.router.num_replicas_up == 2)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import pytest
 from core.cli import main, run_batch
 from core.config import EngineConfig
 from core.entrypoints.openai import batch_files, response
-from core.entrypoints.openai.batch import Batch, check_requests
+from core.entrypoints.openai.batch import BatchRunner, check_requests
 from core.entrypoints.openai.batch_files import Results, numbered_lines
 from core.entrypoints.openai.options import ServiceOptions
 from core.entrypoints.openai.service import Service
@@ -50,7 +50,7 @@ def run(service, tmp_path):
 
         with contextlib.closing(Results(output)) as results:
             check_requests(results, lines(), service.names[0], keep_all)
-            batch = Batch(service, results, keep_all)
+            batch = BatchRunner(service, results, keep_all)
             asyncio.run(batch.run(lines()))
         return results_in(output), batch.counts
 

@@ -186,7 +186,7 @@ def test_grammars_are_compiled_once_and_on_unpickling(tokenizer, pieces):
 
 def test_tokens_have_the_bytes_that_llguidance_reads(tokenizer, pieces_folder):
     for each in tokenizer, Tokenizer.load(pieces_folder):
-        theirs, size = llguidance.hf.from_tokenizer(each.pretrained), len(each.pretrained)
+        theirs, size = llguidance.hf.from_tokenizer(each.hf_tokenizer), len(each.hf_tokenizer)
         ours = spell_tokens(each, size + 2, frozenset())
         assert ours[size:] == [b"", b""]
         for token, spelling in enumerate(ours[:size]):

@@ -1,4 +1,4 @@
-"""Structured output through `LLM`. A random model is the hardest: it follows no constraint by itself."""
+"""Structured output through `LLM`, on models that would never keep to a constraint alone."""
 
 import json
 import math

@@ -207,7 +207,7 @@ def test_a_byte_level_vocabulary(smol_folder, tmp_path):
             )
             assert model.tokenizer.decode([*original.encode(text).ids, size]) == text
         assert model.tokenizer.chat_template == template
-        assert (model.eos_token, model.end_tokens) == (
+        assert (model.eos_token, model.eos_token_ids) == (
             2,
             {0, 2, original.token_to_id("<reponame>")},
         )
@@ -233,13 +233,13 @@ def test_sentencepiece_joins_the_best_pair_first(tmp_path):
         tokenizer = opened(path).tokenizer
         tokens = tokenizer.encode(text, add_special_tokens=True)
         assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
-        return tokenizer.pretrained.convert_ids_to_tokens(tokens)
+        return tokenizer.hf_tokenizer.convert_ids_to_tokens(tokens)
 
     path = sentencepiece(tmp_path / "llama.gguf")
     assert pieces(path, "abc abé") == ["<s>", "▁a", "bc", "▁ab", "<0xC3>", "<0xA9>"]
     path = sentencepiece(tmp_path / "gemma.gguf", add_space_prefix=False, add_bos_token=False)
     assert pieces(path, "ab   a<end_of_turn>") == ["ab", "  ", "▁a", "<end_of_turn>"]
-    assert opened(path).end_tokens == {2, 3}
+    assert opened(path).eos_token_ids == {2, 3}
 
 
 def test_a_chat_has_one_bos_token_and_another_tokenizer_can_be_named(tmp_path):
@@ -252,4 +252,4 @@ def test_a_chat_has_one_bos_token_and_another_tokenizer_can_be_named(tmp_path):
 
 def test_a_file_without_a_vocabulary_has_no_end_token(tmp_path):
     model = opened(smallest_llama(tmp_path / "m.gguf"))
-    assert (model.tokenizer, model.end_tokens) == (None, set())
+    assert (model.tokenizer, model.eos_token_ids) == (None, set())

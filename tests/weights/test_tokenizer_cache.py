@@ -91,8 +91,8 @@ def test_a_template_s_own_error_is_reported(folder):
 
 def test_changes_to_the_tokenizer_of_transformers_take_effect(folder):
     ours = opened_again(folder)
-    ours.pretrained.chat_template = CHANGED
-    ours.pretrained.add_tokens(["<new>"])
+    ours.hf_tokenizer.chat_template = CHANGED
+    ours.hf_tokenizer.add_tokens(["<new>"])
     (token,) = ours.encode("<new>", add_special_tokens=False)
     assert (render(ours)[:7], ours.decode([token])) == ("changed", "<new>")
 

@@ -63,5 +63,5 @@ def test_a_gguf_file_ends_where_llama_cpp_does(tmp_path, pre):
         f"tokenizer.ggml.{key}": value for key, value in (keys | {"fim_pad_token_id": 7}).items()
     }
     path = smallest_llama(tmp_path / "m.gguf", keys)
-    assert opened(path).end_tokens == {3, 4, 5, 7}
+    assert opened(path).eos_token_ids == {3, 4, 5, 7}
     assert encoded(path, "ab<|im_end|>") == [2, 3]

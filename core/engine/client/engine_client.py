@@ -8,7 +8,7 @@ import threading
 from core.config import EngineConfig
 from core.engine.client.load_balancing import Backlog
 from core.engine.client.messages import Ready
-from core.engine.client.metrics import EngineMetrics, Metrics
+from core.engine.client.metrics import EngineMetrics, ModelMetrics
 from core.engine.client.replica import Replica
 from core.engine.client.router import ReplicaState, Router
 from core.engine.input_processor import InputProcessor
@@ -32,7 +32,7 @@ class EngineClient:
         verified |= config.data_parallel_size > 1
         self.chat_template = chat_template.read_template(config.chat_template)
         self.router = Router(routed=config.data_parallel_size > 1)
-        self.metrics = Metrics(name or config.model)
+        self.metrics = ModelMetrics(name or config.model)
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
         self._replicas: list[Replica] = []
@@ -41,7 +41,7 @@ class EngineClient:
             self._replicas.extend(Replica(config, index, verified) for index in range(count))
             self.model = load_model_info(config)
             if self.model.tokenizer:  # Import transformers now; later it would stall streams.
-                _ = self.model.tokenizer.pretrained
+                _ = self.model.tokenizer.hf_tokenizer
             self.digest = self.model.files.digest() if verified else None
             ready = [replica.ready() for replica in self._replicas]
             self.model.files.check_unchanged()
@@ -117,7 +117,7 @@ class EngineClient:
                 self._check_capacity(ready.capacity)
             except Exception as error:
                 self._replicas[index].stop()
-                if not self.router.replica_states or self._closed.is_set():
+                if not self.router.num_replicas_up or self._closed.is_set():
                     self.router.shut(error)
                     break
                 log.error("%s failed to start again; next try in %d s: %s", name, backoff, error)

@@ -11,6 +11,8 @@ import queue
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import QueueHandler
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from core.engine.client.messages import (
@@ -37,7 +39,8 @@ from core.utils.processes import Channel
 
 def main(channel: Channel) -> None:
     start: Start = channel.receive()
-    logging.basicConfig(format="%(message)s")
+    to_parent: Any = SimpleNamespace(put_nowait=channel.send)
+    logging.root.addHandler(QueueHandler(to_parent))
     logging.getLogger("core").setLevel(start.log_level)
     logging.getLogger("core.loader").setLevel(logging.ERROR)  # The parent logs the same warnings.
     try:

@@ -18,7 +18,7 @@ SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2.5
 TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
 
-class Metrics:
+class ModelMetrics:
     """One model's metrics. Each has its own registry, so that a process can hold several."""
 
     def __init__(self, model_name: str) -> None:
@@ -42,7 +42,9 @@ class Metrics:
 class EngineMetrics:
     """The series of one replica."""
 
-    def __init__(self, metrics: Metrics, engine: int, config: EngineConfig, ready: Ready) -> None:
+    def __init__(
+        self, metrics: ModelMetrics, engine: int, config: EngineConfig, ready: Ready
+    ) -> None:
         def gauge(name: str, meaning: str, **labels: Any) -> Any:
             return metrics.series(Gauge, name, meaning, engine, **labels)
 

@@ -64,7 +64,8 @@ class Replica:
 
     def _receive(self) -> Any:
         try:
-            message = self._child.channel.receive()
+            while isinstance(message := self._child.channel.receive(), logging.LogRecord):
+                logging.getLogger(message.name).handle(message)
         except EOFError:
             self.stop()
             raise BackendError(f"{self.name} {self._child.exit_reason()}") from None

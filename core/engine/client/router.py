@@ -45,7 +45,7 @@ class Router:
         self._lock = threading.RLock()
 
     @property
-    def replica_states(self) -> int:
+    def num_replicas_up(self) -> int:
         return len(self._states)
 
     @property

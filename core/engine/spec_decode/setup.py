@@ -9,7 +9,7 @@ from core.engine.spec_decode.speculator import Proposer, Speculator
 from core.executor.discovery import open_device
 from core.executor.distributed_worker import DistributedWorker
 from core.executor.draft_worker import WorkerWithDraft
-from core.executor.model_runner import ModelRunner, mixes
+from core.executor.model_runner import ModelRunner, allows_mixed_batches
 from core.loader.load import ModelInfo, load_model_info
 from core.plugin import Worker
 
@@ -20,7 +20,7 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
     """`worker`, paired with one for the draft model if there is any. Loads nothing yet."""
     if (speculation := config.speculation) is None:
         return worker
-    if not mixes(worker.capabilities()):
+    if not allows_mixed_batches(worker.capabilities()):
         raise ValueError(
             f"speculative_config needs steps with several tokens of several sequences, which the "
             f"{config.device} plugin does not run; leave it out"

@@ -65,7 +65,7 @@ def with_stack(size: int, function: Callable[..., T], *arguments: Any) -> T:
 
 def in_sandbox(function: Callable[..., T], *arguments: Any) -> T:
     """Call `function` in another process. Raises `ValueError` if it does, or exceeds a limit."""
-    child = Child(f"{__name__}:_serve_trial")
+    child = Child(f"{__name__}:{_serve_sandbox.__name__}")
     try:
         child.channel.send((function, arguments))
         outcome: T | ValueError = child.channel.receive()
@@ -87,7 +87,7 @@ def in_sandbox(function: Callable[..., T], *arguments: Any) -> T:
     return outcome
 
 
-def _serve_trial(channel: Channel) -> None:
+def _serve_sandbox(channel: Channel) -> None:
     function, arguments = channel.receive()
     for kind, limit in [
         (resource.RLIMIT_CORE, 0),

@@ -24,14 +24,14 @@ model's tokens end a text depends on the request, and a grammar may name those l
 """
 
 
-def spell_tokens(tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> list[bytes]:
+def spell_tokens(tokenizer: Tokenizer, size: int, eos_token_ids: frozenset[int]) -> list[bytes]:
     """The bytes of each of the model's ids; none for those that the tokenizer lacks.
 
     llguidance could read tokenizer.json itself, but only some kinds, and holding the GIL.
     """
     tokens = [tokenizer.token_bytes(token) for token in range(size)]
     added = tokenizer.added_tokens
-    for token in tokenizer.special_ids | end_tokens:
+    for token in tokenizer.special_ids | eos_token_ids:
         if token < size:
             name = added[token].encode() if token in added else tokens[token]
             tokens[token] = SPECIAL + (name or b"<[%d]>" % token)

@@ -74,7 +74,7 @@ def check_requests(
     )
 
 
-class Batch:
+class BatchRunner:
     def __init__(self, service: Service, results: Results, keep_all: bool = False) -> None:
         """Unless `keep_all`, raises if earlier results may be of other weights or settings."""
         self.counts: Counter[str] = Counter(succeeded=0, failed=0)

@@ -90,6 +90,7 @@ IN_GENERATION: dict[str, Unsupported] = {
     # transformers, and others
     **each("max_gen_len max_len max_length max_new_tokens max_tokens_to_sample", use="max_tokens"),
     **each("min_length min_new_tokens", 0, use="min_tokens"),
+    **each("nvext", use="structured_outputs, or the field of the same name"),
     **each("temp", use="temperature"),
     **each("streaming", False, use="stream"),
     **each("truncate", False, use="truncate_prompt_tokens"),

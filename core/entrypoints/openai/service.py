@@ -135,7 +135,7 @@ class Service:
         if len(text) > (limit := max(protocol.MAX_TOKENIZED, 8 * processor.max_model_len)):
             raise ApiError(400, f"The text is over the limit of {limit:,} characters; split it")
         tokens = PromptEncoder(processor.tokenizer, special).encode(text)
-        spell = processor.tokenizer.pretrained.convert_ids_to_tokens
+        spell = processor.tokenizer.hf_tokenizer.convert_ids_to_tokens
         return {
             "count": len(tokens),
             "max_model_len": processor.max_model_len,
@@ -152,11 +152,11 @@ class Service:
         return {"prompt": self.client.processor.tokenizer.decode(tokens)}
 
     def tokenizer_info(self) -> Json:
-        pretrained = self.client.processor.tokenizer.pretrained
+        hf_tokenizer = self.client.processor.tokenizer.hf_tokenizer
         return {
-            "tokenizer_class": type(pretrained).__name__,
-            "chat_template": self.client.chat_template or pretrained.chat_template,
-            **pretrained.special_tokens_map,
+            "tokenizer_class": type(hf_tokenizer).__name__,
+            "chat_template": self.client.chat_template or hf_tokenizer.chat_template,
+            **hf_tokenizer.special_tokens_map,
         }
 
     def model_card(self, name: str) -> Json:

@@ -12,7 +12,7 @@ class Vocabulary:
     """The added tokens. A marker may be one of them, special or not, or else is ordinary text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        added = tokenizer.pretrained.added_tokens_decoder
+        added = tokenizer.hf_tokenizer.added_tokens_decoder
         self.ids: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special = {text for text, index in self.ids.items() if index in tokenizer.special_ids}
         spaced = {text for text, index in self.ids.items() if tokenizer.token_text(index) != text}

@@ -11,7 +11,6 @@ import select
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -63,7 +62,7 @@ class DriverConnection(logging.Handler):
     def __init__(self, link: socket.socket) -> None:
         super().__init__()
         link.setblocking(True)
-        self._channel, self._sending = Channel(link), threading.RLock()
+        self._channel = Channel(link)
         self._poller = select.poll()
         self._poller.register(link, select.POLLIN)
         os.register_at_fork(after_in_child=link.close)  # A copy would hide this rank's death.
@@ -87,8 +86,7 @@ class DriverConnection(logging.Handler):
 
     def send(self, kind: str, content: Any) -> None:
         try:
-            with self._sending:
-                self._channel.send((kind, content))
+            self._channel.send((kind, content))
         except OSError:
             raise DriverDisconnected from None
 

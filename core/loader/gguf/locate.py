@@ -8,7 +8,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from core.loader.hub import WEIGHT_FILES, Source
+from core.loader.hub import WEIGHT_FILES, ModelSource
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 ANY_PART = "-?????-of-?????"
@@ -16,7 +16,7 @@ VISION_ENCODER = "*mmproj*"
 """Skipped: vision encoders are published beside a model, under the same quantisation names."""
 
 
-def find_gguf(source: Source) -> list[Path]:
+def find_gguf(source: ModelSource) -> list[Path]:
     """The parts of the file, downloaded if need be. Empty if the model is not GGUF."""
     path = Path(source.name).expanduser().absolute()
     if path.is_file():

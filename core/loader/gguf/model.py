@@ -10,7 +10,7 @@ from core.graph.nodes import Graph
 from core.loader.gguf.config import read_config, read_hyperparameters
 from core.loader.gguf.metadata import Sampling, Vocabulary, read_keys
 from core.loader.gguf.tensors import read_checkpoint
-from core.loader.gguf.vocabulary import REMEDY, end_tokens, tokenizer_files
+from core.loader.gguf.vocabulary import REMEDY, eos_token_ids, tokenizer_files
 from core.loader.registry import open_family
 from core.loader.tokenizer import Tokenizer
 from core.loader.tokenizer_cache import tokenizer_from_files
@@ -45,7 +45,7 @@ class GgufModel:
 
     def generation_config(self) -> dict[str, Any]:
         sampling = read_keys(Sampling, self._file, "general.sampling")
-        return sampling.model_dump(exclude_none=True) | {"eos_token_id": end_tokens(self._vocab)}
+        return sampling.model_dump(exclude_none=True) | {"eos_token_id": eos_token_ids(self._vocab)}
 
     def tokenizer(self, config: EngineConfig) -> Tokenizer | None:
         if not (files := tokenizer_files(self._file, self._vocab)):

@@ -75,7 +75,7 @@ PRE_TOKENIZERS = {
 }
 
 
-def end_tokens(vocab: Vocabulary) -> list[int]:
+def eos_token_ids(vocab: Vocabulary) -> list[int]:
     named = [vocab.eos_token_id, vocab.eot_token_id, vocab.eom_token_id]
     named += [vocab.fim_pad_token_id, vocab.fim_rep_token_id, vocab.fim_sep_token_id]
     known = [
