@@ -31,17 +31,14 @@ __all__ = [
 
 # Imported on first use, so that a plugin or a worker process pays only for what it needs.
 _LAZY = {
-    "AsyncEngineArgs": "core.entrypoints.async_llm",
-    "AsyncLLM": "core.entrypoints.async_llm",
-    "AsyncLLMEngine": "core.entrypoints.async_llm",
-    "LLM": "core.entrypoints.llm",
-    "SamplingParams": "core.sampling_params",
-    "TextPrompt": "core.sampling_params",
-    "TokensPrompt": "core.sampling_params",
+    "core.entrypoints.async_llm": ("AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"),
+    "core.entrypoints.llm": ("LLM",),
+    "core.sampling_params": ("SamplingParams", "TextPrompt", "TokensPrompt"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(importlib.import_module(_LAZY[name]), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'core' has no attribute {name!r}")

@@ -49,6 +49,7 @@ class SpeculativeConfig(Arguments):
     """The keys of `speculative_config`, under vLLM's names."""
 
     label: ClassVar[str] = "speculative_config"
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"draft_tensor_parallel_size": (1,)}
 
     method: Literal["ngram", "draft_model"]
     model: str | None = Field(default=None, min_length=1)
@@ -59,7 +60,6 @@ class SpeculativeConfig(Arguments):
 
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        refuse_unsupported(arguments, {"draft_tensor_parallel_size": (1,)})
         arguments.pop("max_model_len", None)  # The draft's limit in vLLM; affects only speed.
         arguments = {name: value for name, value in arguments.items() if value is not None}
         if isinstance(model := arguments.get("model"), os.PathLike):
@@ -87,6 +87,7 @@ class EngineConfig(Arguments):
     """Each description is also the help of the command-line flag of the same name."""
 
     label: ClassVar[str] = "LLM"
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
 
     model: str = Field(min_length=1, description="a Hugging Face name, folder or GGUF file")
     tokenizer: str | None = Field(default=None, description="another source for the tokenizer")
@@ -198,7 +199,6 @@ class EngineConfig(Arguments):
 
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        refuse_unsupported(arguments, UNSUPPORTED)
         for name, values in SAME_AS_DEFAULT.items():
             if arguments.get(name) in values:
                 del arguments[name]

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from core.utils.validation import Arguments, FailFastDict, refuse_unsupported
+from core.utils.validation import Arguments, FailFastDict
 
 __all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
@@ -55,6 +55,7 @@ with warnings.catch_warnings():
 
         model_config = ConfigDict(revalidate_instances="always")
         label: ClassVar[str] = "StructuredOutputsParams"
+        unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"structural_tag": ()}
 
         json: dict[str, Any] | str | None = None  # type: ignore[assignment]
         regex: str | None = None
@@ -65,11 +66,6 @@ with warnings.catch_warnings():
         disable_any_whitespace: bool = False
         disable_additional_properties: bool = False
         whitespace_pattern: str | None = None
-
-        @classmethod
-        def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-            refuse_unsupported(arguments, {"structural_tag": ()})
-            return arguments
 
         @field_validator("json", mode="before")
         @classmethod
@@ -101,6 +97,10 @@ class SamplingParams(Arguments):
 
     label: ClassVar[str] = "SamplingParams"
     nullable: ClassVar[frozenset[str]] = frozenset({"max_tokens"})
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "spaces_between_special_tokens": (True, False),  # It has no effect on a fast tokenizer.
+        "flat_logprobs": (False,),
+    }
 
     n: int = Field(default=1, ge=1, le=16384)
     temperature: float = Field(default=1.0, ge=0, le=2)
@@ -133,13 +133,6 @@ class SamplingParams(Arguments):
 
     def clone(self) -> SamplingParams:
         return self.model_copy(deep=True)
-
-    @classmethod
-    def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        # With a fast tokenizer, spaces_between_special_tokens does not change the text.
-        refuse_unsupported(arguments, {"spaces_between_special_tokens": (True, False)})
-        refuse_unsupported(arguments, {"flat_logprobs": (False,)})
-        return arguments
 
     @field_validator("stop", "bad_words", "stop_token_ids", mode="before")
     @classmethod

@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     llm, params = flags.open_with_params(arguments, max_tokens=None)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    llm.stream_chat([*opening, {"role": "user", "content": "Hi"}], params).close()  # Can it chat?
+    llm.stream_chat([*opening, {"role": "user", "content": "Hi"}], params).close()  # Fail early.
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ModuleNotFoundError):  # Line editing, where Python has it.

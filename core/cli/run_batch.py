@@ -5,11 +5,9 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
-import io
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +45,11 @@ def run(arguments: argparse.Namespace) -> int:
         check_input(requests, source)
         results = stack.enter_context(contextlib.closing(Results(target)))
         if results.earlier:
-            requests = stack.enter_context(_seekable(requests))
+            if not requests.seekable():  # The requests are read twice, which a pipe cannot be.
+                copy: Any = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(requests, copy)
+                copy.seek(0)
+                requests = copy
             name = (options.served_model_name or [config.model])[0]
             check_requests(results, numbered_lines(requests), name, keep_all)
             requests.seek(0)
@@ -57,14 +59,3 @@ def run(arguments: argparse.Namespace) -> int:
         asyncio.run(batch.run(numbered_lines(requests)))
     print(", ".join(f"{count} {kind}" for kind, count in batch.counts.items()), file=sys.stderr)
     return int(batch.counts["failed"] > 0)
-
-
-@contextlib.contextmanager
-def _seekable(file: io.BufferedReader) -> Iterator[Any]:
-    if file.seekable():
-        yield file
-        return
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(file, copy)
-        copy.seek(0)
-        yield copy

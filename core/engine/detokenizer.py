@@ -109,7 +109,7 @@ class OutputText:
         return None
 
     def take(self, last: bool) -> str:
-        """The text that is new, but for an end that may turn out to begin a stop string."""
+        """The new text, less any suffix that may turn out to begin a stop string."""
         text, held = "".join(self._untaken), 0
         if self._state and not last:
             held = self._finder.undecided if self._finder else 0
@@ -130,11 +130,9 @@ class OutputText:
             state = state.after.get(character) or stops.step(state, character)
             if state.match and self._tokens > self._params.min_tokens:
                 kept = self._params.include_stop_str_in_output
-                self._cut(len(piece) - done + (0 if kept else stops.shown(state.match)))
+                excess = len(piece) - done + (0 if kept else stops.shown(state.match))
+                text = "".join(self._untaken)
+                self._untaken = [text[: len(text) - excess]]
                 return stops.spellings[state.match]
         self._state = state
         return None
-
-    def _cut(self, characters: int) -> None:
-        text = "".join(self._untaken)
-        self._untaken = [text[: len(text) - characters]]

@@ -18,9 +18,6 @@ from core.executor.model_runner import ModelRunner, allows_mixed_batches
 from core.outputs import FinishReason, Logprob, RequestOutput, TokenLogprobs
 from core.plugin import NO_TOKEN, StepPlan, StepResult
 
-StepOutputs = tuple[list[RequestOutput], dict[str, Exception]]
-"""New outputs, and the errors that ended some of their requests, by request id."""
-
 SHORT_STEP = 5 / 32
 """While clients stream, a step is capped at this fraction of `max_num_batched_tokens`, so that a
 prefill adds little inter-token latency. A smaller cap costs throughput."""
@@ -204,8 +201,8 @@ class Engine:
             del self.requests[request.id]
 
 
-def take_outputs(pending: PendingOutputs) -> StepOutputs:
-    """Empty one caller's pending requests into their new outputs."""
+def take_outputs(pending: PendingOutputs) -> tuple[list[RequestOutput], dict[str, Exception]]:
+    """Empty one caller's pending requests into their new outputs, and errors by request id."""
     outputs, errors = [], {}
     for request in pending:
         outputs.append(request.take_output())

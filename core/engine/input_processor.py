@@ -51,7 +51,7 @@ class InputProcessor:
 
         `add_special_tokens` is as for `PromptEncoder`.
         """
-        if self._process != os.getpid():  # Or every forked child would draw the same samples.
+        if self._process != os.getpid():  # Reseed, or all forked children would sample alike.
             self._seeds, self._process = random.Random(), os.getpid()
         distinct = {id(each): each for each in params}
         resolved = {
@@ -69,21 +69,14 @@ class InputProcessor:
                 if len(prompts) == 1:
                     raise
                 raise ValueError(f"Prompt {index}: {error}") from None
-        return [self._request(*fields) for fields in checked]
-
-    def _request(
-        self,
-        text: str | None,
-        tokens: list[int],
-        resolved: ResolvedParams,
-        length: int,
-        salt: bytes,
-    ) -> Request:
-        seed = self._seeds.getrandbits(64) if resolved.params.seed is None else resolved.params.seed
-        request = Request(str(next(self._ids)), text, tokens, resolved, length, seed, salt=salt)
-        if resolved.prompt_logprobs >= 0:
-            request.prompt_logprobs = [None]
-        return request
+        requests = []
+        for text, tokens, own, length, salt in checked:
+            seed = self._seeds.getrandbits(64) if own.params.seed is None else own.params.seed
+            request = Request(str(next(self._ids)), text, tokens, own, length, seed, salt=salt)
+            if own.prompt_logprobs >= 0:
+                request.prompt_logprobs = [None]
+            requests.append(request)
+        return requests
 
     def _tokenize(
         self, prompt: Any, params: SamplingParams, encoder: Callable[[], PromptEncoder]
@@ -159,11 +152,8 @@ def _text_and_ids(prompt: Any) -> tuple[str | None, list[int] | None]:
             )
         if isinstance(text, str) and ids is None:
             return text, None
-    if (
-        isinstance(ids, Iterable)
-        and not isinstance(ids, str | bytes)
-        and isinstance(text, str | None)
-    ):
+    is_collection = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
+    if is_collection and isinstance(text, str | None):
         try:
             return text, [operator.index(token) for token in ids]
         except TypeError as error:

@@ -100,10 +100,8 @@ class BlockPool:
     def cache_full_blocks(self, table: BlockTable, tokens: array[int], computed: int) -> None:
         """Add the blocks that the first `computed` tokens fill to the prefix cache."""
         while table.cached_blocks < self._shareable(table, computed):
-            digest, block = (
-                self._hash(table, tokens, table.cached_blocks),
-                table.ids[table.cached_blocks],
-            )
+            digest = self._hash(table, tokens, table.cached_blocks)
+            block = table.ids[table.cached_blocks]
             if self._block_of.setdefault(digest, block) == block:
                 self._hash_of[block] = digest
             table.cached_blocks += 1

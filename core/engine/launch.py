@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from core.config import EngineConfig
 from core.engine.engine import Engine
 from core.engine.spec_decode.setup import make_speculator, with_draft_model
@@ -15,14 +13,10 @@ from core.models.transformers_config import fallback_op
 from core.weights.progress import loading
 
 
-class Launched(NamedTuple):
-    device: str
-    model: ModelInfo
-    engine: Engine
-
-
-def launch(config: EngineConfig, replica: int = 0, *, interactive: bool = False) -> Launched:
-    """`interactive` caps the length of steps, for a low inter-token latency while streaming."""
+def launch(
+    config: EngineConfig, replica: int = 0, *, interactive: bool = False
+) -> tuple[str, ModelInfo, Engine]:
+    """Also returns the device's name. `interactive` caps steps, for a low inter-token latency."""
     device, worker = open_worker(config, replica)
     config = config.model_copy(update={"device": device})
     try:
@@ -39,7 +33,7 @@ def launch(config: EngineConfig, replica: int = 0, *, interactive: bool = False)
     caching, speculator = config.enable_prefix_caching, make_speculator(runner, config)
     try:
         model.files.check_unchanged()
-        return Launched(device, model, Engine(runner, caching, shorten, speculator))
+        return device, model, Engine(runner, caching, shorten, speculator)
     except BaseException:
         runner.close()
         raise

@@ -39,10 +39,9 @@ class PromptEncoder:
         if (room := keep - len(start) - len(self._end)) < 0:
             return ids[-keep:] if side == "left" else ids[:keep]
         inner = ids[: len(ids) - len(self._end)]
-        kept = (
-            [*start, *inner[len(inner) - room :]] if side == "left" else inner[: len(start) + room]
-        )
-        return kept + self._end
+        if side == "left":
+            return start + inner[len(inner) - room :] + self._end
+        return inner[: len(start) + room] + self._end
 
     def exceeds(self, text: str, limit: int) -> bool:
         """True only if a text has far more than `limit` tokens. Cuts add only a few."""

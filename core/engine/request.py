@@ -49,7 +49,7 @@ class Request:
     earlier: list[ResumeState] = field(default_factory=list)
     """Each sequence's output so far, if the request was paused or its engine died."""
     salt: bytes = b""
-    """Begins its block hashes, so that it shares cached prefixes only within that salt."""
+    """Seeds the block hashes, so that only requests with the same salt share cached prefixes."""
     content_finder: Callable[[], ContentFinder] | None = None
     """Finds the end of a reply's reasoning, where stop strings begin to apply."""
     sequences: list[Sequence] = field(default_factory=list)

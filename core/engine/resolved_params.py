@@ -56,24 +56,18 @@ class ResolvedParams:
 
         self.stops = _stop_strings(params, model)
 
-        max_logprobs = config.max_logprobs
-        self.logprobs = _logprob_count("logprobs", params.logprobs, max_logprobs, vocab)
-        self.prompt_logprobs = _logprob_count(
-            "prompt_logprobs", params.prompt_logprobs, max_logprobs, vocab
-        )
-        rescored = self.logprobs >= 0 and config.logprobs_mode != "raw_logprobs"
-        self.logprobs_mode = config.logprobs_mode if rescored else None
+        self.logprobs = _logprob_count(params, "logprobs", config.max_logprobs, vocab)
+        self.prompt_logprobs = _logprob_count(params, "prompt_logprobs", config.max_logprobs, vocab)
+        mode = config.logprobs_mode
+        self.logprobs_mode = mode if self.logprobs >= 0 and mode != "raw_logprobs" else None
         """The mode of the output's logprobs; None for raw_logprobs, which workers compute."""
-        self.prompt_logprobs_mode = (
-            "raw_logits" if config.logprobs_mode.endswith("logits") else None
-        )
+        self.prompt_logprobs_mode = "raw_logits" if mode.endswith("logits") else None
         """The mode of the prompt's logprobs, which no sampling setting touches."""
         self.stop_reasons: dict[int, int | None] = {token: token for token in params.stop_token_ids}
         """The tokens that end a sequence, each with its `stop_reason`."""
         if not params.ignore_eos:
-            self.stop_reasons |= {
-                t: None if t == model.eos_token else t for t in model.eos_token_ids
-            }
+            for token in model.eos_token_ids:
+                self.stop_reasons[token] = None if token == model.eos_token else token
 
         self.draw_params = DrawParams(
             params.temperature,
@@ -170,10 +164,10 @@ def _grammar(params: SamplingParams, model: ModelInfo, config: EngineConfig) -> 
     return Grammar.of(constraint, model.tokenizer, model.vocab_size, model.eos_token_ids)
 
 
-def _logprob_count(name: str, wanted: int | None, limit: int, vocab: int) -> int:
-    if wanted is None:
+def _logprob_count(params: SamplingParams, name: str, limit: int, vocab: int) -> int:
+    if (wanted := getattr(params, name)) is None:
         return -1
-    count = vocab if wanted == -1 else wanted
+    count: int = vocab if wanted == -1 else wanted
     if limit != -1 and count > limit:
         raise ValueError(f"{name}={wanted} asks for more than max_logprobs={limit}; change either")
     return min(count, vocab)

@@ -14,17 +14,17 @@ SYMBOLS = range(0xD800, 0xE000)
 
 @dataclass(slots=True, eq=False)
 class State:
-    """The longest end of the text that begins some stop string."""
+    """The longest suffix of the text that begins some stop string."""
 
     length: int
     candidates: range
-    """The stop strings that it begins, by their places in sorted order."""
+    """The stop strings that the suffix begins, as indices in sorted order."""
     fallback: State | None = None
-    """The next longest such end."""
+    """The state of the next longest such suffix."""
     match: str | None = None
     """The spelling that the text ends in; of several, the first that the user listed."""
     after: dict[str, State] = field(default_factory=dict)
-    """The steps taken from here so far."""
+    """The transitions computed so far, by character."""
 
 
 class StopStrings:
@@ -60,21 +60,20 @@ class StopStrings:
             current = current.fallback
         reached = current.after.get(character, self.start)
         for each in reversed(unknown):
-            if candidates := self._going_on(each, character):
+            if candidates := self._continued_by(each, character):
                 shortest, length = self._sorted[candidates[0]], each.length + 1
-                matches = filter(
-                    None, [shortest if len(shortest) == length else None, reached.match]
-                )
+                completed = shortest if len(shortest) == length else None
+                matches = filter(None, [completed, reached.match])
                 match = min(matches, key=self._places.__getitem__, default=None)
                 reached = State(length, candidates, reached, match)
             each.after[character] = reached
         return reached
 
     def shown(self, spelling: str) -> int:
-        """How many of its characters are in the text."""
+        """How many characters of `spelling` are in the text: all but the symbols."""
         return sum(ord(character) not in SYMBOLS for character in spelling)
 
-    def _going_on(self, state: State, character: str) -> range:
+    def _continued_by(self, state: State, character: str) -> range:
         ends = state.candidates.start, state.candidates.stop
         key = operator.itemgetter(slice(state.length, state.length + 1))
         return range(

@@ -39,14 +39,12 @@ def _too_deep(where: object) -> ValueError:
 
 
 def read_limited(path: Path, limit: int = MAX_BYTES) -> bytes:
-    """Read up to `limit` bytes (whole MiB), in pieces, since a pipe has no size to check first."""
-    data = bytearray()
+    """Read a file of up to `limit` bytes (whole MiB). A pipe has no size to check first."""
     with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            data += piece
-            if len(data) > limit:
-                raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
-    return bytes(data)
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    return data
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -54,6 +54,8 @@ class Arguments(BaseModel):
     """The name that the user knows this by; it prefixes error messages."""
     nullable: ClassVar[frozenset[str]] = frozenset()
     """Fields for which `None` means something other than the default."""
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """vLLM's arguments that are not implemented, each with the values that are harmless."""
 
     def __init__(self, /, **arguments: Any) -> None:
         try:
@@ -71,7 +73,9 @@ class Arguments(BaseModel):
     def _known_arguments(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        arguments = cls._translate(dict(given))
+        arguments = dict(given)
+        refuse_unsupported(arguments, cls.unsupported)
+        arguments = cls._translate(arguments)
         for name in arguments:
             if name not in cls.model_fields:
                 raise ValueError(f"unknown argument {name!r}{suggestion(name, cls.model_fields)}")

@@ -165,7 +165,7 @@ def test_the_search_for_stop_strings_makes_a_state_for_each_character_at_most(mo
     size, searches = 2000, []
     stops = StopStrings([("a" * (size // 2) + f"b{i}").ljust(size, "c") for i in range(100)], {})
     monkeypatch.setattr(
-        stops, "_going_on", lambda *a, f=stops._going_on: searches.append(1) or f(*a)
+        stops, "_continued_by", lambda *a, f=stops._continued_by: searches.append(1) or f(*a)
     )
     state = stops.start
     for character in "a" * size + "b" + "a" * size:

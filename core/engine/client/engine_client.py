@@ -88,8 +88,8 @@ class EngineClient:
     def _watch(self, index: int) -> None:
         while True:
             try:
-                for report in self._replicas[index].reports():
-                    self.router.report(index, report)
+                while True:
+                    self.router.report(index, self._replicas[index].receive())
             except Exception as error:
                 self._on_death(index, error)
             if len(self._replicas) == 1 or not self._restart(index):

@@ -15,19 +15,7 @@ from logging.handlers import QueueHandler
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from core.engine.client.messages import (
-    HEARTBEAT,
-    Abort,
-    EngineStats,
-    Failed,
-    Ready,
-    Report,
-    ResetPrefixCache,
-    Start,
-    Submit,
-    dump_report,
-    unpack,
-)
+from core.engine.client import messages
 from core.engine.engine import Engine, take_outputs
 from core.engine.launch import launch
 from core.engine.request import PendingOutputs, Request
@@ -38,7 +26,7 @@ from core.utils.processes import Channel
 
 
 def main(channel: Channel) -> None:
-    start: Start = channel.receive()
+    start: messages.Start = channel.receive()
     to_parent: Any = SimpleNamespace(put_nowait=channel.send)
     logging.root.addHandler(QueueHandler(to_parent))
     logging.getLogger("core").setLevel(start.log_level)
@@ -52,11 +40,11 @@ def main(channel: Channel) -> None:
             atexit.register(gc.unfreeze)  # Native libraries report what is left as leaked.
             digest = model.files.digest() if start.verified else None
             model.files.check_unchanged()
-            channel.send(Ready(device, *sizes, runner.blocks, settings.dtype, digest))
+            channel.send(messages.Ready(device, *sizes, runner.blocks, settings.dtype, digest))
             EngineProcess(engine, model.tokenizer, channel).serve()
     except Exception as error:
         with contextlib.suppress(ConnectionError):  # The error may be that the parent has exited.
-            channel.send(Failed(_portable(error), traceback.format_exc()))
+            channel.send(messages.Failed(_portable(error), traceback.format_exc()))
 
 
 def _portable(error: Exception) -> Exception:
@@ -96,18 +84,19 @@ class EngineProcess:
                 while True:
                     command = self._channel.receive()
                     self._commands.put(command)
-                    if isinstance(command, Submit) and command.slow:
+                    if isinstance(command, messages.Submit) and command.slow:
                         grammar_pool.submit(self._unpack, command)
-                    elif isinstance(command, Submit):
+                    elif isinstance(command, messages.Submit):
                         self._unpack(command)
             except EOFError:
                 pass
             finally:
                 self._commands.put(None)
 
-    def _unpack(self, command: Submit) -> None:
+    def _unpack(self, command: messages.Submit) -> None:
         try:
-            self._commands.put(Unpacked(command.ids, unpack(command.requests, self._tokenizer)))
+            requests = messages.unpack(command.requests, self._tokenizer)
+            self._commands.put(Unpacked(command.ids, requests))
         except Exception as error:  # Fail only these requests, and not the engine.
             self._commands.put(Unpacked(command.ids, error))
 
@@ -122,14 +111,14 @@ class EngineProcess:
         while wait or not self._commands.empty():
             wait = False
             try:
-                command = self._commands.get(timeout=HEARTBEAT)
+                command = self._commands.get(timeout=messages.HEARTBEAT)
             except queue.Empty:
                 self._engine.runner.check()
                 break
             match command:
                 case None:
                     return False
-                case Submit(ids):
+                case messages.Submit(ids):
                     self._unpacking.update(ids)
                 case Unpacked(ids, Exception() as error):
                     self._unpacking.difference_update(ids)
@@ -138,10 +127,10 @@ class EngineProcess:
                     wanted = [request for request in requests if request.id in self._unpacking]
                     self._unpacking.difference_update(ids)
                     self._engine.add(wanted, self._pending, streamed=True)
-                case Abort(ids):
+                case messages.Abort(ids):
                     self._unpacking.difference_update(ids)
                     self._engine.abort(ids)
-                case ResetPrefixCache():
+                case messages.ResetPrefixCache():
                     self._engine.reset_prefix_cache()
         return True
 
@@ -153,11 +142,11 @@ class EngineProcess:
         speculator = self._engine.speculator
         drafts = (speculator.drafted, speculator.accepted) if speculator else (0, 0)
         totals = (scheduler.preemptions, self._engine.runner.compilations, *drafts)
-        stats = EngineStats(
+        stats = messages.EngineStats(
             len(scheduler.running),
             scheduler.queued + len(self._unpacking),
             1 - pool.free / pool.size,
             *map(operator.sub, totals, self._totals),
         )
         self._totals = totals
-        self._channel.send_bytes(dump_report(Report(outputs, errors, stats)))
+        self._channel.send_bytes(messages.dump_report(messages.Report(outputs, errors, stats)))

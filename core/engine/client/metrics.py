@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -14,7 +14,7 @@ from core.engine.client.messages import EngineStats, Ready
 from core.outputs import RequestOutput
 
 LABELS = ["model_name", "engine"]
-SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2.5, 5, 7.5)]
+SECONDS = [round(step * 10**power, 6) for power in range(-3, 4) for step in (1, 1.5, 2.5, 5, 7.5)]
 TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
 
@@ -26,12 +26,10 @@ class ModelMetrics:
         self.model_name = model_name
         self._families: dict[str, Any] = {}
 
-    def series(
-        self, kind: Any, name: str, meaning: str, engine: int, *, buckets: Sequence[float] = (),
-        **labels: object,
-    ) -> Any:  # fmt: skip
+    def series(self, kind: Any, engine: int, name: str, meaning: str, **labels: object) -> Any:
         if name not in self._families:
-            options = {"buckets": [round(edge, 6) for edge in buckets]} if buckets else {}
+            buckets = SECONDS if name.endswith("seconds") else TOKENS
+            options = {"buckets": buckets} if kind is Histogram else {}
             whole_name = name if ":" in name else f"vllm:{name}"
             self._families[name] = kind(
                 whole_name, meaning, [*LABELS, *labels], registry=self.registry, **options
@@ -45,15 +43,9 @@ class EngineMetrics:
     def __init__(
         self, metrics: ModelMetrics, engine: int, config: EngineConfig, ready: Ready
     ) -> None:
-        def gauge(name: str, meaning: str, **labels: Any) -> Any:
-            return metrics.series(Gauge, name, meaning, engine, **labels)
-
-        def counter(name: str, meaning: str, **labels: Any) -> Any:
-            return metrics.series(Counter, name, meaning, engine, **labels)
-
-        def histogram(name: str, meaning: str) -> Any:
-            buckets = SECONDS if name.endswith("seconds") else TOKENS
-            return metrics.series(Histogram, name, meaning, engine, buckets=buckets)
+        gauge = functools.partial(metrics.series, Gauge, engine)
+        counter = functools.partial(metrics.series, Counter, engine)
+        histogram = functools.partial(metrics.series, Histogram, engine)
 
         self._running = gauge("num_requests_running", "Sequences that hold KV cache")
         self._waiting = gauge("num_requests_waiting", "Sequences in the queue")

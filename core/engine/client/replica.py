@@ -7,11 +7,10 @@ import logging
 import queue
 import socket
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from core.config import EngineConfig
-from core.engine.client.messages import HEARTBEAT, Failed, Ready, Report, Start
+from core.engine.client.messages import HEARTBEAT, Failed, Ready, Start
 from core.errors import BackendError
 from core.utils.processes import Child
 
@@ -22,7 +21,7 @@ RESTART_FACTOR = 40
 
 
 class Replica:
-    """Any thread may `send` or `interrupt`; only one calls `ready`, `reports`, then `stop`."""
+    """Any thread may `send` or `interrupt`; only one calls `ready`, `receive`, then `stop`."""
 
     def __init__(self, config: EngineConfig, index: int, verified: bool) -> None:
         self.name = f"Replica {index}" if config.data_parallel_size > 1 else "The engine"
@@ -43,14 +42,9 @@ class Replica:
     def ready(self, again: bool = False) -> Ready:
         """Wait for the model to load. The first load may download, so it has no timeout."""
         self._child.channel.socket.settimeout(RESTART_FACTOR * self._timeout if again else None)
-        ready: Ready = self._receive()
+        ready: Ready = self.receive()
         self._child.channel.socket.settimeout(self._timeout)
         return ready
-
-    def reports(self) -> Iterator[Report]:
-        """Yield reports until the process fails or exits, and then raise the cause."""
-        while True:
-            yield self._receive()
 
     def interrupt(self) -> None:
         """Ask the process to end, and wake the thread that listens to it."""
@@ -62,7 +56,8 @@ class Replica:
         self.interrupt()
         self._child.stop(timeout)
 
-    def _receive(self) -> Any:
+    def receive(self) -> Any:
+        """Wait for the engine's next message. If the process fails or exits, raise the cause."""
         try:
             while isinstance(message := self._child.channel.receive(), logging.LogRecord):
                 logging.getLogger(message.name).handle(message)

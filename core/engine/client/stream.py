@@ -93,19 +93,18 @@ def join(whole: RequestOutput | None, piece: RequestOutput) -> RequestOutput:
         return piece
     whole.finished, whole.metrics = piece.finished, piece.metrics
     whole.prompt_logprobs = whole.prompt_logprobs or piece.prompt_logprobs
-    places = {output.index: place for place, output in enumerate(whole.outputs)}
+    earlier = {output.index: output for output in whole.outputs}
     for new in piece.outputs:
-        if new.index not in places:
+        if (old := earlier.get(new.index)) is None:
             whole.outputs.append(new)
             continue
-        old = whole.outputs[places[new.index]]
         old.text += new.text
         old.token_ids += new.token_ids
         if old.logprobs is not None:
             old.logprobs += new.logprobs or []
         old.cumulative_logprob = new.cumulative_logprob
         old.finish_reason, old.stop_reason = new.finish_reason, new.stop_reason
-    if len(whole.outputs) > len(places):
+    if len(whole.outputs) > len(earlier):
         whole.outputs.sort(key=lambda output: output.index)
     return whole
 

@@ -25,25 +25,18 @@ class DraftModel:
         self._drafted: DraftTokens = {}
 
     def propose(self, chunks: list[Chunk], lookahead: dict[Sequence, int]) -> DraftTokens:
-        self._catch_up(
-            [each for each, _ in chunks if each in self._drafted and each not in lookahead]
-        )
+        stopped = [each for each, _ in chunks if each in self._drafted and each not in lookahead]
+        self._catch_up(stopped)
         drafts = self._drafted = {sequence: [] for sequence in lookahead}
         spans = []
         for sequence, count in chunks:
             # The last draft token is not yet in the draft's cache, and may have been accepted.
             first = max(sequence.cached - (sequence in lookahead), 0)
-            spans.append(
-                TokenSpan(sequence, first, sequence.tokens[first : sequence.cached + count])
-            )
+            tokens = sequence.tokens[first : sequence.cached + count]
+            spans.append(TokenSpan(sequence, first, tokens))
         while spans:
-            spans = [
-                TokenSpan(
-                    sequence, len(sequence.tokens) + len(drafts[sequence]) - 1, array("i", [token])
-                )
-                for sequence, token in self._draw(spans, drafts)
-                if len(drafts[sequence]) < lookahead[sequence]
-            ]
+            drawn = self._draw(spans, drafts)
+            spans = [new for new in drawn if len(drafts[new.sequence]) < lookahead[new.sequence]]
         return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
 
     def _catch_up(self, sequences: list[Sequence]) -> None:
@@ -52,8 +45,8 @@ class DraftModel:
         if spans := [TokenSpan(each, at, each.tokens[at : at + 1]) for each, at in ends]:
             self._draw(spans, {})
 
-    def _draw(self, spans: list[TokenSpan], drafts: DraftTokens) -> list[tuple[Sequence, int]]:
-        """Run one step, and append a token to each of its sequences that is in `drafts`."""
+    def _draw(self, spans: list[TokenSpan], drafts: DraftTokens) -> list[TokenSpan]:
+        """Run one step. Each sequence in `drafts` gains a token, which is returned as a span."""
         batch = batch_of(spans, self._block_size)
         wanted = [index for index, span in enumerate(spans) if span.sequence in drafts]
         plan = greedy_plan(batch, batch.starts[1:][np.array(wanted, np.intp)] - 1)
@@ -65,6 +58,7 @@ class DraftModel:
         drawn = []
         for index, token in zip(wanted, self._run(plan).tokens.tolist(), strict=True):
             if token != NO_TOKEN:
-                drafts[spans[index].sequence].append(token)
-                drawn.append((spans[index].sequence, token))
+                sequence, first, tokens = spans[index]
+                drafts[sequence].append(token)
+                drawn.append(TokenSpan(sequence, first + len(tokens), array("i", [token])))
         return drawn

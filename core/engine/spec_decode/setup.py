@@ -33,14 +33,8 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
             "leave out the options for several ranks and replicas"
         )
     options = config.model_dump(include=SHARED_OPTIONS)
-    draft = load_model_info(
-        EngineConfig(
-            model=speculation.model,
-            revision=speculation.revision,
-            skip_tokenizer_init=True,
-            **options,
-        )
-    )
+    options |= {"model": speculation.model, "revision": speculation.revision}
+    draft = load_model_info(EngineConfig(**options, skip_tokenizer_init=True))
     if draft.vocab_size != model.vocab_size:
         raise ValueError(
             f"The draft model has {draft.vocab_size} tokens and the model {model.vocab_size}; "
@@ -62,7 +56,6 @@ def make_speculator(runner: ModelRunner, config: EngineConfig) -> Speculator | N
         proposer = DraftModel(runner.worker.run_draft, runner.settings.block_size)
     else:
         overhead = runner.capabilities.min_microbatch_tokens / 2
-        proposer = NgramProposer(
-            speculation.prompt_lookup_min, speculation.prompt_lookup_max, overhead
-        )
+        shortest, longest = speculation.prompt_lookup_min, speculation.prompt_lookup_max
+        proposer = NgramProposer(shortest, longest, overhead)
     return Speculator(proposer, speculation.num_speculative_tokens)

@@ -19,6 +19,7 @@ NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 ban those, so every spelling stays allowed, as in vLLM."""
 RULE = re.compile(r"(?<!\S)r\d+\b")
 TERMINAL = re.compile(r"\bT\d+\b")
+QUANTIFIERS = {"*": "0,", "+": "1,", "?": "0,1"}
 
 
 class LarkBuilder:
@@ -140,6 +141,13 @@ class LarkBuilder:
 def counted(least: int, most: int | None) -> str:
     """The suffix that repeats something, in a regex or in Lark."""
     return f"{{{least},{'' if most is None else most}}}"
+
+
+def parse_quantifier(quantifier: str) -> tuple[int, int | None]:
+    """The least and most repeats of *, +, ?, {m}, {m,}, {,n} or {m,n}, lazy or not."""
+    first, comma, last = QUANTIFIERS.get(quantifier[0], quantifier.strip("{}?")).partition(",")
+    least = int(first.strip() or 0)
+    return least, int(last) if last.strip() else None if comma else least
 
 
 _QUICK = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)

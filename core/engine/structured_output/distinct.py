@@ -15,7 +15,7 @@ WHOLE_ESCAPE = re.compile(rb"\\(?:[^u]|u(?![dD][89abAB])....|u....\\u....)", re.
 BLANKS = b" \t\r\n"
 ZERO_TO_ANY_POWER = re.compile(rb"-?0(?:\.0+)?[eE]")
 MAX_SEARCH = 1000
-"""Positions to try in the search for a way on. After that, one is assumed."""
+"""States to try in the search for a valid continuation. After that, one is assumed to exist."""
 
 
 def identity(value: Any) -> bytes:
@@ -45,7 +45,7 @@ class Container(NamedTuple):
         return place < len(self.seen) and self.seen[place].startswith(self.member)
 
     def finished(self) -> Container | None:
-        """With its member complete; None if that repeats another."""
+        """The container with its member complete; None if that member repeats another."""
         if not self.member or self.seen is None:
             return self
         spellings = {self.member}
@@ -67,7 +67,7 @@ class DistinctMembers(NamedTuple):
     """In a string, as much of an escape as has been written; else None."""
 
     def after(self, text: bytes, is_marked: Callable[[bytes], bool]) -> DistinctMembers | None:
-        """After the last byte of `text`; None if that completes a repeated member.
+        """The state after the last byte of `text`; None if that completes a repeated member.
 
         `is_marked(text)` says whether a bracket there opens a container of distinct members.
         """
@@ -94,9 +94,8 @@ class DistinctMembers(NamedTuple):
         outer = _extended(containers[:-1], byte)
         if byte != b",":
             return _value_ended(outer)
-        return DistinctMembers(
-            (*outer, inner if inner.seen is None else inner._replace(member=b""))
-        )
+        reopened = inner if inner.seen is None else inner._replace(member=b"")
+        return DistinctMembers((*outer, reopened))
 
     def _in_string(self, escape: bytes, byte: bytes) -> DistinctMembers | None:
         if not escape and byte != b"\\":

@@ -6,6 +6,7 @@ import functools
 import re
 
 from core.engine.structured_output import charsets
+from core.engine.structured_output.builder import parse_quantifier
 from core.engine.structured_output.lexemes import (
     Characters,
     Choice,
@@ -26,7 +27,6 @@ WORD = re.compile(
 )
 CHARACTER = re.compile(r"\\(?:x\w\w|u\w{4}|U\w{8}|.)|.", re.DOTALL)
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
-COUNTS = {"*": "0,", "+": "1,", "?": "0,1"}
 
 
 def is_gbnf(text: str) -> bool:
@@ -114,9 +114,7 @@ class _Parser:
 
 
 def _repeated(node: Node, count: str) -> Node:
-    first, comma, last = COUNTS.get(count, count.strip("{}")).partition(",")
-    least = int(first.strip() or 0)
-    most = int(last) if last.strip() else None if comma else least
+    least, most = parse_quantifier(count)
     if most is not None and most < least:
         raise ValueError(f"{count} has its larger number first")
     return Series([]) if most == 0 else Repeat(node, least, most)

@@ -1,7 +1,7 @@
 """From a JSON schema to a Lark grammar.
 
-llguidance has a compiler for schemas, but that one bars escapes and exponents which are valid, so
-a model's text is bent into other text, and it lets keys repeat.
+llguidance's own schema compiler rejects some valid escapes and exponents, which distorts a
+model's output, and it lets keys repeat.
 """
 
 from __future__ import annotations
@@ -42,9 +42,8 @@ class _Compiler:
         options = root["x-guidance"]
         self._root, self._lenient = root, bool(options.get("lenient"))
         self._builder = builder = LarkBuilder()
-        self._shapes = Shapes(
-            root, self._matches, self._lenient, bool(options.get("coerce_one_of"))
-        )
+        coerce_one_of = bool(options.get("coerce_one_of"))
+        self._shapes = Shapes(root, self._matches, self._lenient, coerce_one_of)
         self._rules: dict[tuple[int, ...], tuple[Shape, str]] = {}
         """Each shape's rule, by the ids of its parts, which the entry keeps alive."""
         self._pending: list[tuple[Shape, str]] = []

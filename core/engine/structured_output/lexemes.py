@@ -133,9 +133,8 @@ class _Writer:
             return self._lexeme(self._body(node))
         if isinstance(node, Characters):
             bits = _union((2 << min(hi, 128)) - (1 << min(lo, 128)) for lo, hi in node.members)
-            return Lexeme(
-                builder.regex(charsets.plain_regex(node.members)), False, False, bits, bits
-            )
+            terminal = builder.regex(charsets.plain_regex(node.members))
+            return Lexeme(terminal, first=bits, alphabet=bits)
         found = [self._lexeme(n) for n in ([node.item] if isinstance(node, Repeat) else node.items)]
         parts = [part for part in found if part]
         if len(parts) < len(found):
@@ -144,9 +143,8 @@ class _Writer:
         if isinstance(node, Repeat):
             once = parts[0]._replace(nullable=parts[0].nullable or not node.least)
             whole = once if node.most == 1 else _then(once, parts[0]._replace(nullable=True))
-            return whole._replace(
-                terminal=builder.terminal(names[0] + counted(node.least, node.most))
-            )
+            terminal = builder.terminal(names[0] + counted(node.least, node.most))
+            return whole._replace(terminal=terminal)
         if len(parts) <= 1:
             return parts[0] if parts else Lexeme(builder.regex(""), nullable=True)
         join, sign = (_then, " ") if isinstance(node, Series) else (_or, " | ")

@@ -35,7 +35,7 @@ CACHED_GRAMMARS = 64
 class Grammar:
     """A constraint, compiled for a model.
 
-    A pickle holds it as llguidance takes it, so that an engine's process is spared all the Python.
+    It is pickled as llguidance's source, so that an engine process skips the slow translation.
     """
 
     def __init__(self, source: str, tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> None:
@@ -46,7 +46,7 @@ class Grammar:
     def of(
         cls, params: StructuredOutputsParams, tokenizer: Tokenizer, size: int, ends: frozenset[int]
     ) -> Grammar:
-        """For a model that has `size` logits, and whose texts end with one of `ends`."""
+        """Compile for a model that has `size` logits and the EOS tokens `ends`."""
         try:
             source = _compiler(tokenizer, size, ends).prepare(to_lark(params))
             return cls(source, tokenizer, size, ends)
@@ -118,9 +118,8 @@ class Matcher:
         """
         vocabulary = self._compiled.vocabulary
         if text is None:
-            text = b"".join(vocabulary.tokens[t] for t in [*self._tokens, last]).decode(
-                errors="ignore"
-            )
+            spellings = (vocabulary.tokens[token] for token in [*self._tokens, last])
+            text = b"".join(spellings).decode(errors="ignore")
         data = text.encode()
         at, tokens = 0, []
         for token in *self._tokens, last:
@@ -169,10 +168,8 @@ class _Vocabulary:
         return [self.size + byte for byte in text]
 
     def starting_with(self, text: bytes) -> list[int]:
-        ends = text, text + SPECIAL
-        first, last = (
-            bisect.bisect_left(self._sorted, e, key=self.tokens.__getitem__) for e in ends
-        )
+        first = bisect.bisect_left(self._sorted, text, key=self.tokens.__getitem__)
+        last = bisect.bisect_left(self._sorted, text + SPECIAL, key=self.tokens.__getitem__)
         return self._sorted[first:last]
 
     @functools.cached_property

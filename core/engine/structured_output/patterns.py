@@ -11,7 +11,7 @@ from typing import NamedTuple
 from llguidance import regex_to_lark
 
 from core.engine.structured_output import charsets
-from core.engine.structured_output.builder import LarkBuilder, counted
+from core.engine.structured_output.builder import LarkBuilder, counted, parse_quantifier
 from core.engine.structured_output.charsets import ALL, Charset
 
 ESCAPE = (
@@ -22,7 +22,6 @@ GROUP = r"\((?:\?(?:[=!:]|<[=!]|P?<\w+>|[a-zA-Z]*(?:-[a-zA-Z]+)?[:)]))?"
 TOKEN = re.compile(rf"{ESCAPE}|(?:[*+?]|{COUNT})\??|{GROUP}|.", re.DOTALL)
 IN_CLASS = re.compile(r"\\.|\[:\^?[a-z]+:\]|.", re.DOTALL)
 CLASS_START = re.compile(r"\[\^?\]?")
-QUANTIFIERS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 RUST_SPELLINGS = {r"\<": "<", r"\>": ">", r"\Z": r"\z", "{": r"\{"}
 ASCII_CLASSES = {
     r"\d": "0-9",
@@ -138,12 +137,7 @@ def _with_flags(flags: str, token: str) -> str:
 
 
 def _repeated(node: Node, quantifier: str) -> Node:
-    if quantifier[0] == "{":
-        first, comma, last = quantifier.strip("{}?").partition(",")
-        least = int(first or 0)
-        most = int(last) if last.strip() else None if comma else least
-    else:
-        least, most = QUANTIFIERS[quantifier[0]]
+    least, most = parse_quantifier(quantifier)
     if node.regex:
         return Node("text", f"(?:{node.regex}){counted(least, most)}")
     if (least, most) != (0, 1):
@@ -152,7 +146,7 @@ def _repeated(node: Node, quantifier: str) -> Node:
 
 
 class _Translator:
-    """Goes from the right, since an anchor or a lookahead constrains all that follows it.
+    """Translates right to left, since an anchor or a lookahead constrains all that follows it.
 
     `place` is "search" where any text may precede, "start" at the start, and else "inside".
     """

@@ -13,11 +13,11 @@ from core.errors import suggestion
 Schema = dict[str, Any]
 
 WHITESPACE = r" |\n[ \t]{0,20}"
-"""Between any two parts of the JSON. Were it unbounded, a model could write nothing else."""
+"""The whitespace allowed between JSON tokens. If unbounded, a model might never stop it."""
 CLOSED = "x-core-closed"
 """Marks an object that is written with no unlisted properties, though its schema allows them."""
 OWNER = "x-core-owner"
-"""What an error is to call a schema that is one of several."""
+"""The key of the name that errors give to a schema, where there are several."""
 OPTIONS = {"lenient", "coerce_one_of", "whitespace_flexible", "whitespace_pattern"}
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
@@ -40,9 +40,8 @@ UNSUPPORTED = frozenset({
 })  # fmt: skip
 ANNOTATIONS = frozenset({
     "$anchor", "$comment", "$defs", "$id", "$schema", "contentEncoding", "contentMediaType",
-    "contentSchema",
-    "default", "definitions", "deprecated", "description", "examples", "readOnly", "title",
-    "writeOnly",
+    "contentSchema", "default", "definitions", "deprecated", "description", "examples",
+    "readOnly", "title", "writeOnly",
 })  # fmt: skip
 
 
@@ -123,7 +122,7 @@ def json_expression(
 
 
 def _gather_required(parts: list[Schema]) -> None:
-    """Draft 3 has a flag on each property, and people still write it so. Parents come first."""
+    """Turn draft 3's `required: true` on properties into a list. `parts` has parents first."""
     for part in parts:
         if isinstance(part.get("required"), bool):
             del part["required"]
@@ -202,9 +201,8 @@ def _subschemas(root: Schema) -> Iterator[tuple[Schema, str]]:
             if keyword in NAMED and isinstance(value, dict):
                 pending += [(each, base) for each in value.values()]
             elif keyword in UNNAMED:
-                pending += [
-                    (each, base) for each in (value if isinstance(value, list) else [value])
-                ]
+                children = value if isinstance(value, list) else [value]
+                pending += [(each, base) for each in children]
 
 
 def _is_combined(part: Schema) -> bool:

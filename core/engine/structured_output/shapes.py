@@ -167,7 +167,7 @@ class Shapes:
             if not narrow and all(own.isdisjoint(part) for part in rival.parts):
                 return []
             absent = [name for name in rival.required if name not in shape.required]
-            if kind == "object" and absent:  # Best is one that the shape does not even list.
+            if kind == "object" and absent:  # Prefer a property that the shape does not list.
                 absent = [name for name in absent if name not in shape.names][:1] or absent
                 choices.append([[{"properties": {name: False}}] for name in absent])
             elif kind == "object" and all(own & p.keys() <= {"required"} for p in rival.parts):
@@ -247,9 +247,8 @@ class Shapes:
         tag: list[Schema] = []
         match schema:
             case {"discriminator": {"propertyName": str(name)}}:
-                tag = [
-                    {"required": [name]}
-                ]  # As OpenAPI and pydantic do, even if it has a default.
+                # OpenAPI and pydantic require the discriminator, even if it has a default.
+                tag = [{"required": [name]}]
         options = [[[*parts, *tag] for parts in self._alternatives(each)] for each in branches]
         if not exclusive or _differ_in_a_constant(options):
             return list(itertools.chain(*options))

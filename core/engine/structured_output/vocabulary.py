@@ -15,7 +15,7 @@ SPECIAL = b"\xff"
 DISTINCT = "<|core:distinct|>"
 """A synthetic token, which a grammar allows after a bracket whose members must all differ."""
 BYTES = [bytes([byte]) for byte in range(0xF5)]
-"""All that occur in UTF-8."""
+"""Every byte that can occur in UTF-8."""
 SYNTHETIC = [*BYTES, SPECIAL + DISTINCT.encode(), *[b""] * (255 - len(BYTES)), SPECIAL + b"<[end]>"]
 """Tokens that follow the model's, from a whole word of the mask on, and are never sampled.
 
