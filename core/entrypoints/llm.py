@@ -43,14 +43,11 @@ class LLM:
             )
         device, self._model, self._engine = launch(config)
         self._shared, runner = SharedEngine(self._engine), self._engine.runner
-        self._processor = InputProcessor(
-            self._model, config, runner.settings.max_model_len, runner.capacity
-        )
+        max_model_len = runner.settings.max_model_len
+        self._processor = InputProcessor(self._model, config, max_model_len, runner.capacity)
         self.device = device
         """The name of the plugin in use."""
-        self.llm_engine = SimpleNamespace(
-            model_config=SimpleNamespace(max_model_len=runner.settings.max_model_len)
-        )
+        self.llm_engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=max_model_len))
         """Only `model_config.max_model_len`, where vLLM's scripts look for it."""
         # Some libraries keep a reference to the stack on which they were first imported. Through
         # this frame, they would hold the device's memory after the user has dropped the LLM.
@@ -147,12 +144,10 @@ class LLM:
     ) -> list[Request]:
         options = chat_template.ChatOptions(**given)
         template = chat_template.read_template(template) or self._chat_template
-        several = (
-            isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        )
+        first = messages[0] if isinstance(messages, Sequence) and messages else None
         texts = [
             chat_template.render(self._processor.tokenizer, conversation, template, options)
-            for conversation in (messages if several else [messages])
+            for conversation in (messages if isinstance(first, list | tuple) else [messages])
         ]
         return self._admit(texts, params, special=None)
 

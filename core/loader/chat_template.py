@@ -106,19 +106,19 @@ class _Renderer:
     def _fitting_layout(self, messages: list[Message]) -> Layout:
         """The least changed layout in which the template drops nothing."""
         trial = TracedChat(messages, self._tools, self._options.chat_template_kwargs)
-        forms = {"auto": [False, True], "string": [False], "openai": [True]}
-        as_parts = forms[self._options.chat_template_content_format]
-        failures: dict[Layout, ValueError | None] = {}
+        formats = {"auto": [False, True], "string": [False], "openai": [True]}
+        as_parts = formats[self._options.chat_template_content_format]
+        failures: list[ValueError] = []
 
+        @functools.cache
         def works(layout: Layout) -> bool:
-            if layout not in failures:
-                try:
-                    text = self._apply(trial.messages, trial.tools, layout, trial.variables)
-                    trial.check(text, layout.parts)
-                    failures[layout] = None
-                except ValueError as error:
-                    failures[layout] = error
-            return failures[layout] is None
+            try:
+                text = self._apply(trial.messages, trial.tools, layout, trial.variables)
+                trial.check(text, layout.parts)
+            except ValueError as error:
+                failures.append(error)
+                return False
+            return True
 
         if works(as_given := Layout(as_parts[0])):
             return as_given
@@ -134,10 +134,8 @@ class _Renderer:
                 _warn_once(layout)
                 return layout
         # Report what even the plainest layout drops; failing that, the template's own error.
-        plainest = list(failures.values())[1]
-        raise (
-            plainest if isinstance(plainest, ContentDropped) else failures[as_given]
-        ) or AssertionError
+        original, plainest = failures[:2]
+        raise plainest if isinstance(plainest, ContentDropped) else original
 
     def _apply(
         self,

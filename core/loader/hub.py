@@ -51,9 +51,11 @@ class ModelSource:
             return self.fetch(SMALL_FILES + REMOTE_CODE_FILES * self.remote_code, IN_SUBFOLDERS)
         except ValueError:
             # Another engine may have filled the Hub cache with only the files that it reads.
-            if (cached := self._cached(ESSENTIAL_FILES)) and (cached / "config.json").is_file():
-                log.warning("Using the files of %s that were downloaded earlier", self.name)
-                return cached
+            with contextlib.suppress(OSError, ValueError):
+                cached = self._snapshot(ESSENTIAL_FILES, local_files_only=True)
+                if (cached / "config.json").is_file():
+                    log.warning("Using the files of %s that were downloaded earlier", self.name)
+                    return cached
             raise
 
     def listing(self) -> list[str]:
@@ -68,23 +70,14 @@ class ModelSource:
             log.info("The Hub did not list the files of %s: %s", self.name, type(error).__name__)
             return []
 
-    def _cached(self, patterns: list[str]) -> Path | None:
-        import huggingface_hub
-
-        with contextlib.suppress(OSError, ValueError):
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, **self._options(), allow_patterns=patterns, local_files_only=True
-                )
-            )
-        return None
-
     def weight_files(self, folder: Path) -> list[Path]:
         """The weight files, in one format only, downloaded if need be."""
         for names in self._candidates(folder):
             # By name first: a mirror may list the files of a branch, but not of its commit.
             if _missing(folder, names) and self.fetch(names) != folder:
-                folder = self._at(folder).fetch(names)
+                # The branch has moved on since `folder` was fetched, so ask for that commit.
+                revision = self.commit_of(folder) or self.revision
+                folder = replace(self, revision=revision).fetch(names)
             if not (missing := _missing(folder, names)):
                 return [folder / each for each in names]
             if len(missing) < len(names):
@@ -123,10 +116,6 @@ class ModelSource:
             return None
         return next((p.name for p in (path, *path.parents) if p.parent.name == "snapshots"), None)
 
-    def _at(self, folder: Path) -> ModelSource:
-        """This source pinned to the commit of `folder`, since its branch may have moved on."""
-        return replace(self, revision=self.commit_of(folder) or self.revision)
-
     def fetch(self, patterns: list[str], ignore: Sequence[str] = ("*/*",)) -> Path:
         """A local folder that holds at least the files which match."""
         path = Path(self.name).expanduser()
@@ -140,7 +129,7 @@ class ModelSource:
             raise ValueError(f"The model folder {self.name} does not exist; check the path")
 
         try:
-            return self._download(patterns, ignore)
+            return self._snapshot(patterns, ignore_patterns=list(ignore), tqdm_class=_delayed_bar())
         except Exception as error:  # The Hub client's errors share no narrower base.
             if commit := self._mirrored_commit(error):
                 log.warning(
@@ -153,18 +142,11 @@ class ModelSource:
             cause = " ".join(str(error).split())
             raise ValueError(f"{self._explain(error)}. The Hub client said: {cause}") from error
 
-    def _download(self, patterns: list[str], ignore: Sequence[str]) -> Path:
-        import huggingface_hub
+    def _snapshot(self, patterns: list[str], **options: Any) -> Path:
+        from huggingface_hub import snapshot_download
 
-        return Path(
-            huggingface_hub.snapshot_download(
-                self.name,
-                **self._options(),
-                allow_patterns=patterns,
-                ignore_patterns=list(ignore),
-                tqdm_class=_delayed_bar(),
-            )
-        )
+        options |= self._options()
+        return Path(snapshot_download(self.name, allow_patterns=patterns, **options))
 
     def _options(self) -> dict[str, Any]:
         return {"revision": self.revision, "cache_dir": self.download_dir, "token": self.token}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -145,8 +145,8 @@ def _override_items(overrides: dict[str, Any]) -> list[tuple[str, Any]]:
     return [item for item in (overrides | nested).items() if item[0] != "text_config"]
 
 
-def _unused_override(key: str, value: Any, known: Iterable[str]) -> ValueError:
-    hint = suggestion(str(key), set(known) - {key}) if key not in set(known) else ""
+def _unused_override(key: str, value: Any, known: Collection[str]) -> ValueError:
+    hint = "" if key in known else suggestion(str(key), set(known))
     return ValueError(
         f"hf_overrides sets {key!r}{hint} to {value!r:.100}, which would do nothing for this "
         "model; leave it out"

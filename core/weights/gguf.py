@@ -86,16 +86,7 @@ def _read_part(path: Path) -> Contents:
             kind = "big-endian" if version and not version & 0xFFFF else f"version {version}"
             raise ValueError(f"{path} is {kind} GGUF; use a little-endian file of version 2 or 3")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            try:
-                return _Header(path, data).read()
-            except _Damage as error:
-                raise ValueError(
-                    f"{path} is truncated or damaged: {error}; download it again"
-                ) from None
-
-
-class _Damage(Exception):
-    pass
+            return _Header(path, data).read()
 
 
 class _Header:
@@ -106,31 +97,30 @@ class _Header:
     def read(self) -> Contents:
         tensor_count, key_count = self._numbers("Q", 2)
         if max(tensor_count, key_count) > MAX_ENTRIES:
-            raise _Damage(f"it claims {tensor_count:,} tensors and {key_count:,} keys")
+            raise self._damaged(f"it claims {tensor_count:,} tensors and {key_count:,} keys")
         metadata = {self._string(): self._value() for _ in range(key_count)}
         entries = {self._string(): self._entry() for _ in range(tensor_count)}
         if (len(entries), len(metadata)) != (tensor_count, key_count):
-            raise _Damage("two tensors or keys have the same name")
+            raise self._damaged("two tensors or keys have the same name")
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
-            raise _Damage(f"its alignment is {alignment!r:.40}")
+            raise self._damaged(f"its alignment is {alignment!r:.40}")
 
+        size = len(self._data)
         tensors, start, end = {}, self._at + -self._at % alignment, 0
         for name, (offset, code, shape) in sorted(entries.items(), key=lambda entry: entry[1]):
             if offset < end or offset % alignment:
-                raise _Damage(f"tensor {name:.80} is out of place")
+                raise self._damaged(f"tensor {name:.80} is out of place")
             blocks = self._blocks(name, start + offset, code, shape)
             end = offset + math.prod(shape) // blocks.block_size * blocks.block_bytes
-            if start + end > len(self._data):
-                raise _Damage(
-                    f"it has {len(self._data):,} bytes, but {name:.80} ends at {start + end:,}"
+            if start + end > size:
+                raise self._damaged(
+                    f"it has {size:,} bytes, but {name:.80} ends at {start + end:,}"
                 )
             dtype = DTYPES.get(blocks.kind, "float32")
             tensors[name] = Stored(blocks, 0, dtype, shape, packed_strides(shape))
-        if tensors and len(self._data) - start not in (end, end + -end % alignment):
-            raise _Damage(
-                f"it has {len(self._data):,} bytes, but its tensors end at {start + end:,}"
-            )
+        if tensors and size - start not in (end, end + -end % alignment):
+            raise self._damaged(f"it has {size:,} bytes, but its tensors end at {start + end:,}")
         return Contents(self._path, metadata, tensors)
 
     def _blocks(self, name: str, offset: int, code: int, shape: tuple[int, ...]) -> Blocks:
@@ -142,13 +132,13 @@ class _Header:
         kind = GGMLQuantizationType(code)
         size, nbytes = GGML_QUANT_SIZES[kind]
         if 0 in shape or shape[-1] % size:
-            raise _Damage(f"{name:.80} cannot be {kind.name} with shape {list(shape)}")
+            raise self._damaged(f"{name:.80} cannot be {kind.name} with shape {list(shape)}")
         return Blocks(self._path, offset, kind.name, size, nbytes, shape[-1])
 
     def _entry(self) -> tuple[int, int, tuple[int, ...]]:
         (axes,) = self._numbers("I")
         if not 1 <= axes <= 4:
-            raise _Damage(f"a tensor has {axes:,} axes")
+            raise self._damaged(f"a tensor has {axes:,} axes")
         shape, (code,), (offset,) = self._numbers("Q", axes), self._numbers("I"), self._numbers("Q")
         return offset, code, shape[::-1]
 
@@ -159,14 +149,14 @@ class _Header:
         (kind,), (count,) = self._numbers("I"), self._numbers("Q")
         self._items += count
         if self._items > MAX_ITEMS:
-            raise _Damage(f"it claims an array of {count:,} items")
+            raise self._damaged(f"it claims an array of {count:,} items")
         return self._values(kind, count)
 
     def _values(self, kind: Any, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
             return [self._string() for _ in range(count)]
         if kind not in SCALARS:
-            raise _Damage(f"a value has type {kind}")
+            raise self._damaged(f"a value has type {kind}")
         return list(self._numbers(SCALARS[kind], count))
 
     def _string(self) -> str:
@@ -180,5 +170,8 @@ class _Header:
         start = self._at
         self._at = stop = start + count
         if stop > self._end:
-            raise _Damage(f"its header runs past byte {self._end:,}")
+            raise self._damaged(f"its header runs past byte {self._end:,}")
         return self._data[start:stop]
+
+    def _damaged(self, reason: str) -> ValueError:
+        return ValueError(f"{self._path} is truncated or damaged: {reason}; download it again")

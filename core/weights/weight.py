@@ -49,6 +49,11 @@ class Stored:
     strides: tuple[int, ...]
     """In elements."""
 
+    @classmethod
+    def from_array(cls, values: NDArray[Any]) -> Stored:
+        data = values.astype("<f4").tobytes()
+        return cls(data, 0, "float32", values.shape, packed_strides(values.shape))
+
     @property
     def span(self) -> int:
         """Elements from the first to the last, gaps included."""
@@ -70,9 +75,7 @@ class Weight:
     @classmethod
     def from_array(cls, name: str, values: NDArray[Any]) -> Weight:
         """A float32 weight held in memory."""
-        data = values.astype("<f4").tobytes()
-        stored = Stored(data, 0, "float32", values.shape, packed_strides(values.shape))
-        return cls(name, "float32", stored)
+        return cls(name, "float32", Stored.from_array(values))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -48,16 +48,14 @@ class AccessMiddleware:
 
     def _check(self, scope: Scope) -> None:
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
-        origin = headers.get("origin")
+        origin, host = headers.get("origin"), headers.get("host", "")
         if origin is not None and {origin, "*"}.isdisjoint(self._origins):
             raise ApiError(403, f"The origin {origin!r:.200} is not in --allowed-origins; add it")
         if key := self._key(headers):
             scope[CACHE_SALT] = hashlib.sha256(key).digest()
         elif self._keys and path not in PATHS_WITHOUT_KEY:
             raise ApiError(401, 'Send a valid key, in the header "Authorization: Bearer KEY"')
-        elif path not in PROBES and not self._is_allowed_host(
-            host := headers.get("host", ""), scope
-        ):
+        elif path not in PROBES and not self._is_allowed_host(host, scope):
             raise ApiError(403, f"The host {host!r:.200} is not in --allowed-hosts; add it")
 
     def _key(self, headers: Headers) -> bytes | None:

@@ -89,9 +89,8 @@ def limited_protocol(queued: int) -> type[asyncio.Protocol]:
         def _refuse(self, status: int, message: str) -> None:
             body = json.dumps(describe(ApiError(status, message))[1])
             head = f"content-type: application/json\r\ncontent-length: {len(body)}"
-            self.transport.write(
-                f"HTTP/1.1 {status} \r\n{head}\r\nconnection: close\r\n\r\n{body}".encode()
-            )
+            response = f"HTTP/1.1 {status} \r\n{head}\r\nconnection: close\r\n\r\n{body}"
+            self.transport.write(response.encode())
             self.transport.close()
 
     return Limited

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import uuid
 from collections import Counter
@@ -55,23 +54,22 @@ def check_requests(
     """Raise unless the earlier results answer exactly the requests in `lines`."""
     unmatched = dict(results.earlier)
     for _, data in lines:
-        with contextlib.suppress(ValueError):  # The run itself reports a bad line.
+        try:
             value = protocol.read_json(data)
             if (custom_id := _custom_id(value)) not in unmatched:
                 continue
             request = _read(value, custom_id, model)[1]
-            if unmatched.pop(custom_id).request != request:
-                break
-    else:
-        if unmatched and not keep_all:
+        except ValueError:  # The run itself reports a bad line.
+            continue
+        if unmatched.pop(custom_id).request != request:
             raise ValueError(
-                f"{results.path} has a result for {next(iter(unmatched))!r:.100}, which the input "
-                f"does not ask for; {REMEDY}, {KEEP_REMEDY}"
+                f"{results.path} answers {custom_id!r:.100} for another request or model; {REMEDY}"
             )
-        return
-    raise ValueError(
-        f"{results.path} answers {custom_id!r:.100} for another request or model; {REMEDY}"
-    )
+    if unmatched and not keep_all:
+        raise ValueError(
+            f"{results.path} has a result for {next(iter(unmatched))!r:.100}, which the input "
+            f"does not ask for; {REMEDY}, {KEEP_REMEDY}"
+        )
 
 
 class BatchRunner:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Literal
 
-from core.engine.input_processor import InputProcessor
 from core.entrypoints.openai import logprobs
 from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.protocol import AllowedTools, Chat, FunctionTool
-from core.entrypoints.openai.response import Json, ResponseBuilder, ResponseStyle, SamplingDefaults
-from core.entrypoints.parsers import ReplyFormat, ReplyParser, Tool, ToolCallDelta
+from core.entrypoints.openai.response import Json, ResponseBuilder, ServedModel
+from core.entrypoints.parsers import ReplyFormat, Tool, ToolCallDelta
 from core.outputs import CompletionOutput, RequestOutput
 
 
@@ -19,34 +18,26 @@ class ChatResponseBuilder(ResponseBuilder):
     kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
-    def __init__(
-        self,
-        body: Chat,
-        prompt: str,
-        format: ReplyFormat,
-        processor: InputProcessor,
-        defaults: SamplingDefaults,
-        style: ResponseStyle,
-    ) -> None:
-        given = defaults.sampling | body.sampling()
-        given["max_tokens"] = body.max_tokens or defaults.sampling.get("max_tokens")
+    def __init__(self, body: Chat, prompt: str, format: ReplyFormat, model: ServedModel) -> None:
+        given = model.defaults | body.sampling()
+        given["max_tokens"] = body.max_tokens or model.defaults.get("max_tokens")
         given["logprobs"] = body.top_logprobs if body.logprobs else None
-        params = defaults.params(given)
+        params = model.params(given)
         tools, choice = _tools_and_choice(body)
         continued = body.continue_final_message and bool(body.messages[-1].get("content"))
-        self._plan = format.plan(
+        plan = format.plan(
             prompt, tools, choice, body.parallel_tool_calls, params.structured_outputs, continued
         )
-        params.structured_outputs = self._plan.structured_outputs
-        params.skip_special_tokens &= not self._plan.needs_special_tokens
-        requests = processor.admit(
+        params.structured_outputs = plan.structured_outputs
+        params.skip_special_tokens &= not plan.needs_special_tokens
+        requests = model.processor.admit(
             [body.prompt_for(prompt)], [params], add_special_tokens=body.add_special_tokens
         )
-        requests[0].content_finder = self._plan.content_finder
-        super().__init__(body, requests, style)
+        requests[0].content_finder = plan.content_finder
+        super().__init__(body, requests, model)
         self._body = body
         self._named = isinstance(choice, Tool)
-        self._parsers: dict[int, ReplyParser] = {}
+        self._parsers = [plan.parser() for _ in range(body.n)]
         self._with_tool_calls: set[int] = set()
 
     def prompt_fields(self, result: RequestOutput) -> Json:
@@ -84,18 +75,15 @@ class ChatResponseBuilder(ResponseBuilder):
         }
         if output.logprobs is not None:
             choice["logprobs"] = logprobs.for_chat(
-                self.style.formatter, output.token_ids, output.logprobs, body.top_logprobs
+                self.formatter, output.token_ids, output.logprobs, body.top_logprobs
             )
         if body.return_token_ids or not self.streamed:
             choice["token_ids"] = output.token_ids if body.return_token_ids else None
         return choice
 
     def _message(self, index: int, output: CompletionOutput) -> Json:
-        if index not in self._parsers:
-            self._parsers[index] = self._plan.parser()
-        delta = self._parsers[index].push(
-            output.text, output.finished(), output.finish_reason != "stop"
-        )
+        cut_short = output.finish_reason != "stop"
+        delta = self._parsers[index].push(output.text, output.finished(), cut_short)
         message: Json = {}
         if delta.reasoning and self._body.include_reasoning:
             message["reasoning"] = delta.reasoning

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
 from typing import Any
 
 from core.engine.input_processor import InputProcessor
@@ -9,7 +11,7 @@ from core.engine.request import Request
 from core.entrypoints.openai import logprobs
 from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.protocol import Completion
-from core.entrypoints.openai.response import Json, ResponseBuilder, ResponseStyle, SamplingDefaults
+from core.entrypoints.openai.response import Json, ResponseBuilder, ServedModel
 from core.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 
 MAX_TOKENS = 16
@@ -19,34 +21,28 @@ class CompletionResponseBuilder(ResponseBuilder):
     prefix = "cmpl"
     kind = chunk_kind = "text_completion"
 
-    def __init__(
-        self,
-        body: Completion,
-        processor: InputProcessor,
-        defaults: SamplingDefaults,
-        style: ResponseStyle,
-    ) -> None:
+    def __init__(self, body: Completion, model: ServedModel) -> None:
         if body.max_tokens == 0 and not body.echo:
             message = "max_tokens=0 needs echo=true; else ask for 1 or more"
             raise ApiError(400, message, "max_tokens")
-        given: Json = defaults.sampling | body.sampling() | {"logprobs": body.logprobs}
+        given: Json = model.defaults | body.sampling() | {"logprobs": body.logprobs}
         self._shows_prompt_logprobs = "prompt_logprobs" in given
         if body.echo and body.logprobs is not None:
             given["prompt_logprobs"] = _larger_count(body.logprobs, given.get("prompt_logprobs"))
         if body.max_tokens is None:
-            given["max_tokens"] = min(defaults.sampling.get("max_tokens", MAX_TOKENS), MAX_TOKENS)
+            given["max_tokens"] = min(model.defaults.get("max_tokens", MAX_TOKENS), MAX_TOKENS)
         else:  # The engine always samples a token; for max_tokens=0, `choice` drops it.
             given["max_tokens"] = body.max_tokens or 1
         prompts = [body.prompt_for(prompt) for prompt in body.prompts()]
-        params = defaults.params(given, len(prompts))
-        requests = processor.admit(
+        params = model.params(given, len(prompts))
+        requests = model.processor.admit(
             prompts, [params] * len(prompts), add_special_tokens=body.add_special_tokens
         )
-        super().__init__(body, requests, style)
+        super().__init__(body, requests, model)
         self._body = body
-        self._skip_special = params.skip_special_tokens
-        self._offsets: dict[int, logprobs.Offsets] = {}
-        self._echoes = {each.id: _echo(each, processor) for each in requests if body.echo}
+        offsets = functools.partial(logprobs.Offsets, self.formatter, params.skip_special_tokens)
+        self._offsets: dict[int, logprobs.Offsets] = defaultdict(offsets)
+        self._echoes = {each.id: _echo(each, model.processor) for each in requests if body.echo}
 
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, first: bool
@@ -77,11 +73,8 @@ class CompletionResponseBuilder(ResponseBuilder):
     def _logprobs(
         self, index: int, result: RequestOutput, output: CompletionOutput, echo: str | None
     ) -> Json | None:
-        if self._body.logprobs is None:
+        if (count := self._body.logprobs) is None:
             return None
-        formatter = self.style.formatter
-        if index not in self._offsets:
-            self._offsets[index] = logprobs.Offsets(formatter, self._skip_special)
         tokens, offsets = output.token_ids, []
         positions: list[TokenLogprobs | None] = [*(output.logprobs or ())]
         if echo is not None:
@@ -89,7 +82,7 @@ class CompletionResponseBuilder(ResponseBuilder):
             positions = (result.prompt_logprobs or []) + positions
             offsets = self._offsets[index].of_prompt(result.prompt_token_ids, echo)
         offsets += self._offsets[index].of_output(output.token_ids)
-        return logprobs.for_completion(formatter, tokens, positions, offsets, self._body.logprobs)
+        return logprobs.for_completion(self.formatter, tokens, positions, offsets, count)
 
 
 def _echo(request: Request, processor: InputProcessor) -> str:

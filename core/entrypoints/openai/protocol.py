@@ -186,17 +186,17 @@ class Generation(ForModel):
             given["temperature"] = 0
         elif self.do_sample and not given.get("temperature"):
             raise ApiError(400, "do_sample=true needs a temperature above 0", "do_sample")
-        forms = [
+        candidates = [
             given.get("structured_outputs"),
             {new: extra[old] for old, new in GUIDED.items() if old in extra} or None,
             self.response_format and self.response_format.structured_outputs(),
         ]
-        forms = [form for form in forms if form is not None]
-        if len(forms) > 1:
+        constraints = [each for each in candidates if each is not None]
+        if len(constraints) > 1:
             raise ValueError("Give only one of response_format, structured_outputs and guided_*")
         bias = {t: max(-MAX_BIAS, min(b, MAX_BIAS)) for t, b in (self.logit_bias or {}).items()}
-        form = forms[0] if forms else None
-        return given | {"n": self.n, "logit_bias": bias or None, "structured_outputs": form}
+        structured = constraints[0] if constraints else None
+        return given | {"n": self.n, "logit_bias": bias or None, "structured_outputs": structured}
 
     def prompt_for(self, prompt: str | list[int]) -> dict[str, Any]:
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"

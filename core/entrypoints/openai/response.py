@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from core.engine.client.stream import entries, join
+from core.engine.input_processor import InputProcessor
 from core.engine.request import Request
 from core.entrypoints.openai.errors import ApiError
 from core.entrypoints.openai.logprobs import TokenFormatter
+from core.entrypoints.openai.options import ServiceOptions
 from core.entrypoints.openai.protocol import (
     MAX_OUTPUT_ENTRIES,
     MAX_PROMPT_ENTRIES,
@@ -32,30 +34,24 @@ NULLS = ("service_tier", "system_fingerprint", "kv_transfer_params")
 
 
 @dataclass(frozen=True)
-class ResponseStyle:
-    """How a response names its model, shows tokens and reports cached tokens."""
+class ServedModel:
+    """What every request to the model shares."""
 
-    model: str
-    formatter: TokenFormatter
-    cache_details: bool
-
-
-@dataclass(frozen=True)
-class SamplingDefaults:
-    """The model's generation config with the operator's overrides, and any cap on new tokens."""
-
-    sampling: dict[str, Any]
-    output_limit: int | None
+    name: str
+    processor: InputProcessor
+    options: ServiceOptions
+    defaults: dict[str, Any]
+    """Sampling defaults: the model's generation config, with the operator's overrides."""
 
     def params(self, given: dict[str, Any], prompts: int = 1) -> SamplingParams:
-        bias = (self.sampling.get("logit_bias") or {}) | (given.get("logit_bias") or {})
-        given = given | {"logit_bias": bias or None}
-        params = SamplingParams(**given)
-        if self.output_limit and (params.max_tokens or math.inf) > self.output_limit:
-            if params.min_tokens > self.output_limit:
-                limit = f"this server's limit of {self.output_limit} new tokens"
-                raise ApiError(400, f"min_tokens is above {limit}", "min_tokens")
-            params.max_tokens = self.output_limit
+        bias = (self.defaults.get("logit_bias") or {}) | (given.get("logit_bias") or {})
+        params = SamplingParams(**given | {"logit_bias": bias or None})
+        limit = self.processor.model.output_limit
+        if limit and (params.max_tokens or math.inf) > limit:
+            if params.min_tokens > limit:
+                message = f"min_tokens is above this server's limit of {limit} new tokens"
+                raise ApiError(400, message, "min_tokens")
+            params.max_tokens = limit
         _check_stops_and_biases(params, params.n * prompts)
         return params
 
@@ -70,18 +66,22 @@ class ResponseBuilder(abc.ABC):
     kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, body: Generation, requests: list[Request], style: ResponseStyle) -> None:
+    def __init__(self, body: Generation, requests: list[Request], model: ServedModel) -> None:
         _check_size(requests, body.stream)
         self.requests = requests
         self.streamed = body.stream
-        self.style = style
+        as_ids = body.return_tokens_as_token_ids
+        if as_ids is None:
+            as_ids = model.options.return_tokens_as_token_ids
+        self.formatter = TokenFormatter(model.processor.model.tokenizer, as_ids)
+        self._reports_cached = model.options.enable_prompt_tokens_details
         self._n = body.n
         self._options = body.stream_options or StreamOptions()
         self._head = {
             "id": f"{self.prefix}-{body.request_id or uuid.uuid4().hex}",
             "object": self.chunk_kind if body.stream else self.kind,
             "created": int(time.time()),
-            "model": style.model,
+            "model": body.model or model.name,
         }
         self._places = {request.id: place for place, request in enumerate(requests)}
         self._unsent: dict[str, RequestOutput] = {}
@@ -151,14 +151,11 @@ class ResponseBuilder(abc.ABC):
 
     def chunks(self) -> list[Json]:
         chunks = []
-        for id in list(self._unsent):
-            if (
-                self._has_prompt_logprobs
-                and id not in self._prompt_logprobs
-                and not self._unsent[id].finished
-            ):
+        for id, result in list(self._unsent.items()):
+            is_waiting = self._has_prompt_logprobs and id not in self._prompt_logprobs
+            if is_waiting and not result.finished:
                 continue  # One choice computes the prompt logprobs; the others may be ahead of it.
-            result = self._unsent.pop(id)
+            del self._unsent[id]
             result.prompt_logprobs = self._prompt_logprobs.get(id)
             extra = {} if self._begun else self.prompt_fields(result)
             for choice in self._choices(result):
@@ -193,7 +190,7 @@ class ResponseBuilder(abc.ABC):
             "completion_tokens": self._generated,
             "total_tokens": self._prompt_tokens + self._generated,
         }
-        if self.style.cache_details:
+        if self._reports_cached:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached.values())}
         return usage
 

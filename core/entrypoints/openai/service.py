@@ -17,9 +17,8 @@ from core.entrypoints.openai import protocol
 from core.entrypoints.openai.chat import ChatResponseBuilder
 from core.entrypoints.openai.completions import CompletionResponseBuilder
 from core.entrypoints.openai.errors import ApiError
-from core.entrypoints.openai.logprobs import TokenFormatter
 from core.entrypoints.openai.options import ServiceOptions
-from core.entrypoints.openai.response import Json, ResponseBuilder, ResponseStyle, SamplingDefaults
+from core.entrypoints.openai.response import Json, ResponseBuilder, ServedModel
 from core.entrypoints.parsers import ReplyFormat
 from core.loader import chat_template, hf_config
 from core.utils.startup import startup_line
@@ -55,10 +54,9 @@ class Service:
         self._huge = ThreadPoolExecutor(1, "huge")
         self._created = int(time.time())
         try:
-            defaults = hf_config.default_sampling(client.model.generation_defaults)
-            self._defaults = SamplingDefaults(
-                defaults.model_dump(exclude_unset=True), client.model.output_limit
-            )
+            sampling = hf_config.default_sampling(client.model.generation_defaults)
+            defaults = sampling.model_dump(exclude_unset=True)
+            self._model = ServedModel(self.names[0], client.processor, options, defaults)
             self._format = client.model.tokenizer and ReplyFormat(
                 client.model.tokenizer, options.tool_call_parser, options.reasoning_parser
             )
@@ -109,19 +107,13 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._heavy, writer)
 
     def completion(self, value: Any) -> ResponseBuilder:
-        body = self._read(protocol.Completion, value)
-        return CompletionResponseBuilder(
-            body, self.client.processor, self._defaults, self._style(body)
-        )
+        return CompletionResponseBuilder(self._read(protocol.Completion, value), self._model)
 
     def chat(self, value: Any) -> ResponseBuilder:
         body = self._read(protocol.Chat, value)
         prompt = self._render(body)
         assert self._format, "There is a format whenever there is a tokenizer"
-        processor = self.client.processor
-        return ChatResponseBuilder(
-            body, prompt, self._format, processor, self._defaults, self._style(body)
-        )
+        return ChatResponseBuilder(body, prompt, self._format, self._model)
 
     def tokenize(self, value: Any) -> Json:
         body, processor = self._read(protocol.Tokenize, value), self.client.processor
@@ -181,14 +173,6 @@ class Service:
         if name not in self.names:
             known = ", ".join(self.names)
             raise ApiError(404, f"The model {name!r:.200} is not here; use {known}", "model")
-
-    def _style(self, body: protocol.Generation) -> ResponseStyle:
-        as_ids = body.return_tokens_as_token_ids
-        if as_ids is None:
-            as_ids = self.options.return_tokens_as_token_ids
-        formatter = TokenFormatter(self.client.model.tokenizer, as_ids)
-        model = body.model or self.names[0]
-        return ResponseStyle(model, formatter, self.options.enable_prompt_tokens_details)
 
     def _render(self, body: protocol.Conversation) -> str:
         if body.chat_template is not None and not self.options.trust_request_chat_template:

@@ -46,9 +46,8 @@ class ReplyGrammar:
             elif THINK in self._vocabulary.by_id:
                 reasoning = f"{self._marker(THINK)}? {reasoning}"
             answer = f"{reasoning} ({answer})"
-        return "".join(
-            f"{name}: {body}\n" for name, body in {"start": answer, **self._rules}.items()
-        )
+        rules = {"start": answer, **self._rules}
+        return "".join(f"{name}: {body}\n" for name, body in rules.items())
 
     def content(self, structured: StructuredOutputsParams) -> str:
         """The user's own constraint, nested so that its names and options stay apart from ours."""

@@ -75,9 +75,8 @@ class ReplyFormat:
         forced = choice not in ("none", "auto")
         thinking = self._thinking
         if thinking is not Thinking.NO:
-            thinking = self._vocabulary.thinking_after(
-                prompt, Thinking.NO if continued else thinking
-            )
+            default = Thinking.NO if continued else thinking
+            thinking = self._vocabulary.thinking_after(prompt, default)
         strict = any(tool.strict for tool in tools)
 
         grammar = ReplyGrammar(self._vocabulary, self._format, thinking)

@@ -36,7 +36,7 @@ class ReplyParser:
         )
         self._cut_short = False
         plain = thinking is Thinking.NO and expected is None and not dialect.needs_special_tokens
-        self._steps = None if plain else self._reply(thinking, expected, constrained)
+        self._steps = None if plain else self._reply(thinking, constrained)
 
     def push(self, text: str, last: bool, cut_short: bool = False) -> Delta:
         """What `text` adds. Anything that may yet prove to be markup waits for a later push."""
@@ -47,10 +47,9 @@ class ReplyParser:
         next(self._steps, None)
         return self._writer.flush(last)
 
-    def _reply(
-        self, thinking: Thinking, expected: ExpectedCalls | None, constrained: bool
-    ) -> Read[None]:
+    def _reply(self, thinking: Thinking, constrained: bool) -> Read[None]:
         reader, writer, dialect = self._reader, self._writer, self._dialect
+        expected = self._expected
         if expected:
             writer.expect_calls()
         if thinking is not Thinking.NO:

@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -149,10 +149,10 @@ class _TensorMapper:
             raise self._misshapen(name)
         if len(stored.shape) == 1:
             if self._architecture.startswith("gemma") and role.endswith("norm"):
-                return _in_memory(_floats(stored) - 1)
+                return Stored.from_array(_floats(stored) - 1)
             if paired:
-                return _in_memory(unpair(_floats(stored), head))
-            return _plain(stored) if blocks.kind in FLOATS else _in_memory(_floats(stored))
+                return Stored.from_array(unpair(_floats(stored), head))
+            return _plain(stored) if blocks.kind in FLOATS else Stored.from_array(_floats(stored))
         if paired:
             return replace(stored, source=replace(blocks, paired_head=head))
         if self._is_gpt2 and in_layer:
@@ -190,7 +190,3 @@ def _plain(stored: Stored) -> Stored:
 def _floats(vector: Stored) -> NDArray[np.float32]:
     row = replace(vector, shape=(1, *vector.shape), strides=(_blocks(vector).columns, 1))
     return Weight("vector", cast(DType, vector.dtype), row).read_float32().ravel()
-
-
-def _in_memory(vector: NDArray[Any]) -> Stored:
-    return Stored(vector.astype("<f4").tobytes(), 0, "float32", vector.shape, (1,))
