@@ -167,7 +167,7 @@ def _overridden_rope(rope: Any, override: Config) -> Any:
 
 
 def _unsupported_reason(config: Any, folder: str, remote_code: bool) -> str | None:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     if getattr(config, "is_encoder_decoder", False):
@@ -182,6 +182,10 @@ def _unsupported_reason(config: Any, folder: str, remote_code: bool) -> str | No
             model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     except Exception as error:  # Importing a model's code can raise anything.
         return f"importing its code raised {type(error).__name__}: {error}"
+    # BERT and its kin have a causal class too, but a checkpoint saved without it lacks its head.
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING
+    if is_encoder and model.__name__ not in (config.architectures or [model.__name__]):
+        return "it is an encoder, such as an embedding model or a reranker, and generates no text"
     layers = set(getattr(config.get_text_config(decoder=True), "layer_types", None) or ())
     if others := sorted(layers - PLAIN_LAYERS):
         return f"it has {' and '.join(others)} layers, and core has only full and sliding attention"

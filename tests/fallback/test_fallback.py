@@ -201,6 +201,14 @@ def test_what_the_config_rules_out_is_refused_before_any_weight(model_type, reas
         LLM(tmp_path, device="cpu")
 
 
+@pytest.mark.parametrize("architecture", ["BertModel", "BertForSequenceClassification"])
+def test_an_embedding_model_or_reranker_is_refused_as_such(architecture, tmp_path):
+    config = {"model_type": "bert", "architectures": [architecture]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="such as an embedding model or a reranker"):
+        LLM(tmp_path, device="cpu")
+
+
 @pytest.mark.parametrize(
     ("model_type", "config", "reason"),
     [
