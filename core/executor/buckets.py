@@ -108,7 +108,7 @@ def _pad_array(values: Ints, size: int, fill: int = 0) -> Ints:
 
 
 def pad(plan: StepPlan, shape: Shape) -> StepPlan:
-    """The result may share arrays with `plan`."""
+    """Pad `plan` to `shape`. The result may share arrays with `plan`."""
     batch, table = plan.batch, plan.batch.block_table
     if table.shape != (shape.sequences, shape.blocks):
         table = np.full((shape.sequences, shape.blocks), SPARE_BLOCK, table.dtype)
@@ -125,3 +125,8 @@ def pad(plan: StepPlan, shape: Shape) -> StepPlan:
     return StepPlan(
         padded, rows, plan.draws, plan.history, plan.biases, plan.masks, plan.return_logits
     )
+
+
+def pad_to_bucket(plan: StepPlan, shapes: tuple[Shape, ...]) -> StepPlan:
+    """`plan`, padded to the smallest of `shapes` that holds it, if any does."""
+    return pad(plan, shape) if shapes and (shape := smallest_shape(plan, shapes)) else plan

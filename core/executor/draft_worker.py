@@ -31,9 +31,8 @@ class WorkerWithDraft(Worker):
         check_graph(self._draft, self._drafter.capabilities(), self._config.device)
         both, pool = [graph, self._draft], memory.Pool(self.memory(), ranks=(0, 1))
         memory.check_weights_fit(self._config, both, settings, self.capabilities(), pool)
-        return total_footprint(
-            [self._worker.load(graph, settings), self._drafter.load(self._draft, settings)]
-        )
+        target = self._worker.load(graph, settings)
+        return total_footprint([target, self._drafter.load(self._draft, settings)])
 
     def start(self, blocks: int) -> None:
         self._worker.start(blocks)
@@ -44,8 +43,7 @@ class WorkerWithDraft(Worker):
         return self._worker.step(plan)
 
     def run_draft(self, plan: StepPlan) -> StepResult:
-        shape = buckets.smallest_shape(plan, self._settings.shapes)
-        return self._drafter.step(buckets.pad(plan, shape) if shape else plan)()
+        return self._drafter.step(buckets.pad_to_bucket(plan, self._settings.shapes))()
 
     def close(self) -> None:
         with contextlib.closing(self._drafter):

@@ -54,7 +54,7 @@ def check_weights_fit(
     capabilities: Capabilities,
     pool: Pool,
 ) -> None:
-    """`graphs` is indexed by rank."""
+    """Raise if the weights of the pool's ranks exceed its budget. `graphs` is indexed by rank."""
     weights = [weight for rank in pool.ranks for weight in graphs[rank].weights]
     each = QUANTIZED_BYTES.get(settings.quantization, itemsize(settings.dtype))
 
@@ -121,7 +121,7 @@ def _blocks_in(
             # of what is free, but at least one full context.
             fair = int(memory.free * (1 - SHARED_HEADROOM)) // pool.replicas - cost.fixed
             blocks = min(blocks, max(fair // per_block - 1, per_context))
-        # More would only hold old prefixes, and a tiny model would get millions of blocks.
+        # More blocks would only hold old prefixes, and a tiny model would get millions.
         blocks = min(blocks, max(settings.max_num_seqs, 128) * per_context)
     if blocks < 1:
         raise ValueError(

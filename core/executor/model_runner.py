@@ -90,8 +90,7 @@ class ModelRunner:
 
     def begin(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Start a step, and return a function that waits for its result."""
-        if self.settings.shapes and (shape := buckets.smallest_shape(plan, self.settings.shapes)):
-            plan = buckets.pad(plan, shape)
+        plan = buckets.pad_to_bucket(plan, self.settings.shapes)
         collect = self.worker.step(plan)
 
         def collect_and_count() -> StepResult:

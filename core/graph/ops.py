@@ -83,9 +83,8 @@ class Rope:
 
     def table(self, length: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Cosines and sines times `scale`, [length, n]. Angles are float32, as in training."""
-        angles = np.outer(
-            np.arange(length, dtype=np.float32), np.array(self.frequencies, np.float32)
-        )
+        positions = np.arange(length, dtype=np.float32)
+        angles = np.outer(positions, np.array(self.frequencies, np.float32))
         scale = np.float32(self.scale)
         return np.cos(angles) * scale, np.sin(angles) * scale
 

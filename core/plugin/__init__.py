@@ -25,8 +25,7 @@ from core.graph.ops import (
     SoftCap,
 )
 from core.plugin.backend import API_VERSION, Backend, hookimpl
-from core.plugin.buckets import Buckets
-from core.plugin.capabilities import OPS, Capabilities, Footprint, Memory, Settings
+from core.plugin.capabilities import OPS, Buckets, Capabilities, Footprint, Memory, Settings
 from core.plugin.host import host_cores, host_memory
 from core.plugin.noise import DRAW_CHUNK, PhiloxGenerator, noise_count
 from core.plugin.parts import (

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from core.plugin import Attention, Batch, CacheTensor, Settings
 
+Tensors = tuple[Tensor, ...]
+
 MASKED = -1e30  # Finite, since infinities turn into NaN on some devices.
 
 # Without static shapes, a group is split at these sizes, which bounds scratch memory.
@@ -53,18 +55,12 @@ class TorchAttention:
         return *slots, order.astype(np.int32), *groups
 
     def attend(
-        self,
-        op: Attention,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cache: tuple[Tensor, ...],
-        meta: tuple[Tensor, ...],
+        self, op: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Tensors, meta: Tensors
     ) -> Tensor:
         block, offset, order, *groups = meta
         for store, new in (cache[0], k), (cache[1], v):
             store.index_put_((block, offset), new.reshape(-1, op.kv_heads, op.head_size))
-        outputs = [self._group(op, q, cache, *groups[i : i + 3]) for i in range(0, len(groups), 3)]
+        outputs = [_attend(op, q, cache, *groups[i : i + 3]) for i in range(0, len(groups), 3)]
         return torch.cat(outputs).index_select(0, order).to(q.dtype)
 
     def working_bytes(self, op: Attention, settings: Settings) -> int:
@@ -78,34 +74,30 @@ class TorchAttention:
             keys = min(settings.max_num_seqs * context, max(MAX_GATHERED, context))
         return 4 * (3 * op.heads * pairs + 4 * op.kv_heads * op.head_size * keys)
 
-    def _group(
-        self,
-        op: Attention,
-        q: Tensor,
-        cache: tuple[Tensor, ...],
-        rows: Tensor,
-        positions: Tensor,
-        table: Tensor,
-    ) -> Tensor:
-        sequences, count = rows.shape
-        heads = (op.kv_heads, op.heads // op.kv_heads, op.head_size)
-        q = q.index_select(0, rows.reshape(-1)).reshape(sequences, count, *heads).float()
-        blocks, shape = table.reshape(-1), (sequences, -1, op.kv_heads, op.head_size)
-        k = cache[0].index_select(0, blocks).reshape(shape).float()
-        v = cache[1].index_select(0, blocks).reshape(shape).float()
-        keys = torch.arange(k.shape[1], dtype=positions.dtype, device=q.device)
-        visible = keys <= positions[..., None]  # [sequences, count, keys]
-        # Slots that are not yet written may hold NaN, which a weight of zero would not cancel.
-        v = torch.where(visible.any(1)[..., None, None], v, torch.zeros_like(v))
-        if op.window is not None:
-            visible = visible & (keys > positions[..., None] - op.window)
 
-        scores = torch.einsum("sqhgd,skhd->shgqk", q * op.scale, k)
-        if op.soft_cap is not None:
-            scores = torch.tanh(scores / op.soft_cap) * op.soft_cap
-        scores = torch.where(visible[:, None, None], scores, torch.full_like(scores, MASKED))
-        mixed = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), v)
-        return mixed.reshape(sequences * count, -1)
+def _attend(
+    op: Attention, q: Tensor, cache: Tensors, rows: Tensor, positions: Tensor, table: Tensor
+) -> Tensor:
+    """Attention for one rectangular group. `rows` and `positions` are [sequences, count]."""
+    sequences, count = rows.shape
+    heads = (op.kv_heads, op.heads // op.kv_heads, op.head_size)
+    q = q.index_select(0, rows.reshape(-1)).reshape(sequences, count, *heads).float()
+    blocks, shape = table.reshape(-1), (sequences, -1, op.kv_heads, op.head_size)
+    k = cache[0].index_select(0, blocks).reshape(shape).float()
+    v = cache[1].index_select(0, blocks).reshape(shape).float()
+    keys = torch.arange(k.shape[1], dtype=positions.dtype, device=q.device)
+    visible = keys <= positions[..., None]  # [sequences, count, keys]
+    # Slots that are not yet written may hold NaN, which a weight of zero would not cancel.
+    v = torch.where(visible.any(1)[..., None, None], v, torch.zeros_like(v))
+    if op.window is not None:
+        visible = visible & (keys > positions[..., None] - op.window)
+
+    scores = torch.einsum("sqhgd,skhd->shgqk", q * op.scale, k)
+    if op.soft_cap is not None:
+        scores = torch.tanh(scores / op.soft_cap) * op.soft_cap
+    scores = torch.where(visible[:, None, None], scores, torch.full_like(scores, MASKED))
+    mixed = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), v)
+    return mixed.reshape(sequences * count, -1)
 
 
 def _split(items: Any, size: int) -> list[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields
 
 import torch
 from torch import Tensor
@@ -17,10 +16,9 @@ Stored = Weight | tuple[Weight, ...]
 
 
 def stored_by(op: Op) -> list[Stored]:
-    values = [getattr(op, field.name) for field in fields(op)]
     return [
         value
-        for value in values
+        for value in vars(op).values()
         if isinstance(value[0] if isinstance(value, tuple) and value else value, Weight)
     ]
 

@@ -12,17 +12,8 @@ import torch
 from torch import Tensor
 
 from core.errors import suggestion
-from core.plugin import (
-    AttentionBackend,
-    Capabilities,
-    Embed,
-    Graph,
-    Node,
-    Pick,
-    Rope,
-    Settings,
-    Weight,
-)
+from core.graph import ops
+from core.plugin import AttentionBackend, Capabilities, Graph, Node, Settings, Weight
 from core.reference.device_weights import Constants
 from core.reference.fingerprint import fingerprint
 from core.reference.fusion import FUSED, MERGED_LINEAR, ROPE_ATTEND, KernelCall, calls_of
@@ -141,12 +132,12 @@ def _inputs(
         for source in call.inputs:
             x = random_values(rng, (rows, source.width), settings, device)
             inputs.append(as_slice(x) if source in sliced else x)
-        if isinstance(op, Embed):
+        if isinstance(op, ops.Embed):
             end = op.table.shape[0] - op.offset
             inputs.append(index(rows, end + op.table.shape[0] if op.partial else end))
-        elif isinstance(op, Pick):
+        elif isinstance(op, ops.Pick):
             inputs.append(index(3, rows))
-        elif isinstance(op, Rope):
+        elif isinstance(op, ops.Rope):
             positions = index(rows, settings.max_model_len)
             inputs += [table.index_select(0, positions) for table in constants.tables[op]]
         yield inputs

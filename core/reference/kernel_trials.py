@@ -54,9 +54,8 @@ def find_fault(
         reason = f"raised {type(error).__name__} {case}: {error}"
         return Fault(reason, repeatable=isinstance(error, ARGUMENT_ERRORS))
     if _layout(result) != _layout(reference):
-        return Fault(
-            f"returned {_layout(result)}, not {_layout(reference)}, {case}", repeatable=True
-        )
+        reason = f"returned {_layout(result)}, not {_layout(reference)}, {case}"
+        return Fault(reason, repeatable=True)
 
     for found, wanted in zip(actual, (x.cpu().float() for x in _as_tuple(reference)), strict=True):
         # Ignore NaN weights and overflows: they come from the model, not from the kernel.

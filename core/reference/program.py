@@ -34,7 +34,7 @@ COLLECTIVES = (AllReduce, AllGather)
 
 
 class Segment:
-    """Consecutive kernel calls as one function of the step's inputs and the values of `live_in`."""
+    """Consecutive kernel calls as one function of the step's tensors and the values of `inputs`."""
 
     def __init__(
         self,
@@ -49,16 +49,16 @@ class Segment:
         """`later` holds the nodes whose values are read after this segment."""
         made = dict.fromkeys(node for call in calls for node in call.outputs)
         last_reader = {source: call for call in calls for source in call.inputs}
-        self.live_in = [source for source in last_reader if source not in made]
-        self.live_out = [node for node in made if node in later]
+        self.inputs = [source for source in last_reader if source not in made]
+        self.outputs = [node for node in made if node in later]
 
         self._kernels, self._communicator = dict(kernels), parts.communicator
         self._attention: Any = parts.attention  # `rope_attend` is optional.
         ropes = list(dict.fromkeys(call.rope for call in calls if call.rope))
         self._tables = [constants.tables[op] for op in ropes]
         # Only lists and integers are looked up while running, which tracers can follow.
-        index = {node: i for i, node in enumerate([*self.live_in, *made])}
-        self._given, self._results = len(self.live_in), [index[node] for node in self.live_out]
+        index = {node: i for i, node in enumerate([*self.inputs, *made])}
+        self._given, self._results = len(self.inputs), [index[node] for node in self.outputs]
         self._logits = index.get(graph.output, -1) if graph.head else -1
         self._steps = [
             (
@@ -75,7 +75,7 @@ class Segment:
         ]
 
     def __call__(self, tokens: Tensor, positions: Tensor, rows: Tensor, *rest: Tensor) -> Values:
-        """Return the values of `live_out`, and write the KV caches."""
+        """Return the values of `outputs`, and write the KV caches."""
         meta = rest[: len(rest) - self._given]
         values = {i: rest[len(meta) + i] for i in range(self._given)}
         angles = [[table.index_select(0, positions) for table in pair] for pair in self._tables]
@@ -136,11 +136,7 @@ class Program:
             else:
                 self._work[:0] = [Segment(calls, later, graph, constants, kernels, parts, caches)]
             later.update(source for call in calls for source in call.inputs)
-        self._last_reader = {
-            source: item
-            for item in self._work
-            for source in (item.live_in if isinstance(item, Segment) else item.inputs)
-        }
+        self._last_reader = {source: item for item in self._work for source in item.inputs}
 
     def run(
         self, inputs: tuple[Tensor, ...], call: Callable[[Forward, tuple[Tensor, ...]], Values]
@@ -150,10 +146,10 @@ class Program:
         for item in self._work:
             given = [
                 values.pop(source) if self._last_reader[source] is item else values[source]
-                for source in (item.live_in if isinstance(item, Segment) else item.inputs)
+                for source in item.inputs
             ]
             if isinstance(item, Segment):
-                values.update(zip(item.live_out, call(item, (*inputs, *given)), strict=True))
+                values.update(zip(item.outputs, call(item, (*inputs, *given)), strict=True))
             else:
                 values[item] = self._exchange(item, given, tokens=inputs[0])
         output = values[self._graph.output]

@@ -42,7 +42,7 @@ from core.utils.locks import TRANSFORMERS
 from core.weights.weight import itemsize
 
 if TYPE_CHECKING:
-    from core.reference.transformers import FallbackModel
+    from core.reference.transformers.model import FallbackModel
 
 
 @functools.cache
@@ -105,7 +105,7 @@ class TorchWorker:
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         if isinstance(graph.output.op, Transformers):
             with TRANSFORMERS.held():  # Another thread's load would change torch's default dtype.
-                from core.reference.transformers import FallbackModel  # It imports transformers.
+                from core.reference.transformers.model import FallbackModel  # Slow to import.
 
                 self._fallback = FallbackModel(
                     graph.output, settings, self._capabilities, self.scope

@@ -63,9 +63,8 @@ class Harness:
             block_table,
             size,
         )
-        return greedy_plan(
-            batch, np.array(range(len(batch.tokens)) if rows is None else rows, np.int32)
-        )
+        wanted = range(len(batch.tokens)) if rows is None else rows
+        return greedy_plan(batch, np.array(wanted, np.int32))
 
     def run(self, plan: StepPlan) -> StepResult:
         """Run one step, which must keep within `settings`. It is padded if shapes are static."""

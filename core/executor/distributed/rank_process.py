@@ -42,7 +42,7 @@ class RankStatus:
 
 
 class RankProcess:
-    """`link` is the rank's end of its connection to the driver."""
+    """One rank's process. `link` is the rank's end of its connection to the driver."""
 
     alarm: int | None = None
     """See `RankController.alarm`. A local process needs none."""

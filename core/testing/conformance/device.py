@@ -6,6 +6,7 @@ import contextlib
 from typing import Any, get_args
 
 from core.executor.discovery import find_plugin
+from core.executor.model_runner import allows_mixed_batches
 from core.plugin import DType, Graph, Worker
 
 DTYPES: tuple[DType, ...] = get_args(DType)
@@ -25,6 +26,7 @@ class Device:
         self.count = self.plugin.count_devices(self.backend)
         with contextlib.closing(self.worker()) as worker:
             self.capabilities = worker.capabilities()
+        self.mixes_batches = allows_mixed_batches(self.capabilities)
         self.shared: dict[str, Any] = {}
         """Costly results that several checks read."""
 
@@ -37,11 +39,6 @@ class Device:
         dtypes = self.capabilities.dtypes
         return "float32" if "float32" in dtypes else dtypes[0]
 
-    @property
-    def mixes_batches(self) -> bool:
-        buckets = self.capabilities.buckets
-        return self.capabilities.mixed_batches and (buckets is None or buckets.decode_only)
-
     def head_size(self, wanted: int = 16) -> int:
         """The declared head size that is nearest to `wanted`."""
         return min(self.capabilities.head_sizes or [wanted], key=lambda size: abs(size - wanted))
@@ -49,8 +46,8 @@ class Device:
     def limits(self, context: int, sequences: int, tokens: int) -> dict[str, int]:
         """These limits as options of `LLM`, lowered to fit the largest buckets."""
         if (buckets := self.capabilities.buckets) and not buckets.decode_only:
-            for ladder in buckets.prefill_context, buckets.decode_context:
-                context = min(context, max(ladder, default=context))
+            for sizes in buckets.prefill_context, buckets.decode_context:
+                context = min(context, max(sizes, default=context))
             sequences = min(sequences, max(buckets.decode_sequences, default=sequences))
             tokens = min(tokens, max(buckets.prefill_tokens, default=tokens))
         return {

@@ -48,8 +48,7 @@ def with_draws(plan: StepPlan, draws: Sequence[Draw], vocabulary: int) -> StepPl
     records: list[tuple[Any, ...]] = []
     history: list[int] = []
     biases: list[tuple[int, float]] = []
-    allowed = [draw.allowed for draw in draws if draw.allowed is not None]
-    masks = 0
+    masks: list[Sequence[int]] = []
     for draw in draws:
         fields = vars(draw) | {
             "history_start": len(history),
@@ -57,14 +56,15 @@ def with_draws(plan: StepPlan, draws: Sequence[Draw], vocabulary: int) -> StepPl
             "history_stop": len(history) + len(draw.prompt) + len(draw.output),
             "bias_start": len(biases),
             "bias_stop": len(biases) + len(draw.biases),
-            "mask": -1 if draw.allowed is None else masks,
+            "mask": -1 if draw.allowed is None else len(masks),
         }
         records.append(tuple(fields[name] for name in DRAW.names or ()))
         history += [*draw.prompt, *draw.output]
         biases += draw.biases.items()
-        masks += draw.allowed is not None
-    bits = np.zeros((masks, -(-vocabulary // 32) * 32), np.uint8)
-    for row, tokens in zip(bits, allowed, strict=True):
+        if draw.allowed is not None:
+            masks.append(draw.allowed)
+    bits = np.zeros((len(masks), -(-vocabulary // 32) * 32), np.uint8)
+    for row, tokens in zip(bits, masks, strict=True):
         row[list(tokens)] = 1
     return replace(
         plan,

@@ -9,26 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from core.plugin import (
-    Activation,
-    Add,
-    Attention,
-    Embed,
-    Experts,
-    Graph,
-    LayerNorm,
-    Linear,
-    Multiply,
-    Node,
-    RmsNorm,
-    Rope,
-    Scale,
-    SoftCap,
-    Weight,
-)
+from core.graph import ops
+from core.plugin import Graph, Node, Weight
 
 Array = NDArray[Any]
-Attend = Callable[[Attention, Array, Array, Array], Array]
+Attend = Callable[[ops.Attention, Array, Array, Array], Array]
 
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 """The error allowed in each value, relative to the largest value in its row."""
@@ -42,7 +27,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def attend(
-    op: Attention,
+    op: ops.Attention,
     q: Array,
     k: Array,
     v: Array,
@@ -71,32 +56,32 @@ def evaluate(graph: Graph, tokens: Sequence[int], attend: Attend = attend) -> Ar
     for node in graph.nodes:
         inputs = [values[source] for source in node.inputs]
         match op := node.op:
-            case Embed():
+            case ops.Embed():
                 index = np.array(tokens) if op.by == "token" else np.arange(len(tokens))
                 value = _look_up(_read(op.table), index + op.offset)
-            case Linear():
+            case ops.Linear():
                 value = inputs[0] @ _read(op.weight).T + (_read(op.bias) if op.bias else 0)
-            case RmsNorm():
+            case ops.RmsNorm():
                 normal = _normalise(inputs[0].reshape(-1, op.weight.size), op.eps)
                 value = (normal * (op.offset + _read(op.weight))).reshape(inputs[0].shape)
-            case LayerNorm():
+            case ops.LayerNorm():
                 centred = inputs[0] - inputs[0].mean(1, keepdims=True)
                 value = _normalise(centred, op.eps) * _read(op.weight) + _read(op.bias)
-            case Rope():
+            case ops.Rope():
                 value = _rotate(op, inputs[0])
-            case Attention():
+            case ops.Attention():
                 value = attend(op, *inputs)
-            case Activation():
+            case ops.Activation():
                 value = ACTIVATIONS[op.name](inputs[0])
-            case Scale():
+            case ops.Scale():
                 value = inputs[0] * op.factor
-            case SoftCap():
+            case ops.SoftCap():
                 value = op.cap * np.tanh(inputs[0] / op.cap)
-            case Experts():
+            case ops.Experts():
                 value = _mix(op, *inputs)
-            case Add():
+            case ops.Add():
                 value = inputs[0] + inputs[1]
-            case Multiply():
+            case ops.Multiply():
                 value = inputs[0] * inputs[1]
             case _:  # Pick: the caller takes the rows that it wants.
                 value = inputs[0]
@@ -130,7 +115,7 @@ def _softmax(x: Array) -> Array:
     return weights / weights.sum(-1, keepdims=True)  # type: ignore[no-any-return]
 
 
-def _mix(op: Experts, x: Array, scores: Array) -> Array:
+def _mix(op: ops.Experts, x: Array, scores: Array) -> Array:
     shares, total = _softmax(scores), np.zeros_like(x)
     chosen = np.argsort(-scores, kind="stable")[:, : op.chosen]
     if op.normalise:
@@ -143,7 +128,7 @@ def _mix(op: Experts, x: Array, scores: Array) -> Array:
     return total
 
 
-def _rotate(op: Rope, x: Array) -> Array:
+def _rotate(op: ops.Rope, x: Array) -> Array:
     n, heads = len(op.frequencies), x.reshape(len(x), -1, op.head_size)
     # The contract rounds angles to float32.
     angles = np.arange(len(x), dtype=np.float32)[:, None] * np.array(op.frequencies, np.float32)

@@ -48,10 +48,8 @@ def _attention_bugs(op: Attention, length: int) -> Iterator[tuple[str, Attend]]:
         yield "the window is ignored", seeing(0, length)
         yield "the window is one too wide", seeing(0, reach + 1)
         yield "the window is one too narrow", seeing(0, reach - 1)
-    yield (
-        "head h reads KV head h % kv_heads, instead of h // (heads // kv_heads)",
-        partial(attend, kv_head=np.arange(op.heads) % op.kv_heads),
-    )
+    interleaved = partial(attend, kv_head=np.arange(op.heads) % op.kv_heads)
+    yield "head h reads KV head h % kv_heads, instead of h // (heads // kv_heads)", interleaved
     yield "op.scale is ignored in favour of head_size ** -0.5", scaled(op.head_size**-0.5)
     yield "the scores are not scaled", scaled(1)
     yield "the KV cache is read before it is written", lambda op, q, k, v: attend(op, q, k, 0 * v)

@@ -18,7 +18,7 @@ from core.plugin import Graph
 from core.plugin.step import Floats
 
 DEADLINE = 120.0
-"""In seconds, for each trial; starting a device can take most of a minute."""
+"""The seconds that each trial may take; starting a device can take most of a minute."""
 
 Outputs = dict[tuple[int, int], Floats]
 """Logits, by sequence and position."""

@@ -40,7 +40,7 @@ class DeviceTensor(Tensor):
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     def __new__(cls, host: Tensor) -> DeviceTensor:
-        if torch.is_inference_mode_enabled():  # In which views of weights would fail.
+        if torch.is_inference_mode_enabled():  # Views of weights would fail in inference mode.
             with torch.inference_mode(False):
                 return cls(host)
         self: Any = make_wrapper(

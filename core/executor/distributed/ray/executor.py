@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -141,9 +141,8 @@ def _assign_ranks(
     config: EngineConfig,
     replica: int,
     rendezvous: str,
-) -> list[Rank]:
+) -> Iterator[Rank]:
     hosts = tuple(placement.address for placement in placements)
-    ranks = []
     for index, placement in enumerate(placements):
         neighbours = [other for other in placements if other.address == placement.address]
         devices = tuple(device for other in neighbours for device in other.devices)
@@ -153,16 +152,13 @@ def _assign_ranks(
         elif not devices and capacity[placement.node] > count:
             # Ray does not say which cores it reserved, so leave a share for each other replica.
             count, place = config.data_parallel_size * count, replica * count + place
-        ranks.append(
-            Rank(
-                index=index,
-                size=len(placements),
-                stages=config.pipeline_parallel_size,
-                rendezvous=rendezvous,
-                hosts=hosts if len(set(hosts)) > 1 else (),
-                local_index=place,
-                local_size=count,
-                devices=devices,
-            )
+        yield Rank(
+            index=index,
+            size=len(placements),
+            stages=config.pipeline_parallel_size,
+            rendezvous=rendezvous,
+            hosts=hosts if len(set(hosts)) > 1 else (),
+            local_index=place,
+            local_size=count,
+            devices=devices,
         )
-    return ranks

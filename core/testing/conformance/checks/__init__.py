@@ -13,18 +13,8 @@ from core.testing.conformance.checks import (
 )
 
 # From single parts to whole models, so that the first failure is the closest to its cause.
-_MODULES = (
-    lifecycle,
-    ops,
-    attention,
-    generator,
-    sampling,
-    capabilities,
-    overlap,
-    collectives,
-    models,
-)
-CHECKS = tuple(check for module in _MODULES for check in module.group.checks)
+_ORDER = lifecycle, ops, attention, generator, sampling, capabilities, overlap, collectives, models
+CHECKS = tuple(check for module in _ORDER for check in module.group.checks)
 
 ON_RANKS = tuple(collectives.group.checks)
 """Multi-rank checks. They run first, since a device may be exclusive to one process once used."""

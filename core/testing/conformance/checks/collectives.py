@@ -62,10 +62,10 @@ def _rounded_sum(device: Device) -> Case:
 
 
 def _all_gather(device: Device) -> Case:
-    shares, op = _integers(), AllGather(2 * WIDTH - 3)
-    graphs = [Graph.ending_at(Node(op, (f.pick(table(x)),), op.width, True)) for x in shares]
+    shards, op = _integers(), AllGather(2 * WIDTH - 3)
+    graphs = [Graph.ending_at(Node(op, (f.pick(table(x)),), op.width, True)) for x in shards]
     meaning = "every rank's columns side by side, in the order of the ranks,"
-    return Case(graphs, table(np.hstack(shares)[:, : op.width]), meaning, exact=True)
+    return Case(graphs, table(np.hstack(shards)[:, : op.width]), meaning, exact=True)
 
 
 def _send_and_receive(device: Device) -> Case:
@@ -84,8 +84,8 @@ def _model(device: Device, tensor_size: int, stages: int) -> Case:
         x = x + graphs.self_attention(x, device.head_size())
         x = x + graphs.linear(graphs.linear(x, 131, bias=True), x.width, bias=True)
     whole = f.linear(f.pick(x), embedding)
-    shares = shard(Graph.ending_at(whole), tensor_size, stages)
-    return Case(shares, whole, "the model on one rank", stages)
+    shards = shard(Graph.ending_at(whole), tensor_size, stages)
+    return Case(shards, whole, "the model on one rank", stages)
 
 
 Cases = dict[str, Callable[[Device], Case]]
@@ -117,7 +117,7 @@ def _trial(device: Device, case: Case, dtype: DType) -> Trial:
     options = {"context": context, "blocks": 3 * -(-context // size), "block_size": size}
     rng = np.random.default_rng(0)
     sequences = [rng.integers(TOKENS, size=min(n, context)).tolist() for n in (45, 6)]
-    sequences.append(sequences[0][:9])  # Its last tokens are decoded here, and prefilled there.
+    sequences.append(sequences[0][:9])  # Decodes two tokens that the first sequence prefills.
     # batch_invariant fixes the summation order. Two ranks need none, so they test the usual path.
     invariant = device.capabilities.batch_invariant and len(case.graphs) > 2
     named = {"device": device.name, "dtype": dtype, "batch_invariant": invariant}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from core.executor import buckets
+from core.executor.buckets import pad_to_bucket
 from core.plugin import StepPlan
 from core.testing.conformance.bench import Bench
 from core.testing.conformance.check import CheckGroup, as_failure, expect
@@ -24,13 +24,6 @@ group = CheckGroup("lifecycle")
 
 def _bench(device: Device, about: str, seed: int = 0) -> Bench:
     return Bench(device, Graphs(seed).layers(device.head_size()), about)
-
-
-def _padded(bench: Bench, plan: StepPlan) -> StepPlan:
-    """`plan`, padded to its bucket as the model runner would pad it."""
-    known = bench.settings.shapes
-    shape = buckets.smallest_shape(plan, known)
-    return buckets.pad(plan, shape) if shape else plan
 
 
 def _arrays(plan: StepPlan) -> dict[str, Any]:
@@ -73,7 +66,7 @@ def footprint(device: Device) -> None:
 @group.check(stage=("new", "loaded", "started", "stepping"))
 def close(device: Device, stage: str) -> None:
     with _bench(device, "a model") as bench:
-        plan = _padded(bench, bench.plan([bench.sequence(1).chunk(1)]))
+        plan = pad_to_bucket(bench.plan([bench.sequence(1).chunk(1)]), bench.settings.shapes)
     worker = device.worker()
     try:
         if stage != "new":
@@ -92,9 +85,8 @@ def close(device: Device, stage: str) -> None:
 
 @group.check()
 def highest_block(device: Device) -> None:
-    with _bench(
-        device, "a model, on the highest block id of the cache that start() made,"
-    ) as bench:
+    about = "a model, on the highest block id of the cache that start() made,"
+    with _bench(device, about) as bench:
         bench.free.sort(reverse=True)
         bench.finish(bench.sequence(bench.settings.block_size))
 
@@ -117,7 +109,7 @@ def uncollected_step(device: Device) -> None:
     with _bench(device, "a model, after a step whose result was never collected,") as bench:
         abandoned, kept = bench.sequence(9), bench.sequence(9)
         for sequence in abandoned, kept:
-            bench.worker.step(_padded(bench, bench.plan([sequence.chunk(1)])))
+            bench.worker.step(pad_to_bucket(bench.plan([sequence.chunk(1)]), bench.settings.shapes))
         bench.finish(kept)
 
 
@@ -138,7 +130,8 @@ def plan_is_unchanged(device: Device) -> None:
     with _bench(device, "a model") as bench:
         chunk = bench.sequence(5).chunk(bench.settings.max_num_batched_tokens)
         plan = bench.plan([chunk], rows=[len(chunk.tokens) - 1])
-        plan = _padded(bench, with_draws(plan, [draw], bench.graph.output.width))
+        plan = with_draws(plan, [draw], bench.graph.output.width)
+        plan = pad_to_bucket(plan, bench.settings.shapes)
         before = copy.deepcopy(_arrays(plan))
         bench.worker.step(plan)()
     for name, after in _arrays(plan).items():
