@@ -146,21 +146,29 @@ class EngineConfig(Arguments):
     max_model_len: int | None = Field(
         default=None, ge=1, description="context length, prompt plus output (default: the model's)"
     )
-    max_num_seqs: int | None = Field(default=None, ge=1, description="most sequences per step")
+    max_num_seqs: int | None = Field(
+        default=None, ge=1, description="most sequences per step (default: the device's)"
+    )
     max_num_batched_tokens: int | None = Field(
-        default=None, ge=1, description="most tokens per step; longer prefills are chunked"
+        default=None,
+        ge=1,
+        description="most tokens per step, for chunked prefill (default: the device's)",
     )
 
     speculative_config: dict[str, Any] | None = Field(
         default=None, description='speculative decoding: {"method": "ngram"} or {"model": DRAFT}'
     )
 
-    block_size: int | None = Field(default=None, ge=1, description="tokens in a KV cache block")
+    block_size: int | None = Field(
+        default=None, ge=1, description="tokens in a KV cache block (default: the device's)"
+    )
     enable_prefix_caching: bool = Field(default=True, description="reuse the KV cache of prefixes")
     gpu_memory_utilization: float | None = Field(
         default=None, gt=0, le=1, description="share of device memory to use (default: up to 0.9)"
     )
-    kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="KV cache size")
+    kv_cache_memory_bytes: int | None = Field(
+        default=None, ge=1, description="KV cache size, such as 4G"
+    )
     num_gpu_blocks_override: int | None = Field(
         default=None, ge=1, description="KV cache size, in blocks"
     )
@@ -168,7 +176,7 @@ class EngineConfig(Arguments):
     tensor_parallel_size: int = Field(default=1, ge=1, description="ranks to shard layers over")
     pipeline_parallel_size: int = Field(default=1, ge=1, description="pipeline stages")
     data_parallel_size: int = Field(
-        default=1, ge=1, le=256, description="replicas of the model, for the server and AsyncLLM"
+        default=1, ge=1, le=256, description="replicas of the model, for serve and run-batch"
     )
     distributed_executor_backend: Literal["mp", "ray"] | None = Field(
         default=None, description="start ranks as local processes (mp) or on a Ray cluster"

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import io
 import logging
+import re
 import sys
 from typing import cast
 
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(NOT_UTF8.format(error)) from None
         if line == "/exit":
             return
-        if line == "/help":
+        if re.fullmatch(r"/(?!clear$)[a-z?]+", line):  # /help, or a command that does not exist.
             print(HELP, file=sys.stderr)
         elif line == "/clear":
             history = list(opening)

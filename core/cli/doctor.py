@@ -33,7 +33,7 @@ def _describe(found: Diagnosis) -> str:
         lines.append(textwrap.indent(f"{details}\n{plugin.traceback or ''}".strip(), " " * 14))
     if not found.plugins:
         lines.append(f"{NO_PLUGIN}.")
-    lines += ["", f'device="auto" chooses {found.auto or "nothing"}.']
+    lines += ["", f"--device auto chooses {found.auto or 'nothing'}."]
     lines += [
         f"Warning: {shadow.found} shadows the {shadow.package} that is installed at "
         f"{shadow.installed}. If that is not meant, rename it or work from another folder."

@@ -139,7 +139,9 @@ def add_model_flags(parser: argparse.ArgumentParser, *, also_as_flag: bool = Fal
     help = EngineConfig.model_fields["model"].description
     parser.add_argument("model", nargs="?" if also_as_flag else None, help=help)
     if also_as_flag:
-        parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same")
+        parser.add_argument(
+            "--model", dest="model_flag", metavar="MODEL", help="the model, as a flag"
+        )
     _add_fields(parser.add_argument_group("model and device"), EngineConfig)
     add_unlisted(parser, [*WITHOUT_EFFECT, *UNSUPPORTED])
 

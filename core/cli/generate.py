@@ -14,7 +14,7 @@ MAX_INPUT_BYTES = 64 << 20
 
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
-    parser.add_argument("prompts", nargs="*", metavar="prompt", help="standard input, if none")
+    parser.add_argument("prompts", nargs="*", default=[], help="standard input, if none")
     flags.add_sampling_flags(parser)
 
 

@@ -15,7 +15,7 @@ TEMPLATE = Path(__file__).with_name("template")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", help="the device's name, as users will pass it in device=")
+    parser.add_argument("name", help="the device's name, as users will pass it to --device")
     parser.add_argument("--folder", type=Path, help="where to write it (./core-plugin-NAME)")
 
 

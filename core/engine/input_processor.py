@@ -107,8 +107,8 @@ class InputProcessor:
         """Clients recognise a full context by OpenAI's first sentence."""
         return ValueError(
             f"This model's maximum context length is {self.max_model_len} tokens. The prompt has "
-            f"{size}; shorten it, set truncate_prompt_tokens, or raise "
-            f"max_model_len={self.max_model_len} if the model allows"
+            f"{size}; shorten it, or raise max_model_len if the model allows. In the API, "
+            "truncate_prompt_tokens cuts it to fit"
         )
 
     def _max_length(self, prompt: int, params: SamplingParams) -> int:

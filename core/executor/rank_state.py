@@ -63,7 +63,7 @@ def connect(factory: str, rank: Rank) -> Any:
     # Another kind of communicator may hold a TorchCommunicator, and call it from native code.
     reference = sys.modules.get("core.reference")
     if reference and not isinstance(communicator, reference.TorchCommunicator):
-        _track_class(reference.TorchCommunicator, blocking)
+        _track_class(reference.TorchCommunicator, names)
     return communicator
 
 

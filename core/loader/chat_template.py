@@ -17,7 +17,7 @@ from core.loader.chat_messages import Message, read_conversation, stray_keys
 from core.loader.chat_tracers import TRACER, TRACERS, ContentDropped, TracedChat
 from core.loader.tokenizer import Tokenizer, read_template_file
 from core.utils.locks import TRANSFORMERS
-from core.utils.validation import Arguments, refuse_unsupported
+from core.utils.validation import Arguments
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +28,13 @@ OPEN_END = "core7c1f0e9aOpenEnd"
 
 class ChatOptions(Arguments):
     label: ClassVar[str] = "chat"
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"mm_processor_kwargs": ({},)}
 
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default={})
     chat_template_content_format: ContentFormat = "auto"
-
-    @classmethod
-    def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        refuse_unsupported(arguments, {"mm_processor_kwargs": ({},)})
-        return arguments
 
     @model_validator(mode="after")
     def _consistent(self) -> ChatOptions:

@@ -38,7 +38,7 @@ def explain(error: ValidationError) -> str:
             problems.append(f"{field} is missing")
         elif field.startswith(SECRETS):
             problems.append(f"{field}: {rule}")
-        elif field:
+        elif field and not rule.startswith(f"{field}: "):  # A nested model has named itself.
             problems.append(f"{field}={reprlib.repr(problem['input'])}: {rule}")
         else:
             problems.append(rule)
@@ -87,5 +87,5 @@ def refuse_unsupported(arguments: dict[str, Any], harmless: dict[str, tuple[Any,
     for name, values in harmless.items():
         value = arguments.pop(name, None)
         if value is not None and value not in values:
-            remedy = f"leave it out, or pass {name}={values[0]!r}" if values else "leave it out"
-            raise ValueError(f"{name}={reprlib.repr(value)} is not supported; {remedy}")
+            remedy = f", or pass {name}={values[0]!r}" if values and values[0] else ""
+            raise ValueError(f"{name}={reprlib.repr(value)} is not supported; leave it out{remedy}")

@@ -54,7 +54,7 @@ def test_chat_answers_each_line_with_the_conversation_so_far(run):
 
 
 def test_chat_commands_do_not_reach_the_model(run):
-    typed = "/help\r\n/exit\r\nHello\r\n".encode("utf-8-sig")
+    typed = "/help\r\n/quit\r\n/exit\r\nHello\r\n".encode("utf-8-sig")
     status, out, err = run("chat", *GREEDY, stdin=typed)
     assert (status, out) == (0, "")
     assert all(command in err for command in ("/clear", "/exit", "/help"))
