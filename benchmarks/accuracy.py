@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from benchmarks.peers import MODEL
 from core.config import EngineConfig
 from core.executor.discovery import open_device
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.testing import Chunk, Harness
 
 WINDOW = 512

@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarks.overheads import peak_bytes
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 
 GIB = 2**30
 LIMIT = 20 * GIB

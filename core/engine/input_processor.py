@@ -15,7 +15,7 @@ from core.config import EngineConfig
 from core.engine.prompt_encoder import PromptEncoder
 from core.engine.request import Request
 from core.engine.resolved_params import ResolvedParams, check_token_ids
-from core.loader.load import ModelInfo
+from core.loader.model_info import ModelInfo
 from core.loader.tokenizer import Tokenizer
 from core.sampling_params import SamplingParams
 

@@ -8,7 +8,7 @@ from core.engine.spec_decode.setup import make_speculator, with_draft_model
 from core.engine.transformers_fallback import fallback_worker
 from core.executor.factory import open_worker
 from core.executor.model_runner import ModelRunner
-from core.loader.load import ModelInfo, load_model_info
+from core.loader.model_info import ModelInfo, load_model_info
 from core.models.transformers_config import fallback_op
 from core.weights.progress import loading
 

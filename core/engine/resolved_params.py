@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from core.config import EngineConfig
 from core.engine.stop_strings import StopStrings
-from core.loader.load import ModelInfo
+from core.loader.model_info import ModelInfo
 from core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:

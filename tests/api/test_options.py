@@ -7,7 +7,7 @@ import transformers
 
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.testing.models import tiny_model
 from tests.api.cases import complete, greedy
 

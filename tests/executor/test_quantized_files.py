@@ -7,7 +7,7 @@ import pytest
 from core.config import EngineConfig
 from core.executor.memory import Pool, check_weights_fit
 from core.executor.negotiate import resolve_settings
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.plugin import Capabilities, Memory
 from tests.weights.gguf_files import random_blocks, smallest_llama
 

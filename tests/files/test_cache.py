@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from core.config import EngineConfig
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.utils import disk_cache
 from tests.files.fuzzing import spliced
 from tests.support import run_python

@@ -14,7 +14,7 @@ from core.cli.config_file import words_from
 from core.config import EngineConfig
 from core.loader import hf_config
 from core.loader.hub import ModelSource
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.models import FAMILIES
 from core.testing.models import tiny_config
 from core.weights import gguf

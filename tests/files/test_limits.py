@@ -11,7 +11,7 @@ from core.cli import main
 from core.cli.config_file import words_from
 from core.config import EngineConfig
 from core.loader import chat_template
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.weights import torch_bin, unpickler
 from core.weights.checkpoint import Checkpoint
 from tests.files.fuzzing import memory_cap

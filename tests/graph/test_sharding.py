@@ -15,7 +15,7 @@ from core.config import EngineConfig
 from core.graph import functions as f
 from core.graph.ops import OPS
 from core.graph.sharding import shard
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.plugin import OPS as FIRST_RELEASE_OPS
 from core.plugin import Graph, Linear
 from core.testing import tiny_model

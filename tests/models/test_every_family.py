@@ -9,7 +9,7 @@ import torch
 from core import LLM, models
 from core.config import EngineConfig
 from core.executor.discovery import find_plugin
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.plugin import Buckets, Capabilities
 from core.reference import TorchWorker
 from core.testing import Chunk, Harness, tiny_model

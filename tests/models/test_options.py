@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from core import LLM
 from core.config import EngineConfig
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.testing import tiny_model
 from core.testing.conformance import maths
 from core.testing.models import tiny_config

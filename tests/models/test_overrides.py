@@ -6,7 +6,7 @@ import pytest
 
 from core import LLM
 from core.config import EngineConfig
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.loader.registry import open_model
 from core.models.overrides import overridden
 from core.testing import tiny_model

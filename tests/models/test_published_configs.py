@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from tests.graph.ranks import logits_of
 from tests.models.oracle import logprobs_of
 from tests.models.published_configs import PUBLISHED

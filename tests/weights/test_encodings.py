@@ -7,7 +7,7 @@ import tokenizers
 
 from core.config import EngineConfig
 from core.loader import hf_config
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.loader.tokenizer import Tokenizer
 
 ENCODINGS = ["utf-8-sig", "utf-16"]

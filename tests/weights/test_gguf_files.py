@@ -12,7 +12,7 @@ from core import LLM, SamplingParams
 from core.config import EngineConfig
 from core.loader.gguf.config import read_config
 from core.loader.gguf.metadata import Hyperparameters
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.loader.tokenizer_cache import CachedTokenizer
 from core.weights.gguf import read_contents
 from tests.weights.gguf_files import random_blocks, smallest_llama

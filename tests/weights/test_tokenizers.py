@@ -8,7 +8,7 @@ import sentencepiece
 import tokenizers
 
 from core.config import EngineConfig
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from tests.weights.gguf_files import smallest_llama
 
 TEXT = "two words\nand  é \ufb01ne story"

@@ -14,7 +14,7 @@ from core.engine.client.router import ReplicaState, Router
 from core.engine.input_processor import InputProcessor
 from core.errors import BackendError
 from core.loader import chat_template
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 
 log = logging.getLogger(__name__)
 

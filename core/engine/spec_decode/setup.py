@@ -10,7 +10,7 @@ from core.executor.discovery import open_device
 from core.executor.distributed_worker import DistributedWorker
 from core.executor.draft_worker import WorkerWithDraft
 from core.executor.model_runner import ModelRunner, allows_mixed_batches
-from core.loader.load import ModelInfo, load_model_info
+from core.loader.model_info import ModelInfo, load_model_info
 from core.plugin import Worker
 
 SHARED_OPTIONS = {"device", "download_dir", "hf_token", "load_format", "trust_remote_code"}

@@ -12,7 +12,7 @@ import numpy as np
 
 from core.config import EngineConfig
 from core.entrypoints.llm import LLM
-from core.loader.load import load_model_info
+from core.loader.model_info import load_model_info
 from core.outputs import RequestOutput
 from core.plugin import DType
 from core.sampling_params import SamplingParams
