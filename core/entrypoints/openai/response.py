@@ -45,7 +45,8 @@ class ServedModel:
 
     def params(self, given: dict[str, Any], prompts: int = 1) -> SamplingParams:
         bias = (self.defaults.get("logit_bias") or {}) | (given.get("logit_bias") or {})
-        params = SamplingParams(**given | {"logit_bias": bias or None})
+        given = given | {"logit_bias": bias or None}
+        params = SamplingParams(**given)
         limit = self.processor.model.output_limit
         if limit and (params.max_tokens or math.inf) > limit:
             if params.min_tokens > limit:
