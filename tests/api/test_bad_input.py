@@ -103,7 +103,7 @@ def changed(params, **fields):
 @pytest.mark.parametrize(
     ("prompt", "params", "message"),
     [
-        ([5] * 8192, greedy(), "Prompt 1: .*8192 tokens.*max_model_len=8192"),
+        ([5] * 8192, greedy(), "Prompt 1: .*length is 8192 .*has 8192 tokens.*max_model_len"),
         ("a" * 3_000_000, greedy(), "3,000,000 characters"),
         ("a\ud800", greedy(), "lone surrogate at index 1"),
         ([2**70], greedy(), "out of range"),

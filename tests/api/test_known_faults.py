@@ -137,7 +137,7 @@ def test_a_prompt_that_fills_the_context_can_be_scored(tiny_folder):
     for length in 63, 64:
         (result,) = llm.generate([5] * length, params)
         assert (len(result.prompt_logprobs), len(result.outputs[0].token_ids)) == (length, 1)
-    with pytest.raises(ValueError, match=r"65 tokens.*max_model_len=64"):
+    with pytest.raises(ValueError, match=r"length is 64 .*65 tokens.*max_model_len"):
         llm.generate([5] * 65, params)
 
 
