@@ -24,7 +24,7 @@ TEXT_FILES = [
 VOCABULARY_FILES = ["tokenizer.json", "vocab.json", "tekken.json", "*.model", "*.tiktoken"]
 MAX_TEMPLATE_BYTES = 1 << 20
 SPACED_TEXT = "two words\nand more"
-PROBE_TEXT = " two words  and \ufb01ve more\nwordy, caf\xe9 1234"
+PROBE_TEXT = "a two words  and \ufb01ve more\nwordy, caf\xe9 1234"
 SCRATCH_PLACES = (None, "/dev/shm")
 """The usual temporary folder, and then memory, for when the disk is full or read-only."""
 
@@ -91,9 +91,11 @@ def _name_unreadable_file(folder: Path) -> None:
 
 
 def _unless_mislabelled(hf_tokenizer: Any, folder: Path) -> Any:
-    """Reload a tokenizer that transformers has garbled because its config names the wrong class."""
+    """Reload a tokenizer for which transformers has chosen a class that does not fit it."""
     from transformers import PreTrainedTokenizerFast
 
+    if type(hf_tokenizer).__name__ == "MistralCommonBackend":  # It has no template or added tokens.
+        return PreTrainedTokenizerFast.from_pretrained(folder)
     if not (folder / "tokenizer.json").is_file():
         is_llama = type(hf_tokenizer).__name__.startswith("LlamaTokenizer")
         has_model = (folder / "tokenizer.model").is_file()
@@ -115,20 +117,19 @@ def _like_sentencepiece(hf_tokenizer: Any, folder: Path) -> Any:
     import transformers
 
     original = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
-    # The first word is left out, since a config may choose whether it gets a space.
-    expected = original.encode("a" + PROBE_TEXT)[len(original.encode("a")) :]
-
-    def agrees(tokenizer: Any) -> bool:
-        ids = tokenizer.encode("a" + PROBE_TEXT, add_special_tokens=False)
-        return bool(ids[-len(expected) :] == expected)
-
-    if agrees(hf_tokenizer):
+    expected = original.encode(PROBE_TEXT)
+    # The first word may differ, since a config can choose whether it gets a space.
+    rest = expected[len(original.encode("a")) :]
+    agrees = hf_tokenizer.encode(PROBE_TEXT, add_special_tokens=False)[-len(rest) :] == rest
+    if agrees or any(token in PROBE_TEXT for token in hf_tokenizer.get_added_vocab()):
         return hf_tokenizer
     if transformers.__version__.startswith("4."):
         generic = transformers.AutoTokenizer.from_pretrained(folder, use_fast=False)
     else:
         generic = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    return generic if agrees(generic) else hf_tokenizer  # Else only the added tokens differ.
+    if generic.encode(PROBE_TEXT, add_special_tokens=False) != expected:
+        raise ValueError("it would split text otherwise than SentencePiece does")
+    return generic
 
 
 def _template_files(folder: Path) -> dict[str, str]:
@@ -183,6 +184,11 @@ class Tokenizer:
         cls, folder: Path, *, slow: bool = False, trust_remote_code: bool = False
     ) -> Tokenizer:
         check_sizes(folder)
+        if [name for name in VOCABULARY_FILES if any(folder.glob(name))] == ["tekken.json"]:
+            raise ValueError(  # transformers would convert it, but lose its BOS and EOS tokens.
+                f"{folder} has only Mistral's tekken.json; pass a tokenizer in the format of "
+                "transformers as tokenizer="
+            )
         templates = _template_files(folder)
         from transformers import AutoTokenizer
 

@@ -6,9 +6,11 @@ import json
 import pytest
 import sentencepiece
 import tokenizers
+import transformers
 
 from core.config import EngineConfig
 from core.loader.model_info import load_model_info
+from core.loader.tokenizer import Tokenizer
 from tests.weights.gguf_files import smallest_llama
 
 TEXT = "two words\nand  é \ufb01ne story"
@@ -46,6 +48,7 @@ def test_a_folder_with_only_a_sentencepiece_model(tiny_folder, edited, kind, rul
 
 def test_a_byte_level_tokenizer_under_llamas_name_with_its_template_apart(smol_folder, edited):
     mislabelled = {"tokenizer_class": "LlamaTokenizerFast", "chat_template": None}
+    mislabelled["add_prefix_space"] = None  # With it, transformers 4 asks for a tokenizer.model.
     folder = edited(smol_folder, tokenizer_config=mislabelled)
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 1 }}"}))
     assert (
@@ -53,6 +56,22 @@ def test_a_byte_level_tokenizer_under_llamas_name_with_its_template_apart(smol_f
         == tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
     )
     assert opened(folder).tokenizer.chat_template == "{{ 1 }}"
+
+
+def test_mistrals_own_backend_gives_way_to_the_files_of_transformers(smol_folder, monkeypatch):
+    """transformers prefers it if mistral-common is installed, as it is beside vLLM."""
+    backend = type("MistralCommonBackend", (), {})
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: backend())
+    original = tokenizers.Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
+    tokenizer = Tokenizer.load(smol_folder)
+    assert tokenizer.encode(TEXT, add_special_tokens=False) == original.encode(TEXT).ids
+    assert tokenizer.chat_template
+
+
+def test_a_model_with_only_tekken_is_refused(tiny_folder, edited):
+    ((folder := edited(tiny_folder)) / "tekken.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"only Mistral's tekken\.json"):
+        opened(folder)
 
 
 @pytest.mark.parametrize("pre", ["falcon3", "pixtral", "kormo"])
