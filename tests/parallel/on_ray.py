@@ -134,7 +134,7 @@ class TestCluster:
         def replica(number):
             options = {"data_parallel_size": 3, "distributed_executor_backend": "ray"}
             config = EngineConfig(model=tiny_folder, device="quad", **options)
-            return launch(config, number).engine.runner
+            return launch(config, number)[-1].runner
 
         def taken():
             return sorted((r["host"], r["slot"]) for r in plugins.started() if alive(r["pid"]))

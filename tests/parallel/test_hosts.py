@@ -135,7 +135,7 @@ def test_each_replica_has_its_own_share_of_the_host(tiny_folder):
 
     def blocks(replicas):
         config = EngineConfig(model=tiny_folder, device="quick", data_parallel_size=replicas)
-        runner = launch(config, replicas - 1).engine.runner
+        runner = launch(config, replicas - 1)[-1].runner
         runner.close()
         return runner.blocks
 
