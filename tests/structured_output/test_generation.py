@@ -191,7 +191,7 @@ def test_a_model_that_would_repeat_an_item_draws_again(pieces):
 
 def test_an_added_token_that_is_not_special_is_text(pieces):
     [call] = ids(pieces, "<call>")
-    for constraint in {"regex": " <[a-z]+>"}, {"grammar": "root ::= <call>"}:
+    for constraint in {"regex": " ?<[a-z]+>"}, {"grammar": "root ::= <call>"}:
         [output] = outputs(pieces, constraint, logit_bias={call: 100})
         assert output.token_ids[0] == call
 
