@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from core.config import EngineConfig
 from core.engine.engine import Engine
+from core.engine.fallback import worker_for
 from core.engine.spec_decode.setup import make_speculator, with_draft_model
-from core.engine.transformers_fallback import fallback_worker
 from core.executor.factory import open_worker
 from core.executor.model_runner import ModelRunner
 from core.loader.model_info import ModelInfo, load_model_info
-from core.models.transformers_config import fallback_op
 from core.weights.progress import loading
 
 
@@ -21,8 +20,7 @@ def launch(
     config = config.model_copy(update={"device": device})
     try:
         model = load_model_info(config)
-        if fallback_op(model.graph):
-            worker = fallback_worker(worker, config)
+        worker = worker_for(model.graph, worker, config)
         worker = with_draft_model(worker, model, config)
     except BaseException:
         worker.close()

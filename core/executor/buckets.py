@@ -5,10 +5,11 @@ from __future__ import annotations
 import bisect
 import operator
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from core.plugin import SPARE_BLOCK, Batch, Buckets, Settings, Shape, StepPlan
+from core.plugin import SPARE_BLOCK, SPARE_SLOT, Batch, Buckets, Settings, Shape, StepPlan
 from core.plugin.step import Ints
 
 SMALLEST_CHUNK = 16
@@ -107,24 +108,29 @@ def _pad_array(values: Ints, size: int, fill: int = 0) -> Ints:
     return padded
 
 
+def _pad_table(table: Ints, shape: tuple[int, int], fill: int) -> Ints:
+    if table.shape == shape:
+        return table
+    padded = np.full(shape, fill, table.dtype)
+    padded[: table.shape[0], : table.shape[1]] = table
+    return padded
+
+
 def pad(plan: StepPlan, shape: Shape) -> StepPlan:
     """Pad `plan` to `shape`. The result may share arrays with `plan`."""
-    batch, table = plan.batch, plan.batch.block_table
-    if table.shape != (shape.sequences, shape.blocks):
-        table = np.full((shape.sequences, shape.blocks), SPARE_BLOCK, table.dtype)
-        table[: len(batch.cached), : batch.block_table.shape[1]] = batch.block_table
+    batch, size = plan.batch, (shape.sequences, shape.blocks)
+    windows, slots = batch.window_tables, batch.state_slots
     padded = Batch(
         _pad_array(batch.tokens, shape.tokens),
         _pad_array(batch.starts, shape.sequences + 1, len(batch.tokens)),
         _pad_array(batch.cached, shape.sequences),
-        table,
+        _pad_table(batch.block_table, size, SPARE_BLOCK),
         batch.block_size,
         shape,
+        windows and {n: _pad_table(table, size, SPARE_BLOCK) for n, table in windows.items()},
+        None if slots is None else _pad_table(slots, (shape.sequences, 2), SPARE_SLOT),
     )
-    rows = _pad_array(plan.rows, shape.rows)
-    return StepPlan(
-        padded, rows, plan.draws, plan.history, plan.biases, plan.masks, plan.return_logits
-    )
+    return replace(plan, batch=padded, rows=_pad_array(plan.rows, shape.rows))
 
 
 def pad_to_bucket(plan: StepPlan, shapes: tuple[Shape, ...]) -> StepPlan:

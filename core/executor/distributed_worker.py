@@ -64,6 +64,8 @@ def common_capabilities(ranks: Sequence[Capabilities]) -> Capabilities:
         kv_cache_dtypes=_common(rank.kv_cache_dtypes for rank in ranks) or (),
         keeps_quantized=all(rank.keeps_quantized for rank in ranks),
         ops=first.ops.intersection(*(rank.ops for rank in ranks)),
+        runs_references=all(rank.runs_references for rank in ranks),
+        declined_ops=first.declined_ops.union(*(rank.declined_ops for rank in ranks)),
         head_sizes=_common(rank.head_sizes for rank in ranks),
         block_sizes=block_sizes,
         default_max_num_seqs=min(rank.default_max_num_seqs for rank in ranks),

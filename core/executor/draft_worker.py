@@ -8,6 +8,7 @@ from collections.abc import Callable
 from core.config import EngineConfig
 from core.executor import buckets, memory
 from core.executor.distributed_worker import total_footprint
+from core.executor.lowering import lower
 from core.executor.model_runner import warm_up
 from core.executor.negotiate import check_graph
 from core.graph.nodes import Graph
@@ -28,6 +29,7 @@ class WorkerWithDraft(Worker):
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         self._settings = settings
+        self._draft = lower(self._draft, self._drafter.capabilities(), self._config)
         check_graph(self._draft, self._drafter.capabilities(), self._config.device)
         both, pool = [graph, self._draft], memory.Pool(self.memory(), ranks=(0, 1))
         memory.check_weights_fit(self._config, both, settings, self.capabilities(), pool)

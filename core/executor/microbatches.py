@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from core.executor.buckets import bounds, smallest_shape
-from core.plugin import Batch, Shape, StepPlan, StepResult
+from core.plugin import Shape, StepPlan, StepResult
 from core.plugin.step import blank_scores
 
 PARTS_PER_STAGE = 4
@@ -61,7 +61,20 @@ def _part(plan: StepPlan, start: int, stop: int) -> StepPlan:
     starts = np.clip(batch.starts[first : end + 1], start, stop)
     cached = batch.cached[first:end] + starts[:-1] - batch.starts[first:end]
     width = -(-int((cached + np.diff(starts)).max()) // batch.block_size)
-    table = batch.block_table[first:end, :width].copy()
+    own, windows, slots = (slice(first, end), slice(width)), batch.window_tables, batch.state_slots
+    if slots is not None:
+        slots = slots[first:end].copy()
+        if start > batch.starts[first]:  # The sequence goes on from the state that it just wrote.
+            slots[0, 0] = slots[0, 1]
+    part = replace(
+        batch,
+        tokens=batch.tokens[start:stop],
+        starts=starts - start,
+        cached=cached,
+        block_table=batch.block_table[own].copy(),
+        window_tables=windows and {n: table[own].copy() for n, table in windows.items()},
+        state_slots=slots,
+    )
 
     rows = slice(*np.searchsorted(plan.rows, [start, stop]))
     draws = plan.draws[rows].copy()
@@ -69,7 +82,8 @@ def _part(plan: StepPlan, start: int, stop: int) -> StepPlan:
     masks, draws["mask"][masked] = np.unique(draws["mask"][masked], return_inverse=True)
     return replace(
         plan,
-        batch=Batch(batch.tokens[start:stop], starts - start, cached, table, batch.block_size),
+        batch=part,
+        inputs=plan.inputs and {label: x[start:stop] for label, x in plan.inputs.items()},
         rows=plan.rows[rows] - start,
         draws=draws,
         masks=plan.masks[masks],
@@ -86,9 +100,11 @@ def join(plan: StepPlan, results: Sequence[StepResult]) -> StepResult:
             scores.logprobs[rows], scores.ranks[rows] = part.logprobs, part.ranks
             scores.top_tokens[top], scores.top_logprobs[top] = part.top_tokens, part.top_logprobs
     logits = [result.logits for result in results if result.logits is not None]
+    named = [result.outputs for result in results if result.outputs]
     return StepResult(
         np.concatenate([result.tokens for result in results]),
         scores,
         np.concatenate(logits) if logits else None,
         sum(result.compilations for result in results),
+        {label: np.concatenate([x[label] for x in named]) for label in named[0]} if named else None,
     )

@@ -11,9 +11,10 @@ import numpy as np
 from core.config import EngineConfig
 from core.executor import buckets, memory, microbatches
 from core.executor.distributed_worker import DistributedWorker, total_footprint
+from core.executor.lowering import lower
 from core.executor.negotiate import check_graph, resolve_settings
 from core.graph.nodes import Graph
-from core.plugin import Capabilities, Settings, Worker
+from core.plugin import Capabilities, GroupSizes, Settings, Worker
 from core.plugin.step import SPARE_BLOCK, Batch, Shape, StepPlan, StepResult, greedy_plan
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,15 @@ log = logging.getLogger(__name__)
 class ModelRunner:
     """A worker's lifecycle: resolve settings, load, size the KV cache, warm up, step, close."""
 
-    def __init__(self, worker: Worker, graph: Graph, config: EngineConfig, context: int) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        graph: Graph,
+        config: EngineConfig,
+        context: int,
+        groups: GroupSizes | None = None,
+    ) -> None:
+        """`groups` fixes the pools beside the full layers', which memory otherwise decides."""
         self.worker = worker
         self.compilations = 0
         """How many graphs have been compiled since warm-up."""
@@ -30,8 +39,9 @@ class ModelRunner:
         self._distributed = worker if isinstance(worker, DistributedWorker) else None
         self._stages = config.pipeline_parallel_size if self._distributed else 1
         try:
-            shards = self._distributed.shard_graph(graph) if self._distributed else [graph]
             self.capabilities = worker.capabilities()
+            graph = lower(graph, self.capabilities, config)
+            shards = self._distributed.shard_graph(graph) if self._distributed else [graph]
             self.settings = resolve_settings(config, graph, context, self.capabilities)
             for shard in shards:
                 check_graph(shard, self.capabilities, config.device)
@@ -49,6 +59,9 @@ class ModelRunner:
             self.prefix_allowance = memory.prefix_allowance(
                 config, pools[0].memory, self.footprint, self.blocks
             )
+            self.groups = groups or GroupSizes()
+            if size_groups := getattr(worker, "size_groups", None):
+                size_groups(self.groups)
             worker.start(self.blocks + 1)
             warm_up(worker, self.settings)
             if self._distributed and not self.settings.shapes:  # Exercise every collective once.

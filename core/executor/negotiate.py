@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from core.config import EngineConfig
 from core.executor.buckets import enumerate_shapes
+from core.executor.lowering import missing_ops
 from core.graph.nodes import Graph
 from core.plugin import Buckets, Capabilities, DType, Settings
 
@@ -69,7 +70,7 @@ def resolve_settings(
 
 
 def check_graph(graph: Graph, capabilities: Capabilities, device: str) -> None:
-    if missing := sorted({node.op.name for node in graph.nodes} - capabilities.ops):
+    if missing := [op.name for op in missing_ops(graph, capabilities)]:
         raise ValueError(
             f"This model needs {', '.join(missing)}, which the {device} plugin lacks; use another "
             f"device, or a model that needs only {', '.join(sorted(capabilities.ops))}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -99,8 +100,43 @@ class Graph:
 
     @property
     def attentions(self) -> dict[Node, ops.Attention]:
-        """The nodes that need a KV cache."""
+        """The nodes that go to the attention backend."""
         return {node: node.op for node in self.body if isinstance(node.op, ops.Attention)}
+
+    @cached_property
+    def caches(self) -> dict[Node, ops.Paged | ops.State]:
+        """The cache of each node that has one."""
+        return {node: cache for node in self.body if (cache := node.op.cache)}
+
+    @cached_property
+    def cache_owners(self) -> dict[Node, Node]:
+        """For each of `caches`, the first node that stores the same values, in the same way.
+
+        A worker may give such nodes one cache. Attention layers that share keys are the only case.
+        """
+        first: dict[object, Node] = {}
+        return {
+            node: first.setdefault((node.op, node.inputs[1:]), node)
+            if isinstance(node.op, ops.GroupedQuery) and node.inputs
+            else node
+            for node in self.caches
+        }
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one sequence's recurrent states, over all layers; 0 if there are none."""
+        states = [cache for cache in self.caches.values() if isinstance(cache, ops.State)]
+        return 4 * sum(math.prod(shape) for state in states for shape in state.shapes)
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        """The width of each named input."""
+        return {n.op.label: n.width for n in self.body if isinstance(n.op, ops.Input)}
+
+    @property
+    def outputs(self) -> dict[str, Node]:
+        """The named outputs, which a step returns beside its logits."""
+        return {n.op.label: n for n in self.nodes if isinstance(n.op, ops.Output)}
 
     @property
     def stored_dtype(self) -> DType:

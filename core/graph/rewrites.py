@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 
 from core.graph import ops
 from core.graph.functions import pick
 from core.graph.nodes import Graph, Node
 
-ROW_WISE = (
-    ops.Linear, ops.RmsNorm, ops.LayerNorm, ops.Activation, ops.Add, ops.Multiply,
-    ops.Scale, ops.SoftCap, ops.Experts,
-)  # fmt: skip
-
 
 def pick_early(graph: Graph) -> Graph:
-    """Drop rows that need no logits after the last attention. A prefill saves most of a layer."""
+    """Drop rows that need no logits after the last cached op. A prefill saves most of a layer."""
     late: set[Node] = set()  # Body nodes of which only the picked rows are ever read.
     for node in reversed(graph.body):
-        if isinstance(node.op, ROW_WISE) and all(u.picked or u in late for u in graph.users[node]):
+        if node.op.row_wise and all(u.picked or u in late for u in graph.users[node]):
             late.add(node)
 
     moved: dict[Node, Node] = {}
@@ -30,3 +26,38 @@ def pick_early(graph: Graph) -> Graph:
             is_pick = isinstance(node.op, ops.Pick)
             moved[node] = inputs[0] if is_pick else replace(node, inputs=inputs, picked=True)
     return Graph.ending_at(moved[graph.output])
+
+
+def decompose(graph: Graph, names: Container[str]) -> Graph:
+    """Replace each op that is not among `names`, if it decomposes into ops that all are."""
+    if not any(node.op.decompose and node.op.name not in names for node in graph.nodes):
+        return graph
+    moved: dict[Node, Node] = {}
+    for node in graph.nodes:
+        same = replace(node, inputs=tuple(moved[source] for source in node.inputs))
+        simpler = _in_terms_of(names, same, ())
+        moved[node] = same if simpler is None else simpler
+    return Graph.ending_at(moved[graph.output])
+
+
+def _in_terms_of(names: Container[str], node: Node, within: tuple[str, ...]) -> Node | None:
+    """`node`, or an equal one of ops among `names`. `within` are the ops being decomposed."""
+    op = node.op
+    if op.name in names:
+        return node
+    if op.decompose is None or op.name in within:
+        return None
+    result = op.decompose(*node.inputs)
+    if not isinstance(result, Node) or (result.width, result.picked) != (node.width, node.picked):
+        raise TypeError(f"The decompose of {op.name} must give a value like {node}, not {result}")
+    moved: dict[Node, Node | None] = {source: source for source in node.inputs}
+
+    def move(part: Node) -> Node | None:
+        if part not in moved:
+            inputs = tuple(x for x in map(move, part.inputs) if x is not None)
+            whole = len(inputs) == len(part.inputs)
+            new = replace(part, inputs=inputs)
+            moved[part] = _in_terms_of(names, new, (*within, op.name)) if whole else None
+        return moved[part]
+
+    return move(result)

@@ -10,43 +10,56 @@ ranks have equal work whichever are chosen.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 from core.graph import ops
 from core.graph.nodes import Graph, Node
-from core.weights.weight import cut
+from core.graph.ops import ByColumn, ByHead, ByInner
+from core.weights.weight import Weight, cut
 
-COLUMN_WISE = (ops.Activation, ops.Add, ops.Multiply, ops.Scale, ops.SoftCap, ops.Pick)
+Columns = dict[Node, range]
+"""For each sharded value, the columns that one rank has."""
 
 
 def split_layers(graph: Graph, ranks: int) -> list[Graph]:
     if ranks == 1:
         return [graph]
     _check_heads(graph, ranks)
-    regions = _regions_to_split(graph)
-    return [_Sharder(regions, index, ranks).rewrite(graph) for index in range(ranks)]
+    each = enumerate(_columns_by_rank(graph, ranks))
+    return [_Sharder(columns, index, ranks).rewrite(graph) for index, columns in each]
+
+
+def _head_counts(op: ops.Op) -> dict[str, int]:
+    """The fields that count an op's heads, `heads` first; none unless it is split by head."""
+    names = ("heads", *op.split.inputs) if isinstance(op.split, ByHead) else ()
+    return {name: getattr(op, name) for name in names if name}
 
 
 def _check_heads(graph: Graph, ranks: int) -> None:
-    layers = set(graph.attentions.values())
-    for op in layers:
-        if not _divides(op, ranks):
-            sizes = [n for n in range(1, op.heads + 1) if all(_divides(x, n) for x in layers)]
+    layers = {tuple(_head_counts(n.op).values()): n.op for n in graph.nodes if _head_counts(n.op)}
+    for counts, op in layers.items():
+        if not _divides(counts, ranks):
+            sizes = [n for n in range(1, counts[0] + 1) if all(_divides(x, n) for x in layers)]
+            kind, shared = (
+                ("attention", "KV") if isinstance(op, ops.GroupedQuery) else (op.name, "shared")
+            )
             raise ValueError(
-                f"{op.heads} attention heads with {op.kv_heads} KV heads cannot be split across "
+                f"{counts[0]} {kind} heads with {counts[-1]} {shared} heads cannot be split across "
                 f"{ranks} ranks; set tensor_parallel_size to one of {', '.join(map(str, sizes))}"
             )
 
 
-def _divides(op: ops.Attention, ranks: int) -> bool:
-    """Whether the ranks get equally many query heads, spread evenly over their KV heads."""
-    if op.heads % ranks:
-        return False
+def _divides(counts: tuple[int, ...], ranks: int) -> bool:
+    """Whether the ranks get equally many heads, spread evenly over the heads that they share."""
+    heads = counts[0]
     readers = (
-        Counter(head * op.kv_heads // op.heads for head in _part(op.heads, index, ranks))
+        Counter(head * shared // heads for head in _part(heads, index, ranks))
         for index in range(ranks)
+        for shared in counts
     )
-    return all(len(set(counts.values())) == 1 for counts in readers)
+    return heads % ranks == 0 and all(len(set(each.values())) == 1 for each in readers)
 
 
 def _part(count: int, index: int, ranks: int) -> range:
@@ -55,38 +68,54 @@ def _part(count: int, index: int, ranks: int) -> range:
     return range(index * each, (index + 1) * each)
 
 
-def _regions_to_split(graph: Graph) -> list[list[Node]]:
-    """A matrix has one shard axis, so regions may compete: the logits win, and then attention."""
+def _own_heads(op: ops.Op, index: int, ranks: int) -> dict[str, range]:
+    """A rank's heads, and the shared heads that they read, which other ranks may have too."""
+    counts = _head_counts(op)
+    total = counts["heads"]
+    heads = _part(total, index, ranks)
+    return {
+        name: range(heads[0] * count // total, heads[-1] * count // total + 1)
+        for name, count in counts.items()
+    }
+
+
+def _widened(heads: range, size: int) -> range:
+    return range(heads.start * size, heads.stop * size)
+
+
+def _columns_by_rank(graph: Graph, ranks: int) -> list[Columns]:
+    """A matrix has one shard axis, so regions may compete: the logits win, and then heads."""
     regions = [region for region in _connected(graph) if _is_region(graph, region)]
-    regions.sort(key=lambda region: (graph.output not in region, not _attentions(region)))
-    chosen: list[list[Node]] = []
+    regions.sort(key=lambda r: (graph.output not in r, not any(_head_counts(n.op) for n in r)))
+    chosen: list[Columns] = [{} for _ in range(ranks)]
     taken: set[Node] = set()
     for region in regions:
         border = [n for node in region for n in (node, *graph.users[node])]
         linears = [node for node in border if isinstance(node.op, ops.Linear)]
-        if taken.isdisjoint(linears):
+        parts = [_columns(graph, region, index, ranks) for index in range(ranks)]
+        if taken.isdisjoint(linears) and all(parts):
             taken.update(linears)
-            chosen.append(region)
+            for columns, part in zip(chosen, parts, strict=True):
+                columns |= part
     return chosen
 
 
-def _head_size(op: ops.Op) -> int | None:
-    """The head size of an op that treats each head independently, else None."""
-    if isinstance(op, ops.Rope | ops.Attention):
-        return op.head_size
-    return op.weight.size if isinstance(op, ops.RmsNorm) and op.per_head else None
-
-
-def _is_separable(op: ops.Op) -> bool:
-    return isinstance(op, COLUMN_WISE) or _head_size(op) is not None
+def _sharded_inputs(node: Node) -> Iterable[Node]:
+    """The inputs of which a rank needs only some columns to compute some of `node`."""
+    match node.op.split:
+        case ByColumn():
+            return node.inputs
+        case ByHead(counts):
+            return [x for x, count in zip(node.inputs, counts, strict=True) if count]
+    return ()
 
 
 def _connected(graph: Graph) -> list[list[Node]]:
-    """The connected components of the values, joined by column-wise and per-head ops."""
+    """The connected components of the values, joined by ops that split by column or by head."""
     sets: dict[Node, list[Node]] = {}
     for node in graph.nodes:
         sets[node] = [node]
-        for source in node.inputs if _is_separable(node.op) else ():
+        for source in _sharded_inputs(node):
             small, large = sorted((sets[source], sets[node]), key=len)
             if small is not large:
                 large += small
@@ -95,34 +124,70 @@ def _connected(graph: Graph) -> list[list[Node]]:
 
 
 def _is_region(graph: Graph, members: list[Node]) -> bool:
-    inside, attentions = set(members), _attentions(members)
+    inside = set(members)
     for node in members:
-        if not all(user in inside or isinstance(user.op, ops.Linear) for user in graph.users[node]):
-            return False
+        for user in graph.users[node]:
+            reads = list(_sharded_inputs(user)).count(node)
+            if not isinstance(user.op, ops.Linear) and reads < user.inputs.count(node):
+                return False
         if isinstance(node.op, ops.Linear):
             if node.inputs[0] in inside:
                 return False
-        elif not _is_separable(node.op):
+        elif not isinstance(node.op.split, ByColumn | ByHead):
             return False
-        if (size := _head_size(node.op)) and {size} != {op.head_size for op in attentions}:
-            return False
-    return len(attentions) <= 1
+    return True
 
 
-def _attentions(region: list[Node]) -> set[ops.Attention]:
-    return {node.op for node in region if isinstance(node.op, ops.Attention)}
+def _columns(graph: Graph, region: list[Node], index: int, ranks: int) -> Columns:
+    """A rank's columns of a region, as its heads dictate. Empty if the ops cannot agree on them."""
+    wanted: list[tuple[Node, range]] = []
+    for node in region:
+        if isinstance(split := node.op.split, ByHead):
+            own, counts = _own_heads(node.op, index, ranks), _head_counts(node.op)
+            values = zip((node, *node.inputs), ("heads", *split.inputs), strict=True)
+            wanted += [(x, _widened(own[n], x.width // counts[n])) for x, n in values if n]
+    has_heads = bool(wanted)
+    wanted = wanted or [(region[0], _part(region[0].width, index, ranks))]
+
+    columns: Columns = {}
+    while wanted:
+        node, part = wanted.pop()
+        if node in columns:
+            if columns[node] != part:
+                return {}
+            continue
+        columns[node] = part
+        if isinstance(split := node.op.split, ByColumn):
+            if split.size > 1 and (
+                not has_heads or part.start % split.size or len(part) % split.size
+            ):
+                return {}
+            wanted += [(source, part) for source in node.inputs]
+        wanted += [(u, part) for u in graph.users[node] if isinstance(u.op.split, ByColumn)]
+    return columns
+
+
+def _cut_fields(
+    op: ops.Op, change: Callable[[Weight], Weight], names: Iterable[str]
+) -> dict[str, Any]:
+    fields = {name: getattr(op, name) for name in names}
+    return {
+        name: tuple(map(change, value)) if isinstance(value, tuple) else change(value)
+        for name, value in fields.items()
+        if value
+    }
+
+
+def _changed(op: Any, fields: dict[str, Any]) -> ops.Op:
+    changed: ops.Op = replace(op, **fields) if fields else op
+    return changed
 
 
 class _Sharder:
     """Rewrites a graph for one rank."""
 
-    def __init__(self, regions: list[list[Node]], index: int, ranks: int) -> None:
-        self._index, self._ranks = index, ranks
-        self._columns: dict[Node, range] = {}
-        """For each sharded value, the columns that this rank has."""
-        for region in regions:
-            attention = next(iter(_attentions(region)), None)
-            self._columns |= {node: self._columns_of(node, attention) for node in region}
+    def __init__(self, columns: Columns, index: int, ranks: int) -> None:
+        self._columns, self._index, self._ranks = columns, index, ranks
 
     def rewrite(self, graph: Graph) -> Graph:
         moved: dict[Node, Node] = {}
@@ -133,28 +198,10 @@ class _Sharder:
             output = Node(ops.AllGather(width), (output,), width, picked=True)
         return Graph.ending_at(output)
 
-    def _columns_of(self, node: Node, attention: ops.Attention | None) -> range:
-        if attention is None:
-            return _part(node.width, self._index, self._ranks)
-        size = attention.head_size
-        heads, kv_heads = self._heads(attention)
-        own = heads if node.width == attention.heads * size else kv_heads
-        return range(own.start * size, own.stop * size)
-
-    def _heads(self, op: ops.Attention) -> tuple[range, range]:
-        """This rank's heads, and the KV heads that they read, which other ranks may have too."""
-        heads, group = _part(op.heads, self._index, self._ranks), op.heads // op.kv_heads
-        return heads, range(heads[0] // group, heads[-1] // group + 1)
-
     def _rewrite_node(self, node: Node, inputs: tuple[Node, ...]) -> Node:
         op = node.op
         if (own := self._columns.get(node)) is not None:
-            if isinstance(op, ops.Linear):
-                op = ops.Linear(cut(op.weight, 0, own), op.bias and cut(op.bias, 0, own))
-            elif isinstance(op, ops.Attention):
-                heads, kv_heads = self._heads(op)
-                op = replace(op, heads=len(heads), kv_heads=len(kv_heads))
-            return Node(op, inputs, len(own), node.picked)
+            return Node(self._for_columns(op, own), inputs, len(own), node.picked)
 
         if isinstance(op, ops.Linear) and node.inputs[0] in self._columns:
             weight = cut(op.weight, 1, self._columns[node.inputs[0]])
@@ -162,14 +209,31 @@ class _Sharder:
         elif isinstance(op, ops.Embed) and op.by == "token":
             rows = _part(op.table.shape[0], self._index, self._ranks)  # Matches a tied LM head.
             op = ops.Embed(cut(op.table, 0, rows), op.by, op.offset - rows.start, partial=True)
-        elif isinstance(op, ops.Experts):
-            inner = _part(op.gate[0].shape[0], self._index, self._ranks)
-            gate, up, down = (
-                tuple(cut(weight, axis, inner) for weight in weights)
-                for weights, axis in ((op.gate, 0), (op.up, 0), (op.down, 1))
-            )
-            op = replace(op, gate=gate, up=up, down=down)
+        elif isinstance(split := op.split, ByInner):
+            op = self._term_of(op, split)
         else:
             return replace(node, inputs=inputs)
         term = replace(node, op=op, inputs=inputs)
         return replace(node, op=ops.AllReduce(), inputs=(term,))
+
+    def _for_columns(self, op: ops.Op, own: range) -> ops.Op:
+        """The op that computes the columns `own` of a sharded value."""
+        names = ops.weight_fields(op)
+        if isinstance(op.split, ByHead):
+            heads, total = _own_heads(op, self._index, self._ranks), _head_counts(op)["heads"]
+            weights = _cut_fields(
+                op, lambda w: cut(w, 0, _widened(heads["heads"], w.shape[0] // total)), names
+            )
+            return _changed(op, weights | {name: len(part) for name, part in heads.items()})
+        if isinstance(op.split, ByColumn) and op.split.size > 1:
+            return op
+        return _changed(op, _cut_fields(op, lambda w: cut(w, 0, own), names))
+
+    def _term_of(self, op: ops.Op, split: ByInner) -> ops.Op:
+        """The op that computes this rank's term of the sum."""
+
+        def along(axis: int) -> Callable[[Weight], Weight]:
+            return lambda w: cut(w, axis, _part(w.shape[axis], self._index, self._ranks))
+
+        fields = _cut_fields(op, along(0), split.rows) | _cut_fields(op, along(1), split.columns)
+        return _changed(op, fields | dict.fromkeys(split.once if self._index else ()))

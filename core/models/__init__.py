@@ -7,25 +7,39 @@ from __future__ import annotations
 
 from core.graph.functions import (
     activate,
+    apply,
     attention,
+    causal_conv,
     embed_positions,
     embed_tokens,
     experts,
+    gated_delta,
+    latent_attention,
     layer_norm,
     linear,
+    named_input,
+    named_output,
     rms_norm,
     rope,
+    route,
     scale,
+    scale_by_position,
+    scale_columns,
+    sigmoid,
     soft_cap,
+    ssm_scan,
 )
+from core.graph.ops import ByColumn, ByHead, ByInner, Op
 from core.models.base import ActivationName, Model, dense
 from core.models.rotary import Rotary
 from core.weights.checkpoint import Checkpoint
 
 __all__ = [
-    "ActivationName", "Checkpoint", "Model", "Rotary",
-    "activate", "attention", "dense", "embed_positions", "embed_tokens", "experts", "layer_norm",
-    "linear", "rms_norm", "rope", "scale", "soft_cap",
+    "ActivationName", "ByColumn", "ByHead", "ByInner", "Checkpoint", "Model", "Op", "Rotary",
+    "activate", "apply", "attention", "causal_conv", "dense", "embed_positions", "embed_tokens",
+    "experts", "gated_delta", "latent_attention", "layer_norm", "linear", "named_input",
+    "named_output", "rms_norm", "rope", "route", "scale", "scale_by_position", "scale_columns",
+    "sigmoid", "soft_cap", "ssm_scan",
 ]  # fmt: skip
 
 FAMILIES = {

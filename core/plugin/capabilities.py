@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from core.plugin.step import Shape
@@ -58,6 +59,18 @@ class Capabilities:
     """Whether a quantised `Weight` (one with an `encoding`) stays about its size in the file."""
     ops: frozenset[str] = OPS
     """Names of the ops that the worker runs. One that is not in `OPS` must be added by name."""
+    runs_references: bool = False
+    """Whether it also runs any newer op by its torch reference. `TorchWorker` sets this."""
+    declined_ops: frozenset[str] = frozenset()
+    """The newer ops whose references the device cannot run. A model that needs one is refused."""
+    captures_caches: bool = False
+    """Whether `TorchWorker`'s `capture` keeps every write to its `caches`, not only those of the
+    attention backend. If not, other ops with a cache run between the captured pieces.
+    """
+    window_tables: bool = False
+    """Whether a subclass of `TorchWorker` with its own `step` or `inputs` passes on
+    `Batch.window_tables`. If not, its windowed layers keep all their blocks.
+    """
     head_sizes: tuple[int, ...] | None = None
     """The supported sizes of an attention head. None means any."""
     block_sizes: tuple[int, ...] | None = None
@@ -119,3 +132,14 @@ class Footprint:
     """Weights, and the working memory of the largest step."""
     per_block: int
     """One block of the KV cache, over all layers."""
+    windows: Mapping[int, int] = field(default_factory=dict)
+    """By window, the part of `per_block` that belongs to the layers with that window."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSizes:
+    """The pools beside the full layers', each counting its spare block or slot."""
+
+    windows: Mapping[int, int] = field(default_factory=dict)
+    """By window, the number of blocks. The layers of any other window use the full layers' ids."""
+    state_slots: int = 0

@@ -19,7 +19,11 @@ T = TypeVar("T")
 
 
 class Worker(Protocol):
-    """Runs a graph on a device. Core calls the methods in this order, one thread at a time."""
+    """Runs a graph on a device. Core calls the methods in this order, one thread at a time.
+
+    A worker may also have `size_groups(sizes: GroupSizes)`, which core calls just before `start`.
+    Without it, windowed layers keep all their blocks, and recurrent models are refused.
+    """
 
     def capabilities(self) -> Capabilities: ...
 
@@ -31,7 +35,10 @@ class Worker(Protocol):
         """Allocate the KV cache, for block ids below `blocks`."""
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Begin a step. Returns a function that waits for the result, which core may not call."""
+        """Begin a step. Returns a function that waits for the result, which core may not call.
+
+        A step that failed may be run again, so core never has it overwrite what it reads.
+        """
 
     def close(self) -> None:
         """Free everything. May be called at any point, and more than once."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ Floats = NDArray[np.float32]
 
 SPARE_BLOCK = 0
 """No sequence owns this block. Padding points at it, and may write finite values to it."""
+
+SPARE_SLOT = 0
+"""No sequence owns this slot of recurrent state. Padding may write finite values to it."""
 
 NO_TOKEN = -1
 """In `DRAW["token"]`: sample a token. In `StepResult.tokens`: no token had a finite logit."""
@@ -75,6 +79,20 @@ class Batch:
     """[sequences, blocks], padded with SPARE_BLOCK. Slots not yet written may hold NaN."""
     block_size: int
     shape: Shape | None = None
+    window_tables: Mapping[int, Ints] | None = None
+    """By window, a table like `block_table` into that group's own pool. Entries that lie wholly
+    behind the window of a sequence's first new token may be SPARE_BLOCK.
+    """
+    state_slots: Ints | None = None
+    """[sequences, 2]: the slot of recurrent state to read, and the one to write, which may be the
+    same. A sequence with nothing cached starts from zeros, whatever its slot holds.
+    """
+
+    def for_window(self, window: int | None) -> Batch:
+        """The batch as layers with this window see it: with their table as `block_table`."""
+        if window is None or not self.window_tables or window not in self.window_tables:
+            return self
+        return replace(self, block_table=self.window_tables[window], window_tables=None)
 
     def positions(self) -> Ints:
         """Each token's position in its sequence; 0 for padding."""
@@ -105,6 +123,8 @@ class StepPlan:
     masks: NDArray[np.uint32]
     """[masks, ceil(vocabulary / 32)]: token t is allowed if bit `t % 32` of word `t // 32` is."""
     return_logits: bool = False
+    inputs: Mapping[str, Floats] | None = None
+    """Values for `Graph.inputs`, each [tokens, width], unpadded. Any that is absent is zeros."""
 
 
 @dataclass(slots=True)
@@ -129,6 +149,8 @@ class StepResult:
     """[draws, width of the graph's output], the raw logits, if `StepPlan.return_logits` is set."""
     compilations: int = 0
     """How many graphs had to be compiled for this step. After warm-up, core reports any."""
+    outputs: Mapping[str, Floats] | None = None
+    """The values of `Graph.outputs`, with a row for each token, or for each draw if picked."""
 
 
 def blank_scores(draws: NDArray[Any]) -> Scores | None:

@@ -6,7 +6,7 @@ This package uses only what torch 2.1 and XLA support.
 from core.reference.attention import TorchAttention
 from core.reference.communicator import TorchCommunicator
 from core.reference.kernel_trials import check_attention
-from core.reference.ops import KERNELS
+from core.reference.kernels import KERNELS
 from core.reference.sampler import sample
 from core.reference.worker import TorchWorker
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from core.plugin import Attention, Batch, CacheTensor, Settings
+from core.reference.rectangles import rectangles, token_order
 
 Tensors = tuple[Tensor, ...]
 
@@ -38,21 +38,17 @@ class TorchAttention:
             rows = np.arange(shape.tokens, dtype=np.int32).reshape(shape.sequences, -1)
             return *slots, rows.ravel(), rows, positions[rows], batch.block_table
 
-        counts = np.diff(batch.starts)
-        blocks = -(-(batch.cached + counts) // batch.block_size)
-        alike = defaultdict(list)  # Same token count, and contexts within a factor of two.
-        for index, (count, width) in enumerate(zip(counts.tolist(), blocks.tolist(), strict=True)):
-            alike[count, width.bit_length()].append(index)
+        blocks = -(-(batch.cached + np.diff(batch.starts)) // batch.block_size)
         groups = []
-        for (count, _), members in alike.items():
-            width = blocks[members].max()
+        # A rectangle's contexts are within a factor of two.
+        for members, all_rows in rectangles(batch, [n.bit_length() for n in blocks.tolist()]):
+            count, width = all_rows.shape[1], blocks[members].max()
             keys = width * batch.block_size
-            for some in _split(members, min(MAX_GATHERED // keys, MAX_PAIRS // (count * keys))):
-                for offsets in _split(np.arange(count, dtype=np.int32), MAX_PAIRS // keys):
+            for some in in_runs(members, min(MAX_GATHERED // keys, MAX_PAIRS // (count * keys))):
+                for offsets in in_runs(np.arange(count, dtype=np.int32), MAX_PAIRS // keys):
                     rows = batch.starts[some, None] + offsets
                     groups += [rows, positions[rows], batch.block_table[some, :width]]
-        order = np.concatenate([rows.ravel() for rows in groups[::3]]).argsort()
-        return *slots, order.astype(np.int32), *groups
+        return *slots, token_order(groups[::3]), *groups
 
     def attend(
         self, op: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Tensors, meta: Tensors
@@ -100,6 +96,6 @@ def _attend(
     return mixed.reshape(sequences * count, -1)
 
 
-def _split(items: Any, size: int) -> list[Any]:
+def in_runs(items: Any, size: int) -> list[Any]:
     size = max(size, 1)
     return [items[start : start + size] for start in range(0, len(items), size)]

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from core.graph.ops import Op
+from core.graph.ops import Op, Weights, weight_fields
 from core.plugin import Graph, Linear, Rope, Weight
 from core.reference.fusion import MERGED_LINEAR, calls_of
 
-Stored = Weight | tuple[Weight, ...]
-"""The source of one device tensor. A tuple is stacked along a new first dimension."""
 
-
-def stored_by(op: Op) -> list[Stored]:
-    return [
-        value
-        for value in vars(op).values()
-        if isinstance(value[0] if isinstance(value, tuple) and value else value, Weight)
-    ]
-
-
-def to_tensor(stored: Stored, dtype: torch.dtype, device: str) -> Tensor:
+def to_tensor(stored: Weights, dtype: torch.dtype, device: str) -> Tensor:
     if isinstance(stored, Weight):
         return _joined([stored], dtype).to(device)
     return _joined(stored, dtype).view(len(stored), *stored[0].shape).to(device)
@@ -46,16 +35,16 @@ class Constants:
         self, graph: Graph, dtype: torch.dtype, device: str, context: int, merge: bool = False
     ) -> None:
         self.dtype = dtype
-        self.weights: dict[Stored, Tensor] = {}
+        self.weights: dict[tuple[Weights, torch.dtype], Tensor] = {}
         self._merged: dict[tuple[Linear, ...], list[Tensor | None]] = {}
         for call in calls_of(graph, [MERGED_LINEAR] if merge else []):
             if call.name == MERGED_LINEAR:
                 groups = [op.weight for op in call.op], [op.bias for op in call.op if op.bias]
                 self._merged[call.op] = [self._merge(group, device) for group in groups]
                 continue
-            for stored in stored_by(call.op):
-                if stored not in self.weights:
-                    self.weights[stored] = to_tensor(stored, dtype, device)
+            for key in filter(None, self._keys(call.op)):
+                if key not in self.weights:
+                    self.weights[key] = to_tensor(*key, device)
         self.tables = {
             op: [torch.from_numpy(table).to(device) for table in op.table(context)]
             for op in {node.op for node in graph.nodes}
@@ -63,11 +52,18 @@ class Constants:
         }
 
     def of(self, op: Op | tuple[Linear, ...]) -> list[Tensor | None]:
-        """The weights that `op`'s kernel takes after its inputs."""
+        """The weights that `op`'s kernel takes after its inputs, with None for any absent."""
         if isinstance(op, tuple):
             return self._merged[op]
-        found: list[Tensor | None] = [self.weights[each] for each in stored_by(op)]
-        return [*found, None] if isinstance(op, Linear) and op.bias is None else found
+        return [key and self.weights[key] for key in self._keys(op)]
+
+    def _keys(self, op: Op) -> Iterator[tuple[Weights, torch.dtype] | None]:
+        for stored in weight_fields(op).values():
+            if not stored:
+                yield None
+                continue
+            is_vector = len((stored[0] if isinstance(stored, tuple) else stored).shape) == 1
+            yield stored, torch.float32 if is_vector and op.float32_vectors else self.dtype
 
     @property
     def nbytes(self) -> int:
@@ -79,6 +75,6 @@ class Constants:
             return None
         whole, start = _joined(weights, self.dtype).to(device), 0
         for weight in weights:
-            self.weights[weight] = whole[start : start + weight.shape[0]]
+            self.weights[weight, self.dtype] = whole[start : start + weight.shape[0]]
             start += weight.shape[0]
         return whole

@@ -31,7 +31,7 @@ from core.plugin import (
     Send,
     Weight,
 )
-from core.reference.ops import KERNELS
+from core.reference.kernels import KERNELS
 
 MERGED_LINEAR, ROPE_ATTEND = "merged_linear", "rope_attend"
 _PLAIN = dict(KERNELS)  # The compiler of torch 2.1 cannot look into a read-only mapping.

@@ -18,7 +18,8 @@ from core.reference.device_weights import Constants
 from core.reference.fingerprint import fingerprint
 from core.reference.fusion import FUSED, MERGED_LINEAR, ROPE_ATTEND, KernelCall, calls_of
 from core.reference.kernel_trials import Fault, as_slice, check_attention, find_fault, random_values
-from core.reference.ops import KERNELS, Kernel
+from core.reference.kernels import KERNELS, references
+from core.reference.ops import Kernel
 from core.utils import disk_cache
 
 log = logging.getLogger(__name__)
@@ -37,15 +38,15 @@ def checked_kernels(
 ) -> tuple[dict[str, Kernel], dict[str, str]]:
     """The kernels to run, fused ones included, and the reason for each that was rejected."""
     for name in offered:
-        if name not in REFERENCES:
+        if name not in REFERENCES and name not in capabilities.ops:  # A model plugin's op is named.
             raise ValueError(
                 f"There is no op {name!r} to give a kernel for{suggestion(name, REFERENCES)}"
             )
-    trials = {name: offered[name] for name in REFERENCES if name in offered}
+    kernels, rejected = references(graph), {}
+    trials = {name: offered[name] for name in {**FUSED, **kernels} if name in offered}
     if rope_attend := getattr(attention, ROPE_ATTEND, None):
         trials = {ROPE_ATTEND: rope_attend} | trials
 
-    kernels, rejected = dict(KERNELS), {}
     for name, kernel in trials.items():
         every = calls_of(graph, {*kernels, name})
         if not (calls := [call for call in every if call.name == name]):
@@ -58,7 +59,7 @@ def checked_kernels(
         else:
             sliced = {node for call in every if call.name == MERGED_LINEAR for node in call.outputs}
             reason = _rejection_reason(kernel, calls, sliced, constants, settings, capabilities)
-        if reason and settings.batch_invariant and name in KERNELS:
+        if reason and settings.batch_invariant and name in kernels:
             raise ValueError(
                 f"The device's {name} kernel {reason}. The reference that would replace it is not "
                 "batch-invariant; to run with it, set batch_invariant=False"
@@ -137,6 +138,8 @@ def _inputs(
             inputs.append(index(rows, end + op.table.shape[0] if op.partial else end))
         elif isinstance(op, ops.Pick):
             inputs.append(index(3, rows))
+        elif getattr(op, "reads_positions", False):
+            inputs.append(index(rows, settings.max_model_len))
         elif isinstance(op, ops.Rope):
             positions = index(rows, settings.max_model_len)
             inputs += [table.index_select(0, positions) for table in constants.tables[op]]
@@ -148,7 +151,7 @@ def _check_call(
 ) -> Fault | None:
     op, arguments = call.op, [*inputs, *constants.of(call.op)]
     case = f"on inputs of {[list(x.shape) for x in inputs]} in {settings.dtype}"
-    reference = REFERENCES[call.name](op, *arguments)
+    reference = (REFERENCES.get(call.name) or type(op).reference)(op, *arguments)
     # Copy the weights too: a kernel that wrote to them would corrupt the model.
     copies = [None if x is None else _copy(x) for x in arguments]
     fault = find_fault(lambda: kernel(op, *copies), reference, settings, case)

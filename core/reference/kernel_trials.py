@@ -12,7 +12,7 @@ from torch import Tensor
 
 from core.plugin import SPARE_BLOCK, Attention, AttentionBackend, Batch, Rope, Settings, Shape
 from core.reference.attention import TorchAttention
-from core.reference.ops import KERNELS
+from core.reference.kernels import KERNELS
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 """The largest error allowed, relative to the largest expected value."""

@@ -1,9 +1,8 @@
-"""The reference kernel of each op. A plugin's kernel has the signature of the one it replaces."""
+"""The references of the basic ops. A plugin's kernel has the signature of the one it replaces."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from core.plugin import (
     Activation,
     Add,
     Embed,
-    Experts,
     LayerNorm,
     Linear,
     Multiply,
@@ -21,13 +19,13 @@ from core.plugin import (
     RmsNorm,
     Rope,
     Scale,
+    ScaleByPosition,
+    ScaleColumns,
+    Sigmoid,
     SoftCap,
 )
 
 Kernel = Callable[..., Tensor]
-
-MAX_EXPERT_VALUES = 1 << 25
-"""Experts are batched together as long as no activation has more elements than this."""
 
 
 def embed(op: Embed, index: Tensor, table: Tensor) -> Tensor:
@@ -94,67 +92,21 @@ def scale(op: Scale, x: Tensor) -> Tensor:
     return x * op.factor
 
 
+def sigmoid(op: Sigmoid, x: Tensor) -> Tensor:
+    return torch.sigmoid(x)
+
+
+def scale_columns(op: ScaleColumns, x: Tensor, weight: Tensor) -> Tensor:
+    return (x.float() * weight).to(x.dtype)
+
+
+def scale_by_position(op: ScaleByPosition, x: Tensor, positions: Tensor) -> Tensor:
+    periods = torch.div(positions + op.offset, op.period, rounding_mode="floor").float()
+    return (x.float() * (1 + op.strength * torch.log1p(periods))[:, None]).to(x.dtype)
+
+
 def soft_cap(op: SoftCap, x: Tensor) -> Tensor:
     return (torch.tanh(x.float() / op.cap) * op.cap).to(x.dtype)
-
-
-def experts(
-    op: Experts, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor
-) -> Tensor:
-    """The weights are stacked as [experts, ...]. No shape depends on the routing."""
-    ids, shares = _route(op, scores)
-    count, inner, width = gate.shape
-    rows = x.shape[0]
-    if rows * op.chosen < count:  # Few tokens: gather only the routed experts' weights.
-        wanted = ids.reshape(-1).to(torch.int32)
-        copies = x[:, None].expand(rows, op.chosen, width).reshape(rows * op.chosen, 1, width)
-        each = _mlps(op, copies, [w.index_select(0, wanted) for w in (gate, up, down)])
-        return (each.reshape(rows, op.chosen, width) * shares[..., None]).sum(1).to(x.dtype)
-
-    # Most experts are chosen by some row, so all of them run on every row.
-    every = torch.arange(count, dtype=torch.float32, device=x.device)
-    spread = ((ids == every[:, None, None]).float() * shares).sum(-1, keepdim=True)
-    total = torch.zeros_like(x, dtype=torch.float32)
-    step = max(MAX_EXPERT_VALUES // (rows * max(inner, width)), 1)
-    for start in range(0, count, step):
-        share = spread[start : start + step]
-        some = [w[start : start + step] for w in (gate, up, down)]
-        each = _mlps(op, x.expand(share.shape[0], rows, width), some)
-        # An expert may overflow on a row not routed to it, which a weight of 0 would not cancel.
-        total = total + torch.where(share == 0, torch.zeros_like(each), each * share).sum(0)
-    return total.to(x.dtype)
-
-
-def experts_working_bytes(op: Experts, rows: int, itemsize: int) -> int:
-    """The most scratch memory that `experts` needs for up to `rows` rows."""
-    count, (inner, width) = len(op.gate), op.gate[0].shape
-    fetched = 3 * min(rows * op.chosen, count - 1) * inner * width * itemsize
-    one = rows * max(inner, width)
-    return max(fetched, 4 * 4 * min(count * one, max(MAX_EXPERT_VALUES, one)))
-
-
-def _route(op: Experts, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's top-k expert ids and routing weights, both float32 [rows, chosen].
-
-    Uses repeated maxima, since some XLA devices have no `topk`.
-    """
-    left = scores.float().softmax(-1)
-    every = torch.arange(left.shape[1], dtype=torch.float32, device=left.device)
-    last, taken = torch.full_like(left, left.shape[1] - 1), torch.full_like(left, -1)
-    ids, shares = [], []
-    for _ in range(op.chosen):
-        shares.append(left.amax(-1, keepdim=True))
-        ids.append(torch.where(left == shares[-1], every, last).amin(-1, keepdim=True))
-        left = torch.where(every == ids[-1], taken, left)
-    share = torch.cat(shares, -1)
-    return torch.cat(ids, -1), share / share.sum(-1, keepdim=True) if op.normalise else share
-
-
-def _mlps(op: Experts, x: Tensor, weights: list[Tensor]) -> Tensor:
-    """Run n experts' MLPs on `x`. Both `x` and the float32 result are [n, rows, width]."""
-    gate, up, down = [w.transpose(1, 2) for w in weights]
-    gated = _ACTIVATIONS[op.activation](op, torch.bmm(x, gate))
-    return torch.bmm(gated * torch.bmm(x, up), down).float()
 
 
 def add(op: Add, a: Tensor, b: Tensor) -> Tensor:
@@ -169,11 +121,9 @@ def pick(op: Pick, x: Tensor, rows: Tensor) -> Tensor:
     return x.index_select(0, rows)
 
 
-_ACTIVATIONS: dict[str, Kernel] = {k.__name__: k for k in (silu, gelu, gelu_tanh, relu)}
-_ALL = (
-    embed, partial_embed, linear, rms_norm, layer_norm, rope,
-    silu, gelu, gelu_tanh, relu, add, multiply, pick, head_rms_norm, scale, soft_cap, experts,
-)  # fmt: skip
-_VARIANTS: dict[str, Kernel] = {"offset_rms_norm": rms_norm, "scaled_rope": rope}
-KERNELS: Mapping[str, Kernel] = MappingProxyType({k.__name__: k for k in _ALL} | _VARIANTS)
-"""The kernels by op name. Attention and the collectives are separate parts of a backend."""
+def _relu2(op: Activation, x: Tensor) -> Tensor:
+    return functional.relu(x).square()
+
+
+ACTIVATIONS: dict[str, Kernel] = {k.__name__: k for k in (silu, gelu, gelu_tanh, relu)}
+ACTIVATIONS["relu2"] = _relu2

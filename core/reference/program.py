@@ -8,7 +8,6 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from core.graph.ops import Op
 from core.plugin import (
     AllGather,
     AllReduce,
@@ -16,13 +15,17 @@ from core.plugin import (
     Communicator,
     Embed,
     Graph,
+    Input,
     Node,
+    Op,
+    Output,
     Parts,
     Pick,
     Receive,
     Rope,
     Send,
 )
+from core.reference.caches import Sections, split_sections
 from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR, ROPE_ATTEND, KernelCall, calls_of
 from core.reference.ops import Kernel
@@ -45,6 +48,7 @@ class Segment:
         kernels: Mapping[str, Kernel],
         parts: Parts,
         caches: Mapping[Node, tuple[Tensor, ...]],
+        sections: Sections,
     ) -> None:
         """`later` holds the nodes whose values are read after this segment."""
         made = dict.fromkeys(node for call in calls for node in call.outputs)
@@ -54,6 +58,7 @@ class Segment:
 
         self._kernels, self._communicator = dict(kernels), parts.communicator
         self._attention: Any = parts.attention  # `rope_attend` is optional.
+        self._markers, self._dtype = sections.markers, constants.dtype
         ropes = list(dict.fromkeys(call.rope for call in calls if call.rope))
         self._tables = [constants.tables[op] for op in ropes]
         # Only lists and integers are looked up while running, which tracers can follow.
@@ -67,6 +72,8 @@ class Segment:
                 [index[source] for source in call.inputs],
                 [(index[node], node.width) for node in call.outputs],
                 caches.get(call.outputs[0], ()),
+                sections.index(call.outputs[0].op),
+                call.outputs[0].op.reads_positions,
                 constants.of(call.op),
                 ropes.index(call.rope) if call.rope else -1,
                 [index[x] for x in set(call.inputs) if last_reader[x] is call and x not in later],
@@ -75,12 +82,14 @@ class Segment:
         ]
 
     def __call__(self, tokens: Tensor, positions: Tensor, rows: Tensor, *rest: Tensor) -> Values:
-        """Return the values of `outputs`, and write the KV caches."""
-        meta = rest[: len(rest) - self._given]
-        values = {i: rest[len(meta) + i] for i in range(self._given)}
+        """Return the values of `outputs`, and write the caches."""
+        arrays = rest[: len(rest) - self._given]
+        values = {i: rest[len(arrays) + i] for i in range(self._given)}
+        metas = split_sections(arrays, self._markers)
         angles = [[table.index_select(0, positions) for table in pair] for pair in self._tables]
-        for name, op, sources, targets, cache, weights, rope, last_uses in self._steps:
-            inputs = [values[source] for source in sources]
+        for step in self._steps:
+            name, op, sources, targets, cache, section, by_position, weights, rope, last_uses = step
+            inputs, meta = [values[source] for source in sources], metas[section]
             if name == ROPE_ATTEND:
                 value = self._attention.rope_attend(op, *inputs, cache, meta, *angles[rope])
             elif isinstance(op, Attention):
@@ -88,14 +97,21 @@ class Segment:
                 value = self._attention.attend(op, q, k, v, cache, meta)
             elif isinstance(op, COLLECTIVES):
                 value = _collective(self._communicator, op, inputs[0])
+            elif isinstance(op, Input):
+                value = meta[0].to(self._dtype)
+            elif isinstance(op, Output):
+                value = inputs[0]
             else:
-                if isinstance(op, Embed):
+                if by_position:
+                    inputs.append(positions)
+                elif isinstance(op, Embed):
                     inputs.append(tokens if op.by == "token" else positions)
                 elif isinstance(op, Pick):
                     inputs.append(rows)
                 elif isinstance(op, Rope):
                     inputs += angles[rope]
-                value = self._kernels[name](op, *inputs, *weights)
+                extra = (cache, meta) if section >= 0 else ()
+                value = self._kernels[name](op, *inputs, *weights, *extra)
 
             if name == MERGED_LINEAR:
                 start = 0
@@ -113,7 +129,8 @@ class Segment:
 class Program:
     """A graph as capturable segments, split at the ops that cannot be captured.
 
-    Those are sends, receives, and collectives that go through the host. One rank has one segment.
+    Those are sends, receives, and collectives that go through the host. Unless `captures_caches`,
+    references that write a cache are segments that run uncaptured.
     """
 
     def __init__(
@@ -123,20 +140,39 @@ class Program:
         kernels: Mapping[str, Kernel],
         parts: Parts,
         caches: Mapping[Node, tuple[Tensor, ...]],
+        sections: Sections,
+        captures_caches: bool,
     ) -> None:
         self._graph, self._communicator, self._dtype = graph, parts.communicator, constants.dtype
         inline = getattr(parts.communicator, "capturable", False)
         uncapturable = (Send, Receive) if inline else (Send, Receive, *COLLECTIVES)
-        runs = itertools.groupby(calls_of(graph, kernels), lambda c: isinstance(c.op, uncapturable))
+
+        def way(call: KernelCall) -> str:
+            if isinstance(call.op, uncapturable):
+                return "exchange"
+            is_portable = call.outputs[0] in caches and not isinstance(call.op, Attention)
+            return "eager" if is_portable and not captures_caches else "captured"
+
+        runs = itertools.groupby(calls_of(graph, kernels), way)
         self._work: list[Segment | Node] = []
-        later = {graph.output}
-        for between, calls in reversed([(between, list(calls)) for between, calls in runs]):
-            if between:
+        self._eager: set[Segment] = set()
+        self._labels = {node: label for label, node in graph.outputs.items()}
+        self.outputs: dict[str, Tensor] = {}
+        """The named outputs of the latest run."""
+        later = {graph.output, *self._labels}
+        for kind, calls in reversed([(kind, list(calls)) for kind, calls in runs]):
+            if kind == "exchange":
                 self._work[:0] = [call.outputs[0] for call in calls]
             else:
-                self._work[:0] = [Segment(calls, later, graph, constants, kernels, parts, caches)]
+                segment = Segment(calls, later, graph, constants, kernels, parts, caches, sections)
+                self._work.insert(0, segment)
+                if kind == "eager":
+                    self._eager.add(segment)
             later.update(source for call in calls for source in call.inputs)
-        self._last_reader = {source: item for item in self._work for source in item.inputs}
+        self._last_reader: dict[Node, Segment | Node | None] = {
+            source: item for item in self._work for source in item.inputs
+        }
+        self._last_reader |= dict.fromkeys(self._labels)
 
     def run(
         self, inputs: tuple[Tensor, ...], call: Callable[[Forward, tuple[Tensor, ...]], Values]
@@ -149,9 +185,12 @@ class Program:
                 for source in item.inputs
             ]
             if isinstance(item, Segment):
-                values.update(zip(item.outputs, call(item, (*inputs, *given)), strict=True))
+                arguments = (*inputs, *given)
+                results = item(*arguments) if item in self._eager else call(item, arguments)
+                values.update(zip(item.outputs, results, strict=True))
             else:
                 values[item] = self._exchange(item, given, tokens=inputs[0])
+        self.outputs = {label: values[node] for node, label in self._labels.items()}
         output = values[self._graph.output]
         return output.float() if self._graph.head else output
 

@@ -17,26 +17,41 @@ from torch import Tensor
 
 from core.graph.ops import Transformers
 from core.plugin import (
+    OPS,
+    Attention,
     Capabilities,
     Experts,
     Footprint,
     Graph,
+    GroupSizes,
+    Input,
     Memory,
+    Node,
+    Output,
+    Paged,
     Parts,
+    RoutedExperts,
     Settings,
     Shape,
+    State,
     StepPlan,
     StepResult,
     host_cores,
     host_memory,
 )
+from core.plugin.step import Floats
 from core.reference.attention import TorchAttention
+from core.reference.caches import Sections, block_bytes, cache_tensors
 from core.reference.communicator import TorchCommunicator, self_test
 from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR
 from core.reference.kernel_checks import checked_kernels
-from core.reference.ops import Kernel, experts_working_bytes
+from core.reference.kernels import KERNELS
+from core.reference.moe import experts_working_bytes
+from core.reference.ops import Kernel
+from core.reference.paged import pages_working_bytes
 from core.reference.program import Forward, Program, Values
+from core.reference.recurrent import states_working_bytes
 from core.reference.sampler import sample
 from core.utils.locks import TRANSFORMERS
 from core.weights.weight import itemsize
@@ -49,6 +64,17 @@ if TYPE_CHECKING:
 def _use_one_thread_in_forks() -> None:
     """OpenMP's threads do not survive a fork, and torch would wait for them for ever."""
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+def _reference_scratch(node: Node, tokens: int, settings: Settings) -> int:
+    op, cache = node.op, node.op.cache
+    if isinstance(op, Experts | RoutedExperts):
+        return experts_working_bytes(op, tokens, itemsize(settings.dtype))
+    if isinstance(cache, State):
+        return states_working_bytes(cache, sum(x.width for x in node.inputs), settings)
+    if isinstance(cache, Paged) and not isinstance(op, Attention):
+        return pages_working_bytes(getattr(op, "heads", 1), cache, settings)
+    return 0
 
 
 class TorchWorker:
@@ -80,7 +106,13 @@ class TorchWorker:
         """The device's context, for code outside the worker that puts tensors on the device."""
         self._choose_kernels = kernels if callable(kernels) else None
         self._offered = {} if callable(kernels) else dict(kernels or {})
-        self._capabilities = capabilities or Capabilities()
+        given = capabilities or Capabilities()
+        ops = given.ops | {Input.name, Output.name} | (self._offered.keys() & KERNELS.keys() - OPS)
+        self._capabilities = replace(given, ops=ops, runs_references=True)
+        self._captures_caches = given.captures_caches or capture is None
+        self._sizes = GroupSizes()
+        self.caches: list[Tensor] = []
+        """Every tensor that a step may write to, once `start` has made them."""
         self._program: Program | FallbackModel | None = None
         self._fallback: FallbackModel | None = None
         self._constants: Constants | None = None
@@ -129,36 +161,51 @@ class TorchWorker:
                 self._kernels, self.rejected_kernels = checked_kernels(
                     self._offered, graph, self._constants, settings, self._capabilities, attention
                 )
-        per_block = sum(
-            math.prod(tensor.shape) * itemsize(tensor.dtype)
-            for op in graph.attentions.values()
-            for tensor in attention.cache(op, 1, settings)
+        self._sections = Sections(graph, attention, ())
+        sizes = block_bytes(self._cache_owners(), attention, settings)
+        return Footprint(
+            fixed=(self._fallback or self._constants).nbytes + self._working_bytes(),
+            per_block=sizes.total(),
+            windows={n: size for n, size in sizes.items() if n and self._takes_window_tables()},
         )
-        weights = (self._fallback or self._constants).nbytes
-        return Footprint(fixed=weights + self._working_bytes(), per_block=per_block)
+
+    def size_groups(self, sizes: GroupSizes) -> None:
+        self._sizes = sizes
 
     def start(self, blocks: int) -> None:
         """Allocate the KV cache. A second call replaces it, so a subclass can profile at load."""
         assert self._constants is not None, "Call load() before start()"
-        self._program = None
+        self._program, self.caches = None, []
         self._captured.clear()
-        attention, settings = self._parts.attention, self._settings
+        attention, owners = self._parts.attention, self._cache_owners()
+        layouts = {
+            node: cache_tensors(node.op, attention, blocks, self._sizes, self._settings)
+            for node in dict.fromkeys(owners.values())
+        }
         with self._on_device():
-            caches = {
-                node: tuple(self._zeros(*each) for each in attention.cache(op, blocks, settings))
-                for node, op in self._graph.attentions.items()
-            }
+            own = {node: tuple(self._zeros(*x) for x in each) for node, each in layouts.items()}
+        self.caches = [tensor for tensors in own.values() for tensor in tensors]
+        caches = {node: own[owner] for node, owner in owners.items()}
+        self._sections = Sections(self._graph, attention, self._sizes.windows)
         self._program = (
             self._fallback.attach(attention, caches)
             if self._fallback
-            else Program(self._graph, self._constants, self._kernels, self._parts, caches)
+            else Program(
+                self._graph,
+                self._constants,
+                self._kernels,
+                self._parts,
+                caches,
+                self._sections,
+                self._captures_caches,
+            )
         )
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
         known = len(self._captured)
         with self._on_device():
             output = self.forward(self.upload(plan), plan.batch.shape)
-        compilations = len(self._captured) - known
+        compilations, named = len(self._captured) - known, self.outputs(plan)
 
         def collect() -> StepResult:
             samples = self._parts.rank.samples
@@ -167,7 +214,7 @@ class TorchWorker:
             if not samples:
                 return StepResult(np.zeros(0, np.int32))
             result = sample(host.numpy(), plan, self._parts.generator)
-            result.compilations = compilations
+            result.compilations, result.outputs = compilations, named()
             return result
 
         return collect
@@ -177,7 +224,7 @@ class TorchWorker:
         batch, shape = plan.batch, plan.batch.shape
         decodes = shape is not None and shape.tokens == shape.sequences
         positions = batch.cached if decodes else batch.positions()
-        return batch.tokens, positions, plan.rows, *self._parts.attention.prepare(batch)
+        return batch.tokens, positions, plan.rows, *self._sections.arrays(plan)
 
     def upload(self, plan: StepPlan) -> Values:
         """Copy `inputs` to the device without blocking. Call this inside `scope`."""
@@ -192,15 +239,35 @@ class TorchWorker:
         assert self._program is not None, "A step must run between start() and close()"
         return self._program.run(inputs, functools.partial(self._call, shape))
 
+    def outputs(self, plan: StepPlan) -> Callable[[], dict[str, Floats] | None]:
+        """Call this after `forward`. Returns a function that waits for `StepResult.outputs`."""
+        values = self._program.outputs if isinstance(self._program, Program) else {}
+
+        def collect() -> dict[str, Floats] | None:
+            if not values:
+                return None
+            rows = {False: plan.batch.starts[-1], True: len(plan.draws)}
+            with self._on_device():
+                return {
+                    label: values[label].cpu().float().numpy()[: rows[node.picked]].copy()
+                    for label, node in self._graph.outputs.items()
+                }
+
+        return collect
+
     @property
     def capturable(self) -> bool:
         """Whether `forward` may be captured whole, as one graph. Valid after `load`."""
         rank, communicator = self._parts.rank, self._parts.communicator
         inline = rank.size == 1 or (rank.stages == 1 and getattr(communicator, "capturable", False))
-        return inline and not self._fallback
+        portable = len(self._graph.caches) > len(self._graph.attentions)
+        if portable and not self._capabilities.captures_caches:
+            return False
+        return inline and not self._fallback and not self._graph.outputs
 
     def close(self) -> None:
         self._program = self._constants = self._fallback = None
+        self.caches = []
         self._captured.clear()
         if self._parts.communicator is not None:
             self._parts.communicator.close()
@@ -209,6 +276,17 @@ class TorchWorker:
     def _on_device(self) -> Iterator[None]:
         with torch.no_grad(), self.scope():  # Not inference_mode, which XLA rejects.
             yield
+
+    def _cache_owners(self) -> dict[Node, Node]:
+        """A capture that records each `attend` apart may not expect two to write one tensor."""
+        owners = self._graph.cache_owners
+        return owners if self._captures_caches else {node: node for node in owners}
+
+    def _takes_window_tables(self) -> bool:
+        """A subclass that handles plans itself might drop the tables, unless it says otherwise."""
+        kind = type(self)
+        is_plain = kind.step is TorchWorker.step and kind.inputs is TorchWorker.inputs
+        return not self._fallback and (is_plain or self._capabilities.window_tables)
 
     def _call(self, shape: Shape | None, forward: Forward, inputs: Values) -> Values:
         if shape is None or self._capture is None or self._settings.enforce_eager:
@@ -239,8 +317,8 @@ class TorchWorker:
         if isinstance(attention, TorchAttention):
             ops = graph.attentions.values()
             scratch = max((attention.working_bytes(op, settings) for op in ops), default=0)
-        for op in {node.op for node in graph.nodes if isinstance(node.op, Experts)}:
-            scratch = max(scratch, experts_working_bytes(op, tokens, itemsize(settings.dtype)))
+        for node in graph.nodes:
+            scratch = max(scratch, _reference_scratch(node, tokens, settings))
         activations = 6 * tokens * max(node.width for node in graph.body)
         logits = 2 * rows * graph.output.width if graph.head else 0
         return scratch + 4 * (activations + logits)

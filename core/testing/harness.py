@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,8 +12,18 @@ from numpy.typing import NDArray
 from core.config import EngineConfig
 from core.executor.model_runner import ModelRunner
 from core.graph.functions import embed_tokens
-from core.plugin import SPARE_BLOCK, Batch, Graph, Node, StepPlan, StepResult, Weight, Worker
-from core.plugin.step import Floats, greedy_plan
+from core.plugin import (
+    SPARE_BLOCK,
+    Batch,
+    Graph,
+    GroupSizes,
+    Node,
+    StepPlan,
+    StepResult,
+    Weight,
+    Worker,
+)
+from core.plugin.step import Floats, Ints, greedy_plan
 
 H = TypeVar("H", bound="Harness")
 
@@ -25,6 +35,10 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]
     """The sequence's block table. Block ids start at 1."""
     cached: int = 0
+    slots: tuple[int, int] | None = None
+    """The slots of recurrent state to read and to write. By default both are `blocks[0]`."""
+    window_blocks: Mapping[int, Sequence[int]] | None = None
+    """Its table for each of the harness's `windows`. By default each is `blocks`."""
 
 
 def table(values: NDArray[Any], name: str = "input") -> Node:
@@ -33,13 +47,29 @@ def table(values: NDArray[Any], name: str = "input") -> Node:
 
 
 class Harness:
-    """A worker, loaded with the graph that ends at `output`. `options` are those of `LLM`."""
+    """A worker, loaded with the graph that ends at `output`. `options` are those of `LLM`.
+
+    There are `blocks` KV blocks, and as many slots of recurrent state. `windows` gives the layers
+    of a window a pool of their own, of so many blocks, if the worker's footprint lists it.
+    """
 
     def __init__(
-        self, worker: Worker, output: Node, *, context: int = 128, blocks: int = 64, **options: Any
+        self,
+        worker: Worker,
+        output: Node,
+        *,
+        context: int = 128,
+        blocks: int = 64,
+        windows: Mapping[int, int] | None = None,
+        **options: Any,
     ) -> None:
         config = EngineConfig(model="graph", num_gpu_blocks_override=blocks, **options)
-        self._runner = ModelRunner(worker, Graph.ending_at(output), config, context)
+        graph = Graph.ending_at(output)
+        groups = GroupSizes(
+            windows={window: count + 1 for window, count in (windows or {}).items()},
+            state_slots=blocks + 1 if graph.state_bytes else 0,
+        )
+        self._runner = ModelRunner(worker, graph, config, context, groups)
         self.settings = self._runner.settings
         self.footprint = self._runner.footprint
 
@@ -53,15 +83,23 @@ class Harness:
         """A greedy plan for `rows`, by default all of them. Change its draws as you like."""
         size = self.settings.block_size
         used = [-(-(chunk.cached + len(chunk.tokens)) // size) for chunk in chunks]
-        block_table = np.full((len(chunks), max(used)), SPARE_BLOCK, np.int32)
-        for row, chunk, count in zip(block_table, chunks, used, strict=True):
-            row[:count] = chunk.blocks[:count]
+
+        def block_table(window: int) -> Ints:
+            rows = np.full((len(chunks), max(used)), SPARE_BLOCK, np.int32)
+            for row, chunk, count in zip(rows, chunks, used, strict=True):
+                row[:count] = (chunk.window_blocks or {}).get(window, chunk.blocks)[:count]
+            return rows
+
+        groups = self._runner.groups
+        slots = [chunk.slots or (chunk.blocks[0],) * 2 for chunk in chunks]
         batch = Batch(
             np.concatenate([chunk.tokens for chunk in chunks]).astype(np.int32),
             np.cumsum([0, *(len(chunk.tokens) for chunk in chunks)], dtype=np.int32),
             np.array([chunk.cached for chunk in chunks], np.int32),
-            block_table,
+            block_table(0),
             size,
+            window_tables={window: block_table(window) for window in groups.windows} or None,
+            state_slots=np.array(slots, np.int32) if groups.state_slots else None,
         )
         wanted = range(len(batch.tokens)) if rows is None else rows
         return greedy_plan(batch, np.array(wanted, np.int32))

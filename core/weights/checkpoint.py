@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from core.weights import safetensors, torch_bin
-from core.weights.weight import STORAGE, DType, Stored, Weight, unstack
+from core.weights.weight import STORAGE, DType, Stored, Weight, squeeze, unstack
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,18 @@ class Checkpoint:
     def bias(self, size: int) -> Weight:
         return self._take("bias", (size,))
 
+    def tensor(self, leaf: str, *shape: int) -> Weight:
+        """Any tensor. One of [rows, 1, columns], as a convolution's is, comes as a matrix."""
+        weight = self._take(leaf, shape)
+        return squeeze(weight) if len(shape) == 3 and shape[1] == 1 else weight
+
     def matrices(self, leaf: str, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
         """The matrices of a stacked [count, rows, columns] tensor, such as a layer's experts."""
         return unstack(self._take(leaf, (count, rows, columns)))
+
+    def vectors(self, leaf: str, count: int, size: int) -> tuple[Weight, ...]:
+        """The rows of a [count, size] tensor, such as the biases of a layer's experts."""
+        return unstack(self._take(leaf, (count, size)))
 
     def _take(self, leaf: str, shape: tuple[int, ...]) -> Weight:
         name = self.prefix + leaf

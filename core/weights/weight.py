@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -71,6 +71,8 @@ class Weight:
     _stored: Stored
     _padded: tuple[int, ...] | None = None
     """The shape, if it is padded with zeros beyond what is stored."""
+    _order: tuple[int, bytes] | None = None
+    """If set, an axis, and as int32 the stored rows (0) or columns (1) that it has, in order."""
 
     @classmethod
     def from_array(cls, name: str, values: NDArray[Any]) -> Weight:
@@ -79,7 +81,13 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._padded or self._stored.shape
+        return self._padded or self._unpadded
+
+    @property
+    def _unpadded(self) -> tuple[int, ...]:
+        if self._order is None:
+            return self._stored.shape
+        return _resized(self._stored.shape, self._order[0], len(_indices(self._order[1])))
 
     @property
     def size(self) -> int:
@@ -90,6 +98,8 @@ class Weight:
         """The quantisation format, if `read_quantized` works: the columns must be whole groups."""
         source = self._stored.source
         if not isinstance(source, Blocks) or self._stored.strides != (source.columns, 1):
+            return None
+        if self._order and self._order[0] == 1:
             return None
         encoding, columns = ENCODINGS.get(source.kind), self._window(source)[1]
         edges = columns.start, columns.stop, self.shape[1]
@@ -111,7 +121,7 @@ class Weight:
         else:
             path, extent = source, (self._stored.offset, self._stored.span * itemsize(self.dtype))
         version = stamp(path), digest(path, *extent)
-        return repr((__version__, version, self.dtype, self._stored, self._padded))
+        return repr((__version__, version, self.dtype, self._stored, self._padded, self._order))
 
     def __repr__(self) -> str:
         return f"Weight({self.name!r}, {self.dtype}, {self.shape})"
@@ -119,16 +129,28 @@ class Weight:
     def transposed(self) -> Weight:
         stored = self._stored
         stored = replace(stored, shape=stored.shape[::-1], strides=stored.strides[::-1])
-        return replace(self, _stored=stored, _padded=self._padded and self._padded[::-1])
+        order = self._order and (len(self.shape) - 1 - self._order[0], self._order[1])
+        padded = self._padded and self._padded[::-1]
+        return replace(self, _stored=stored, _padded=padded, _order=order)
 
     def rows(self, start: int, stop: int) -> Weight:
         return cut(self, 0, range(start, min(stop, self.shape[0])))
+
+    def take(self, rows: Iterable[int]) -> Weight:
+        """These rows, in this order: for example one projection's, out of heads of several."""
+        wanted = np.fromiter(rows, np.int32)
+        if not len(wanted) or wanted.min() < 0 or wanted.max() >= self._unpadded[0]:
+            raise IndexError(f"{self} lacks some of the rows that are wanted of it")
+        if self._order and self._order[0] == 1:
+            raise ValueError(f"{self} cannot have both its rows and its columns reordered")
+        stored = _indices(self._order[1])[wanted] if self._order else wanted
+        return _padded_to(_reordered(self, 0, stored), (len(wanted), *self.shape[1:]))
 
     def read(self) -> NDArray[Any]:
         """The values in `dtype`, in a fresh C-ordered array; bfloat16 comes as uint16 bits."""
         values = self._read_stored()
         count_read(self.size)
-        return _pad(values, self.shape)
+        return _pad(self._in_order(values), self.shape)
 
     def read_quantized(self) -> Quantized:
         """The integers and scales, not dequantised, in fresh C-ordered arrays. See `encoding`."""
@@ -138,8 +160,13 @@ class Weight:
         numbers, (rows, columns) = source.quantized(*self._window(source)), self.shape
         count_read(self.size)
         return each_field(
-            numbers, encoding.group, lambda field, group: _pad(field, (rows, columns // group))
+            numbers,
+            encoding.group,
+            lambda field, n: _pad(self._in_order(field), (rows, columns // n)),
         )
+
+    def _in_order(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.take(_indices(self._order[1]), self._order[0]) if self._order else values
 
     def _window(self, source: Blocks) -> tuple[range, range]:
         """The rows and columns of the source matrix that this weight covers."""
@@ -210,16 +237,46 @@ def quantized_bytes(weight: Weight) -> int | None:
 
 def cut(weight: Weight, axis: int, part: range) -> Weight:
     """A shard of rows (axis 0) or columns (axis 1), zero-padded beyond the weight's end."""
+    if weight._order and weight._order[0] == axis:
+        shard = _reordered(weight, axis, _indices(weight._order[1])[part.start : part.stop])
+    else:
+        shard = _narrowed(weight, axis, part)
+    return _padded_to(shard, _resized(weight.shape, axis, len(part)))
+
+
+def _resized(shape: tuple[int, ...], axis: int, count: int) -> tuple[int, ...]:
+    return (*shape[:axis], count, *shape[axis + 1 :])
+
+
+def _indices(order: bytes) -> NDArray[np.int32]:
+    return np.frombuffer(order, np.int32)
+
+
+def _padded_to(weight: Weight, shape: tuple[int, ...]) -> Weight:
+    return replace(weight, _padded=None if shape == weight._unpadded else shape)
+
+
+def _narrowed(weight: Weight, axis: int, part: range) -> Weight:
+    """The view of only those stored rows or columns that lie in `part`."""
     stored = weight._stored
-
-    def resized(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
-        return (*shape[:axis], count, *shape[axis + 1 :])
-
     present = len(range(stored.shape[axis])[part.start : part.stop])
     offset = stored.offset + part.start * stored.strides[axis] * itemsize(weight.dtype)
-    stored = replace(stored, offset=offset, shape=resized(stored.shape, present))
-    shape = resized(weight.shape, len(part))
-    return replace(weight, _stored=stored, _padded=None if shape == stored.shape else shape)
+    shape = _resized(stored.shape, axis, present)
+    return replace(weight, _stored=replace(stored, offset=offset, shape=shape))
+
+
+def _reordered(weight: Weight, axis: int, indices: NDArray[np.int32]) -> Weight:
+    """The view of these stored rows or columns. It reads only the range in which they lie."""
+    span = range(int(indices.min()), int(indices.max()) + 1) if len(indices) else range(0)
+    order = None if np.array_equal(indices, span) else (axis, (indices - span.start).tobytes())
+    return replace(_narrowed(weight, axis, span), _order=order)
+
+
+def squeeze(weight: Weight) -> Weight:
+    """A [rows, 1, columns] tensor as a matrix."""
+    stored = weight._stored
+    stored = replace(stored, shape=stored.shape[::2], strides=stored.strides[::2])
+    return replace(weight, _stored=stored)
 
 
 def unstack(weight: Weight) -> tuple[Weight, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from core.graph.functions import activate, attention
-from core.plugin import OPS, Attention, Buckets, Capabilities, Footprint, Memory, Worker
+from core.plugin import OPS, Attention, Buckets, Capabilities, Footprint, Memory, Op, Worker
 from core.testing import Harness, table
 
 BUCKETS = Buckets(
@@ -86,7 +86,7 @@ def test_each_error_names_what_would_work(worker, capabilities, options, cause, 
 
 
 @dataclass(frozen=True)
-class Later:
+class Later(Op):
     name = "later"
 
 

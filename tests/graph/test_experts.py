@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from core.graph import functions as f
 from core.plugin import Graph
-from core.reference import KERNELS, ops
+from core.reference import KERNELS, moe
 from core.testing.conformance import maths
 from core.testing.conformance.graphs import TOKENS, Graphs
 
@@ -42,7 +42,7 @@ def test_decoding_reads_only_the_experts_chosen():
 
 @pytest.mark.parametrize("rows", [0, 4, 5, 30])
 def test_experts_that_take_turns_give_the_same(rows, monkeypatch):
-    monkeypatch.setattr(ops, "MAX_EXPERT_VALUES", 250)
+    monkeypatch.setattr(moe, "MAX_EXPERT_VALUES", 250)
     op, arguments, expected = case(rows)
     np.testing.assert_allclose(KERNELS["experts"](op, *arguments), expected, atol=1e-5)
 

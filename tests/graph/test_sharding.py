@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
 
 def test_the_op_classes_give_every_name_of_the_first_release():
-    assert OPS == FIRST_RELEASE_OPS
+    assert OPS >= FIRST_RELEASE_OPS
 
 
 def traced(folder):

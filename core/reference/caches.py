@@ -1,0 +1,129 @@
+"""A torch worker's caches: the tensors of each layer, and the index arrays of each step."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Container, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from core.plugin import (
+    Attention,
+    AttentionBackend,
+    CacheTensor,
+    Graph,
+    GroupSizes,
+    Input,
+    Node,
+    Op,
+    Paged,
+    Settings,
+    State,
+    StepPlan,
+)
+from core.reference.paged import prepare_pages
+from core.reference.recurrent import prepare_states
+from core.weights.weight import itemsize
+
+
+def cache_tensors(
+    op: Op, backend: AttentionBackend[Any], blocks: int, sizes: GroupSizes, settings: Settings
+) -> tuple[CacheTensor, ...]:
+    """One layer's cache, if the full layers have `blocks` blocks."""
+    cache = op.cache
+    if isinstance(cache, State):
+        slots = max(sizes.state_slots, 1)
+        return tuple(CacheTensor((slots, *shape), "float32") for shape in cache.shapes)
+    assert cache is not None
+    blocks = sizes.windows.get(cache.window or 0, blocks)
+    if isinstance(op, Attention):
+        return backend.cache(op, blocks, settings)
+    return tuple(
+        CacheTensor((blocks, settings.block_size, n), settings.dtype) for n in cache.widths
+    )
+
+
+def block_bytes(
+    owners: Mapping[Node, Node], backend: AttentionBackend[Any], settings: Settings
+) -> Counter[int | None]:
+    """By window, the bytes of one block over all the layers that have a cache of their own."""
+    sizes: Counter[int | None] = Counter()
+    for node in dict.fromkeys(owners.values()):
+        if isinstance(cache := node.op.cache, Paged):
+            for shape, dtype in cache_tensors(node.op, backend, 1, GroupSizes(), settings):
+                sizes[cache.window] += math.prod(shape) * itemsize(dtype)
+    return sizes
+
+
+class Section(NamedTuple):
+    """Some of a step's arrays, which all the ops of one kind share."""
+
+    kind: Literal["backend", "pages", "states", "input"]
+    window: int | None = None
+    label: str = ""
+
+
+class Sections:
+    """Lays a step's arrays out as one flat tuple, which a device can capture.
+
+    The length of a section varies from step to step. So each but the last follows a marker, an
+    array of one element more than the section has arrays, which a tracer sees as a constant.
+    """
+
+    def __init__(
+        self, graph: Graph, backend: AttentionBackend[Any], pooled: Container[int]
+    ) -> None:
+        """`pooled` are the windows that have a pool of their own, and so a table."""
+        self._backend, self._pooled, self._widths = backend, pooled, graph.inputs
+        wanted = (self._section_of(node.op) for node in graph.body)
+        self._all = list(dict.fromkeys(filter(None, wanted))) or [Section("backend")]
+
+    def index(self, op: Op) -> int:
+        """Which section `op` reads, or -1 for none."""
+        return self._all.index(section) if (section := self._section_of(op)) else -1
+
+    def arrays(self, plan: StepPlan) -> list[NDArray[Any]]:
+        flat: list[NDArray[Any]] = []
+        for section in self._all[:-1]:
+            own = self._prepare(section, plan)
+            flat += [np.zeros(len(own) + 1, np.int32), *own]
+        return [*flat, *self._prepare(self._all[-1], plan)]
+
+    @property
+    def markers(self) -> int:
+        return len(self._all) - 1
+
+    def _section_of(self, op: Op) -> Section | None:
+        if isinstance(op, Input):
+            return Section("input", label=op.label)
+        if isinstance(cache := op.cache, Paged):
+            if not isinstance(op, Attention):
+                return Section("pages", cache.window)
+            return Section("backend", cache.window if (cache.window or 0) in self._pooled else None)
+        return cache and Section("states")
+
+    def _prepare(self, section: Section, plan: StepPlan) -> tuple[NDArray[Any], ...]:
+        batch = plan.batch.for_window(section.window)
+        if section.kind == "backend":
+            return self._backend.prepare(batch)
+        if section.kind == "pages":
+            return prepare_pages(batch, section.window)
+        if section.kind == "states":
+            return prepare_states(batch)
+        values = np.zeros((len(batch.tokens), self._widths[section.label]), np.float32)
+        if plan.inputs and (given := plan.inputs.get(section.label)) is not None:
+            values[: len(given)] = given
+        return (values,)
+
+
+def split_sections(tensors: tuple[Any, ...], markers: int) -> list[tuple[Any, ...]]:
+    """Undo `Sections.arrays`, on the device."""
+    sections, start = [], 0
+    for _ in range(markers):
+        stop = start + tensors[start].shape[0]
+        sections.append(tensors[start + 1 : stop])
+        start = stop
+    return [*sections, tensors[start:]]
