@@ -1,17 +1,39 @@
-"""Reading part of a GGUF matrix, whose rows may be quantised in blocks, or permuted."""
+"""Reading part of a GGUF matrix, which may be quantised in blocks, or permuted."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from core.weights.quantized import ENCODINGS, UNPACK, Quantized, each_field
+from core.weights.quantized import ENCODINGS, UNPACK, Encoding, Quantized, each_field
 
 FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+class Shuffle(NamedTuple):
+    """A permutation by llama.cpp's converter, which transposes grids of rows or of columns.
+
+    From `start` on, each [outer, inner, run] of the model lies in the file as [inner, outer, run].
+    """
+
+    outer: int
+    inner: int
+    run: int = 1
+    start: int = 0
+
+    def places(self, wanted: range) -> NDArray[np.intp]:
+        """Where the file holds each of these."""
+        indices = np.arange(wanted.start, wanted.stop)
+        runs, within = np.divmod(indices - self.start, self.run)
+        grid, cell = np.divmod(runs, self.outer * self.inner)
+        outer, inner = np.divmod(cell, self.inner)
+        moved = ((grid * self.inner + inner) * self.outer + outer) * self.run + within
+        return np.where(indices < self.start, indices, self.start + moved)
 
 
 @dataclass(frozen=True)
@@ -25,19 +47,31 @@ class Blocks:
     block_size: int
     block_bytes: int
     columns: int
-    paired_head: int = 0
-    """If set, the two halves of each head of so many rows are interleaved in the file."""
+    row_shuffle: Shuffle | None = None
+    column_shuffle: Shuffle | None = None
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """None for floats, for formats with no unpacker, and if a shuffle breaks up groups."""
+        encoding, shuffle = ENCODINGS.get(self.kind), self.column_shuffle
+        if encoding is None or shuffle is None:
+            return encoding
+        together = math.gcd(shuffle.run, shuffle.start)
+        if together % encoding.group:
+            return None
+        return replace(encoding, regrouped=together % self.block_size != 0)
 
     def values(self, rows: range, columns: range) -> NDArray[Any]:
         """Floats as they are stored, and anything else as float32."""
         blocks, skipped = self._read(rows, columns)
         flat = blocks.reshape(len(rows), -1)
         if self.kind in FLOATS:
-            return flat.view(FLOATS[self.kind])
-        import gguf
+            values = flat.view(FLOATS[self.kind])
+        else:
+            import gguf
 
-        values = gguf.dequantize(flat, gguf.GGMLQuantizationType[self.kind])
-        return values[:, skipped : skipped + len(columns)]
+            values = gguf.dequantize(flat, gguf.GGMLQuantizationType[self.kind])
+        return self._wanted(values, columns, skipped)
 
     def quantized(self, rows: range, columns: range) -> Quantized:
         """`columns` must be whole groups, which need not be whole blocks."""
@@ -46,30 +80,48 @@ class Blocks:
             numbers = UNPACK[encoding](np.zeros((1, self.block_bytes), np.uint8))
             return each_field(numbers, encoding.group, lambda field, _: field[:0, :0])
         blocks, skipped = self._read(rows, columns)
+        return each_field(
+            UNPACK[encoding](blocks.reshape(-1, self.block_bytes)),
+            encoding.group,
+            lambda field, n: self._wanted(field.reshape(len(rows), -1), columns, skipped, n),
+        )
 
-        def wanted(field: NDArray[Any], group: int) -> NDArray[Any]:
-            part = slice(skipped // group, (skipped + len(columns)) // group)
-            return field.reshape(len(rows), -1)[:, part]
-
-        numbers = UNPACK[encoding](blocks.reshape(-1, self.block_bytes))
-        return each_field(numbers, encoding.group, wanted)
+    def extent(self, rows: range) -> tuple[int, int]:
+        """The offset and the length of the bytes among which these rows lie."""
+        size, span = (
+            self.columns // self.block_size * self.block_bytes,
+            _span(rows, self.row_shuffle),
+        )
+        return self.offset + span.start * size, len(span) * size
 
     def _read(self, rows: range, columns: range) -> tuple[NDArray[np.uint8], int]:
-        """The [rows, blocks, bytes] that cover `columns`, and how many leading columns to skip."""
-        head = self.paired_head or 1
-        start, stop = rows.start // head * head, -(-rows.stop // head) * head
-        data = np.empty((stop - start, self.columns // self.block_size, self.block_bytes), np.uint8)
+        """The [rows, blocks, bytes] that cover `columns`, and the file's column of the first."""
+        offset, size = self.extent(rows)
+        data = np.empty(size, np.uint8)
         with self.path.open("rb") as file:
-            file.seek(self.offset + start * data[0].nbytes)
-            if file.readinto(data.data) < data.nbytes:
+            file.seek(offset)
+            if file.readinto(data.data) < size:
                 raise ValueError(f"{self.path} ends inside a tensor; download it again")
-        if self.paired_head:
-            data = unpair(data, head)
-        first, skipped = divmod(columns.start, self.block_size)
-        last = -(-columns.stop // self.block_size)
-        return np.ascontiguousarray(data[rows.start - start :][: len(rows), first:last]), skipped
+        span = _span(columns, self.column_shuffle)
+        first, last = span.start // self.block_size, -(-span.stop // self.block_size)
+        blocks = data.reshape(-1, self.columns // self.block_size, self.block_bytes)[:, first:last]
+        if self.row_shuffle:
+            places = self.row_shuffle.places(rows)
+            blocks = blocks[places - places.min()]
+        return np.ascontiguousarray(blocks), first * self.block_size
+
+    def _wanted(
+        self, field: NDArray[Any], columns: range, skipped: int, n: int = 1
+    ) -> NDArray[Any]:
+        """`columns` of what `_read` gave, once decoded to a field with one entry for each `n`."""
+        if self.column_shuffle:
+            return field.take((self.column_shuffle.places(columns)[::n] - skipped) // n, axis=1)
+        return field[:, (columns.start - skipped) // n : (columns.stop - skipped) // n]
 
 
-def unpair(rows: NDArray[Any], head: int) -> NDArray[Any]:
-    """Undo llama.cpp's permutation of Q and K: from interleaved RoPE pairs to two half heads."""
-    return rows.reshape(len(rows) // head, head // 2, 2, -1).swapaxes(1, 2).reshape(rows.shape)
+def _span(wanted: range, shuffle: Shuffle | None) -> range:
+    """The shortest range of the file's rows or columns that holds all of these."""
+    if shuffle is None or not wanted:
+        return wanted
+    places = shuffle.places(wanted)
+    return range(int(places.min()), int(places.max()) + 1)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+log = logging.getLogger(__name__)
 
 Bytes = NDArray[Any]
 """uint8, [blocks, bytes per block]."""
@@ -23,6 +27,8 @@ class Encoding:
     group: int
     has_minimums: bool
     has_factors: bool
+    regrouped: bool = False
+    """Whether the file's blocks of 256 columns are broken up, so that scales need not repeat."""
 
 
 class Quantized(NamedTuple):
@@ -88,6 +94,30 @@ def _iq4_nl(blocks: Bytes) -> Quantized:
     return Quantized(levels[_fields(blocks[:, 2:], 4, 16)], _half(blocks, 0))
 
 
+def _mxfp4(blocks: Bytes) -> Quantized:
+    """The integers are twice the FP4 levels, so a scale is half of its E8M0 byte's value."""
+    integers = _FP4_DOUBLED[_fields(blocks[:, 1:], 4, 16)]
+    exponents = blocks[:, :1].astype(np.int32) - 128
+    too_small, too_large = exponents < -24, exponents > 15  # For float16, subnormals included.
+    if integers[too_large[:, 0]].any():
+        raise ValueError(
+            "A block of MXFP4 weights has a scale above 32,768, which no trained model has; "
+            "download the file again"
+        )
+    if integers[too_small[:, 0]].any():
+        _warn_of_underflow()
+    scales = np.ldexp(np.float32(~(too_small | too_large)), exponents)
+    return Quantized(integers, scales.astype(np.float16))
+
+
+_FP4_DOUBLED = np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12]).astype(np.int8).ravel()
+
+
+@functools.cache
+def _warn_of_underflow() -> None:
+    log.warning("Some blocks of MXFP4 weights are below 4e-7, too small for float16, and read as 0")
+
+
 def _q4_k(blocks: Bytes) -> Quantized:
     return _with_k_scales(blocks, _fields(blocks[:, 16:], 4, 32))
 
@@ -117,6 +147,7 @@ UNPACK: dict[Encoding, Callable[[Bytes], Quantized]] = {
     Encoding("Q5_0", 5, 32, has_minimums=False, has_factors=False): _q5_0,
     Encoding("Q5_1", 5, 32, has_minimums=True, has_factors=False): _q5_1,
     Encoding("IQ4_NL", 8, 32, has_minimums=False, has_factors=False): _iq4_nl,
+    Encoding("MXFP4", 5, 32, has_minimums=False, has_factors=False): _mxfp4,
     Encoding("Q4_K", 4, 32, has_minimums=True, has_factors=True): _q4_k,
     Encoding("Q5_K", 5, 32, has_minimums=True, has_factors=True): _q5_k,
     Encoding("Q6_K", 6, 16, has_minimums=False, has_factors=True): _q6_k,

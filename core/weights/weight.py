@@ -15,7 +15,7 @@ from core.version import __version__
 from core.weights.digests import digest, stamp
 from core.weights.gguf_blocks import Blocks
 from core.weights.progress import count_read
-from core.weights.quantized import ENCODINGS, Encoding, Quantized, each_field
+from core.weights.quantized import Encoding, Quantized, each_field
 
 DType = Literal["float32", "bfloat16", "float16"]
 
@@ -101,7 +101,7 @@ class Weight:
             return None
         if self._order and self._order[0] == 1:
             return None
-        encoding, columns = ENCODINGS.get(source.kind), self._window(source)[1]
+        encoding, columns = source.encoding, self._window(source)[1]
         edges = columns.start, columns.stop, self.shape[1]
         return None if encoding is None or any(n % encoding.group for n in edges) else encoding
 
@@ -115,9 +115,8 @@ class Weight:
         if isinstance(source, bytes):
             return None
         if isinstance(source, Blocks):  # Hash whole rows, even for a shard or a transpose.
-            path, size = source.path, source.columns // source.block_size * source.block_bytes
             rows = self._window(source)[0] if len(self.shape) == 2 else range(1)
-            extent = source.offset + rows.start * size, len(rows) * size
+            path, extent = source.path, source.extent(rows)
         else:
             path, extent = source, (self._stored.offset, self._stored.span * itemsize(self.dtype))
         version = stamp(path), digest(path, *extent)

@@ -8,7 +8,7 @@ import numpy as np
 # Where a block has its float16 fields, if not at its start.
 HALVES = {
     "Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2),
-    "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,),
+    "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": (),
 }  # fmt: skip
 
 
@@ -17,6 +17,8 @@ def random_blocks(kind, shape, scale=1e-3, seed=0):
     size, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     generator = np.random.default_rng(seed)
     blocks = generator.integers(0, 256, (np.prod(shape) // size, nbytes), np.uint8)
+    if kind == "MXFP4":  # Its scale is a power of two, in one byte.
+        blocks[:, 0] = 128 + round(np.log2(scale)) + generator.integers(-1, 2, len(blocks))
     for at in HALVES.get(kind, (0,)):
         scales = generator.normal(0, scale, (len(blocks), 1)).astype("<f2")
         blocks[:, at : at + 2] = scales.view(np.uint8)

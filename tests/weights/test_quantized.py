@@ -1,10 +1,13 @@
 """Quantised weights, against the gguf library's own decoding."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
 
 from core.weights.gguf import read_contents
+from core.weights.gguf_blocks import Shuffle
 from core.weights.quantized import ENCODINGS
 from core.weights.weight import Weight, cut, quantized_bytes, unstack
 from tests.weights.gguf_files import random_blocks, write
@@ -12,10 +15,11 @@ from tests.weights.gguf_files import random_blocks, write
 SHAPE = 2, 12, 768
 
 
-def stack(tmp_path, kind):
-    blocks = random_blocks(kind, SHAPE)
+def stack(tmp_path, kind, blocks=None, **shuffles):
+    blocks = random_blocks(kind, SHAPE) if blocks is None else blocks
     path = write(tmp_path / "m.gguf", "llama", {}, {"w": (blocks, kind)})
-    weight = Weight("w", "float32", read_contents([path]).tensors["w"])
+    stored = read_contents([path]).tensors["w"]
+    weight = Weight("w", "float32", replace(stored, source=replace(stored.source, **shuffles)))
     return unstack(weight)[1], gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])[1]
 
 
@@ -66,3 +70,34 @@ def test_other_formats_read_as_floats(tmp_path, kind):
     weight, values = stack(tmp_path, kind)
     assert weight.encoding is None
     assert np.array_equal(cut(weight, 1, range(100, 300)).read(), values[:, 100:300])
+
+
+@pytest.mark.parametrize(
+    ("kind", "run", "regrouped"),
+    [("Q8_0", 128, False), ("Q4_K", 128, True), ("Q6_K", 16, True), ("Q4_K", 16, None)],
+)
+def test_shuffled_rows_and_columns_stay_quantised(tmp_path, kind, run, regrouped):
+    shuffles = {"row_shuffle": Shuffle(2, 3), "column_shuffle": Shuffle(3, 2, run)}
+    weight, values = stack(tmp_path, kind, **shuffles)
+    values = values.reshape(2, 3, 2, -1, 2, 3, run).transpose(0, 2, 1, 3, 5, 4, 6).reshape(12, 768)
+    assert (weight.encoding and weight.encoding.regrouped) is regrouped
+    for rows, columns in (range(12), range(768)), (range(4, 9), range(288, 640)):
+        part, expected = cut(cut(weight, 0, rows), 1, columns), values[np.ix_(rows, columns)]
+        assert np.array_equal(part.read(), expected)
+        assert regrouped is None or np.array_equal(multiplied_out(part), expected)
+
+
+def test_mxfp4_scales_at_and_beyond_the_range_of_float16(tmp_path, caplog):
+    blocks = random_blocks("MXFP4", SHAPE)
+    first = blocks[1, :4, :17]
+    first[:, 0], first[2:, 1:] = [128 - 24, 128 + 15, 0, 254], 0x80  # The last two are all zeros.
+    weight, values = stack(tmp_path, "MXFP4", blocks)
+    assert np.array_equal(multiplied_out(weight), values)
+    assert not caplog.text
+
+    first[0, 0], values[0, :32] = 128 - 25, 0
+    assert np.array_equal(multiplied_out(stack(tmp_path, "MXFP4", blocks)[0]), values)
+    assert "too small for float16" in caplog.text
+    first[1, 0] = 128 + 16
+    with pytest.raises(ValueError, match="MXFP4 weights has a scale above"):
+        stack(tmp_path, "MXFP4", blocks)[0].read_quantized()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from core.loader.gguf.metadata import Hyperparameters
 from core.weights.checkpoint import Checkpoint
 from core.weights.gguf import Contents, can_decode
-from core.weights.gguf_blocks import FLOATS, Blocks, unpair
+from core.weights.gguf_blocks import FLOATS, Blocks, Shuffle
 from core.weights.quantized import ENCODINGS
 from core.weights.weight import DType, Stored, Weight, itemsize
 
@@ -151,10 +151,12 @@ class _TensorMapper:
             if self._architecture.startswith("gemma") and role.endswith("norm"):
                 return Stored.from_array(_floats(stored) - 1)
             if paired:
-                return Stored.from_array(unpair(_floats(stored), head))
+                return Stored.from_array(
+                    _floats(stored)[Shuffle(2, head // 2).places(range(stored.shape[0]))]
+                )
             return _plain(stored) if blocks.kind in FLOATS else Stored.from_array(_floats(stored))
         if paired:
-            return replace(stored, source=replace(blocks, paired_head=head))
+            return replace(stored, source=replace(blocks, row_shuffle=Shuffle(2, head // 2)))
         if self._is_gpt2 and in_layer:
             stored = replace(stored, shape=stored.shape[::-1], strides=stored.strides[::-1])
         return _plain(stored) if blocks.kind in FLOATS else stored
