@@ -10,8 +10,7 @@ import tokenizers
 
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.loader.gguf.config import read_config
-from core.loader.gguf.metadata import Hyperparameters
+from core.loader.gguf.architectures import ARCHITECTURES
 from core.loader.model_info import load_model_info
 from core.loader.tokenizer_cache import CachedTokenizer
 from core.weights.gguf import read_contents
@@ -126,10 +125,11 @@ def test_experts_stored_apart_as_in_early_files(tmp_path):
 def test_published_gemmas_get_their_scale(
     architecture, layers, width, heads, head_size, scalar, tmp_path
 ):
-    file = read_contents([smallest_llama(tmp_path / "m.gguf", architecture=architecture)])
     sizes = {"block_count": layers, "embedding_length": width, "context_length": 8192}
     sizes |= {"attention.head_count": heads, "attention.key_length": head_size}
-    assert read_config(file, Hyperparameters(**sizes))["query_pre_attn_scalar"] == scalar
+    keys = {f"{architecture}.{name}": size for name, size in sizes.items()}
+    file = read_contents([smallest_llama(tmp_path / "m.gguf", keys, architecture=architecture)])
+    assert ARCHITECTURES[architecture](file).config()["query_pre_attn_scalar"] == scalar
 
 
 def test_transformers_cannot_be_asked_to_run_one(tmp_path):

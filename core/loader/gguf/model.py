@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from core.config import EngineConfig
 from core.graph.nodes import Graph
-from core.loader.gguf.config import read_config, read_hyperparameters
+from core.loader.gguf.architectures import read_architecture
 from core.loader.gguf.metadata import Sampling, Vocabulary, read_keys
 from core.loader.gguf.tensors import read_checkpoint
 from core.loader.gguf.vocabulary import REMEDY, eos_token_ids, tokenizer_files
@@ -27,15 +27,14 @@ class GgufModel:
         self._vocab = read_keys(Vocabulary, self._file, "tokenizer.ggml")
 
     def model(self, config: EngineConfig) -> tuple[Model, dict[str, Any]]:
-        given = read_config(self._file, read_hyperparameters(self._file))
-        return open_family(given, self.path, config)
+        return open_family(read_architecture(self._file).config(), self.path, config)
 
     def stored_dtype(self, settings: dict[str, Any]) -> DType:
         largest = max(self._file.tensors.values(), key=lambda tensor: tensor.span)
         return cast(DType, largest.dtype)
 
     def trace(self, model: Model | Fallback) -> Graph:
-        checkpoint = read_checkpoint(self._file, read_hyperparameters(self._file))
+        checkpoint = read_checkpoint(read_architecture(self._file))
         try:
             return model.trace(checkpoint)
         except ValueError as error:
@@ -45,7 +44,10 @@ class GgufModel:
 
     def generation_config(self) -> dict[str, Any]:
         sampling = read_keys(Sampling, self._file, "general.sampling")
-        return sampling.model_dump(exclude_none=True) | {"eos_token_id": eos_token_ids(self._vocab)}
+        return sampling.model_dump(exclude_none=True) | {
+            "eos_token_id": eos_token_ids(self._vocab),
+            "suppress_tokens": self._vocab.suppress_tokens,
+        }
 
     def tokenizer(self, config: EngineConfig) -> Tokenizer | None:
         if not (files := tokenizer_files(self._file, self._vocab)):

@@ -20,7 +20,8 @@ REMEDY = "pass the original model's name as tokenizer="
 KNOWN_EOS_TOKENS = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
     "<end_of_turn>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<|eot|>", "<eos>", "<turn|>",
-    "<end_of_utterance>", "<｜end▁of▁sentence｜>",  # noqa: RUF001
+    "<|tool_response>", "<|return|>", "<|call|>", "<end_of_utterance>",
+    "<｜end▁of▁sentence｜>",  # noqa: RUF001
     # Tokens that end an infill: padding, the next repository and the next file.
     "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|fim_repo|>", "<|repo_name|>",
     "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>",
@@ -32,11 +33,15 @@ _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = _ENDINGS, _LEAD + r"\p{L}+"
+_MARKED = r"\p{L}\p{M}"
+_MARKED_WORDS = _ENDINGS, f"{_LEAD}[{_MARKED}]+"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
 
 
-def _pattern(words: tuple[str, ...], digits: int, after_signs: str = r"\r\n") -> str:
-    signs = rf" ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*"
+def _pattern(
+    words: tuple[str, ...], digits: int, after_signs: str = r"\r\n", letters: str = r"\p{L}"
+) -> str:
+    signs = rf" ?[^\s{letters}\p{{N}}]+[{after_signs}]*"
     return "|".join([*words, rf"\p{{N}}{{1,{digits}}}", signs, r"\s*[\r\n]+|\s+(?!\S)|\s+"])
 
 
@@ -65,6 +70,7 @@ PRE_TOKENIZERS = {
         "smaug-bpe": PreTokenizer((_pattern(_WORDS, 3),), True),
         "dbrx": PreTokenizer((_pattern(_WORDS, 3),)),
         "qwen2 deepseek-r1-qwen": PreTokenizer((_pattern(_WORDS, 1),), nfc=True),
+        "qwen35": PreTokenizer((_pattern(_MARKED_WORDS, 1, letters=_MARKED),), nfc=True),
         "kormo megrez": PreTokenizer((_pattern(_WORDS, 1),)),
         "tekken pixtral": PreTokenizer((_pattern(_CASED_WORDS, 1, r"\r\n/"),), True, adds_bos=True),
         "gpt-4o llama4 kanana2": PreTokenizer(
@@ -78,11 +84,14 @@ PRE_TOKENIZERS = {
 def eos_token_ids(vocab: Vocabulary) -> list[int]:
     named = [vocab.eos_token_id, vocab.eot_token_id, vocab.eom_token_id]
     named += [vocab.fim_pad_token_id, vocab.fim_rep_token_id, vocab.fim_sep_token_id]
+    enders = KNOWN_EOS_TOKENS
+    if "<|return|>" in vocab.tokens and "<|call|>" in vocab.tokens:
+        enders = enders - {"<|end|>"}  # In harmony, it ends one message of a reply.
     known = [
         index
         for index, (token, kind) in enumerate(itertools.zip_longest(vocab.tokens, vocab.token_type))
         # In some vocabularies "</s>" is only the HTML tag.
-        if token in KNOWN_EOS_TOKENS or (token == "</s>" and kind == TokenType.CONTROL)
+        if token in enders or (token == "</s>" and kind == TokenType.CONTROL)
     ]
     return [token for token in named if token is not None] + known
 
@@ -91,7 +100,7 @@ def tokenizer_files(file: Contents, vocab: Vocabulary) -> dict[str, bytes]:
     """tokenizer.json and its config, or nothing if the file has no vocabulary."""
     if vocab.model in ("none", "no_vocab") or not vocab.tokens:
         return {}
-    if vocab.model not in ("gpt2", "llama"):
+    if vocab.model not in ("gpt2", "llama", "gemma4"):
         raise ValueError(f"{file.path} has a tokenizer of the kind {vocab.model!r:.40}; {REMEDY}")
     if any(len(each) not in (0, len(vocab.tokens)) for each in (vocab.token_type, vocab.scores)):
         raise ValueError(f"The vocabulary of {file.path} is damaged; download it again")
@@ -108,12 +117,14 @@ def tokenizer_files(file: Contents, vocab: Vocabulary) -> dict[str, bytes]:
     }
     named = {role: tokens[n] for role, n in roles.items() if n is not None and 0 <= n < len(tokens)}
 
-    if vocab.model == "llama":
-        parts, adds_bos = _sentencepiece(vocab, ids, named.get("unk_token")), True
-    else:
+    if vocab.model == "gpt2":
         pre = _pre_tokenizer(file, vocab)
         parts, adds_bos = _byte_level(vocab, pre), pre.adds_bos
-    adds_bos = adds_bos if vocab.add_bos_token is None else vocab.add_bos_token
+    else:
+        parts, adds_bos = _sentencepiece(vocab, ids, named.get("unk_token")), True
+    # Gemma 4 needs its BOS token, though its first files say otherwise.
+    if vocab.add_bos_token is not None and vocab.model != "gemma4":
+        adds_bos = vocab.add_bos_token
     before = named.get("bos_token") if adds_bos else None
     after = named.get("eos_token") if vocab.add_eos_token else None
 
@@ -165,19 +176,21 @@ def _byte_level(vocab: Vocabulary, pre: PreTokenizer) -> Json:
 
 
 def _sentencepiece(vocab: Vocabulary, ids: dict[str, int], unknown: str | None) -> Json:
+    """Gemma 4's differs in that it lists its merges, and never adds a space."""
+    is_gemma4 = vocab.model == "gemma4"
     encode: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
     decode: list[Json] = [
         {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
-    if vocab.add_space_prefix:
+    if vocab.add_space_prefix and not is_gemma4:
         encode.insert(0, {"type": "Prepend", "prepend": SPACE})
         decode.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     model = {"unk_token": unknown, "fuse_unk": True, "byte_fallback": True}
     return {
         "normalizer": {"type": "Sequence", "normalizers": encode},
-        "model": model | {"merges": _merges(vocab, ids)},
+        "model": model | {"merges": vocab.merges if is_gemma4 else _merges(vocab, ids)},
         "decoder": {"type": "Sequence", "decoders": decode},
     }
 
