@@ -15,7 +15,8 @@ class Strict(TorchWorker):
     def load(self, graph, settings):
         capabilities, self.limits = self.capabilities(), settings
         assert settings.dtype in capabilities.dtypes
-        assert {node.op.name for node in graph.nodes} <= capabilities.ops
+        names = {node.op.name for node in graph.nodes}
+        assert names & OPS <= capabilities.ops and not names & capabilities.declined_ops
         assert settings.block_size in capabilities.block_sizes
         assert all(op.head_size in capabilities.head_sizes for op in graph.attentions.values())
         return super().load(graph, settings)
@@ -35,6 +36,7 @@ class Strict(TorchWorker):
 NARROW = {
     "dtypes": ("bfloat16",),
     "ops": OPS - {"window_attention", "gelu", "relu"},
+    "declined_ops": frozenset({"chunked_attention"}),
     "head_sizes": (32, 64),
     "block_sizes": (8, 48),
     "default_block_size": 48,

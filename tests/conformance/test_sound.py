@@ -32,9 +32,11 @@ def test_a_narrow_worker_is_given_only_what_it_declares(results, worker):
     skipped = having("skip", found)
     assert skipped["attention/windows[bfloat16]"] == "the declared ops lack window_attention"
     assert skipped["models/against_transformers[opt-bfloat16]"] == "the declared ops lack relu"
+    assert skipped["attention/chunked_attention[bfloat16]"].startswith("the declined ops include")
     assert "mixed_batches is not declared" in skipped["attention/mixed_batches[bfloat16]"]
     assert ("capabilities/buckets[captured]" in skipped) == (worker == "Unmixed")
-    assert {name.partition("/")[0] for name in having("pass", found)} == IN_PROCESS - {"overlap"}
+    lacking = {"overlap", "windows"}
+    assert {name.partition("/")[0] for name in having("pass", found)} == IN_PROCESS - lacking
 
 
 def test_a_worker_that_overlaps_passes(results):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from core.plugin import DType, Graph, Node, StepPlan, StepResult
+from core.plugin import DType, Graph, Node, StepPlan, StepResult, Worker
 from core.testing.conformance import maths
 from core.testing.conformance.check import Failure, as_failure, expect
 from core.testing.conformance.device import Device
-from core.testing.conformance.graphs import TOKENS
+from core.testing.conformance.graphs import POISON, TOKENS
 from core.testing.conformance.maths import Array
 from core.testing.conformance.mistakes import diagnose
+from core.testing.conformance.proxy import WorkerProxy
 from core.testing.conformance.steps import split
 from core.testing.harness import Chunk, Harness
 
@@ -27,19 +28,24 @@ class BenchSeq:
     blocks: list[int]
     expected: Array
     cached: int = 0
+    slots: tuple[int, int] | None = None
+    """The slots of recurrent state that its next step reads and writes. Each step swaps them."""
+    window_blocks: dict[int, list[int]] | None = None
 
     @property
     def left(self) -> int:
         return len(self.tokens) - self.cached
 
     def chunk(self, count: int) -> Chunk:
-        return Chunk(self.tokens[self.cached : self.cached + count], self.blocks, self.cached)
+        tokens = self.tokens[self.cached : self.cached + count]
+        return Chunk(tokens, self.blocks, self.cached, self.slots, self.window_blocks)
 
 
 class Bench(Harness):
     """A `Harness` that checks each step. Its limits are small, as each bucket costs a compile.
 
     `about` names the case in failures, and `room` is how many whole contexts the KV cache holds.
+    With `few_shapes`, a worker with static shapes is given only a few of its buckets.
     """
 
     def __init__(
@@ -54,6 +60,7 @@ class Bench(Harness):
         tokens: int = 64,
         room: int = 8,
         block_size: int | None = None,
+        few_shapes: bool = False,
         **options: Any,
     ) -> None:
         dtype = dtype or device.dtype
@@ -66,8 +73,12 @@ class Bench(Harness):
         options |= {"device": device.name, "dtype": dtype, "block_size": size, **limits}
         blocks = room * -(-context // size)
         self.worker, self._mixed = device.worker(), device.mixes_batches
+        limited = (context, limits["max_num_seqs"], limits["max_num_batched_tokens"])
+        proxy = WorkerProxy(
+            self.worker, options.get("windows", ()), limited if few_shapes else None
+        )
         with as_failure(f"Loading {self.about}, which the capabilities allow,"):
-            super().__init__(self.worker, output, context=context, blocks=blocks, **options)
+            super().__init__(cast(Worker, proxy), output, context=context, blocks=blocks, **options)
         self._rng = np.random.default_rng(0)
         self.free: list[int] = (1 + self._rng.permutation(blocks)).tolist()
 
@@ -81,6 +92,15 @@ class Bench(Harness):
     def release(self, *sequences: BenchSeq) -> None:
         """Free the sequences' blocks, so that they are the next to be allocated."""
         self.free[:0] = [block for sequence in sequences for block in sequence.blocks]
+
+    def poison(self, blocks: list[int]) -> None:
+        """Fill `blocks` with the keys and values of `POISON`."""
+        size, context = self.settings.block_size, self.settings.max_model_len
+        together = max(context // size, 1)
+        tables = [blocks[i : i + together] for i in range(0, len(blocks), together)]
+        chunks = [Chunk([POISON] * min(len(table) * size, context), table) for table in tables]
+        for step in self.steps(chunks):
+            self.run(self.plan(list(step.values()), rows=[0]))
 
     def run(self, plan: StepPlan) -> StepResult:
         with as_failure(f"A step of {self.about}"):
@@ -120,6 +140,8 @@ class Bench(Harness):
             if own.any():
                 self._compare(sequence, wanted[own] - start + sequence.cached, logits[own], chunks)
             sequence.cached += count
+            if sequence.slots:
+                sequence.slots = sequence.slots[1], sequence.slots[0]
         return outputs
 
     def _logits(self, plan: StepPlan) -> Array:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,13 +37,28 @@ class CheckGroup:
         """Register a function of a `Device`, once for each combination of its other arguments."""
 
         def add(function: F) -> F:
-            for values in itertools.product(*choices.values()):
-                case = f"[{'-'.join(map(str, values))}]" if values else ""
-                bound = functools.partial(function, **dict(zip(choices, values, strict=True)))
-                self.checks.append(Check(f"{self.name}/{function.__name__}{case}", bound))
+            self._add(function.__name__, function, choices)
             return function
 
         return add
+
+    def check_each(self, names: Iterable[str], **choices: Iterable[Any]) -> Callable[[F], F]:
+        """Like `check`, under each of `names`, which the function gets as `name`."""
+
+        def add(function: F) -> F:
+            for name in names:
+                self._add(name, functools.partial(function, name=name), choices)
+            return function
+
+        return add
+
+    def _add(
+        self, name: str, function: Callable[..., None], choices: Mapping[str, Iterable[Any]]
+    ) -> None:
+        for values in itertools.product(*choices.values()):
+            case = f"[{'-'.join(map(str, values))}]" if values else ""
+            bound = functools.partial(function, **dict(zip(choices, values, strict=True)))
+            self.checks.append(Check(f"{self.name}/{name}{case}", bound))
 
 
 def expect(condition: object, message: str) -> None:

@@ -6,8 +6,9 @@ import contextlib
 from typing import Any, get_args
 
 from core.executor.discovery import find_plugin
+from core.executor.lowering import missing_ops
 from core.executor.model_runner import allows_mixed_batches
-from core.plugin import DType, Graph, Worker
+from core.plugin import DType, Graph, Node, Worker
 
 DTYPES: tuple[DType, ...] = get_args(DType)
 
@@ -61,5 +62,12 @@ class Device:
             raise Skip(f"{dtype} is not among the declared dtypes")
 
     def require_ops(self, graph: Graph) -> None:
-        if missing := sorted({node.op.name for node in graph.nodes} - self.capabilities.ops):
+        """Skip unless the worker runs each op, by a kernel of its own or by the reference."""
+        missing = [op.name for op in missing_ops(graph, self.capabilities)]
+        if declined := [name for name in missing if name in self.capabilities.declined_ops]:
+            raise Skip(f"the declined ops include {', '.join(declined)}")
+        if missing:
             raise Skip(f"the declared ops lack {', '.join(missing)}")
+
+    def runs(self, output: Node) -> bool:
+        return not missing_ops(Graph.ending_at(output), self.capabilities)

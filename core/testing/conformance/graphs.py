@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from core.graph import functions as f
@@ -13,7 +15,7 @@ from core.testing.harness import table
 TOKENS = 97
 """The vocabulary size of test sequences."""
 POISON = TOKENS
-"""An extra token, whose keys and values are NaN in a poisoned `Graphs.attention`."""
+"""An extra token, whose row is NaN in a poisoned input, so that it leaves NaN in a cache."""
 
 
 def representable(values: Array) -> Array:
@@ -37,6 +39,17 @@ class Graphs:
 
     def input(self, width: int) -> Node:
         return table(self.values(TOKENS, width))
+
+    def extremes(self, width: int, mean: float = 0) -> Node:
+        """Small rows, for which an epsilon matters, and large ones, whose squares overflow."""
+        scales = np.resize([1, 2**-7, 4, 256], TOKENS)[:, None]
+        return table(representable(self.values(TOKENS, width, mean=mean) * scales))
+
+    def poisoned(self, width: int, scales: Sequence[float] = (1,)) -> Node:
+        """An input that is NaN for `POISON`. Its rows take the `scales` in turn."""
+        values = self.values(TOKENS + 1, width) * np.resize(scales, TOKENS + 1)[:, None]
+        values[POISON] = np.nan
+        return table(representable(values))
 
     def linear(self, x: Node, width: int, bias: bool = False) -> Node:
         weight = self.weight(width, x.width, spread=x.width**-0.5)

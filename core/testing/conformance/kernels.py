@@ -41,6 +41,18 @@ def _empty_cache() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def quiet_slow_paths() -> Iterator[None]:
+    """Hide the warning that an op runs by its reference, since the suite loads such ops at will."""
+    log = logging.getLogger("core.executor.lowering")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+@contextlib.contextmanager
 def rejected_kernels() -> Iterator[list[Rejection]]:
     """Collect rejections from the log, which also covers a `TorchWorker` that is wrapped."""
     rejections: list[Rejection] = []

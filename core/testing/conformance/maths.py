@@ -20,7 +20,7 @@ TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
-    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf, [float])(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "relu": lambda x: np.maximum(x, 0),
 }
@@ -51,7 +51,7 @@ def attend(
 
 
 def evaluate(graph: Graph, tokens: Sequence[int], attend: Attend = attend) -> Array:
-    """The output at every position of one whole sequence."""
+    """The output at every position of one whole sequence. Named inputs are zeros."""
     values: dict[Node, Array] = {}
     for node in graph.nodes:
         inputs = [values[source] for source in node.inputs]
@@ -71,6 +71,27 @@ def evaluate(graph: Graph, tokens: Sequence[int], attend: Attend = attend) -> Ar
                 value = _rotate(op, inputs[0])
             case ops.Attention():
                 value = attend(op, *inputs)
+            case ops.SinkAttention() | ops.ChunkedAttention():
+                value = _attend_by_token(op, *inputs)
+            case ops.LatentAttention():
+                value = _attend_to_latents(op, *inputs)
+            case ops.CausalConv():
+                value = _convolve(op, inputs[0])
+            case ops.GatedDelta():
+                value = _gated_delta(op, *inputs)
+            case ops.SsmScan():
+                value = _ssm_scan(op, *inputs)
+            case ops.Sigmoid():
+                value = _sigmoid(inputs[0])
+            case ops.ScaleColumns():
+                value = inputs[0] * _read(op.weight)
+            case ops.ScaleByPosition():
+                periods = (np.arange(len(tokens))[:, None] + op.offset) // op.period
+                value = inputs[0] * (1 + op.strength * np.log(1 + periods))
+            case ops.Route():
+                value = np.array([_route(op, logits) for logits in inputs[0]])
+            case ops.RoutedExperts():
+                value = _mix_routed(op, *inputs)
             case ops.Activation():
                 value = ACTIVATIONS[op.name](inputs[0])
             case ops.Scale():
@@ -83,8 +104,12 @@ def evaluate(graph: Graph, tokens: Sequence[int], attend: Attend = attend) -> Ar
                 value = inputs[0] + inputs[1]
             case ops.Multiply():
                 value = inputs[0] * inputs[1]
-            case _:  # Pick: the caller takes the rows that it wants.
+            case ops.Input():
+                value = np.zeros((len(tokens), node.width))
+            case ops.Pick() | ops.Output():  # The caller takes the rows that it wants.
                 value = inputs[0]
+            case _:
+                raise NotImplementedError(f"The conformance suite has no equations for {op.name}")
         values[node] = value
     return values[graph.output]
 
@@ -113,6 +138,131 @@ def _normalise(x: Array, eps: float) -> Array:
 def _softmax(x: Array) -> Array:
     weights: Array = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)  # type: ignore[no-any-return]
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.exp(-_softplus(-x))  # type: ignore[no-any-return]
+
+
+def _softplus(x: Array) -> Array:
+    return np.logaddexp(0, x)  # type: ignore[no-any-return]
+
+
+def _heads(x: Array, own: int, heads: int) -> Array:
+    """[tokens, heads, size], in which head h is number `h // (heads // own)` of those in `x`."""
+    return x.reshape(len(x), own, -1)[:, np.arange(heads) // (heads // own)]
+
+
+def _best(values: Array, count: int) -> Array:
+    """The indices of the `count` largest. The lower index wins a tie."""
+    return np.argsort(-values, kind="stable")[:count]
+
+
+def _route(op: ops.Route, logits: Array) -> Array:
+    """One token's routing weights."""
+    scores = _softmax(logits) if op.scoring == "softmax" else _sigmoid(logits)
+    ranking = scores + (_read(op.bias) if op.bias else 0)
+    groups = np.arange(len(logits)).reshape(op.groups, -1)
+    merits = np.sort(ranking[groups])[:, -op.group_top :].sum(1)
+    competing = np.sort(groups[_best(merits, op.chosen_groups)].ravel())
+    chosen = competing[_best(ranking[competing], op.chosen)]
+    weights = np.zeros_like(scores)
+    weights[chosen] = scores[chosen] / (scores[chosen].sum() + 1e-20 if op.normalise else 1)
+    return weights * op.scale
+
+
+def _mix_routed(op: ops.RoutedExperts, x: Array, routing: Array) -> Array:
+    total = np.zeros_like(x)
+    for expert, column in enumerate(routing.T):
+        rows = np.flatnonzero(column)
+        weight = column[rows, None]
+        if op.weighs_input:
+            total[rows] += _expert(op, expert, weight * x[rows])
+        else:
+            total[rows] += weight * _expert(op, expert, x[rows])
+    return total
+
+
+def _expert(op: ops.RoutedExperts, expert: int, x: Array) -> Array:
+    def project(x: Array, weights: Sequence[Weight], biases: Sequence[Weight] | None) -> Array:
+        product: Array = x @ _read(weights[expert]).T
+        return product + _read(biases[expert]) if biases else product
+
+    up, kind = project(x, op.up, op.up_bias), op.activation
+    gate = project(x, op.gate, op.gate_bias) if op.gate else up
+    if isinstance(kind, ops.ClampedSwiGlu):
+        gate, up = np.minimum(gate, kind.limit), up.clip(-kind.limit, kind.limit)
+        hidden = (up + 1) * gate * _sigmoid(kind.alpha * gate)
+    else:
+        active = np.maximum(gate, 0) ** 2 if kind == "relu2" else ACTIVATIONS[kind](gate)
+        hidden = active * up if op.gate else active
+    return project(hidden, op.down, op.down_bias)
+
+
+def _attend_by_token(
+    op: ops.SinkAttention | ops.ChunkedAttention, q: Array, k: Array, v: Array
+) -> Array:
+    q = _heads(q, op.heads, op.heads)
+    k, v = _heads(k, op.kv_heads, op.heads), _heads(v, op.kv_heads, op.heads)
+    sinks = _read(op.sinks) if isinstance(op, ops.SinkAttention) else np.full(op.heads, -np.inf)
+    outputs = []
+    for t in range(len(q)):
+        if isinstance(op, ops.ChunkedAttention):
+            first = t // op.chunk * op.chunk
+        else:
+            first = max(t + 1 - op.window, 0) if op.window else 0
+        scores = op.scale * np.einsum("hd,khd->hk", q[t], k[first : t + 1])
+        weights = _softmax(np.column_stack([scores, sinks]))[:, :-1]
+        outputs.append(np.einsum("hk,khd->hd", weights, v[first : t + 1]).ravel())
+    return np.array(outputs)
+
+
+def _attend_to_latents(
+    op: ops.LatentAttention, q: Array, q_rope: Array, latent: Array, k_rope: Array
+) -> Array:
+    keys, values = latent @ _read(op.key_up).T, latent @ _read(op.value_up).T
+    q, q_rope, keys, values = (_heads(x, op.heads, op.heads) for x in (q, q_rope, keys, values))
+    outputs = []
+    for t in range(len(q)):
+        scores = np.einsum("hd,khd->hk", q[t], keys[: t + 1]) + q_rope[t] @ k_rope[: t + 1].T
+        weights = _softmax(op.scale * scores)
+        outputs.append(np.einsum("hk,khd->hd", weights, values[: t + 1]).ravel())
+    return np.array(outputs)
+
+
+def _convolve(op: ops.CausalConv, x: Array) -> Array:
+    weight, taps = _read(op.weight), op.weight.shape[1]
+    padded = np.pad(x, ((taps - 1, 0), (0, 0)))
+    total = np.array([(weight.T * padded[t : t + taps]).sum(0) for t in range(len(x))])
+    total += _read(op.bias) if op.bias else 0
+    return ACTIVATIONS["silu"](total) if op.silu else total
+
+
+def _gated_delta(op: ops.GatedDelta, q: Array, k: Array, v: Array, a: Array, b: Array) -> Array:
+    q, k = _heads(q, op.key_heads, op.heads), _heads(k, op.key_heads, op.heads)
+    q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    q, v = q / math.sqrt(op.key_size), _heads(v, op.heads, op.heads)
+    kept = np.exp(-np.exp(_read(op.a_log)) * _softplus(a + _read(op.dt_bias)))
+    state, outputs = np.zeros((op.heads, op.key_size, op.value_size)), []
+    for t in range(len(q)):
+        state *= kept[t, :, None, None]
+        change = _sigmoid(b[t])[:, None] * (v[t] - np.einsum("hk,hkv->hv", k[t], state))
+        state += np.einsum("hk,hv->hkv", k[t], change)
+        outputs.append(np.einsum("hk,hkv->hv", q[t], state).ravel())
+    return np.array(outputs)
+
+
+def _ssm_scan(op: ops.SsmScan, x: Array, dt: Array, b: Array, c: Array) -> Array:
+    x = _heads(x, op.heads, op.heads)
+    b, c = _heads(b, op.groups, op.heads), _heads(c, op.groups, op.heads)
+    step = _softplus(dt + _read(op.dt_bias)).clip(*op.step_limit)
+    kept, skip = np.exp(-np.exp(_read(op.a_log)) * step), _read(op.skip)[:, None]
+    state, outputs = np.zeros((op.heads, op.state_size, op.head_size)), []
+    for t in range(len(x)):
+        state *= kept[t, :, None, None]
+        state += np.einsum("hn,hd->hnd", b[t], step[t, :, None] * x[t])
+        outputs.append((np.einsum("hn,hnd->hd", c[t], state) + skip * x[t]).ravel())
+    return np.array(outputs)
 
 
 def _mix(op: ops.Experts, x: Array, scores: Array) -> Array:

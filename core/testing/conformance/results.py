@@ -14,7 +14,7 @@ import importlib_metadata
 from core.plugin import API_VERSION
 from core.testing.conformance.check import Check, Failure, as_failure
 from core.testing.conformance.device import Device, Skip
-from core.testing.conformance.kernels import rejected_kernels
+from core.testing.conformance.kernels import quiet_slow_paths, rejected_kernels
 from core.version import __version__
 
 Outcome = Literal["pass", "fail", "skip"]
@@ -33,7 +33,7 @@ class Result:
 def run_check(check: Check, device: Device) -> Result:
     outcome: Outcome = "pass"
     message, trace, start = "", None, time.perf_counter()
-    with rejected_kernels() as rejections:
+    with rejected_kernels() as rejections, quiet_slow_paths():
         try:
             with as_failure("The check"):
                 check.function(device)

@@ -14,10 +14,11 @@ def split(chunks: Sequence[Chunk], settings: Settings, mixed: bool) -> Iterator[
     while waiting:
         step = _next_step(waiting, settings, mixed)
         for index, done in step.items():
-            tokens, blocks, cached = waiting[index]
-            count = len(done.tokens)
-            waiting[index] = Chunk(tokens[count:], blocks, cached + count)
-            if count == len(tokens):
+            chunk, count = waiting[index], len(done.tokens)
+            waiting[index] = chunk._replace(
+                tokens=chunk.tokens[count:], cached=chunk.cached + count
+            )
+            if count == len(chunk.tokens):
                 del waiting[index]
         yield step
 

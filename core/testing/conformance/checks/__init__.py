@@ -7,13 +7,19 @@ from core.testing.conformance.checks import (
     generator,
     lifecycle,
     models,
+    named,
     ops,
     overlap,
     sampling,
+    state,
+    windows,
 )
 
 # From single parts to whole models, so that the first failure is the closest to its cause.
-_ORDER = lifecycle, ops, attention, generator, sampling, capabilities, overlap, collectives, models
+_ORDER = (
+    lifecycle, ops, attention, windows, state, named, generator, sampling, capabilities, overlap,
+    collectives, models,
+)  # fmt: skip
 CHECKS = tuple(check for module in _ORDER for check in module.group.checks)
 
 ON_RANKS = tuple(collectives.group.checks)

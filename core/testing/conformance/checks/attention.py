@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from core.plugin import DType
+from core.graph import functions as f
+from core.plugin import Attention, DType
 from core.testing.conformance.bench import Bench
+from core.testing.conformance.cases import PAGED
 from core.testing.conformance.check import CheckGroup
 from core.testing.conformance.device import DTYPES, Device, Skip
-from core.testing.conformance.graphs import POISON, Graphs
-from core.testing.harness import Chunk
+from core.testing.conformance.graphs import Graphs, rotary
 
 group = CheckGroup("attention")
 
@@ -156,11 +157,8 @@ def poisoned_cache(device: Device, window: str, dtype: DType) -> None:
     reach = 6 if window == "window" else None
     output = Graphs().attention(4, 2, device.head_size(), reach, poisoned=True)
     with Bench(device, output, about, dtype, room=4) as bench:
-        size, context = bench.settings.block_size, bench.settings.max_model_len
-        chunks = [Chunk([POISON] * min(size, context), [block]) for block in bench.free]
-        for step in bench.steps(chunks):
-            bench.run(bench.plan(list(step.values()), rows=[0]))
-        bench.finish(*map(bench.sequence, (1, 5, size + 3, 70)))
+        bench.poison(bench.free)
+        bench.finish(*map(bench.sequence, (1, 5, bench.settings.block_size + 3, 70)))
 
 
 @group.check(dtype=DTYPES)
@@ -168,3 +166,31 @@ def layers(device: Device, dtype: DType) -> None:
     output = Graphs().layers(device.head_size())
     with Bench(device, output, "attention in two layers, each with its own cache,", dtype) as bench:
         bench.finish(*map(bench.sequence, (37, 5, 70)))
+
+
+@group.check()
+def shared_cache(device: Device) -> None:
+    """Only the first two layers may share a cache: the third has other values."""
+    graphs, size = Graphs(), device.head_size()
+    op = Attention(4, 2, size, size**-0.5)
+    q, k, v, other = (graphs.input(heads * size) for heads in (4, 2, 2, 2))
+    if "rope" in device.capabilities.ops:  # A kernel that fuses it must not rotate the keys twice.
+        q, k = (f.rope(x, rotary(size, size // 2)) for x in (q, k))
+    x = q
+    for values in v, v, other:
+        x = x + f.attention(x, k, values, op)
+    about = "attention in layers that are given the same keys, and may share a cache,"
+    with Bench(device, x, about, context=48, sequences=2, tokens=32, few_shapes=True) as bench:
+        bench.finish(bench.sequence(37), bench.sequence(5), decoded=1)
+
+
+@group.check_each(PAGED, dtype=DTYPES)
+def newer_op(device: Device, name: str, dtype: DType) -> None:
+    """Chunks, mixed batches and decoding, on shuffled blocks whose unwritten slots hold NaN."""
+    about = f"{name}, on a cache whose unwritten slots hold NaN,"
+    limits: dict[str, Any] = {"context": 80, "sequences": 4, "room": 3, "few_shapes": True}
+    with Bench(device, PAGED[name](device), about, dtype, **limits) as bench:
+        sequences = [bench.sequence(length) for length in (80, 40, 3)]
+        bench.poison([block for sequence in sequences for block in sequence.blocks])
+        for counts in (45, 0, 1), (1, 37, 1), (31, 1, 0), (1, 1, 1), (1, 1, 0), (1, 0, 0):
+            bench.advance(dict(zip(sequences, counts, strict=True)))

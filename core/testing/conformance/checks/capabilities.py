@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from core.graph import functions as f
-from core.graph.ops import OPS, ActivationKind
-from core.plugin import DType, Node, Shape
+from core.graph.ops import ActivationKind
+from core.plugin import OPS, DType, Node, Shape
 from core.testing.conformance.bench import Bench
+from core.testing.conformance.cases import PAGED, RECURRENT, UNCACHED
 from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import DTYPES, Device, Skip
 from core.testing.conformance.graphs import Graphs, rotary
@@ -39,8 +40,8 @@ def declaration(device: Device) -> None:
         f"dtypes is {capabilities.dtypes}; it must be one or more of {DTYPES}",
     )
     expect(
-        capabilities.ops <= OPS,
-        f"ops has {sorted(capabilities.ops - OPS)}, which this core does not know",
+        not (first := sorted(capabilities.declined_ops & OPS)),
+        f"declined_ops has {first}, which never run by a reference; leave them out of ops instead",
     )
     expect(
         capabilities.ops >= ESSENTIAL_OPS,
@@ -100,14 +101,29 @@ def _model(device: Device) -> Node:
 def batch_invariant(device: Device, dtype: DType) -> None:
     if not device.capabilities.batch_invariant:
         raise Skip("batch_invariant is not declared")
-    model = _model(device)
+    _check_invariance(device, _model(device), "a model", dtype, context=600)
+
+
+@group.check(dtype=DTYPES)
+def batch_invariant_kernels(device: Device, dtype: DType) -> None:
+    """The newer ops that the worker names. One that runs by its reference promises nothing."""
+    if not device.capabilities.batch_invariant:
+        raise Skip("batch_invariant is not declared")
+    cases = UNCACHED | PAGED | RECURRENT
+    if not (names := [name for name in cases if name in device.capabilities.ops]):
+        raise Skip("the declared ops are all of the first release")
+    for name in names:
+        _check_invariance(device, cases[name](device), name, dtype, 600 if name in PAGED else 150)
+
+
+def _check_invariance(device: Device, output: Node, about: str, dtype: DType, context: int) -> None:
     with Bench(
-        device, model, "a model", dtype, context=600, tokens=256, batch_invariant=True
+        device, output, about, dtype, context=context, tokens=256, batch_invariant=True
     ) as bench:
-        first = bench.sequence(600)
+        first = bench.sequence(context)
         whole = bench.advance({first: first.left})[first]
         ways = {
-            "in chunks of 17": ([17] * 36, 0),
+            "in chunks of 17": ([17] * -(-context // 17), 0),
             "decoded rather than prefilled": ([*[1] * 20, first.cached - 30, *[1] * 10], 0),
             "batched with other sequences": ([5, 1, 1, 90, 1, first.cached - 100, 1, 1], 3),
         }
@@ -121,7 +137,7 @@ def batch_invariant(device: Device, dtype: DType) -> None:
             differing = np.flatnonzero((np.array(parts) != whole[: len(parts)]).any(1))
             expect(
                 not len(differing),
-                f"batch_invariant is declared, but in {dtype} the logits at positions "
+                f"batch_invariant is declared, but the logits of {bench.about} at positions "
                 f"{differing[:5].tolist()} are not bitwise identical when {way}",
             )
             bench.release(*neighbours)

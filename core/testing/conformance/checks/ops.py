@@ -8,11 +8,11 @@ from core.graph import functions as f
 from core.graph.ops import ActivationKind
 from core.plugin import DType, Embed, Node
 from core.testing.conformance.bench import Bench
+from core.testing.conformance.cases import UNCACHED
 from core.testing.conformance.check import CheckGroup
 from core.testing.conformance.device import DTYPES, Device
-from core.testing.conformance.graphs import TOKENS, Graphs, representable, rotary
+from core.testing.conformance.graphs import TOKENS, Graphs, rotary
 from core.testing.conformance.maths import ACTIVATIONS
-from core.testing.harness import table
 
 group = CheckGroup("ops")
 
@@ -21,15 +21,9 @@ WIDTHS = (7, 64, 203)
 
 def _verify(device: Device, output: Node, about: str, dtype: DType) -> None:
     """Check with many rows, a few and one, since backends choose kernels by the row count."""
-    with Bench(device, output, about, dtype) as bench:
+    with Bench(device, output, about, dtype, sequences=4, few_shapes=True) as bench:
         bench.finish(bench.sequence(45), bench.sequence(6), bench.sequence(2), decoded=1)
         bench.finish(bench.sequence(4), decoded=1)
-
-
-def _extremes(graphs: Graphs, width: int, mean: float = 0) -> Node:
-    """Small rows, for which an epsilon matters, and large ones, whose squares overflow float16."""
-    scales = np.resize([1, 2**-7, 4, 256], TOKENS)[:, None]
-    return table(representable(graphs.values(TOKENS, width, mean=mean) * scales))
 
 
 @group.check(dtype=DTYPES)
@@ -86,14 +80,14 @@ def linear_with_shared_weights(device: Device, dtype: DType) -> None:
 def rms_norm(device: Device, dtype: DType) -> None:
     for width, eps in zip(WIDTHS, (1e-5, 1e-6, 1e-3), strict=True):
         graphs = Graphs()
-        output = graphs.rms_norm(_extremes(graphs, width, mean=0.5), eps)
+        output = graphs.rms_norm(graphs.extremes(width, mean=0.5), eps)
         _verify(device, output, f"rms_norm of width {width} with eps {eps}", dtype)
 
 
 @group.check(dtype=DTYPES)
 def offset_rms_norm(device: Device, dtype: DType) -> None:
     graphs = Graphs()
-    output = f.rms_norm(_extremes(graphs, 203), graphs.weight(203, spread=0.3), 1e-4, offset=1)
+    output = f.rms_norm(graphs.extremes(203), graphs.weight(203, spread=0.3), 1e-4, offset=1)
     _verify(device, output, "offset_rms_norm of width 203", dtype)
 
 
@@ -101,7 +95,7 @@ def offset_rms_norm(device: Device, dtype: DType) -> None:
 def head_rms_norm(device: Device, dtype: DType) -> None:
     for heads, size, offset in (3, device.head_size(22), 0), (2, device.head_size(128), 1):
         graphs = Graphs()
-        x, gain = _extremes(graphs, heads * size), graphs.weight(size, mean=1 - offset, spread=0.3)
+        x, gain = graphs.extremes(heads * size), graphs.weight(size, mean=1 - offset, spread=0.3)
         output = f.rms_norm(x, gain, 1e-4, offset=offset, per_head=True)
         about = f"head_rms_norm on {heads} heads of {size}, with an offset of {offset},"
         _verify(device, output, about, dtype)
@@ -111,7 +105,7 @@ def head_rms_norm(device: Device, dtype: DType) -> None:
 def layer_norm(device: Device, dtype: DType) -> None:
     for width, eps in zip(WIDTHS, (1e-5, 1e-6, 1e-3), strict=True):
         graphs = Graphs()
-        output = graphs.layer_norm(_extremes(graphs, width, mean=2), eps)
+        output = graphs.layer_norm(graphs.extremes(width, mean=2), eps)
         _verify(device, output, f"layer_norm of width {width} with eps {eps}", dtype)
 
 
@@ -145,7 +139,7 @@ def scale(device: Device, dtype: DType) -> None:
 @group.check(dtype=DTYPES)
 def soft_cap(device: Device, dtype: DType) -> None:
     """Small rows need a tanh that is precise near 0, and large rows would overflow an exp."""
-    _verify(device, f.soft_cap(_extremes(Graphs(), 203), 3.0), "soft_cap at 3", dtype)
+    _verify(device, f.soft_cap(Graphs().extremes(203), 3.0), "soft_cap at 3", dtype)
 
 
 @group.check(dtype=DTYPES)
@@ -162,10 +156,15 @@ def experts(device: Device, dtype: DType) -> None:
     _verify(device, output, about, dtype)
 
 
+@group.check_each(UNCACHED, dtype=DTYPES)
+def newer_op(device: Device, name: str, dtype: DType) -> None:
+    _verify(device, UNCACHED[name](device), name, dtype)
+
+
 @group.check(kind=ACTIVATIONS, dtype=DTYPES)
 def activation(device: Device, kind: ActivationKind, dtype: DType) -> None:
     for width in WIDTHS[1:]:
-        output = f.activate(_extremes(Graphs(), width), kind)
+        output = f.activate(Graphs().extremes(width), kind)
         _verify(device, output, f"{kind} of width {width}", dtype)
 
 

@@ -1,0 +1,59 @@
+"""The worker as the test bench shows it to core."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from core.plugin import Buckets, Capabilities, Footprint, Graph, Settings, Worker
+from core.testing.conformance.check import expect
+from core.testing.conformance.device import Skip
+
+
+class WorkerProxy:
+    """Skips a check whose cache groups the worker lacks, and can hide most of its buckets.
+
+    `windows` need pools of their own. With `limits`, a context and the most sequences and tokens
+    of a step, only the buckets that reach them remain, and the smallest for decoding.
+    """
+
+    def __init__(
+        self, worker: Worker, windows: Collection[int], limits: tuple[int, int, int] | None
+    ) -> None:
+        self._worker, self._windows, self._limits = worker, windows, limits
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._worker, name)
+
+    def capabilities(self) -> Capabilities:
+        declared = self._worker.capabilities()
+        if not (declared.buckets and self._limits):
+            return declared
+        return replace(declared, buckets=_few(declared.buckets, *self._limits))
+
+    def load(self, graph: Graph, settings: Settings) -> Footprint:
+        if (graph.state_bytes or self._windows) and not hasattr(self._worker, "size_groups"):
+            # A wrapper passes on the capabilities of its TorchWorker, which grow with core.
+            expect(
+                not graph.state_bytes or self._worker.capabilities().runs_references,
+                "A recurrent op is declared, but the worker has no size_groups to make its slots",
+            )
+            raise Skip("the worker has no size_groups")
+        footprint = self._worker.load(graph, settings)
+        if not all(window in footprint.windows for window in self._windows):
+            raise Skip("Footprint.windows does not list the windows, so they share one pool")
+        return footprint
+
+
+def _few(buckets: Buckets, context: int, sequences: int, tokens: int) -> Buckets:
+    def reaching(sizes: tuple[int, ...], limit: int) -> int:
+        return min((size for size in sizes if size >= limit), default=max(sizes, default=limit))
+
+    decodes = buckets.decode_sequences
+    return replace(
+        buckets,
+        prefill_tokens=(reaching(buckets.prefill_tokens, min(tokens, context)),),
+        prefill_context=(reaching(buckets.prefill_context, context),),
+        decode_sequences=(min(decodes, default=1), reaching(decodes, sequences)),
+    )
