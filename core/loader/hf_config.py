@@ -17,6 +17,7 @@ import importlib_metadata
 from core.errors import suggestion
 from core.loader.hub import GGUF_HINT
 from core.models import FAMILIES
+from core.models.base import MAX_LAYERS
 from core.models.overrides import ROPE_KEYS, overridden
 from core.sampling_params import SamplingParams
 from core.utils import disk_cache
@@ -33,23 +34,43 @@ QUANTISATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_con
 
 # Bounded because transformers and the families allocate by these sizes before any weight is read.
 LIMITS = {
-    **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], 4096),
+    **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], MAX_LAYERS),
     **dict.fromkeys(["num_experts", "num_local_experts", "head_dim"], 1 << 16),
     **dict.fromkeys(["hidden_size", "n_embd", "num_labels"], 1 << 20),
     **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "n_head"], 1 << 16),
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "ffn_dim", "n_inner"], 1 << 20),
     **dict.fromkeys(["max_position_embeddings", "n_positions"], 1 << 30),
-    "vocab_size": 1 << 24,
-}
+    **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], 1 << 24),
+    **dict.fromkeys([
+        "n_routed_experts", "n_shared_experts", "global_head_dim", "num_global_key_value_heads",
+        "hidden_size_per_layer_input", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim",
+        "qk_rope_head_dim", "v_head_dim", "linear_num_key_heads", "linear_num_value_heads",
+        "linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim", "conv_L_cache",
+        "conv_kernel", "mamba_d_conv", "mamba_n_heads", "mamba_num_heads", "mamba_d_head",
+        "mamba_head_dim", "mamba_n_groups", "n_groups", "mamba_d_state", "ssm_state_size",
+        "mamba_expand", "block_multiple_of", "block_ffn_dim_multiplier",
+    ], 1 << 16),
+    **dict.fromkeys([
+        "intermediate_size_mlp", "shared_intermediate_size", "shared_expert_intermediate_size",
+        "moe_shared_expert_intermediate_size", "moe_latent_size", "block_ff_dim",
+    ], 1 << 20),
+}  # fmt: skip
 MAX_INTEGER = (1 << 63) - 1
 
 OTHER_KEYS = [
     *LIMITS, *QUANTISATION_KEYS, *ROPE_KEYS, "model_type", "auto_map", "text_config", "dtype",
     "torch_dtype", "eos_token_id", "per_layer_config", "hidden_activation", "use_sliding_window",
     "partial_rotary_factor", "original_max_position_embeddings", "rope_local_base_freq",
-    "no_rope_layer_interval", "_remove_final_layer_norm",
+    "no_rope_layer_interval", "_remove_final_layer_norm", "full_attention_interval",
+    "full_attn_idxs", "hybrid_override_pattern", "interleave_moe_layer_step", "norm_eps",
 ]  # fmt: skip
 """Keys of config.json that take effect, besides the fields of the model families."""
+MIXED_CASE_KEYS = {"conv_L_cache"}
+
+SCALED_BY_DEFAULT = ("gpt_oss", "ministral3")
+"""The families to which transformers gives YaRN if their config has no RoPE settings."""
+
+SPECIAL_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 
 SAMPLING_DEFAULTS = {
     "temperature": "temperature",
@@ -82,10 +103,22 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise ValueError(
             f"{folder} has no config.json; pass a model saved by transformers. {GGUF_HINT}"
         )
-    config = read_object(path)
+    config: dict[str, Any] = _with_special_floats(read_object(path))
     text = config.get("text_config")
     _refuse_wrong_case([*config, *(text if isinstance(text, dict) else ())], _config_keys(), path)
     return config
+
+
+def _with_special_floats(value: Any) -> Any:
+    """transformers writes a number that JSON lacks as `{"__float__": "Infinity"}`."""
+    match value:
+        case {"__float__": str(name), **others} if name in SPECIAL_FLOATS and not others:
+            return SPECIAL_FLOATS[name]
+        case dict():
+            return {key: _with_special_floats(each) for key, each in value.items()}
+        case list():
+            return [_with_special_floats(each) for each in value]
+    return value
 
 
 def _config_keys() -> Iterator[str]:
@@ -97,6 +130,7 @@ def _config_keys() -> Iterator[str]:
 
 def _refuse_wrong_case(keys: Iterable[str], known: Iterable[str], path: Path) -> None:
     """transformers would ignore a key such as `Rope_Theta`, and silently use the default."""
+    keys = (key for key in keys if key not in MIXED_CASE_KEYS)
     suspects = {name: key for key in keys if (name := key.strip().lower()) != key}
     for name in sorted(suspects.keys() & known) if suspects else ():
         raise ValueError(
@@ -183,6 +217,9 @@ def resolve(given: dict[str, Any], overrides: dict[str, Any], path: Path) -> dic
 
     # `Rotary` checks this. Older versions of transformers reject what newer ones save.
     scaling = {"rope_scaling": config.pop("rope_scaling", None)}
+    has_rope = scaling["rope_scaling"] or given.get("rope_parameters")
+    if has_rope and family in SCALED_BY_DEFAULT:  # Or the default's settings would join its own.
+        config["rope_parameters"] = config.get("rope_parameters") or {}
 
     def answer() -> dict[str, Any]:
         from transformers import AutoConfig

@@ -56,6 +56,7 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     tracked = ModelFiles()
     files = _open_files(source, tracked)
     model, settings = files.model(config)
+    settings = _with_text_config(settings)
     if config.max_model_len and config.max_model_len > model.context_length:
         raise ValueError(
             f"max_model_len={config.max_model_len} is beyond the model's context of "
@@ -72,7 +73,7 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     defaults = _generation_defaults(config.generation_config, generation)
     overrides = config.override_generation_config
     defaults = hf_config.overridden_generation(defaults, overrides)
-    eos_ids = hf_config.eos_token_ids(generation, defaults, config.hf_overrides)
+    eos_ids = hf_config.eos_token_ids(generation, defaults, _with_text_config(config.hf_overrides))
     eos_ids = eos_ids or hf_config.eos_token_ids(settings)
     operator_settings = overrides if config.generation_config == "auto" else defaults
     eos = tokenizer.eos_token if tokenizer else min(eos_ids, default=None)
@@ -90,6 +91,13 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
         files=tracked,
         commits={option: commit for option, commit in commits.items() if commit},
     )
+
+
+def _with_text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A model with towers may give such keys as `eos_token_id` and `dtype` only for its decoder."""
+    text = config.get("text_config")
+    outer = {key: value for key, value in config.items() if value is not None}
+    return text | outer if isinstance(text, dict) else config
 
 
 class _Folder:

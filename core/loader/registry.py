@@ -15,7 +15,8 @@ from core.config import EngineConfig
 from core.errors import BackendError, suggestion
 from core.loader import hf_config
 from core.models import FAMILIES
-from core.models.base import Model
+from core.models.base import Model, UnknownVariant
+from core.models.multimodal import decoder_type
 from core.models.overrides import ROPE_KEYS
 from core.models.transformers_config import Fallback
 from core.utils.entry_points import InstalledPlugin
@@ -42,20 +43,23 @@ def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, di
     family = None if config.model_impl == "transformers" else _from_plugin(name)
     remote = None if family else _remote_class(merged)
     if not family and not remote and config.model_impl != "transformers":
-        family = _built_in(name) if name in FAMILIES else None
+        decoder = decoder_type(merged | {"text_config": given.get("text_config")})
+        family = _built_in(decoder) if decoder in FAMILIES else None
+    lacking = None
     if family:
         settings = _settings(given, path, config)
         try:
             return _build(family, given, path, config), settings
         except ValidationError as error:
-            # A config is still valid if the family only lacks a variant, such as an activation.
-            is_variant = all(each["type"] == "literal_error" for each in error.errors())
-            if not (is_variant and config.model_impl == "auto" and hf_config.is_known(name)):
+            if not (
+                _is_variant(error) and config.model_impl == "auto" and hf_config.is_known(name)
+            ):
                 raise ValueError(
                     f"core cannot run this config.json: {explain(error)}. If the config is sound, "
                     'try model_impl="transformers"'
                 ) from None
-            log.warning("Trying transformers, since in core's %s: %s", name, explain(error))
+            lacking = f"core's {name}: {explain(error)}"
+            log.warning("Trying transformers, since in %s", lacking)
 
     if config.model_impl == "vllm":
         raise ValueError(
@@ -76,7 +80,12 @@ def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, di
             f"transformers {hf_config.transformers_version()} knows; upgrade transformers, or use "
             f"one of {', '.join(FAMILIES)}"
         )
-    fallback = Fallback.open(folder, given, config.hf_overrides, remote_code=bool(remote))
+    try:
+        fallback = Fallback.open(folder, given, config.hf_overrides, remote_code=bool(remote))
+    except ValueError as error:
+        if lacking is None:
+            raise
+        raise ValueError(f"In {lacking}. And {error}") from None
     if not remote:  # A model's own code may read any key.
         for key, value in _override_items(config.hf_overrides):
             if not fallback.knows(key, given):
@@ -100,6 +109,15 @@ def open_family(
         return _build(_built_in(name), given, path, config), settings
     except ValidationError as error:
         raise ValueError(f"core cannot run {path}: {explain(error)}") from None
+
+
+def _is_variant(error: ValidationError) -> bool:
+    """Whether the config is valid, and the family only lacks something, such as an activation."""
+    return all(
+        each["type"] == "literal_error"
+        or isinstance(each.get("ctx", {}).get("error"), UnknownVariant)
+        for each in error.errors()
+    )
 
 
 def _settings(given: dict[str, Any], path: Path, config: EngineConfig) -> dict[str, Any]:
@@ -157,8 +175,9 @@ def _remote_class(config: dict[str, Any]) -> str | None:
     """The model's remote-code class, unless transformers has since adopted it, as with Phi-3."""
     match config:
         case {"auto_map": {"AutoModelForCausalLM": str(reference)}, "model_type": name}:
-            adopted = hf_config.is_known(name) and hf_config.has_class(reference.rpartition(".")[2])
-            return None if adopted else reference
+            if not hf_config.is_known(name):  # For a family of ours, the remedy is to upgrade.
+                return None if name in FAMILIES else reference
+            return None if hf_config.has_class(reference.rpartition(".")[2]) else reference
     return None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import abstractmethod
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, model_validator
@@ -17,6 +17,8 @@ from core.weights.checkpoint import Checkpoint
 from core.weights.weight import Weight
 
 log = logging.getLogger(__name__)
+
+MAX_LAYERS = 4096
 
 ACTIVATION_ALIASES = {
     "swish": "silu",
@@ -33,6 +35,10 @@ def _activation(name: Any) -> Any:
 ActivationName = Annotated[ops.ActivationKind, BeforeValidator(_activation)]
 
 
+class UnknownVariant(ValueError):
+    """A sound config that a family cannot compute, though transformers may."""
+
+
 class Model(BaseModel):
     """A config as transformers resolved it, defaults included, and the maths that goes with it."""
 
@@ -42,9 +48,17 @@ class Model(BaseModel):
     tie_word_embeddings: bool
     is_causal: Literal[True] | None = None
 
+    assumed: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """Keys that transformers ignores, though vLLM or the model's own code does not, each with the
+    values besides None for which they agree. Any other value is refused.
+    """
+
     @model_validator(mode="before")
     @classmethod
     def _read(cls, config: dict[str, Any]) -> dict[str, Any]:
+        for key, values in cls.assumed.items():
+            if config.get(key) not in (None, *values):
+                raise ValueError(f"{key}={config[key]!r:.40} is not supported")
         config = cls.translate(config)
         if config.get("per_layer_config"):
             raise ValueError("per_layer_config is not supported: the layers must be of one size")

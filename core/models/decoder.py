@@ -16,10 +16,10 @@ class Decoder(Llama):
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
 
     optional_biases: ClassVar[tuple[str, ...]] = ()
+    per_layer: ClassVar[tuple[str, ...]] = ("layer_types",)
 
     @model_validator(mode="after")
     def _check_windows(self) -> Decoder:
-        self.check_per_layer("layer_types")
         if not self.sliding_window and any(map(self.slides, range(self.num_hidden_layers))):
             raise ValueError("some layers have sliding attention, so sliding_window must be set")
         return self

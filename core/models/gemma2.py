@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from core.graph.functions import embed_tokens, rms_norm, scale, soft_cap
+from core.graph.functions import embed_tokens, scale, soft_cap
 from core.graph.nodes import Node
 from core.graph.ops import Attention
 from core.models.base import ActivationName
@@ -24,6 +24,7 @@ class Gemma2(Decoder):
     use_bidirectional_attention: Literal[False] | None = None
 
     optional_biases = ("attention_bias",)
+    norm_offset = 1.0
 
     def forward(self, w: Checkpoint) -> Node:
         logits, cap = super().forward(w), self.final_logit_softcapping
@@ -37,9 +38,6 @@ class Gemma2(Decoder):
         x = x + self.norm(h, layer / "post_attention_layernorm")
         h = self.mlp(self.norm(x, layer / "pre_feedforward_layernorm"), layer, index)
         return x + self.norm(h, layer / "post_feedforward_layernorm")
-
-    def norm(self, x: Node, w: Checkpoint) -> Node:
-        return rms_norm(x, w.weight(x.width), self.rms_norm_eps, offset=1.0)
 
     def attention_op(self, index: int) -> Attention:
         op, cap = super().attention_op(index), self.attn_logit_softcapping

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from pydantic import PositiveInt
 
-from core.graph.functions import rms_norm
-from core.graph.nodes import Graph, Node
+from core.graph.nodes import Node
 from core.graph.ops import Rope
 from core.models.gemma2 import Gemma2
 from core.models.rotary import Rotary, rope_parameters
 from core.weights.checkpoint import Checkpoint
-
-VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 class Gemma3(Gemma2):
@@ -23,6 +19,8 @@ class Gemma3(Gemma2):
 
     @classmethod
     def translate(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if config.get("model_type") == "gemma3":  # Only the text-only model has this cap.
+            config = config | {"final_logit_softcapping": None}
         by_layer = config.get("rope_parameters") or {}
         local = config | {
             "rope_parameters": by_layer.get("sliding_attention"),
@@ -44,33 +42,9 @@ class Gemma3(Gemma2):
         q, k, v = super().qkv(x, w)
         return [self.head_norm(q, w / "q_norm"), self.head_norm(k, w / "k_norm"), v]
 
-    def head_norm(self, x: Node, w: Checkpoint) -> Node:
-        return rms_norm(x, w.weight(self.head_size), self.rms_norm_eps, offset=1.0, per_head=True)
-
     def rope_op(self, index: int) -> Rope:
         rotary = self.local_rope_parameters if self.slides(index) else self.rope_parameters
         return rotary.op(self.head_size)
 
     def slides_by_default(self, index: int) -> bool:
         return (index + 1) % self.sliding_window_pattern != 0
-
-
-class Gemma3WithVision(Gemma3):
-    """The text part of a checkpoint that also reads images."""
-
-    @classmethod
-    def translate(cls, config: dict[str, Any]) -> dict[str, Any]:
-        keys = "tie_word_embeddings", "max_model_len"
-        outer = {key: config[key] for key in keys if config.get(key) is not None}
-        uncapped = {"final_logit_softcapping": None}  # Only the text-only model has this cap.
-        return super().translate(config["text_config"] | outer | uncapped)
-
-    def trace(self, checkpoint: Checkpoint) -> Graph:
-        tensors = checkpoint.tensors.items()
-        text = {key: t for key, t in tensors if not key.removeprefix("model.").startswith(VISION)}
-        return super().trace(replace(checkpoint, tensors=text))
-
-    def locate(self, w: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
-        """Published checkpoints have `language_model.model`, and some `model.language_model`."""
-        text = w.under("model") / "language_model"
-        return text.under("model"), (w if "lm_head.weight" in w else text) / "lm_head"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from pydantic import NonNegativeFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import NonNegativeFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from core.graph.functions import activate, attention, embed_tokens, linear, rms_norm, rope
+from core.graph.functions import attention, embed_tokens, linear, rms_norm, rope
 from core.graph.nodes import Node
 from core.graph.ops import Attention, Rope
 from core.models.base import ActivationName, Model, dense, head_size
+from core.models.blocks import gated_mlp
+from core.models.multimodal import locate_text, text_config
 from core.models.rotary import Rotary
 from core.weights.checkpoint import Checkpoint
 from core.weights.weight import Weight
@@ -34,11 +36,30 @@ class LlamaConfig(Model):
     """Whether the family may apply RoPE to only part of each head."""
     optional_biases: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
     """The bias keys that the family honours. As in transformers, the others have no effect."""
+    norm_offset: ClassVar[float] = 0.0
+    """What the family's norms add to their weights."""
+    per_layer: ClassVar[tuple[str, ...]] = ()
+    """The fields that have an entry for each layer, if they are set."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unwrap(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """pydantic runs this before the validators of the base class."""
+        return text_config(config)
+
+    @model_validator(mode="after")
+    def _check_per_layer(self) -> LlamaConfig:
+        for name in self.per_layer:
+            values = getattr(self, name)
+            if values is not None and len(values) < self.num_hidden_layers:
+                raise ValueError(f"{name} covers {len(values)} of {self.num_hidden_layers} layers")
+        return self
 
     @field_validator("rope_parameters")
     @classmethod
-    def _check_partial_rotary(cls, rotary: Rotary) -> Rotary:
-        if rotary.partial_rotary_factor < 1 and not cls.partial_rotary:
+    def check_partial_rotary(cls, rotary: Rotary) -> Rotary:
+        is_partial = rotary.partial_rotary_factor < 1 and rotary.rope_type != "proportional"
+        if is_partial and not cls.partial_rotary:
             raise ValueError("this family has no partial_rotary_factor")
         return rotary
 
@@ -60,24 +81,15 @@ class LlamaConfig(Model):
         q, kv = (n * self.head_size for n in (self.num_attention_heads, self.num_key_value_heads))
         return {"q_proj": q, "k_proj": kv, "v_proj": kv}
 
-    def check_per_layer(self, name: str) -> None:
-        values = getattr(self, name)
-        if values is not None and len(values) < self.num_hidden_layers:
-            raise ValueError(f"{name} covers {len(values)} of {self.num_hidden_layers} layers")
-
 
 class Llama(LlamaConfig):
     def forward(self, w: Checkpoint) -> Node:
-        model, lm_head = self.locate(w)
+        model, lm_head = locate_text(w)
         table, head = self.embedding_and_head(model / "embed_tokens", lm_head, self.hidden_size)
         x = self.embed(table)
         for index in range(self.num_hidden_layers):
             x = self.block(x, model / "layers" / index, index)
-        return linear(self.norm(x, model / "norm"), head)
-
-    def locate(self, w: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
-        """Where the checkpoint keeps the decoder and the LM head."""
-        return w.under("model"), w / "lm_head"
+        return linear(self.final_norm(x, model), head)
 
     def embed(self, table: Weight) -> Node:
         return embed_tokens(table)
@@ -87,17 +99,26 @@ class Llama(LlamaConfig):
         return x + self.mlp(self.norm(x, layer / "post_attention_layernorm"), layer, index)
 
     def norm(self, x: Node, w: Checkpoint) -> Node:
-        return rms_norm(x, w.weight(x.width), self.rms_norm_eps)
+        return rms_norm(x, w.weight(x.width), self.rms_norm_eps, offset=self.norm_offset)
+
+    def head_norm(self, x: Node, w: Checkpoint) -> Node:
+        weight = w.weight(self.head_size)
+        return rms_norm(x, weight, self.rms_norm_eps, offset=self.norm_offset, per_head=True)
+
+    def final_norm(self, x: Node, model: Checkpoint) -> Node:
+        return self.norm(x, model / "norm")
 
     def attend(self, x: Node, w: Checkpoint, index: int) -> Node:
         q, k, v = self.qkv(x, w)
-        if rotary := self.rope_op(index):
-            q, k = rope(q, rotary), rope(k, rotary)
-        h = attention(q, k, v, self.attention_op(index))
+        h = attention(*self.rotate(q, k, index), v, self.attention_op(index))
         return dense(h, w / "o_proj", x.width, self.attention_bias)
 
     def qkv(self, x: Node, w: Checkpoint) -> list[Node]:
         return [dense(x, w / name, n, self.attention_bias) for name, n in self.qkv_widths.items()]
+
+    def rotate(self, q: Node, k: Node, index: int) -> tuple[Node, Node]:
+        op = self.rope_op(index)
+        return (rope(q, op), rope(k, op)) if op else (q, k)
 
     def rope_op(self, index: int) -> Rope | None:
         return self.rope_parameters.op(self.head_size)
@@ -110,7 +131,4 @@ class Llama(LlamaConfig):
         return None
 
     def mlp(self, x: Node, layer: Checkpoint, index: int) -> Node:
-        w = layer / "mlp"
-        gate = dense(x, w / "gate_proj", self.intermediate_size, self.mlp_bias)
-        up = dense(x, w / "up_proj", self.intermediate_size, self.mlp_bias)
-        return dense(activate(gate, self.hidden_act) * up, w / "down_proj", x.width, self.mlp_bias)
+        return gated_mlp(x, layer / "mlp", self.intermediate_size, self.hidden_act, self.mlp_bias)

@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from core.graph.functions import experts
 from core.graph.nodes import Node
-from core.graph.ops import Experts
+from core.graph.ops import ActivationKind, Experts
 from core.models.base import dense
 from core.models.decoder import Decoder
-from core.models.qwen import Qwen3
+from core.models.expert_weights import GatedExperts, gated_experts
+from core.models.qwen import Qwen3, Qwen3Vl
 from core.weights.checkpoint import Checkpoint
+
+
+def softmax_moe(
+    x: Node,
+    router: Checkpoint,
+    stacks: GatedExperts,
+    chosen: int,
+    normalise: bool,
+    activation: ActivationKind,
+) -> Node:
+    """The usual MoE layer, which is one op."""
+    op = Experts(*stacks, chosen, normalise, activation)
+    return experts(x, dense(x, router, len(op.up), bias=False), op)
 
 
 class Mixture(Decoder):
@@ -21,29 +35,13 @@ class Mixture(Decoder):
     )
     num_experts_per_tok: PositiveInt
 
-    def mix(
-        self, x: Node, w: Checkpoint, inner: int, names: tuple[str, str, str], normalise: bool
-    ) -> Node:
-        """An MoE layer. `names` are an expert's gate, up and down matrices, if not stacked."""
-        count, stored = self.num_experts, w / "experts"
-        if "gate_up_proj" in stored:
-            both = stored.matrices("gate_up_proj", count, 2 * inner, x.width)
-            gate, up = (tuple(m.rows(start, start + inner) for m in both) for start in (0, inner))
-            down = stored.matrices("down_proj", count, x.width, inner)
-        else:
-            shapes = (inner, x.width), (inner, x.width), (x.width, inner)
-            gate, up, down = (
-                tuple((stored / expert / name).weight(*shape) for expert in range(count))
-                for name, shape in zip(names, shapes, strict=True)
-            )
-        op = Experts(gate, up, down, self.num_experts_per_tok, normalise, self.hidden_act)
-        return experts(x, dense(x, w / "gate", count, bias=False), op)
-
 
 class Mixtral(Mixture):
     def mlp(self, x: Node, layer: Checkpoint, index: int) -> Node:
         w = layer / ("mlp" if "mlp.gate.weight" in layer else "block_sparse_moe")
-        return self.mix(x, w, self.intermediate_size, ("w1", "w3", "w2"), normalise=True)
+        sizes = self.num_experts, self.intermediate_size, x.width
+        stacks = gated_experts(w / "experts", *sizes, names=("w1", "w3", "w2"))
+        return softmax_moe(x, w / "gate", stacks, self.num_experts_per_tok, True, self.hidden_act)
 
 
 class Qwen3Moe(Mixture, Qwen3):
@@ -62,5 +60,12 @@ class Qwen3Moe(Mixture, Qwen3):
         is_dense = index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step
         if is_dense or not self.num_experts:
             return super().mlp(x, layer, index)
-        names = "gate_proj", "up_proj", "down_proj"
-        return self.mix(x, layer / "mlp", self.moe_intermediate_size, names, self.norm_topk_prob)
+        w, routing = layer / "mlp", (self.num_experts_per_tok, self.norm_topk_prob)
+        stacks = gated_experts(w / "experts", self.num_experts, self.moe_intermediate_size, x.width)
+        return softmax_moe(x, w / "gate", stacks, *routing, self.hidden_act)
+
+
+class Qwen3VlMoe(Qwen3Moe):
+    norm_topk_prob: bool = True
+
+    assumed: ClassVar[dict[str, tuple[Any, ...]]] = Qwen3Vl.assumed | {"norm_topk_prob": (True,)}

@@ -13,6 +13,8 @@ ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 
 def overridden(config: Config, override: Config) -> Config:
     """The overridden config, with RoPE in transformers 4's spelling, which every version reads."""
+    if config.get("model_type") in ("gemma4", "gemma4_text"):  # It has no keys in that spelling.
+        return in_decoder(config, override, _change_ropes_by_layer)
     is_gemma3 = config.get("model_type") in ("gemma3", "gemma3_text")
     change = functools.partial(_change, _two_older_ropes if is_gemma3 else _older_rope)
     return in_decoder(config, override, change)
@@ -48,6 +50,13 @@ def _change(respell: Callable[[Config], Config], config: Config, override: Confi
     if is_by_layer(changed.get("rope_parameters")) and {"rope_theta", "rope_scaling"} & {*override}:
         raise no_single_rope()
     return changed
+
+
+def _change_ropes_by_layer(config: Config, override: Config) -> Config:
+    is_single = "rope_parameters" in override and not is_by_layer(override["rope_parameters"])
+    if is_single or {"rope_theta", "rope_scaling"} & {*override}:
+        raise no_single_rope()
+    return config | override
 
 
 def _older_rope(config: Config, theta: str = "rope_theta", scaling: str = "rope_scaling") -> Config:

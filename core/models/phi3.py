@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection
 from typing import Any, ClassVar
 
-from core.graph.functions import activate, linear
+from core.graph.functions import activate
 from core.graph.nodes import Node
 from core.models.base import dense
+from core.models.blocks import fused, runs
 from core.models.decoder import Decoder
 from core.models.rotary import rope_parameters
 from core.weights.checkpoint import Checkpoint
-
-
-def fused(x: Node, w: Checkpoint, widths: Collection[int]) -> list[Node]:
-    weight = w.weight(sum(widths), x.width)
-    edges = itertools.accumulate(widths, initial=0)
-    return [linear(x, weight.rows(start, stop)) for start, stop in itertools.pairwise(edges)]
 
 
 class Phi3(Decoder):
@@ -31,9 +24,11 @@ class Phi3(Decoder):
         return config
 
     def qkv(self, x: Node, w: Checkpoint) -> list[Node]:
-        return fused(x, w / "qkv_proj", self.qkv_widths.values())
+        return fused(x, w / "qkv_proj", runs(*self.qkv_widths.values()))
 
     def mlp(self, x: Node, layer: Checkpoint, index: int) -> Node:
         w = layer / "mlp"
-        gate, up = fused(x, w / "gate_up_proj", [self.intermediate_size] * 2)
+        gate, up = fused(
+            x, w / "gate_up_proj", runs(self.intermediate_size, self.intermediate_size)
+        )
         return dense(activate(gate, self.hidden_act) * up, w / "down_proj", x.width, bias=False)

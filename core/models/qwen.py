@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
-from core.graph.functions import rms_norm
 from core.graph.nodes import Node
 from core.models.base import dense
 from core.models.decoder import Decoder
@@ -34,5 +33,8 @@ class Qwen3(Qwen):
         q, k, v = super().qkv(x, w)
         return [self.head_norm(q, w / "q_norm"), self.head_norm(k, w / "k_norm"), v]
 
-    def head_norm(self, x: Node, w: Checkpoint) -> Node:
-        return rms_norm(x, w.weight(self.head_size), self.rms_norm_eps, per_head=True)
+
+class Qwen3Vl(Qwen3):
+    """On text alone, its M-RoPE is plain RoPE."""
+
+    assumed: ClassVar[dict[str, tuple[Any, ...]]] = {"use_sliding_window": (False,)}

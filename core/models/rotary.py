@@ -60,7 +60,7 @@ class Rotary(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     rope_theta: float = Field(gt=1)
-    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"]
     partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
     max_position_embeddings: PositiveInt
     original_max_position_embeddings: int = Field(gt=1)
@@ -131,7 +131,8 @@ class Rotary(BaseModel):
         return length  # Dynamic scaling would begin only beyond this.
 
     def op(self, head_size: int) -> Rope:
-        rotary_dim = int(head_size * self.partial_rotary_factor)
+        rotated = int(head_size * self.partial_rotary_factor)
+        rotary_dim = head_size if self.rope_type == "proportional" else rotated
         # Rounded to float32 at each stage, as in training: the error grows with the position.
         exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
         if not 0 < 2 * len(exponents) <= head_size:
@@ -145,6 +146,9 @@ class Rotary(BaseModel):
         frequencies = 1 / periods
         if self.rope_type == "linear":
             frequencies /= self._scaling_factor
+        elif self.rope_type == "proportional":  # Pairs span the head, and only the first ones turn.
+            frequencies[rotated // 2 :] = 0
+            frequencies /= self.factor or 1
         elif self.rope_type in ("llama3", "yarn"):
             # Low frequencies are divided by the factor, high ones kept, and the rest blended.
             is_yarn = self.rope_type == "yarn"

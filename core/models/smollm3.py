@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pydantic import model_validator
-
 from core.graph.ops import Rope
 from core.models.decoder import Decoder
 
@@ -13,11 +11,7 @@ class SmolLm3(Decoder):
     """Despite the name, true for the layers that do have rope."""
 
     optional_biases = ("attention_bias", "mlp_bias")
-
-    @model_validator(mode="after")
-    def _check_rope_layers(self) -> SmolLm3:
-        self.check_per_layer("no_rope_layers")
-        return self
+    per_layer = ("layer_types", "no_rope_layers")
 
     def rope_op(self, index: int) -> Rope | None:
         return super().rope_op(index) if self.no_rope_layers[index] else None

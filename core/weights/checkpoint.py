@@ -78,6 +78,11 @@ class Checkpoint:
         """The rows of a [count, size] tensor, such as the biases of a layer's experts."""
         return unstack(self._take(leaf, (count, size)))
 
+    def skip(self, *names: str) -> None:
+        """Let the tensors under these names go unread, with no error or warning."""
+        prefixes = tuple(f"{self.prefix}{name}." for name in names)
+        self.used.update(name for name in self.tensors if f"{name}.".startswith(prefixes))
+
     def _take(self, leaf: str, shape: tuple[int, ...]) -> Weight:
         name = self.prefix + leaf
         if name not in self.tensors:

@@ -22,7 +22,7 @@ class DummyCheckpoint(Checkpoint):
 
     def _take(self, leaf: str, shape: tuple[int, ...]) -> Weight:
         name = self.prefix + leaf
-        is_gain = leaf == "weight" and len(shape) == 1
+        is_gain = leaf.endswith(("weight", "scale", "scalar")) and len(shape) == 1
         # Each row is the one before it, moved along by one. So only the first row and the last
         # column are kept, and the rest takes memory only as a worker reads each strip.
         generator = np.random.default_rng(zlib.crc32(name.encode()))
