@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from core.engine.kv_cache import BlockPool
+from core.engine.kv_cache import KvCacheManager
 from core.engine.overlap import Overlap
 from core.engine.plan_builder import DraftTokens, plan_step
 from core.engine.request import PendingOutputs, Request, Sequence
@@ -116,22 +116,20 @@ class Engine:
         self.requests = {}
 
     def reset_prefix_cache(self) -> None:
-        self.scheduler.pool.reset_prefix_cache()
+        self.scheduler.cache.reset_prefix_cache()
 
     def close(self) -> None:
         self.abort_all()
         self.runner.close()
 
     def _reset_kv_cache(self) -> None:
-        """Make a new block pool and scheduler, in which unfinished sequences queue again."""
+        """Make a new cache manager and scheduler, in which unfinished sequences queue again."""
         runner, settings = self.runner, self.runner.settings
-        pool = BlockPool(
-            runner.blocks, settings.block_size, self._prefix_caching, runner.prefix_allowance
-        )
+        cache = KvCacheManager(runner.cache_sizes, settings, self._prefix_caching)
         share = SHORT_STEP if self._short_steps else 1
         prefill_budget = math.ceil(settings.max_num_batched_tokens * share)
         self.scheduler = Scheduler(
-            pool, settings, allows_mixed_batches(runner.capabilities), prefill_budget
+            cache, settings, allows_mixed_batches(runner.capabilities), prefill_budget
         )
         overlaps = runner.overlaps and self.speculator is None
         self._overlap = Overlap(runner, self.scheduler) if overlaps else None
@@ -180,7 +178,7 @@ class Engine:
             )
             # A masked weight of zero does not cancel a NaN, so earlier tokens may have caught it.
             for each in request.sequences:
-                self.scheduler.pool.uncache(each.blocks)
+                self.scheduler.cache.uncache(each.blocks)
         self._abort(request)
 
     def _abort(self, request: Request) -> None:

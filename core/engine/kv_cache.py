@@ -1,154 +1,151 @@
-"""The KV cache's block manager: allocation, reference counts and the prefix cache."""
+"""The KV cache manager: each sequence's blocks in every cache group, and the prefix cache."""
 
 from __future__ import annotations
 
-import hashlib
 from array import array
-from collections import OrderedDict
-from dataclasses import dataclass, field
 
-from core.plugin import SPARE_BLOCK
+from core.engine.block_pool import BlockPool
+from core.engine.block_table import BlockTable
+from core.engine.cache_groups import StateGroup, WindowGroup
+from core.executor.cache_sizes import CacheSizes
+from core.plugin import Settings
 
-
-@dataclass(slots=True)
-class BlockTable:
-    """One sequence's blocks."""
-
-    salt: bytes = b""
-    """Begins the chain of hashes, so that only sequences with the same salt share blocks."""
-    ids: array[int] = field(default_factory=lambda: array("i"))
-    hashes: list[bytes] = field(default_factory=list)
-    """One hash for each full block, which covers every token up to that block's end."""
-    cached_blocks: int = 0
-    """How many of its blocks have been added to the prefix cache."""
-    shared: int = 0
-    """How many blocks it shares with its request's other choices, even without prefix caching."""
+PROMPT_TAIL = 8
+"""A chat's next turn may differ in so many last tokens of the prompt, which open the reply."""
+MIN_SNAPSHOTS = 8
+"""However large a state is, so many unused snapshots are kept if the pool has room."""
+SLID_TOKENS = 512
+"""Where unused blocks cost memory, so many tokens that windows have left behind are kept."""
 
 
-class BlockPool:
-    """Each block is in use by sequences, evictable with a cached prefix in it, or empty.
+class KvCacheManager:
+    """A prefix hits only as far as every group can resume from it."""
 
-    Only full blocks are shared, and those are never written again, so none is ever copied.
-
-    Where memory is committed only as it is touched, cached prefixes that never hit would slowly
-    commit the whole cache. So beyond `allowance` evictable blocks, one is evicted before an
-    untouched block is used. A miss on an evicted prefix raises the allowance enough to keep it.
-    """
-
-    def __init__(self, blocks: int, block_size: int, prefix_caching: bool, allowance: int) -> None:
-        self.size = blocks
-        self.block_size = block_size
+    def __init__(self, sizes: CacheSizes, settings: Settings, prefix_caching: bool) -> None:
+        size = self.block_size = settings.block_size
         self.prefix_caching = prefix_caching
-        self._allowance = allowance
-        self._ref_counts: dict[int, int] = {}
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
-        self._empty: list[int] = []
-        self._untouched = blocks
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
-        self._evictions = 0
-        self._evicted: OrderedDict[bytes, int] = OrderedDict()  # `_evictions` at each eviction.
+        self._full = BlockPool(sizes.full.size, sizes.full.allowance)
+        self._windows = [
+            WindowGroup(
+                BlockPool(blocks, allowance, SLID_TOKENS // size if sizes.lazy else blocks),
+                window,
+                size,
+                settings.max_num_batched_tokens,
+            )
+            for window, (blocks, allowance) in sizes.windows.items()
+        ]
+        self._state: StateGroup | None = None
+        self.groups: list[WindowGroup | StateGroup] = [*self._windows]
+        """The groups beside that of the full layers."""
+        if sizes.states:
+            pool = BlockPool(sizes.states.size, max(sizes.states.allowance, MIN_SNAPSHOTS))
+            self._state = StateGroup(pool, size)
+            self.groups.append(self._state)
+        self.pools = [self._full, *(group.pool for group in self.groups)]
 
     @property
-    def free(self) -> int:
-        return len(self._empty) + len(self._evictable) + self._untouched
+    def usage(self) -> float:
+        """The share of the fullest pool that sequences hold."""
+        return max(1 - pool.free / pool.size for pool in self.pools)
 
     def admit(self, table: BlockTable, tokens: array[int], reusable: int) -> int | None:
         """Allocate an empty table for `tokens`, of which the first `reusable` may be prefix hits.
 
         Returns how many tokens are already computed, or None if there is no room.
         """
-        hits = []
-        for index in range(self._shareable(table, reusable)):
-            block = self._block_of.get(self._hash(table, tokens, index))
-            if block is None:
-                break
-            hits.append(block)
-        already_held = sum(block in self._ref_counts for block in hits)
-        if -(-len(tokens) // self.block_size) - already_held > self.free:
+        size, shareable = self.block_size, self._shareable(table, reusable)
+        hashes, blocks = table.hash_blocks(tokens, shareable, size), -(-len(tokens) // size)
+        found = []
+        while len(found) < shareable and (block := self._full.find(hashes[len(found)])):
+            found.append(block)
+        hits = matched = len(found)
+        while (usable := min([hits, *(g.longest_hit(hashes, hits) for g in self.groups)])) < hits:
+            hits = usable
+        if not self._full.has_room(blocks, found[:hits]) or not all(
+            group.has_room(hashes, hits, blocks) for group in self.groups
+        ):
             return None
-        for block in hits:
-            self._evictable.pop(block, None)
-            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
-        for index in range(len(hits), reusable // self.block_size if self._evicted else 0):
-            if (then := self._evicted.pop(self._hash(table, tokens, index), None)) is None:
-                break
-            self._allowance = max(
-                self._allowance, len(self._evictable) + 2 * (self._evictions - then)
+
+        for block in found[:hits]:
+            self._full.hold(block)
+        self._full.note_misses(hashes[matched:shareable])
+        table.ids.extend(found[:hits])
+        table.cached_blocks = hits
+        for group in self.groups:
+            if hits < shareable:
+                group.note_miss(hashes, shareable)
+            group.admit(table, hits, blocks)
+        if self.groups:
+            tail = self._shareable(table, len(tokens) - PROMPT_TAIL) or self._shareable(
+                table, len(tokens) - 1
             )
-        table.ids.extend(hits)
-        table.cached_blocks = len(hits)
-        self.grow(table, len(tokens))
-        return len(hits) * self.block_size
+            table.forks = tuple(sorted({matched * size, tail * size} - {0}))
+        self.grow(table, len(tokens), 0)
+        return hits * size
 
-    def grow(self, table: BlockTable, length: int) -> bool:
-        """Allocate blocks until the table holds `length` tokens. False if the blocks run out."""
-        while len(table.ids) * self.block_size < length:
-            if self._empty:
-                block = self._empty.pop()
-            elif self._untouched and len(self._evictable) <= self._allowance:
-                self._untouched -= 1
-                block = SPARE_BLOCK + self.size - self._untouched
-            elif self._evictable:
-                block = self._evict()
-            else:
-                return False
-            self._ref_counts[block] = 1
-            table.ids.append(block)
-        return True
+    def grow(self, table: BlockTable, length: int, computing: int | None = None) -> bool:
+        """Allocate blocks until the table holds `length` tokens. False if the blocks run out.
 
-    def cache_full_blocks(self, table: BlockTable, tokens: array[int], computed: int) -> None:
-        """Add the blocks that the first `computed` tokens fill to the prefix cache."""
-        while table.cached_blocks < self._shareable(table, computed):
-            digest = self._hash(table, tokens, table.cached_blocks)
-            block = table.ids[table.cached_blocks]
-            if self._block_of.setdefault(digest, block) == block:
-                self._hash_of[block] = digest
+        Windows need blocks only for the tokens that a step computes: the first `computing`.
+        """
+        size, ids = self.block_size, table.ids
+        computing = length if computing is None else computing
+        while len(ids) * size < length and self._full.free:
+            ids.append(self._full.allocate())
+        blocks = [group.grow(table, -(-computing // size)) for group in self._windows]
+        table.capacity = size * min([len(ids), *blocks])
+        return len(ids) * size >= length and table.capacity >= computing
+
+    def begin_step(self, table: BlockTable, computed: int) -> int:
+        """Free what only earlier steps needed. Returns the position at which the next must start.
+
+        This waits until now because a sequence may take back its last token, to sample it again.
+        """
+        if self._state and table.state:
+            computed = self._state.swap(table.state, computed)
+        for group in self._windows:
+            group.slide(table, computed)
+        return computed
+
+    def fit_chunk(self, table: BlockTable, start: int, stop: int, length: int) -> int:
+        """Where a prefill's chunk should end, at `stop` at the latest. Allocates its blocks."""
+        if self._state and self._shareable(table, stop):  # Only a chunk's end has a snapshot.
+            edge = stop - stop % self.block_size if stop < length else stop
+            stop = next((end for end in (*table.forks, edge) if start < end <= stop), stop)
+        self.grow(table, length, stop)
+        return min(stop, table.capacity)
+
+    def advance(self, table: BlockTable, tokens: array[int], computed: int) -> None:
+        """Record that the first `computed` tokens are computed, and cache the prefix they form."""
+        shareable = self._shareable(table, computed)
+        hashes = table.hash_blocks(tokens, shareable, self.block_size)
+        for index in range(table.cached_blocks, shareable):
+            self._full.cache(table.ids[index], hashes[index])
+            for group in self._windows:
+                group.pool.cache(table.windows[group.window].ids[index], hashes[index])
             table.cached_blocks += 1
+        if self._state and table.state:
+            table.state.written_length = computed
+            if shareable * self.block_size == computed:
+                self._state.snapshot(table, table.state)
 
     def uncache(self, table: BlockTable) -> None:
-        """Remove a table's blocks from the prefix cache. Sequences that use them keep them."""
-        for block in table.ids:
-            if digest := self._hash_of.pop(block, None):
-                del self._block_of[digest]
+        """Remove a table's prefixes from the cache. Sequences that use their blocks keep them."""
+        for pool in self.pools:
+            for digest in table.hashes:
+                pool.uncache(digest)
 
     def release(self, table: BlockTable) -> None:
         while table.ids:  # From the end, so that a prefix is evicted after what follows it.
-            block = table.ids.pop()
-            self._ref_counts[block] -= 1
-            if not self._ref_counts[block]:
-                del self._ref_counts[block]
-                if block in self._hash_of:
-                    self._evictable[block] = None
-                else:
-                    self._empty.append(block)
-        table.cached_blocks = 0
+            self._full.release(table.ids.pop())
+        for group in self.groups:
+            group.release(table)
+        table.cached_blocks = table.capacity = 0
 
     def reset_prefix_cache(self) -> None:
-        self._empty.extend(sorted(self._evictable, reverse=True))
-        self._evictable.clear()
-        self._block_of.clear()
-        self._hash_of.clear()
+        for pool in self.pools:
+            pool.reset_prefix_cache()
 
     def _shareable(self, table: BlockTable, tokens: int) -> int:
-        full = tokens // self.block_size
+        full = max(tokens, 0) // self.block_size
         return full if self.prefix_caching else min(full, table.shared)
-
-    def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
-        digest = self._hash_of.pop(block)
-        del self._block_of[digest]
-        if self._untouched:
-            self._evicted[digest] = self._evictions
-            self._evictions += 1
-            if len(self._evicted) > self.size:
-                self._evicted.popitem(last=False)
-        return block
-
-    def _hash(self, table: BlockTable, tokens: array[int], index: int) -> bytes:
-        # The hash is cryptographic, since a collision would show one user what another wrote.
-        while (known := len(table.hashes)) <= index:
-            block = tokens[known * self.block_size : (known + 1) * self.block_size]
-            parent = table.hashes[-1] if known else table.salt
-            table.hashes.append(hashlib.sha256(parent + block.tobytes()).digest())
-        return table.hashes[index]

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from core.engine.request import Sequence
 from core.engine.scheduler import Chunk
-from core.plugin import BIAS, DRAW, NO_TOKEN, SPARE_BLOCK, Batch, StepPlan
+from core.plugin import BIAS, DRAW, NO_TOKEN, Batch, StepPlan
+from core.plugin.step import Ints
 
 INT = np.dtype(np.int32)
 NO_HISTORY = np.zeros(0, INT)
 NO_BIASES = np.zeros(0, BIAS)
 NO_MASKS = np.zeros((0, 0), np.uint32)
-SPARE = array("i", [SPARE_BLOCK])
 # A step leaves the processor's caches cold, and each different way of making an array then costs
 # microseconds. So everything is gathered as bytes, which numpy only has to wrap.
 CODES = {"<u8": "Q", "<i4": "i", "<f4": "f"}
@@ -57,37 +57,58 @@ def _decode_step(sequences: list[Sequence], block_size: int) -> StepPlan:
     cached = array("i", [sequence.cached for sequence in sequences])
     tokens = array("i", [sequence.tokens[-1] for sequence in sequences])
     width = max(cached) // block_size + 1
-    size = width * INT.itemsize  # Each row is filled up with zeros, the id of the spare block.
-    table = bytearray().join([s.blocks.ids.tobytes().ljust(size, b"\0") for s in sequences])
     starts = np.arange(count + 1, dtype=INT)
     batch = Batch(
         np.ndarray(count, INT, tokens),
         starts,
         np.ndarray(count, INT, cached),
-        np.ndarray((count, width), INT, table),
+        _table([sequence.blocks.ids for sequence in sequences], width),
         block_size,
     )
+    if sequences[0].blocks.windows or sequences[0].blocks.state:
+        _add_groups(batch, sequences, [width] * count)
     draws = np.ndarray(count, DRAW, bytearray().join([sequence.draw for sequence in sequences]))
     draws["position"] = batch.cached + 1
     return StepPlan(batch, starts[:-1], draws, NO_HISTORY, NO_BIASES, NO_MASKS)
 
 
 def batch_of(spans: list[TokenSpan], block_size: int) -> Batch:
-    tokens, table, starts = array("i"), array("i"), array("i", [0])
+    tokens, starts = array("i"), array("i", [0])
     cached = array("i", [span.first for span in spans])
-    width = -(-max([first + len(own) for _, first, own in spans]) // block_size)
-    for sequence, first, own in spans:
-        tokens += own
+    for span in spans:
+        tokens += span.tokens
         starts.append(len(tokens))
-        used = -(-(first + len(own)) // block_size)
-        table += sequence.blocks.ids[:used] + SPARE * (width - used)
-    return Batch(
+    sequences = [span.sequence for span in spans]
+    used = [-(-(first + len(own)) // block_size) for _, first, own in spans]
+    batch = Batch(
         np.ndarray(len(tokens), INT, tokens),
         np.ndarray(len(starts), INT, starts),
         np.ndarray(len(cached), INT, cached),
-        np.ndarray((len(spans), width), INT, table),
+        _table([s.blocks.ids[:n] for s, n in zip(sequences, used, strict=True)], max(used)),
         block_size,
     )
+    _add_groups(batch, sequences, used)
+    return batch
+
+
+def _table(rows: list[array[int]], width: int) -> Ints:
+    size = width * INT.itemsize  # Each row is filled up with zeros, the id of the spare block.
+    table = bytearray().join([row.tobytes().ljust(size, b"\0") for row in rows])
+    return np.ndarray((len(rows), width), INT, table)
+
+
+def _add_groups(batch: Batch, sequences: list[Sequence], used: list[int]) -> None:
+    """Add the other cache groups, if there are any. Each sequence reaches `used` blocks."""
+    tables, width = [sequence.blocks for sequence in sequences], batch.block_table.shape[1]
+    if windows := tables[0].windows:
+        pairs = list(zip(tables, used, strict=True))
+        batch.window_tables = {
+            window: _table([table.windows[window].ids[:n] for table, n in pairs], width)
+            for window in windows
+        }
+    if tables[0].state:
+        slots = [(state.read, state.write) for table in tables if (state := table.state)]
+        batch.state_slots = np.array(slots, INT)
 
 
 def _mixed_step(

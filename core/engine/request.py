@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from core.engine.block_table import BlockTable
 from core.engine.detokenizer import ContentFinder, OutputText
-from core.engine.kv_cache import BlockTable
 from core.engine.resolved_params import ResolvedParams
 from core.outputs import (
     CompletionOutput,

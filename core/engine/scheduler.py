@@ -8,7 +8,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from core.engine.kv_cache import BlockPool
+from core.engine.kv_cache import KvCacheManager
 from core.engine.request import Sequence
 from core.plugin import Settings
 
@@ -31,9 +31,9 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: BlockPool, settings: Settings, mixed_batches: bool, prefill_budget: int
+        self, cache: KvCacheManager, settings: Settings, mixed_batches: bool, prefill_budget: int
     ) -> None:
-        self.pool = pool
+        self.cache = cache
         self.settings = settings
         self.mixed_batches = mixed_batches
         self.prefill_budget = prefill_budget
@@ -55,11 +55,11 @@ class Scheduler:
     def add(self, first: Sequence, *others: Sequence) -> None:
         """Queue the choices of one request. They share the full blocks of its prompt."""
         self.waiting[first] = None
-        shared = (len(first.request.prompt_tokens) - 1) // self.pool.block_size
+        shared = (len(first.request.prompt_tokens) - 1) // self.cache.block_size
         if not (others and shared):
             self.waiting.update(dict.fromkeys(others))
             return
-        salt = first.blocks.salt if self.pool.prefix_caching else os.urandom(32)
+        salt = first.blocks.salt if self.cache.prefix_caching else os.urandom(32)
         for sequence in first, *others:
             sequence.blocks.salt, sequence.blocks.shared = salt, shared
         self.followers[first] = list(others)
@@ -67,11 +67,13 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)
         self.waiting.pop(sequence, None)
-        self.pool.release(sequence.blocks)
+        self.cache.release(sequence.blocks)
         self._queue_followers(sequence)
 
     def schedule(self, may_preempt: bool = True) -> list[Chunk]:
         """The next step's chunks. Until `advance` is called, scheduling again loses nothing."""
+        for sequence in self.running if self.cache.groups else ():
+            sequence.cached = self.cache.begin_step(sequence.blocks, sequence.cached)
         if not self._allocate_or_preempt(may_preempt):
             return []
         self._scored_rows = self.settings.max_scored_rows
@@ -91,11 +93,12 @@ class Scheduler:
 
     def advance(self, chunks: list[Chunk]) -> None:
         """Mark the chunks as computed, and add the blocks that they filled to the prefix cache."""
-        size = self.pool.block_size
+        size = self.cache.block_size
         for sequence, count in chunks:
             cached = sequence.cached = sequence.cached + count
-            if cached % size < count and not sequence.finish_reason:  # A block has filled.
-                self.pool.cache_full_blocks(sequence.blocks, sequence.tokens, cached)
+            changed = cached % size < count or sequence.blocks.state  # A full block, or a state.
+            if changed and not sequence.finish_reason:
+                self.cache.advance(sequence.blocks, sequence.tokens, cached)
                 if sequence.blocks.cached_blocks >= sequence.blocks.shared:
                     self._queue_followers(sequence)
 
@@ -144,6 +147,11 @@ class Scheduler:
         count = min(sequence.uncomputed - given, tokens)
         if sequence.unscored:
             count = min(count, self._scored_rows)
+        if self.cache.groups and count:
+            start, length = sequence.cached, len(sequence.tokens)
+            stop = self.cache.fit_chunk(sequence.blocks, start, start + given + count, length)
+            count = max(stop - start - given, 0)
+        if sequence.unscored:
             self._scored_rows -= count
         return count
 
@@ -160,10 +168,10 @@ class Scheduler:
             yield sequence
 
     def _allocate_or_preempt(self, may_preempt: bool) -> bool:
-        size = self.pool.block_size
-        for sequence in [s for s in self.running if len(s.tokens) > len(s.blocks.ids) * size]:
-            while sequence in self.running and not self.pool.grow(
-                sequence.blocks, len(sequence.tokens)
+        """Give every running sequence room for its next token."""
+        for sequence in [s for s in self.running if s.cached >= s.blocks.capacity]:
+            while sequence in self.running and not self.cache.grow(
+                sequence.blocks, len(sequence.tokens), sequence.cached + 1
             ):
                 if not may_preempt:
                     return False
@@ -172,7 +180,7 @@ class Scheduler:
 
     def _preempt_youngest(self) -> None:
         sequence, _ = self.running.popitem()
-        self.pool.release(sequence.blocks)
+        self.cache.release(sequence.blocks)
         sequence.cached = 0
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
@@ -182,7 +190,7 @@ class Scheduler:
         """Start a waiting sequence, if the KV cache has room for all of its tokens."""
         # A token is computed afresh if its logits are needed, to sample or to score the next one.
         reusable = (sequence.unscored or len(sequence.tokens)) - 1
-        cached = self.pool.admit(sequence.blocks, sequence.tokens, reusable)
+        cached = self.cache.admit(sequence.blocks, sequence.tokens, reusable)
         if cached is None:
             return False
         sequence.cached = cached

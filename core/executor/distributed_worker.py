@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -37,7 +38,9 @@ class DistributedWorker(Worker, ABC):
 
 def total_footprint(parts: Sequence[Footprint]) -> Footprint:
     return Footprint(
-        fixed=sum(part.fixed for part in parts), per_block=sum(part.per_block for part in parts)
+        fixed=sum(part.fixed for part in parts),
+        per_block=sum(part.per_block for part in parts),
+        windows=dict(sum((Counter(part.windows) for part in parts), Counter[int]())),
     )
 
 

@@ -16,7 +16,10 @@ from core.plugin import Capabilities, Footprint, Memory, Settings, StepPlan, Ste
 
 
 class WorkerWithDraft(Worker):
-    """`step` runs the target model. Both models have the same settings and number of KV blocks."""
+    """`step` runs the target model. Both models have the same settings and KV block ids.
+
+    Their windows may differ, so it has no `size_groups`, and every layer keeps all its blocks.
+    """
 
     def __init__(self, worker: Worker, drafter: Worker, draft: Graph, config: EngineConfig) -> None:
         self._worker, self._drafter, self._draft, self._config = worker, drafter, draft, config

@@ -10,9 +10,11 @@ import numpy as np
 
 from core.config import EngineConfig
 from core.executor import buckets, memory, microbatches
+from core.executor.cache_sizes import Cost, size_cache
 from core.executor.distributed_worker import DistributedWorker, total_footprint
 from core.executor.lowering import lower
 from core.executor.negotiate import check_graph, resolve_settings
+from core.executor.optional_methods import load_graph, size_groups
 from core.graph.nodes import Graph
 from core.plugin import Capabilities, GroupSizes, Settings, Worker
 from core.plugin.step import SPARE_BLOCK, Batch, Shape, StepPlan, StepResult, greedy_plan
@@ -51,17 +53,19 @@ class ModelRunner:
                 pools = [memory.Pool(worker.memory(), replicas=config.data_parallel_size)]
             for pool in pools:
                 memory.check_weights_fit(config, shards, self.settings, self.capabilities, pool)
-            self.footprint = worker.load(graph, self.settings)
+            self.footprint = load_graph(worker, graph, self.settings)
             self.capabilities = worker.capabilities()  # Loading may have rejected some kernels.
             each = self._distributed.footprints if self._distributed else [self.footprint]
-            costs = [total_footprint([each[rank] for rank in pool.ranks]) for pool in pools]
-            self.blocks = memory.cache_blocks(config, self.settings, pools, costs)
-            self.prefix_allowance = memory.prefix_allowance(
-                config, pools[0].memory, self.footprint, self.blocks
-            )
-            self.groups = groups or GroupSizes()
-            if size_groups := getattr(worker, "size_groups", None):
-                size_groups(self.groups)
+            costs = [
+                Cost(
+                    total_footprint([each[rank] for rank in pool.ranks]),
+                    sum(shards[rank].state_bytes for rank in pool.ranks),
+                )
+                for pool in pools
+            ]
+            self.cache_sizes = size_cache(config, self.settings, pools, costs)
+            self.blocks, self.groups = self.cache_sizes.full.size, groups or self.cache_sizes.groups
+            size_groups(worker, self.groups)
             worker.start(self.blocks + 1)
             warm_up(worker, self.settings)
             if self._distributed and not self.settings.shapes:  # Exercise every collective once.

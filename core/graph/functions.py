@@ -18,6 +18,8 @@ def apply(op: ops.Op, *inputs: Node, width: int | None = None) -> Node:
         raise TypeError(f"{type(op).__name__} must be a subclass of core.models.Op")
     if op.name in ops.OPS and not type(op).__module__.startswith(ops.__name__):
         raise TypeError(f"{type(op).__name__} is named {op.name}, as an op of core's is; rename it")
+    if isinstance(op, ops.Attention) and type(op) is not ops.Attention:
+        raise TypeError(f"{op.name} cannot subclass Attention: backends would ignore what it adds")
     picked = {x.picked for x in inputs}
     if len(picked) != 1:
         raise TypeError(f"{op.name} takes one input or more, all of the same rows")

@@ -57,4 +57,4 @@ def assert_chat(llm, messages=CHAT):
 def assert_idle(llm):
     scheduler = llm._engine.scheduler
     assert not scheduler.running and not scheduler.waiting and not llm._engine.requests
-    assert scheduler.pool.free == scheduler.pool.size
+    assert scheduler.cache.usage == 0

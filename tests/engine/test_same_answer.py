@@ -171,8 +171,8 @@ def run_mixture(seed, folder, dtype, monkeypatch, overlap=False, **options):
         )
     scheduler = llm._engine.scheduler
     assert not scheduler.running and not scheduler.waiting
-    assert scheduler.pool.free == scheduler.pool.size
-    assert scheduler.pool.prefix_caching or not seen["prefix_hits"]
+    assert scheduler.cache.usage == 0
+    assert scheduler.cache.prefix_caching or not seen["prefix_hits"]
     if speculator := llm._engine.speculator:
         seen.update(right=speculator.accepted, wrong=speculator.drafted - speculator.accepted)
     return seen + Counter(preemptions=scheduler.preemptions)

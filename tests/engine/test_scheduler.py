@@ -3,9 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from core.engine.kv_cache import BlockPool
+from core.engine.kv_cache import KvCacheManager
 from core.engine.request import Request, Sequence
 from core.engine.scheduler import Scheduler
+from core.executor.cache_sizes import CacheSizes, PoolSize
 from core.plugin import Settings
 
 BLOCK = 4
@@ -22,7 +23,8 @@ def make_scheduler(blocks=100, tokens=8, sequences=4, scored=8, mixed=True, cach
         max_num_batched_tokens=tokens,
         max_scored_rows=scored,
     )
-    return Scheduler(BlockPool(blocks, BLOCK, caching, blocks), settings, mixed, tokens)
+    cache = KvCacheManager(CacheSizes(PoolSize(blocks, blocks)), settings, caching)
+    return Scheduler(cache, settings, mixed, tokens)
 
 
 def add(scheduler, prompt, new=100, scored=False):
@@ -155,4 +157,4 @@ def test_random_traffic_keeps_the_limits_and_is_served(seed, mixed):
             assert not each.unscored or each.cached < each.unscored
         compute(scheduler, chunks)
     assert all(each.finish_reason and not each.unscored for each in sequences)
-    assert scheduler.pool.free == scheduler.pool.size
+    assert scheduler.cache.usage == 0

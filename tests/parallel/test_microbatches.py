@@ -9,6 +9,7 @@ from core import LLM, BackendError, SamplingParams
 from core.config import EngineConfig
 from core.executor import memory, microbatches
 from core.executor.buckets import enumerate_shapes
+from core.executor.cache_sizes import Cost, size_cache
 from core.executor.distributed_worker import common_capabilities
 from core.plugin import Batch, Buckets, Capabilities, Footprint, Memory, Settings
 from core.plugin.step import greedy_plan
@@ -88,8 +89,8 @@ def test_ranks_can_do_what_each_of_them_can():
 
 
 def blocks(*pools, fixed=100):
-    costs = [Footprint(fixed=fixed, per_block=1)] * len(pools)
-    return memory.cache_blocks(EngineConfig(model="any"), SETTINGS, pools, costs)
+    costs = [Cost(Footprint(fixed=fixed, per_block=1))] * len(pools)
+    return size_cache(EngineConfig(model="any"), SETTINGS, pools, costs).full.size
 
 
 def test_the_cache_fits_the_tightest_device():

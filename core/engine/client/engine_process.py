@@ -138,14 +138,13 @@ class EngineProcess:
         for output in outputs:
             output.prompt, output.prompt_token_ids = None, []
         errors = {id: _portable(error) for id, error in errors.items()}
-        scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
-        speculator = self._engine.speculator
+        scheduler, speculator = self._engine.scheduler, self._engine.speculator
         drafts = (speculator.drafted, speculator.accepted) if speculator else (0, 0)
         totals = (scheduler.preemptions, self._engine.runner.compilations, *drafts)
         stats = messages.EngineStats(
             len(scheduler.running),
             scheduler.queued + len(self._unpacking),
-            1 - pool.free / pool.size,
+            scheduler.cache.usage,
             *map(operator.sub, totals, self._totals),
         )
         self._totals = totals

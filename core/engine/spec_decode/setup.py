@@ -11,7 +11,7 @@ from core.executor.distributed_worker import DistributedWorker
 from core.executor.draft_worker import WorkerWithDraft
 from core.executor.model_runner import ModelRunner, allows_mixed_batches
 from core.loader.model_info import ModelInfo, load_model_info
-from core.plugin import Worker
+from core.plugin import State, Worker
 
 SHARED_OPTIONS = {"device", "download_dir", "hf_token", "load_format", "trust_remote_code"}
 
@@ -20,6 +20,7 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
     """`worker`, paired with one for the draft model if there is any. Loads nothing yet."""
     if (speculation := config.speculation) is None:
         return worker
+    _refuse_recurrent(model, config.model)
     if not allows_mixed_batches(worker.capabilities()):
         raise ValueError(
             f"speculative_config needs steps with several tokens of several sequences, which the "
@@ -35,6 +36,7 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
     options = config.model_dump(include=SHARED_OPTIONS)
     options |= {"model": speculation.model, "revision": speculation.revision}
     draft = load_model_info(EngineConfig(**options, skip_tokenizer_init=True))
+    _refuse_recurrent(draft, speculation.model)
     if draft.vocab_size != model.vocab_size:
         raise ValueError(
             f"The draft model has {draft.vocab_size} tokens and the model {model.vocab_size}; "
@@ -46,6 +48,15 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
             f"max_model_len={draft.max_model_len}, or choose another"
         )
     return WorkerWithDraft(worker, open_device(config.device)[1], draft.graph, config)
+
+
+def _refuse_recurrent(model: ModelInfo, name: str) -> None:
+    caches = model.graph.caches.items()
+    if ops := sorted({node.op.name for node, cache in caches if isinstance(cache, State)}):
+        raise ValueError(
+            f"speculative_config cannot be used with {name}: its recurrent layers "
+            f"({', '.join(ops)}) cannot roll their state back past a rejected token; leave it out"
+        )
 
 
 def make_speculator(runner: ModelRunner, config: EngineConfig) -> Speculator | None:

@@ -31,7 +31,7 @@ class Speculator:
         for sequence in decoding:
             length = len(sequence.tokens)
             count = min(share, sequence.request.max_length - length - 1)
-            if count > 0 and scheduler.pool.grow(sequence.blocks, length + count):
+            if count > 0 and scheduler.cache.grow(sequence.blocks, length + count):
                 lookahead[sequence] = count
         return lookahead
 

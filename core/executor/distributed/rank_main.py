@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from core.executor import rank_state
 from core.executor.discovery import find_plugin
 from core.executor.distributed import serialization
+from core.executor.optional_methods import load_graph, size_groups
 from core.plugin import Rank, StepResult, Worker
 from core.utils.processes import Channel
 from core.weights.progress import loading
@@ -147,9 +148,12 @@ def _serve(driver: DriverConnection) -> None:
 
 
 def _call_worker(worker: Worker, rank: Rank, method: str, arguments: list[Any]) -> Any:
-    if method == "load" and rank.local_index == 0:  # One progress bar per host.
-        with loading(sum(weight.size for weight in arguments[0].weights)):
-            return worker.load(*arguments)
+    if method == "load":
+        bar = loading(sum(weight.size for weight in arguments[0].weights))
+        with contextlib.nullcontext() if rank.local_index else bar:  # One progress bar per host.
+            return load_graph(worker, *arguments)
+    if method == "size_groups":
+        return size_groups(worker, *arguments)
     return getattr(worker, method)(*arguments)
 
 

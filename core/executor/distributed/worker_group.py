@@ -23,7 +23,17 @@ from core.executor.distributed_worker import DistributedWorker, common_capabilit
 from core.executor.memory import Pool
 from core.graph.nodes import Graph
 from core.graph.sharding import shard
-from core.plugin import Capabilities, Footprint, Memory, Rank, Settings, Shape, StepPlan, StepResult
+from core.plugin import (
+    Capabilities,
+    Footprint,
+    GroupSizes,
+    Memory,
+    Rank,
+    Settings,
+    Shape,
+    StepPlan,
+    StepResult,
+)
 
 LOADING_FACTOR = 10
 MIN_LOADING_SECONDS = 60.0
@@ -126,6 +136,9 @@ class WorkerGroup(DistributedWorker):
         commands = serialization.dumps_with_files(loads, other_hosts)
         self.footprints = self._call(commands, "load the model")
         return total_footprint(self.footprints)
+
+    def size_groups(self, sizes: GroupSizes) -> None:
+        self._call_all("size_groups", sizes)
 
     def start(self, blocks: int) -> None:
         self._call_all("start", blocks)

@@ -1,0 +1,24 @@
+"""Calls the methods that a worker may lack, and does without them where it can."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from core.plugin import Footprint, Graph, GroupSizes, Settings, Worker
+
+
+def load_graph(worker: Worker, graph: Graph, settings: Settings) -> Footprint:
+    """`worker.load`. Without `size_groups`, its windowed layers count as full ones."""
+    if hasattr(worker, "size_groups"):
+        return worker.load(graph, settings)
+    if graph.state_bytes:
+        raise ValueError(
+            "This model has recurrent layers, and the plugin's worker has no size_groups method to "
+            "make room for their states; upgrade the plugin, or use another device"
+        )
+    return replace(worker.load(graph, settings), windows={})
+
+
+def size_groups(worker: Worker, sizes: GroupSizes) -> None:
+    if method := getattr(worker, "size_groups", None):
+        method(sizes)
