@@ -68,8 +68,9 @@ class Capabilities:
     attention backend. If not, other ops with a cache run between the captured pieces.
     """
     window_tables: bool = False
-    """Whether a subclass of `TorchWorker` with its own `step` or `inputs` passes on
-    `Batch.window_tables`. If not, its windowed layers keep all their blocks.
+    """For a `TorchWorker` with its own `step`, `inputs` or attention `prepare`: whether it passes
+    on `Batch.window_tables`, and `prepare` may be called once for each table. If not, windowed
+    layers keep all their blocks.
     """
     head_sizes: tuple[int, ...] | None = None
     """The supported sizes of an attention head. None means any."""

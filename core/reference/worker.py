@@ -283,9 +283,9 @@ class TorchWorker:
         return owners if self._captures_caches else {node: node for node in owners}
 
     def _takes_window_tables(self) -> bool:
-        """A subclass that handles plans itself might drop the tables, unless it says otherwise."""
-        kind = type(self)
-        is_plain = kind.step is TorchWorker.step and kind.inputs is TorchWorker.inputs
+        """A plugin that handles batches itself may count on one table, unless it says otherwise."""
+        own = type(self).step, type(self).inputs, type(self._parts.attention).prepare
+        is_plain = own == (TorchWorker.step, TorchWorker.inputs, TorchAttention.prepare)
         return not self._fallback and (is_plain or self._capabilities.window_tables)
 
     def _call(self, shape: Shape | None, forward: Forward, inputs: Values) -> Values:

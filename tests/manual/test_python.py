@@ -13,8 +13,8 @@ from tests.server.running import Server
 from tests.support import ROOT, SMOLLM
 from tests.weights.test_gguf_files import sentencepiece
 
-ELSEWHERE = "adding-a-model.md"
-"""tests/models/test_adding_a_model.py installs its example as a plugin."""
+ELSEWHERE = ("adding-a-model.md", "adding-an-op.md")
+"""tests/models/test_adding_a_model.py installs their examples as plugins."""
 NEEDS_TRAINED_MODEL = ("structured-output.md", "tools.md")
 """A random model would not finish its JSON."""
 MARKS = dict.fromkeys(NEEDS_TRAINED_MODEL, pytest.mark.slow)
@@ -31,7 +31,7 @@ def examples(page):
 PAGES = [
     pytest.param(page, id=page.name, marks=MARKS.get(page.name, ()))
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if examples(page) and page.name != ELSEWHERE
+    if examples(page) and page.name not in ELSEWHERE
 ]
 
 

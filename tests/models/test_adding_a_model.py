@@ -1,12 +1,15 @@
-"""The example of docs/adding-a-model.md, as a plugin that is installed."""
+"""The manual's examples of a model and of an op, each as a plugin that is installed."""
 
 import re
+
+import pytest
 
 from tests.support import ROOT
 
 
-def test_the_example_gives_what_transformers_gives(tmp_path, monkeypatch):
-    page = (ROOT / "docs/adding-a-model.md").read_text()
+@pytest.mark.parametrize("title", ["adding-a-model", "adding-an-op"])
+def test_the_example_gives_what_transformers_gives(title, tmp_path, monkeypatch):
+    page = (ROOT / f"docs/{title}.md").read_text()
     model, test = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     group, name, module = re.search(r'entry-points\."(.*)"\]\n(\w+) = "(\w+)"', page).groups()
     info = tmp_path / f"{module}-1.0.dist-info"
