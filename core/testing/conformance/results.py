@@ -70,7 +70,10 @@ def report(device: Device, results: Sequence[Result], selection: str) -> dict[st
             "platform": platform.platform(),
             **{name: importlib_metadata.version(name) for name in libraries},
         },
-        "capabilities": asdict(device.capabilities) | {"ops": sorted(device.capabilities.ops)},
+        "capabilities": {
+            name: sorted(value) if isinstance(value, set | frozenset) else value
+            for name, value in asdict(device.capabilities).items()
+        },
         "selection": selection,
         "totals": totals(results),
         "checks": [asdict(result) for result in results],

@@ -14,12 +14,12 @@ from core.testing.conformance.maths import Array
 
 group = CheckGroup("windows")
 
-POOL = 7
-"""The blocks of each pool: enough for two sequences only if they free and reuse them."""
+POOL = 8
+"""The blocks of each pool, which are fewer than the full layers have."""
 
 
 class PooledBench(Bench):
-    """Gives each window a pool, and frees a block as soon as the contract allows."""
+    """Gives each window a pool, and frees and reuses a block as soon as the contract allows."""
 
     def __init__(self, device: Device, output: Node, size: int) -> None:
         caches = Graph.ending_at(output).caches.values()
@@ -70,7 +70,10 @@ def _layers(device: Device, block_size: int) -> Node:
 
     window = block_size // 2 + 3
     output = layer(Attention(*common)) + layer(Attention(*common, window))
-    newer = SinkAttention(*common, graphs.weight(4), window), ChunkedAttention(*common, window + 2)
+    newer = (
+        SinkAttention(*common, graphs.weight(4), window),
+        ChunkedAttention(*common, 2 * block_size + 3),
+    )
     return sum(filter(device.runs, map(layer, newer)), output)
 
 
