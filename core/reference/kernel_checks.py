@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import is_dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from core.errors import suggestion
 from core.graph import ops
-from core.plugin import AttentionBackend, Capabilities, Graph, Node, Settings, Weight
+from core.plugin import AttentionBackend, Batch, Capabilities, Graph, Node, Settings, Weight
 from core.reference.device_weights import Constants
 from core.reference.fingerprint import fingerprint
 from core.reference.fusion import FUSED, MERGED_LINEAR, ROPE_ATTEND, KernelCall, calls_of
-from core.reference.kernel_trials import Fault, as_slice, check_attention, find_fault, random_values
+from core.reference.kernel_inputs import TrialInputs
+from core.reference.kernel_trials import Fault, as_slice, check_attention, find_fault, spans
 from core.reference.kernels import KERNELS, references
 from core.reference.ops import Kernel
 from core.utils import disk_cache
@@ -72,7 +73,20 @@ def checked_kernels(
             log.warning("Using the reference for %s: the kernel %s %s", name, label, reason)
         else:
             kernels[name] = kernel
-    return kernels, rejected
+    return kernels | _without_references(offered, graph), rejected
+
+
+def _without_references(offered: Mapping[str, Kernel], graph: Graph) -> dict[str, Kernel]:
+    """The kernels of a model plugin's ops that have no reference to be compared with."""
+    names = sorted({node.op.name for node in graph.nodes if not node.op.reference} - ops.OPS)
+    for name in names:
+        if name not in offered:
+            raise ValueError(
+                f"The device names {name} in Capabilities.ops, but offers no kernel for it, and "
+                "the op has no reference; offer one, or leave the name out"
+            )
+        log.warning("The %s kernel runs unchecked, since its op has no reference", name)
+    return {name: offered[name] for name in names}
 
 
 def _rejection_reason(
@@ -87,7 +101,10 @@ def _rejection_reason(
     cases = {_signature(call, sliced): call for call in calls}
     device = (capabilities.device, capabilities.description, torch.__version__)
     limits = (settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
-    key = (fingerprint(kernel), device, settings.dtype, limits, list(cases))
+    op = calls[0].outputs[0].op
+    steps = op.cache and (settings.block_size, capabilities.mixed_batches, capabilities.buckets)
+    code = fingerprint(kernel), fingerprint(type(op).reference)  # A model plugin's may change.
+    key = (code, device, settings.dtype, limits, steps, list(cases))
     match disk_cache.get("kernels", key):
         case {"passed": True}:
             return None
@@ -96,11 +113,11 @@ def _rejection_reason(
             return f"{reason} (cached; delete {folder} to try it again)"
 
     for call in cases.values():
-        for inputs in _inputs(call, sliced, constants, settings, capabilities.device):
-            if fault := _check_call(kernel, call, inputs, constants, settings):
-                if fault.repeatable:
-                    disk_cache.put("kernels", key, {"passed": False, "reason": fault.reason})
-                return fault.reason
+        trials = TrialInputs(call, sliced, constants, settings, capabilities)
+        if fault := _first_fault(kernel, call, trials, constants, settings):
+            if fault.repeatable:
+                disk_cache.put("kernels", key, {"passed": False, "reason": fault.reason})
+            return fault.reason
     disk_cache.put("kernels", key, {"passed": True})
     return None
 
@@ -119,46 +136,32 @@ def _shapes(value: Any) -> Any:
     return [_shapes(each) for each in value] if isinstance(value, tuple) else value
 
 
-def _inputs(
-    call: KernelCall, sliced: Container[Node], constants: Constants, settings: Settings, device: str
-) -> Iterator[list[Tensor]]:
-    rng, op = np.random.default_rng(0), call.op
-
-    def index(rows: int, stop: int) -> Tensor:
-        return torch.from_numpy(rng.integers(stop, size=rows, dtype=np.int32)).to(device)
-
-    full_step = settings.max_num_seqs if call.outputs[0].picked else settings.max_num_batched_tokens
-    for rows in sorted({1, 19, full_step}):  # 19 rows fill no tile evenly.
-        inputs = []
-        for source in call.inputs:
-            x = random_values(rng, (rows, source.width), settings, device)
-            inputs.append(as_slice(x) if source in sliced else x)
-        if isinstance(op, ops.Embed):
-            end = op.table.shape[0] - op.offset
-            inputs.append(index(rows, end + op.table.shape[0] if op.partial else end))
-        elif isinstance(op, ops.Pick):
-            inputs.append(index(3, rows))
-        elif getattr(op, "reads_positions", False):
-            inputs.append(index(rows, settings.max_model_len))
-        elif isinstance(op, ops.Rope):
-            positions = index(rows, settings.max_model_len)
-            inputs += [table.index_select(0, positions) for table in constants.tables[op]]
-        yield inputs
-
-
-def _check_call(
-    kernel: Kernel, call: KernelCall, inputs: list[Tensor], constants: Constants, settings: Settings
+def _first_fault(
+    kernel: Kernel, call: KernelCall, trials: TrialInputs, constants: Constants, settings: Settings
 ) -> Fault | None:
-    op, arguments = call.op, [*inputs, *constants.of(call.op)]
-    case = f"on inputs of {[list(x.shape) for x in inputs]} in {settings.dtype}"
-    reference = (REFERENCES.get(call.name) or type(op).reference)(op, *arguments)
-    # Copy the weights too: a kernel that wrote to them would corrupt the model.
-    copies = [None if x is None else _copy(x) for x in arguments]
-    fault = find_fault(lambda: kernel(op, *copies), reference, settings, case)
-    for original, copy in zip(arguments, copies, strict=True):
-        if not fault and original is not None and copy is not None and _differ(original, copy):
-            return Fault(f"overwrote an input {case}", repeatable=True)
-    return fault
+    """Only outputs are compared. Each side has its own cache, whose errors show in later steps."""
+    reference = REFERENCES.get(call.name) or type(call.op).reference
+    caches = trials.new_cache(), trials.new_cache()
+
+    def run(function: Kernel, which: int, arguments: list[Any], batch: Batch | None) -> Any:
+        if batch is None:
+            return function(call.op, *arguments)
+        result = function(call.op, *arguments, caches[which], trials.meta(batch))
+        return result[: int(batch.starts[-1])] if len(result) == len(batch.tokens) else result
+
+    for inputs, batch in trials:
+        arguments = [*inputs, *constants.of(call.op)]
+        where = f"inputs of {[list(x.shape) for x in inputs]}" if batch is None else spans(batch)
+        case = f"on {where} in {settings.dtype}"
+        expected = run(reference, 0, arguments, batch)
+        # Copy the weights too: a kernel that wrote to them would corrupt the model.
+        copies = [None if x is None else _copy(x) for x in arguments]
+        if fault := find_fault(partial(run, kernel, 1, copies, batch), expected, settings, case):
+            return fault
+        for original, copy in zip(arguments, copies, strict=True):
+            if original is not None and copy is not None and _differ(original, copy):
+                return Fault(f"overwrote an input {case}", repeatable=True)
+    return None
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ ARGUMENT_ERRORS = (AssertionError, IndexError, NotImplementedError, TypeError, V
 """Errors that the arguments cause. Any other, notably `RuntimeError`, may be an out-of-memory."""
 
 MAX_CONTEXT = 300
-"""The longest context, in tokens, on which attention is checked."""
+"""The longest context, in tokens, on which an op with a cache is checked."""
 
 
 class Fault(NamedTuple):
@@ -67,6 +67,10 @@ def find_fault(
     return None
 
 
+def spans(batch: Batch) -> str:
+    return f"{np.diff(batch.starts).tolist()} tokens after {batch.cached.tolist()}"
+
+
 def _as_tuple(value: Any) -> tuple[Tensor, ...]:
     return value if isinstance(value, tuple) else (value,)
 
@@ -108,8 +112,7 @@ def check_attention(
             angles = [torch.from_numpy(table[batch.positions()]).to(device) for table in tables]
             q, k = (KERNELS[rope.name](rope, x, *angles) for x in (q, k))
         expected = attend(0, batch, [q, k, v], [])
-        counts, cached = np.diff(batch.starts).tolist(), batch.cached.tolist()
-        case = f"on {counts} tokens after {cached} in {settings.dtype}"
+        case = f"on {spans(batch)} in {settings.dtype}"
         run = functools.partial(attend, 1, batch, given, angles)
         if fault := find_fault(run, expected, settings, case):
             return fault.reason

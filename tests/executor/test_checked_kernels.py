@@ -2,15 +2,18 @@
 
 import functools
 from collections import Counter
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from core.graph.functions import linear, rope
-from core.plugin import Capabilities, Rope, Weight
+from core.graph.functions import apply, linear, rope, route
+from core.plugin import OPS, Buckets, Capabilities, Op, Rope, Route, State, Weight
 from core.reference import KERNELS, TorchWorker
 from core.testing import Chunk, Harness, table
+from core.testing.conformance import cases
 from core.testing.simulated import SimulatedDevice
 from core.utils import disk_cache
 from tests.executor.parts import default_parts
@@ -157,6 +160,127 @@ def test_no_reference_stands_in_for_a_batch_invariant_kernel():
     assert not worker.rejected_kernels
     with pytest.raises(ValueError, match=r"rope kernel is off by .* set batch_invariant=False"):
         load({"rope": rotates_backwards}, capabilities=capabilities, batch_invariant=True)
+
+
+def update_in_place(op, *arguments):
+    result = KERNELS[op.name](op, *arguments)
+    [store], meta = arguments[-2:]
+    read, write = (torch.cat(meta[i::5]).long() for i in (4, 5))
+    store[read] = store[write]
+    return result
+
+
+def write_to_a_copy(op, *arguments):
+    *rest, cache, meta = arguments
+    return KERNELS[op.name](op, *rest, tuple(each.clone() for each in cache), meta)
+
+
+def trust_a_new_slot(op, *arguments):
+    meta = [x + 1 if i % 5 == 3 else x for i, x in enumerate(arguments[-1])]
+    return KERNELS[op.name](op, *arguments[:-1], meta)
+
+
+def keep_padding(op, *arguments):
+    meta = list(arguments[-1])
+    meta[2] = torch.full_like(meta[2], meta[1].shape[1])
+    return KERNELS[op.name](op, *arguments[:-1], meta)
+
+
+def ties_to_last(op, logits, bias):
+    return KERNELS["route"](op, logits.flip(1), bias if bias is None else bias.flip(0)).flip(1)
+
+
+STATIC = Capabilities(buckets=Buckets(decode_sequences=(2,), prefill_tokens=(16,)))
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "capabilities", "reason"),
+    [
+        ("gated_delta", update_in_place, None, "on [1, 1] tokens after [38, 3]"),
+        ("ssm_scan", trust_a_new_slot, None, "off by nan on [19, 2] tokens after [0, 0]"),
+        ("causal_conv", keep_padding, STATIC, "on [14] tokens after [14]"),
+        ("latent_attention", write_to_a_copy, None, "off by nan on [19, 1] tokens after [19, 2]"),
+        ("route", ties_to_last, None, "is off by"),
+    ],
+)
+def test_a_faulty_kernel_of_a_newer_op_is_replaced(op, kernel, capabilities, reason):
+    output = getattr(cases, op)(None)
+    assert reason in load({op: kernel}, output, capabilities, context=40)[0].rejected_kernels[op]
+
+
+@pytest.mark.parametrize("capabilities", [None, STATIC])
+@pytest.mark.parametrize(("context", "sequences"), [(1, 1), (2, 2), (40, 1)])
+def test_the_steps_of_a_trial_keep_to_the_limits(context, sequences, capabilities):
+    def scan(op, *arguments):
+        counts, cached = arguments[-1][2:4]
+        assert (cached + counts).max() <= context and counts.count_nonzero() <= sequences
+        return KERNELS["ssm_scan"](op, *arguments)
+
+    options = {"context": context, "max_num_seqs": sequences}
+    worker, _ = load({"ssm_scan": scan}, cases.ssm_scan(None), capabilities, **options)
+    assert not worker.rejected_kernels
+
+
+def test_experts_are_tried_on_valid_routing_weights():
+    def every_weight(op, x, routing, *stacks):
+        return KERNELS["routed_experts"](replace(op, chosen=len(op.up)), x, routing, *stacks)
+
+    assert not load({"routed_experts": every_weight}, cases.routed_experts(None))[
+        0
+    ].rejected_kernels
+
+
+def test_a_router_is_not_rejected_for_its_rounding():
+    """Beside so large a bias, float32 keeps few of a score's digits."""
+
+    def in_float64(op, logits, bias):
+        scores = logits.double().sigmoid()
+        places = (scores + bias).sort(dim=1, descending=True, stable=True).indices.argsort(1)
+        return (scores * (places < op.chosen)).to(logits.dtype)
+
+    bias = Weight.from_array("bias", np.full(64, 1000.0))
+    output = route(table(np.zeros((8, 64))), Route("sigmoid", 8, False, bias=bias))
+    assert not load({"route": in_float64}, output)[0].rejected_kernels
+
+
+@dataclass(frozen=True)
+class PlusPrevious(Op):
+    """A model plugin's op, with a state and positions."""
+
+    name, reads_positions, cache = "plus_previous", True, State(((1, 4),))
+
+    def reference(self, x, positions, cache, meta):
+        conv = SimpleNamespace(silu=False)
+        return (
+            KERNELS["causal_conv"](conv, x, torch.ones(4, 2), None, cache, meta)
+            * positions[:, None]
+        )
+
+
+@dataclass(frozen=True)
+class Twice(Op):
+    name = "twice"
+
+    def decompose(self, x):
+        return x + x
+
+
+def test_a_kernel_for_a_model_plugins_op_is_tried_against_its_reference():
+    def forgetful(op, x, positions, cache, meta):
+        return op.reference(x, positions, (torch.zeros_like(cache[0]),), meta)
+
+    output = apply(PlusPrevious(), table(np.ones((8, 4))))
+    named = Capabilities(ops=OPS | {"plus_previous"})
+    assert not load({"plus_previous": PlusPrevious.reference}, output, named)[0].rejected_kernels
+    assert load({"plus_previous": forgetful}, output, named)[0].rejected_kernels
+
+
+def test_a_kernel_for_an_op_without_a_reference_runs_unchecked(caplog):
+    output, named = apply(Twice(), table(np.ones((8, 4)))), Capabilities(ops=OPS | {"twice"})
+    assert (load({"twice": lambda op, x: 2 * x}, output, named)[1].values(STEP) == 2).all()
+    assert caplog.messages == ["The twice kernel runs unchecked, since its op has no reference"]
+    with pytest.raises(ValueError, match=r"names twice .* offers no kernel"):
+        load({}, output, named)
 
 
 def test_a_kernel_for_an_unknown_op_is_an_error():
