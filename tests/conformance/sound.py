@@ -88,3 +88,24 @@ class Overlapping(TorchWorker):
         tokens = tokens.copy()
         tokens[tokens < 0] = self.drawn[-1 - tokens[tokens < 0]]
         return tokens
+
+
+class Wrapper:
+    """Passes on the methods that a worker had in the first release."""
+
+    def __init__(self, parts):
+        self.inner = TorchWorker(parts)
+
+    def __getattr__(self, name):
+        if name not in ("capabilities", "memory", "load", "start", "step", "close"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+
+class Rebuilding(TorchWorker):
+    """Makes plans and results of its own, with only the fields of the first release."""
+
+    def step(self, plan):
+        batch = replace(plan.batch, window_tables=None, state_slots=None)
+        collect = super().step(replace(plan, batch=batch, inputs=None))
+        return lambda: replace(collect(), outputs=None)

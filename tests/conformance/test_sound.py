@@ -39,6 +39,23 @@ def test_a_narrow_worker_is_given_only_what_it_declares(results, worker):
     assert {name.partition("/")[0] for name in having("pass", found)} == IN_PROCESS - lacking
 
 
+def test_a_worker_of_the_first_release_is_skipped_for_what_it_cannot_know(results):
+    checks = "windows/pools", "state/causal_conv[float32]"
+    found = results(*checks, worker="tests.conformance.sound:Wrapper")
+    assert having("skip", found) == dict.fromkeys(checks, "the worker has no size_groups")
+
+    checks += "named/inputs[float32]", "named/outputs[float32]"
+    skipped = having("skip", results(*checks, worker="tests.conformance.sound:Rebuilding"))
+    fields = "Footprint.windows", "Batch.state_slots", "StepPlan.inputs", "StepResult.outputs"
+    assert all(field in skipped[check] for check, field in zip(checks, fields, strict=True))
+
+
+def test_an_op_that_runs_by_its_reference_is_checked_without_a_warning(results, caplog):
+    check = "ops/sigmoid[float32]"
+    assert having("pass", results(check)) == {check: ""}
+    assert not caplog.messages
+
+
 def test_a_worker_that_overlaps_passes(results):
     found = results("overlap", worker="tests.conformance.sound:Overlapping")
     assert having("pass", found).keys() == found.keys(), having("fail", found)

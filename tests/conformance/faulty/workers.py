@@ -40,6 +40,11 @@ def rope_of_neighbours(op, x, cos, sin):
     return KERNELS["rope"](op, pairs.reshape(x.shape), cos, sin)
 
 
+def scan_without_skip(op, x, dt, b, c, a_log, dt_bias, skip, cache, meta):
+    return KERNELS["ssm_scan"](op, x, dt, b, c, a_log, dt_bias, 0 * skip, cache, meta)
+
+
+OffersWrongScan = with_kernel("ssm_scan", scan_without_skip)
 DropsBias = with_kernel("linear", linear_without_bias)
 DropsLateRows = with_kernel("linear", linear_of_32_rows)
 FixesEps = with_kernel("rms_norm", rms_norm_with_fixed_eps)
