@@ -50,7 +50,11 @@ class CacheTensor(NamedTuple):
 
 
 class AttentionBackend(Protocol[T]):
-    """Owns the layout of the KV cache. Core owns the block ids, and the worker the memory."""
+    """Owns the layout of the KV cache. Core owns the block ids, and the worker the memory.
+
+    It may also have `attend_written(op, q, cache, meta)`, which is `attend` without the write. A
+    `TorchWorker` calls it for a layer that shares the cache of an earlier one.
+    """
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
         """Describe one layer's KV cache tensors, which the worker allocates as zeros."""

@@ -34,6 +34,7 @@ Values = tuple[Tensor, ...]
 Forward = Callable[..., Values]
 
 COLLECTIVES = (AllReduce, AllGather)
+ATTEND_WRITTEN = "attend_written"
 
 
 class Segment:
@@ -57,7 +58,7 @@ class Segment:
         self.outputs = [node for node in made if node in later]
 
         self._kernels, self._communicator = dict(kernels), parts.communicator
-        self._attention: Any = parts.attention  # `rope_attend` is optional.
+        self._attention: Any = parts.attention  # Two of its methods are optional.
         self._markers, self._dtype = sections.markers, constants.dtype
         ropes = list(dict.fromkeys(call.rope for call in calls if call.rope))
         self._tables = [constants.tables[op] for op in ropes]
@@ -65,9 +66,15 @@ class Segment:
         index = {node: i for i, node in enumerate([*self.inputs, *made])}
         self._given, self._results = len(self.inputs), [index[node] for node in self.outputs]
         self._logits = index.get(graph.output, -1) if graph.head else -1
+        readers = {
+            node
+            for node, owner in graph.cache_owners.items()
+            if hasattr(parts.attention, ATTEND_WRITTEN) and node in graph.attentions
+            if node is not owner and caches[node] is caches[owner]
+        }
         self._steps = [
             (
-                call.name,
+                ATTEND_WRITTEN if call.outputs[0] in readers else call.name,
                 call.op,
                 [index[source] for source in call.inputs],
                 [(index[node], node.width) for node in call.outputs],
@@ -92,6 +99,8 @@ class Segment:
             inputs, meta = [values[source] for source in sources], metas[section]
             if name == ROPE_ATTEND:
                 value = self._attention.rope_attend(op, *inputs, cache, meta, *angles[rope])
+            elif name == ATTEND_WRITTEN:
+                value = self._attention.attend_written(op, inputs[0], cache, meta)
             elif isinstance(op, Attention):
                 q, k, v = inputs
                 value = self._attention.attend(op, q, k, v, cache, meta)

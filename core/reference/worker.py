@@ -239,9 +239,17 @@ class TorchWorker:
         assert self._program is not None, "A step must run between start() and close()"
         return self._program.run(inputs, functools.partial(self._call, shape))
 
-    def outputs(self, plan: StepPlan) -> Callable[[], dict[str, Floats] | None]:
-        """Call this after `forward`. Returns a function that waits for `StepResult.outputs`."""
+    def outputs(
+        self, plan: StepPlan, download: Callable[[Tensor], Tensor] | None = None
+    ) -> Callable[[], dict[str, Floats] | None]:
+        """Call this after `forward`. Returns a function that waits for `StepResult.outputs`.
+
+        A worker that `overlaps` passes `download`, which queues a copy of a value to the host
+        before the next step overwrites it. That worker must itself wait for the copies.
+        """
         values = self._program.outputs if isinstance(self._program, Program) else {}
+        if download:
+            values = {label: download(value) for label, value in values.items()}
 
         def collect() -> dict[str, Floats] | None:
             if not values:
