@@ -84,9 +84,11 @@ def _attend(
     keys = torch.arange(k.shape[1], dtype=positions.dtype, device=q.device)
     visible = keys <= positions[..., None]  # [sequences, count, keys]
     # Slots that are not yet written may hold NaN, which a weight of zero would not cancel.
-    v = torch.where(visible.any(1)[..., None, None], v, torch.zeros_like(v))
-    if op.window is not None:
+    live = visible.any(1)
+    if op.window is not None:  # So may the spare block, which stands for those that were freed.
+        live = live & (keys > positions[:, :1] - op.window)
         visible = visible & (keys > positions[..., None] - op.window)
+    v = torch.where(live[..., None, None], v, torch.zeros_like(v))
 
     scores = torch.einsum("sqhgd,skhd->shgqk", q * op.scale, k)
     if op.soft_cap is not None:

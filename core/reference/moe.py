@@ -9,7 +9,7 @@ from core.plugin import ClampedSwiGlu, Experts, Route, RoutedExperts
 from core.reference.ops import ACTIVATIONS
 
 MAX_EXPERT_VALUES = 1 << 25
-"""Experts are batched together as long as no activation has more elements than this."""
+"""Experts are batched together as long as no activation or gathered matrix is larger."""
 EXCLUDED = -1e30  # Finite, since infinities turn into NaN on some devices.
 
 Stacks = list[Tensor | None]
@@ -54,7 +54,8 @@ def routed_experts(op: RoutedExperts, x: Tensor, routing: Tensor, *stacks: Tenso
 def experts_working_bytes(op: Experts | RoutedExperts, rows: int, itemsize: int) -> int:
     """The most scratch memory that either kernel needs for up to `rows` rows."""
     count, (inner, width) = len(op.up), op.up[0].shape
-    fetched = 3 * min(rows * op.chosen, count - 1) * inner * width * itemsize
+    together = max(MAX_EXPERT_VALUES // (inner * width), 1)
+    fetched = 3 * min(rows * op.chosen, count - 1, together) * inner * width * itemsize
     one = rows * max(inner, width)
     return max(fetched, 4 * 4 * min(count * one, max(MAX_EXPERT_VALUES, one)))
 
@@ -96,9 +97,14 @@ def _mix(
     if rows * op.chosen < count:  # Few tokens: gather only the routed experts' weights.
         wanted = ids.reshape(-1).to(torch.int32)
         copies = x[:, None].expand(rows, op.chosen, width).reshape(rows * op.chosen, 1, width)
-        some = [None if w is None else w.index_select(0, wanted) for w in stacks]
-        each = _mlps(op, copies, shares.reshape(rows * op.chosen, 1, 1), some, weighs_input)
-        return each.reshape(rows, op.chosen, width).sum(1).to(x.dtype)
+        shares, each = shares.reshape(rows * op.chosen, 1, 1), []
+        step = max(MAX_EXPERT_VALUES // (inner * width), 1)
+        for start in range(0, max(rows * op.chosen, 1), step):  # Once, even with no rows.
+            part = slice(start, start + step)
+            each.append(
+                _mlps(op, copies[part], shares[part], _gather(stacks, wanted[part]), weighs_input)
+            )
+        return torch.cat(each).reshape(rows, op.chosen, width).sum(1).to(x.dtype)
 
     # Most experts are chosen by some row, so all of them run on every row.
     spread = ((ids == _every(count, x)[:, None, None]).float() * shares).sum(-1, keepdim=True)
@@ -111,6 +117,10 @@ def _mix(
             op, x.expand(share.shape[0], rows, width), share, some, weighs_input
         ).sum(0)
     return total.to(x.dtype)
+
+
+def _gather(stacks: Stacks, ids: Tensor) -> Stacks:
+    return [None if w is None else w.index_select(0, ids) for w in stacks]
 
 
 def _mlps(

@@ -23,6 +23,7 @@ def static_worker(
         description="simulated, static shapes",
         device=device.name,
         buckets=buckets or Buckets(),
+        captures_caches=True,
         # Every bucket is computed in full, and its graph keeps all of its activations.
         default_max_num_seqs=8,
         default_max_num_batched_tokens=64,
