@@ -65,9 +65,9 @@ class Staging:
         layout.target.copy_(layout.source, non_blocking=True)
         return layout.tensors
 
-    def download(self, tensor: Tensor) -> NDArray[Any]:
+    def download(self, tensor: Tensor) -> Tensor:
         """A copy on the host, which must not be read before the next `fence` has been reached."""
-        return self._gpu.pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True).numpy()
+        return self._gpu.pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
 
     def fence(self) -> Any:
         """Record an event after all work so far. The pinned buffer is not reused before it."""

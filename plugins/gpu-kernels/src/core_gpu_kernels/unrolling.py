@@ -2,7 +2,8 @@
 
 Speculative decoding makes mostly such steps, and launched kernel by kernel they would leave the GPU
 waiting for the host. Each token becomes a sequence that shares its original's blocks. That is sound
-for `PagedAttention`, which writes all of a step's keys before it reads any.
+for `PagedAttention`, which writes all of a step's keys before it reads any. No graph with another
+kind of cache is unrolled: a recurrent op, above all, must take a sequence's tokens in order.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from core.plugin import SPARE_BLOCK, Batch, Shape, StepPlan
 
@@ -30,9 +32,20 @@ def unrolled(plan: StepPlan, shapes: tuple[Shape, ...]) -> StepPlan:
 
     tokens, cached, picked = np.zeros((3, shape.tokens), np.int32)
     tokens[:count], cached[:count], picked[:rows] = batch.tokens, positions, plan.rows
-    table = np.full((shape.sequences, shape.blocks), SPARE_BLOCK, np.int32)
-    table[:count, :width] = batch.block_table.repeat(np.diff(batch.starts), 0)
-    starts = np.arange(shape.sequences + 1, dtype=np.int32).clip(max=count)
-    return replace(
-        plan, batch=Batch(tokens, starts, cached, table, batch.block_size, shape), rows=picked
+    windows = batch.window_tables
+    decodes = replace(
+        batch,
+        tokens=tokens,
+        starts=np.arange(shape.sequences + 1, dtype=np.int32).clip(max=count),
+        cached=cached,
+        block_table=_by_token(batch.block_table, batch, shape),
+        window_tables=windows and {n: _by_token(each, batch, shape) for n, each in windows.items()},
+        shape=shape,
     )
+    return replace(plan, batch=decodes, rows=picked)  # Its inputs already have a row a token.
+
+
+def _by_token(table: NDArray[np.int32], batch: Batch, shape: Shape) -> NDArray[np.int32]:
+    rows = np.full((shape.sequences, shape.blocks), SPARE_BLOCK, np.int32)
+    rows[: len(batch.tokens), : table.shape[1]] = table.repeat(np.diff(batch.starts), 0)
+    return rows

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from core.plugin import (
     DRAW,
+    Attention,
     Capabilities,
     Footprint,
     Graph,
+    Paged,
     Parts,
     Settings,
     Shape,
@@ -30,6 +32,7 @@ from core_gpu_kernels.attention import PagedAttention
 from core_gpu_kernels.gpu import Gpu
 from core_gpu_kernels.graphs import BUCKETS, Graphs, captures
 from core_gpu_kernels.kernels import offered
+from core_gpu_kernels.kernels.attention import LARGEST_HEAD
 from core_gpu_kernels.kernels.sampling import Needs, unpack
 from core_gpu_kernels.sampler import Sampler
 from core_gpu_kernels.staging import Staging
@@ -65,6 +68,9 @@ class GpuWorker(TorchWorker):
             description=f"{gpu.description}, {versions}",
             device=gpu.device,
             dtypes=gpu.dtypes,
+            captures_caches=True,
+            window_tables=True,
+            head_sizes=tuple(range(1, LARGEST_HEAD + 1)),
             default_max_num_seqs=256,
             default_max_num_batched_tokens=8192 if gpu.memory().total >= LARGE_MEMORY else 2048,
             buckets=BUCKETS if captures(gpu) else None,
@@ -90,15 +96,18 @@ class GpuWorker(TorchWorker):
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         gpu, self._limits = self._gpu, settings
         self._vocabulary = graph.output.width if graph.head else 0
+        self._staged_bytes = _staged_bytes(graph, settings, self._vocabulary)
+        paged = isinstance(self._attention, PagedAttention)
+        self._may_unroll = paged and len(graph.caches) == len(graph.attentions)
         before = gpu.usage()
         with self._setting_up(LOADING):
             if isinstance(self._attention, PagedAttention):
                 self._attention.select(graph, settings, gpu.device)
             estimate = super().load(graph, settings)
             self._start(blocks=1)
-            fixed = profiling.peak_bytes(gpu, before, settings, self._begin)
+            fixed = profiling.peak_bytes(gpu, before, graph, settings, self._begin)
             if self._graphs:
-                fixed += profiling.graph_bytes(gpu, settings, self._begin)
+                fixed += profiling.graph_bytes(gpu, graph, settings, self._begin)
         return replace(estimate, fixed=fixed)
 
     def start(self, blocks: int) -> None:
@@ -106,7 +115,7 @@ class GpuWorker(TorchWorker):
             self._start(blocks)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
-        if plan.batch.shape is None and self._graphs and self._unrolls:
+        if plan.batch.shape is None and self._logits and self._may_unroll:
             plan = unrolled(plan, self._limits.shapes)
         try:
             with self._gpu.scope(), torch.inference_mode(False):
@@ -141,7 +150,7 @@ class GpuWorker(TorchWorker):
         gpu, settings, vocabulary = self._gpu, self._limits, self._vocabulary
         self._drop_buffers()
         super().start(blocks)
-        self._staging = Staging(gpu, _staged_bytes(settings, vocabulary))
+        self._staging = Staging(gpu, self._staged_bytes)
         if vocabulary:
             self._sampler = Sampler(
                 gpu, self._generator, profiling.max_logit_rows(settings), vocabulary
@@ -152,7 +161,6 @@ class GpuWorker(TorchWorker):
             rows = {shape.rows for shape in settings.shapes}
             logits = torch.empty((max(rows), vocabulary), dtype=torch.float32, device=gpu.device)
             self._logits = {count: logits[:count] for count in rows}
-        self._unrolls = bool(self._logits) and isinstance(self._attention, PagedAttention)
         self._staging.fence()
 
     def _begin(self, plan: StepPlan) -> Callable[[], StepResult]:
@@ -161,17 +169,19 @@ class GpuWorker(TorchWorker):
         shape, count = plan.batch.shape, len(plan.draws)
         arrays, needs = self.inputs(plan), Needs.of(plan)
         draws = sampler.inputs(plan, needs) if sampler and count else []
-        fields = logits = None
+        fields = logits = named = None
         try:
             tensors = staging.upload([*arrays, *draws])
             output = self._run_model(tensors[: len(arrays)], shape)
+            if self._returns_results:
+                named = self.outputs(plan, staging.download)
             if sampler and count:  # On every rank, since each needs the tokens for the next step.
                 graphs = self._graphs if shape and self._logits else None
                 drawn = sampler.draw(needs, output, tensors[len(arrays) :], graphs, shape)
                 # Queued at once, since the next step overwrites what the graphs gave.
-                fields = staging.download(drawn) if self._returns_results else None
+                fields = staging.download(drawn).numpy() if self._returns_results else None
             if plan.return_logits and self._returns_results:
-                logits = staging.download(output[:count])
+                logits = staging.download(output[:count]).numpy()
         finally:
             done = staging.fence()
 
@@ -179,6 +189,7 @@ class GpuWorker(TorchWorker):
             done.synchronize()
             result = StepResult(NO_TOKENS) if fields is None else unpack(fields[:, :count])
             result.logits = None if logits is None else logits.copy()
+            result.outputs = named() if named else None
             return result
 
         return collect
@@ -212,11 +223,20 @@ def _out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
-def _staged_bytes(settings: Settings, vocabulary: int) -> int:
-    """Room for any block table and any mask, and for the penalties of most steps."""
+def _staged_bytes(graph: Graph, settings: Settings, vocabulary: int) -> int:
+    """Room for any padded step with any mask, and for most other steps and penalties."""
     sequences = max([settings.max_num_seqs, *(shape.sequences for shape in settings.shapes)])
     whole = -(-settings.max_model_len // settings.block_size)
     blocks = max([whole, *(shape.blocks for shape in settings.shapes)])
-    words = blocks + vocabulary // 32 + min(settings.max_model_len, STAGED_HISTORY) + 64
+    # Each kind of cache has index arrays of its own: at most a block table, and five words a token.
+    kinds = {
+        (isinstance(node.op, Attention), cache.window) if isinstance(cache, Paged) else None
+        for node, cache in graph.caches.items()
+    }
+    each = max(len(kinds), 1)
+    per_sequence = each * (blocks + 64) + vocabulary // 32
+    per_sequence += min(settings.max_model_len, STAGED_HISTORY)
+    per_token = 2 + 5 * each + sum(graph.inputs.values())
+    tokens = max(settings.max_num_batched_tokens, sequences)
     rows = profiling.max_logit_rows(settings) * (DRAW.itemsize + 4)
-    return 4 * (sequences * words + 4 * settings.max_num_batched_tokens) + rows
+    return 4 * (sequences * per_sequence + tokens * per_token) + rows

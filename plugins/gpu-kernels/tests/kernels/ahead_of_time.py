@@ -61,6 +61,8 @@ def launches(tuning):
     attention(tuning, Attention(32, 32, 96, 0.1), [one, prompt], pairs=48)
     yield "heads of 256"
     attention(tuning, Attention(16, 8, 256, 0.1, 4096, 50.0), [one, many, prompt], pairs=128)
+    yield "heads of 512"
+    attention(tuning, Attention(8, 2, 512, 1.0), [prompt])
     yield "odd sizes"
     attention(tuning, Attention(9, 3, 7, 0.1, window=1), [one, prompt], pairs=3, block=5)
     yield "float32 attention"

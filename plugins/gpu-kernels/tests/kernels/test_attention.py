@@ -70,7 +70,7 @@ def test_any_ratio_of_heads(heads, compare):
     compare(Attention(*heads, 8, 0.3), [(11, 1, 20), (1, 5, 1), (1, 1, 1)])
 
 
-@pytest.mark.parametrize("size", [1, 7, 24, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("size", [1, 7, 24, 64, 80, 96, 128, 256, 512])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_head_sizes(size, dtype, compare):
     compare(Attention(2, 1, size, size**-0.5), [(37, 5), (1, 1)], dtype)
@@ -107,6 +107,17 @@ def test_a_split_context(window, compare):
 @pytest.mark.parametrize(("window", "cap"), [(1, None), (5, 2.0), (37, None), (None, 0.5)])
 def test_windows_and_soft_caps(window, cap, compare):
     compare(Attention(4, 2, 8, 1.0, window, cap))
+
+
+@pytest.mark.parametrize("tuning", ["interpreter", "hopper"], indirect=True)
+def test_blocks_behind_the_window_are_never_read(tuning, inputs, close):
+    op, backend = Attention(2, 1, 8, 0.3, window=9), PagedAttention(tuning)
+    prompts, step = batches([(23, 40), (3, 1)], 4)
+    cache, qkv = spoiled_cache(op, 23, 4), inputs(op, 4)
+    backend.attend(op, *inputs(op, 63), cache, meta(backend, prompts))
+    expected = backend.attend(op, *qkv, cache, meta(backend, step))
+    step.block_table[0, :3] = step.block_table[1, :8] = SPARE_BLOCK  # Which holds NaN.
+    close(backend.attend(op, *qkv, cache, meta(backend, step)), expected)
 
 
 @pytest.mark.parametrize(("size", "pairs"), [(2, 1), (7, 3), (80, 40), (96, 12)])

@@ -26,6 +26,8 @@ NOTHING = tl.constexpr(-1e30)
 """The initial running maximum. Finite, so that a row that has seen no key gives zeros, not NaN."""
 
 PROGRAMS_A_PROCESSOR = 4
+LARGEST_HEAD = 512
+"""Beyond this, even the smallest tile outgrows a GPU's shared memory."""
 
 
 @triton.jit(do_not_specialize=["starts", "lengths", "table", "sequences", "table_stride"])
@@ -166,4 +168,5 @@ def _fit(tile: Tile, columns: int, itemsize: int) -> Tile:
     """Shrink the tile for wider heads and float32, which need more registers and shared memory."""
     excess = max(columns // 128, 1) * (4 if itemsize > 2 else 1)
     rows, keys = (max(side // excess, SMALLEST_DOT) for side in tile[:2])
-    return Tile(rows, keys, max(tile.warps, 8) if columns > 128 else tile.warps, tile.stages)
+    stages = min(tile.stages, 2) if columns * itemsize > 1024 else tile.stages
+    return Tile(rows, keys, max(tile.warps, 8) if columns > 128 else tile.warps, stages)

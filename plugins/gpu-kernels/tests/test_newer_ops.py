@@ -1,0 +1,86 @@
+"""The ops that run by core's references, cache groups, and named inputs and outputs."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+from core.graph import functions, ops
+from core.plugin import Parts, Rank
+from core.testing import Chunk, Harness, table
+from tests.executor import every_op
+from tests.executor.every_op import TOKENS, WIDTH, WINDOW, weights
+
+pytestmark = [pytest.mark.slow, pytest.mark.simulated]
+
+
+@pytest.fixture(autouse=True)
+def device(installed):
+    with installed("cuda") as device:
+        yield device
+
+
+@pytest.fixture
+def shapes(monkeypatch):
+    """The shape that each step ran in, or None if it was launched kernel by kernel."""
+    from core_gpu_kernels.worker import GpuWorker
+
+    seen, run = [], GpuWorker._run_model
+    monkeypatch.setattr(GpuWorker, "_run_model", lambda *args: seen.append(args[2]) or run(*args))
+    return seen
+
+
+def worker():
+    parts = importlib.import_module("core_plugin_cuda.parts")
+    given = {"attention": parts.CudaAttention(), "generator": parts.CudaGenerator()}
+    return parts.CudaWorker(Parts(rank=Rank(), communicator=None, **given))
+
+
+def test_every_op_with_named_outputs_that_later_steps_do_not_overwrite(device, monkeypatch):
+    from core_gpu_kernels import staging
+
+    layouts, lay_out = [], staging._lay_out
+    monkeypatch.setattr(staging, "_lay_out", lambda *a: layouts.append(lay_out(*a)) or layouts[-1])
+    assert WINDOW in every_op.check_every_op(worker(), overlap=True).windows
+    assert None not in layouts, "A step did not fit the staging buffer"
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_short_chunk_is_unrolled_with_its_tables_and_inputs_unless_it_is_recurrent(
+    recurrent, shapes
+):
+    w = weights()
+    x = table(w(TOKENS, WIDTH).read()) + functions.named_input("extra", WIDTH)
+    if recurrent:
+        x = functions.causal_conv(x, w(WIDTH, 3))
+    steps = [[every_op.chunk(0, 31)], [every_op.chunk(31, 32)], [every_op.chunk(32, 35)]]
+    output = functions.attention(x, x, x, ops.Attention(4, 4, 3, 0.5, WINDOW))
+    every_op.check_every_op(worker(), output, steps, max_num_seqs=4)
+    assert [shape and shape.tokens for shape in shapes[-3:]] == [None, 1, None if recurrent else 4]
+
+
+@pytest.mark.parametrize("case", ["a long context", "a long chunk", "a few tokens"])
+def test_no_step_of_a_reference_outgrows_the_measured_peak(case, device, monkeypatch):
+    monkeypatch.setattr("core_gpu_kernels.profiling.SLACK", 0)
+    w = weights()
+    x = table(w(TOKENS, WIDTH).read())
+    sinks = functions.attention(x, x, x, ops.SinkAttention(4, 4, 3, 0.5, w(4)))
+    up, down = (tuple(w(*shape) for _ in range(8)) for shape in [(999, WIDTH), (WIDTH, 999)])
+    routing = functions.route(functions.linear(x, w(8, WIDTH)), ops.Route("softmax", 2, True))
+    experts = functions.experts(x, routing, ops.RoutedExperts(None, up, down, 2, "relu"))
+    output, tokens, chunks = {
+        "a long context": (sinks, 4, [Chunk([1], range(1, 33), 511)] * 4),
+        "a long chunk": (sinks, 256, [Chunk([1] * 256, range(1, 33), 256)]),
+        "a few tokens": (experts, 4, [Chunk([1, 2, 3], [1])]),
+    }[case]
+    limits = {"context": 512, "max_num_seqs": 4, "max_num_batched_tokens": tokens, "blocks": 32}
+    with Harness(worker(), output, dtype="float32", enforce_eager=True, **limits) as harness:
+        device.memory.peak = 0
+        harness.run(harness.plan(chunks, [0]))
+        assert device.memory.peak <= harness.footprint.fixed + 33 * harness.footprint.per_block
+
+
+def test_a_head_that_no_tile_holds_is_refused():
+    x = table(np.zeros((1, 513)))
+    with pytest.raises(ValueError, match=r"heads of size 513.*some from 1 to 512"):
+        Harness(worker(), functions.attention(x, x, x, ops.Attention(1, 1, 513, 1.0)))
