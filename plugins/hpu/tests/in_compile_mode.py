@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 
 from core import LLM
+from tests.executor import every_op
 
 ONE_LAYER = {"num_hidden_layers": 1}
 OPTIONS = {"device": "hpu", "skip_tokenizer_init": True, "max_model_len": 128, "max_num_seqs": 1}
@@ -40,3 +42,24 @@ def test_each_shape_is_one_graph_that_writes_the_cache_in_place(check_greedy, tm
     assert len(card.compiled) == 7 and not warnings()
     writes = [graph.code.count("torch.ops.aten.copy_.") for graph in card.compiled]
     assert sorted(writes) == [0] * 4 + [2] * 3
+
+
+def test_every_reference_compiles_with_the_step(monkeypatch):
+    from habana_frameworks.torch import card
+
+    from core.plugin import Parts, Rank
+    from core_plugin_hpu.generator import HostNoise
+    from core_plugin_hpu.runtime import attention, worker
+
+    offered = worker.capabilities()
+    buckets = replace(offered.buckets, prefill_tokens=(32,), decode_sequences=(2,))
+    two_shapes = replace(offered, buckets=buckets, max_scored_rows=1)
+    monkeypatch.setattr(worker, "capabilities", lambda description: two_shapes)
+    monkeypatch.setattr(worker.sampler, "Sampler", lambda *_: None)  # It is compiled above.
+    monkeypatch.setattr(card, "compiled", [])
+    parts = {"attention": attention.HpuAttention(), "generator": HostNoise()}
+    hpu = worker.HpuWorker(Parts(rank=Rank(), communicator=None, **parts))
+    every_op.check_every_op(hpu, device="hpu")
+    # Two tensors for each of five paged caches, of which two layers share one; and three states.
+    writes = [graph.code.count("torch.ops.aten.copy_.") for graph in card.compiled]
+    assert writes == [2 * 5 + 3] * 2

@@ -26,6 +26,7 @@ from core.testing import Chunk, Harness, table
 from core_plugin_hpu import capabilities
 from core_plugin_hpu.generator import HostNoise
 from core_plugin_hpu.runtime import attention, bridge, worker
+from tests.executor import every_op
 
 SMALL = {"max_model_len": 64, "max_num_seqs": 4, "block_size": 8}
 
@@ -117,6 +118,17 @@ def test_the_cache_takes_the_memory_that_is_left_and_steps_keep_within_it(
     with started(tmp_path, gpu_memory_utilization=1.0, enforce_eager=True) as llm:
         check_greedy(llm, [list(range(3, 50))] * 4)
     assert 0.7 * room < memory.peak - before <= room
+
+
+def test_every_reference_runs_in_the_steps_graph_and_named_outputs_come_back(monkeypatch):
+    """The card samples here, so the step is the plugin's own."""
+    sizes = {"prefill_tokens": (32,), "decode_sequences": (2,), "decode_context": (128,)}
+    monkeypatch.setattr(capabilities, "BUCKETS", replace(capabilities.BUCKETS, **sizes))
+    graphs, capture = [], card.device.capture
+    monkeypatch.setattr(card.device, "capture", lambda *given: graphs.append(1) or capture(*given))
+    assert every_op.WINDOW in every_op.check_every_op(new_worker(), device="hpu").windows
+    assert len(graphs) == 3  # Decoding, a chunk and a scored chunk.
+    every_op.check_after_an_overflow(new_worker(), device="hpu")
 
 
 def decode(backend, op, arrays, batch, device):

@@ -22,10 +22,6 @@ class NeuronAttention(TorchAttention):
     the block table.
     """
 
-    def __init__(self) -> None:
-        self.written: list[tuple[Tensor, Tensor]] | None = None
-        """While this is a list, `attend` appends each cache tensor it writes and its old value."""
-
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
         shape = (blocks, settings.block_size, op.kv_heads * op.head_size)
         return (CacheTensor(shape, settings.dtype),) * 2
@@ -43,12 +39,16 @@ class NeuronAttention(TorchAttention):
         cache: tuple[Tensor, ...],
         meta: tuple[Tensor, ...],
     ) -> Tensor:
-        block, offset, positions, table = meta
+        block, offset = meta[:2]
         for store, new in (cache[0], k), (cache[1], v):
-            if self.written is not None:
-                self.written.append((store, store.clone()))  # On XLA, this copies no data.
             store.index_put_((block, offset), new)
+        return self.attend_written(op, q, cache, meta)
 
+    def attend_written(
+        self, op: Attention, q: Tensor, cache: tuple[Tensor, ...], meta: tuple[Tensor, ...]
+    ) -> Tensor:
+        """For layers that share a cache, since XLA would copy all of it for a second write."""
+        positions, table = meta[2:]
         sequences, count = positions.shape
         keys, values = [  # By index_select, since `torch.gather` lowers to uint32.
             store.index_select(0, table.reshape(-1)).reshape(
@@ -58,11 +58,12 @@ class NeuronAttention(TorchAttention):
         ]
         places = torch.arange(keys.shape[1], dtype=positions.dtype, device=q.device)
         # Slots that are not yet written may hold NaN, which a weight of zero would not cancel.
-        filled = places <= positions.amax(1, keepdim=True)
-        values = torch.where(filled[..., None, None], values, torch.zeros_like(values))
+        live = places <= positions.amax(1, keepdim=True)
         visible = places <= positions[..., None]  # [sequences, count, keys]
-        if op.window is not None:
+        if op.window is not None:  # So may the spare block, which stands for those that were freed.
+            live = live & (places > positions[:, :1] - op.window)
             visible = visible & (places > positions[..., None] - op.window)
+        values = torch.where(live[..., None, None], values, torch.zeros_like(values))
 
         # In bfloat16, a score of 20 would be off by up to 0.06, and so its weight by 6%.
         queries = q.reshape(sequences, count, op.kv_heads, -1, op.head_size).float() * op.scale

@@ -28,6 +28,8 @@ def capabilities(description: str = "AWS Neuron") -> Capabilities:
         dtypes=("bfloat16", "float32"),
         # That op has shapes that depend on values, and unequal splits, which XLA gets wrong.
         ops=OPS - {"transformers"},
+        captures_caches=True,
+        window_tables=True,
         block_sizes=(16, 32, 64, 128),
         default_block_size=32,
         default_max_num_seqs=32,

@@ -13,7 +13,6 @@ from typing import Any
 
 from torch import Tensor
 
-from core_plugin_neuron.attention import NeuronAttention
 from core_plugin_neuron.runtime import Xla
 
 Values = tuple[Tensor, ...]
@@ -26,24 +25,27 @@ def can_replay(xla: Xla) -> bool:
 
 
 class Replay:
-    """Like `forward`, for inputs of the shapes of `example`."""
+    """Like `forward`, for inputs of the shapes of `example`. It may write to any of `caches`."""
 
-    def __init__(
-        self, xla: Xla, attention: NeuronAttention, forward: Forward, example: Values
-    ) -> None:
+    def __init__(self, xla: Xla, caches: list[Tensor], forward: Forward, example: Values) -> None:
         self._native: Any = xla.module._XLAC
         native = self._native
         self._materialise(example)
         native._xla_wait_device_ops([])  # Buffers are told apart only once they are filled.
-        written: list[tuple[Tensor, Tensor]] = []
-        attention.written = written
+        before = [cache.clone() for cache in caches]  # On XLA, this copies no data.
         try:
             outputs = forward(*example)
-            self._caches = [cache for cache, _ in written]
-            self._compile([*self._caches, *outputs], [old for _, old in written], example)
+            written = native._check_tensor_need_materialization(caches)
+            self._caches = list(itertools.compress(caches, written))
+            # A graph gives each value once, and none that it was given, but named outputs may.
+            given = set(map(id, example))
+            computed = list({id(x): x for x in outputs if id(x) not in given}.values())
+            known = [*map(id, computed), *map(id, example)]
+            self._outputs = [known.index(id(x)) for x in outputs]
+            old_caches = list(itertools.compress(before, written))
+            self._compile([*self._caches, *computed], old_caches, example)
         finally:
-            attention.written = None
-            for cache, old in written:  # Tracing must leave the cache as it was.
+            for cache, old in zip(caches, before, strict=True):  # Tracing must change none.
                 native._replace_xla_tensor(cache, old)
             # The last collective's token would make this graph a part of the next.
             native._set_all_reduce_token(str(xla.module.device()), None)
@@ -57,7 +59,8 @@ class Replay:
         runs = map(native._run_cached_graph, [self._hash], [arguments])
         results = itertools.chain.from_iterable(runs)
         list(map(native._replace_xla_tensor, self._caches, results))
-        return tuple(results)
+        known = [*results, *inputs]
+        return tuple(known[place] for place in self._outputs)
 
     def _materialise(self, inputs: Values) -> None:
         """What a collective on the host gave may still await a cast or a slice."""

@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 from core.plugin import Footprint, Graph, Memory, Parts, Settings, StepPlan, StepResult, host_memory
 from core.reference import TorchWorker
 from core_plugin_neuron import compiler, host
-from core_plugin_neuron.attention import NeuronAttention
 from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.communicator import NeuronCommunicator
 from core_plugin_neuron.replay import Forward, Replay, Values, can_replay
@@ -36,11 +35,10 @@ def core_memory() -> Memory:
 
 class NeuronWorker(TorchWorker):
     def __init__(self, parts: Parts) -> None:
-        xla, attention, communicator = Xla(), parts.attention, parts.communicator
-        assert isinstance(attention, NeuronAttention)
+        xla, communicator = Xla(), parts.communicator
 
         def capture(forward: Forward, example: Values) -> Forward:
-            replay = Replay(xla, attention, forward, example)
+            replay = Replay(xla, self.caches, forward, example)
             if isinstance(communicator, NeuronCommunicator):  # Others may compile for longer.
                 communicator.barrier()
             return replay
@@ -61,10 +59,10 @@ class NeuronWorker(TorchWorker):
         return self._cost
 
     def start(self, blocks: int) -> None:
-        _held[self] = self._cost.fixed + blocks * self._cost.per_block
         with compiler.explained():
             super().start(blocks)
             self._xla.launch()  # Or the zeros would be part of the first graph, and not its input.
+        _held[self] = self._cost.fixed + sum(x.numel() * x.element_size() for x in self.caches)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
         before = self._xla.compilations()

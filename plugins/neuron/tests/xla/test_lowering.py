@@ -59,12 +59,12 @@ def lowered(xla, monkeypatch):
             return create_placeholder_tensor(tensor.shape, tensor.dtype)
         return move(tensor, *arguments, **options)
 
-    def capture(xla, attention, forward, inputs):
-        attention.written = []
+    def capture(xla, caches, forward, inputs):
+        before = [cache.clone() for cache in caches]
         (logits,) = forward(*inputs)
         native = xla.module._XLAC
-        found.append(native._get_xla_tensors_hlo([logits, *(new for new, _ in attention.written)]))
-        for new, old in attention.written:
+        found.append(native._get_xla_tensors_hlo([logits, *caches]))
+        for new, old in zip(caches, before, strict=True):
             native._replace_xla_tensor(new, old)
         return lambda *_: (torch.zeros(logits.shape[0], 256),)
 

@@ -11,13 +11,15 @@ import pytest
 import torch
 
 from core import LLM, SamplingParams
-from core.plugin import Attention, BackendError, Node, Parts, PhiloxGenerator, Rank
+from core.graph.functions import causal_conv, named_input, named_output
+from core.plugin import Attention, BackendError, Node, Parts, PhiloxGenerator, Rank, Weight
 from core.reference import TorchWorker
 from core.testing import Chunk, Harness, table, tiny_model
 from core_plugin_neuron import host, worker
 from core_plugin_neuron.attention import NeuronAttention
 from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.runtime import Xla
+from tests.executor import every_op
 
 SMALL = {"max_num_seqs": 1, "max_model_len": 256, "max_num_batched_tokens": 128, "dtype": "float32"}
 TINY = {"device": "neuron", "skip_tokenizer_init": True, "num_gpu_blocks_override": 8, **SMALL}
@@ -74,11 +76,45 @@ def test_a_step_is_one_graph_that_waits_for_nothing_and_writes_the_cache_in_plac
         assert len(caches) == traces + 3 * eager
 
 
-def test_a_second_engine_has_only_what_the_first_left(monkeypatch):
-    with Harness(worker.NeuronWorker(parts()), attention(), blocks=9, **SMALL) as harness:
+@pytest.fixture
+def two_shapes(monkeypatch):
+    monkeypatch.setenv("CORE_NEURON_BATCH_BUCKETS", "2")
+    monkeypatch.setenv("NEURON_CONTEXT_LENGTH_BUCKETS", "64")
+    monkeypatch.setenv("NEURON_TOKEN_GEN_BUCKETS", "64")
+    unscored = replace(capabilities(), max_scored_rows=1)
+    monkeypatch.setattr(worker, "capabilities", lambda description: unscored)
+
+
+def test_every_reference_is_part_of_the_steps_graph_and_writes_in_place(
+    two_shapes, graphs, metrics
+):
+    metrics.clear_all()
+    assert every_op.WINDOW in every_op.check_every_op(worker.NeuronWorker(parts())).windows
+    aliased = [count for _, count in metrics.metric_data("InputOutputAliasCount")[2]]
+    # Two tensors for each of five paged caches, of which two layers share one; and three states.
+    assert aliased.count(2 * 5 + 3) == len(graphs) == 2
+    assert [hlo.count(" scatter(") for hlo in graphs] == [2 * 5 + 3] * 2
+
+
+def test_named_outputs_may_repeat_a_value_or_an_input(two_shapes):
+    extra = named_output(named_input("extra", every_op.WIDTH), "given")
+    every_op.check_every_op(
+        worker.NeuronWorker(parts()), named_output(named_output(extra + extra, "a"), "b")
+    )
+
+
+def test_freed_blocks_do_not_spread_an_overflow(two_shapes):
+    every_op.check_after_an_overflow(worker.NeuronWorker(parts()))
+
+
+def test_a_second_engine_has_only_what_the_first_left(two_shapes, monkeypatch):
+    output = causal_conv(attention(), Weight.from_array("taps", np.ones((8, 3))))
+    pools = {"blocks": 9, "windows": {3: 2}}
+    with Harness(worker.NeuronWorker(parts()), output, context=64, **pools) as harness:
         monkeypatch.setattr(host, "dry_run", lambda: False)
         monkeypatch.setattr(host, "chip", lambda: host.CHIPS[0])
-        taken = harness.footprint.fixed + 10 * harness.footprint.per_block
+        states = 10 * 2 * 8 * 4  # Slots, inputs, columns and bytes.
+        taken = harness.footprint.fixed + 3 * harness.footprint.per_block + states
         assert worker.core_memory().free == (16 << 30) - taken
     assert worker.core_memory().free == 16 << 30
 

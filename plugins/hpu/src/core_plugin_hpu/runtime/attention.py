@@ -64,10 +64,16 @@ class HpuAttention(TorchAttention):
         meta: tuple[Tensor, ...],
     ) -> Tensor:
         bridge.flush()  # Ending the graph here makes every layer's graph equal: one compilation.
-        slots, blocks, offsets, *rest = meta
-        heads = (op.kv_heads, op.head_size)
         for store, new in zip(cache, (k, v), strict=True):
-            store.index_copy_(0, slots, new.reshape(-1, *heads))
+            store.index_copy_(0, meta[0], new.reshape(-1, op.kv_heads, op.head_size))
+        return self.attend_written(op, q, cache, meta)
+
+    def attend_written(
+        self, op: Attention, q: Tensor, cache: tuple[Tensor, ...], meta: tuple[Tensor, ...]
+    ) -> Tensor:
+        """For layers that share a cache, since a compiler may copy all of it for a second write."""
+        _, blocks, offsets, *rest = meta
+        heads = (op.kv_heads, op.head_size)
         k, v = (x.view(-1, offsets.shape[0], *heads).index_select(0, blocks) for x in cache)
         if len(rest) == 1:
             return _prefill(op, q, k.flatten(0, 1), v.flatten(0, 1), rest[0])
@@ -111,8 +117,10 @@ def _prefill(op: Attention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) 
     """Prefill of one sequence, against keys and values of [keys, kv_heads, head_size]."""
     tokens, count = q.shape[0], k.shape[0]
     keys = torch.arange(count, dtype=positions.dtype, device=q.device)
-    written = (keys <= positions.amax(0))[:, None, None]
-    k, v = _keep(written, k).transpose(0, 1), _keep(written, v).transpose(0, 1)
+    live = keys <= positions.amax(0)
+    if op.window is not None:  # The spare block stands for those that were freed.
+        live = live & (keys > positions[:1] - op.window)
+    k, v = (_keep(live[:, None, None], x).transpose(0, 1) for x in (k, v))
     q = q.reshape(tokens, op.heads, op.head_size).transpose(0, 1)
     visible = _visible(op, positions, keys)
 

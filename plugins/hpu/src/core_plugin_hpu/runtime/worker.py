@@ -44,8 +44,11 @@ class HpuWorker(TorchWorker):
         extra = max(taken - itemsize * sum(weight.size for weight in graph.weights), 0)
         if self._sampler:
             extra += max(rows) * width * sampler.WORKING_BYTES
-        if bridge.LAZY and not settings.enforce_eager:  # Each graph keeps its output.
+        if bridge.LAZY and not settings.enforce_eager:  # Each graph keeps its outputs.
             extra += sum(rows) * width * itemsize
+            for node in graph.outputs.values():
+                counts = (shape.rows if node.picked else shape.tokens for shape in settings.shapes)
+                extra += sum(counts) * node.width * itemsize
         return replace(footprint, fixed=footprint.fixed + extra)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
@@ -54,7 +57,10 @@ class HpuWorker(TorchWorker):
             with torch.no_grad(), self.scope():
                 logits = self.forward(self.upload(plan), plan.batch.shape)
                 bridge.flush()  # The card works while the host makes the noise.
-                collect = self._sampler.begin(logits, plan)
+                drawn, named = self._sampler.begin(logits, plan), self.outputs(plan)
+
+            def collect() -> StepResult:
+                return replace(drawn(), outputs=named())
         else:
             collect = super().step(plan)
 
