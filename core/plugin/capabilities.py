@@ -68,9 +68,9 @@ class Capabilities:
     attention backend. If not, other ops with a cache run between the captured pieces.
     """
     window_tables: bool = False
-    """For a `TorchWorker` with its own `step`, `inputs` or attention `prepare`: whether it passes
-    on `Batch.window_tables`, and `prepare` may be called once for each table. If not, windowed
-    layers keep all their blocks.
+    """For a `TorchWorker` with its own `step`, `inputs`, `prepare` or `attend`: whether it passes
+    on `Batch.window_tables`, may call `prepare` once for each table, and masks NaN behind a window.
+    If not, windowed layers keep all their blocks.
     """
     head_sizes: tuple[int, ...] | None = None
     """The supported sizes of an attention head. None means any."""

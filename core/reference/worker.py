@@ -292,8 +292,9 @@ class TorchWorker:
 
     def _takes_window_tables(self) -> bool:
         """A plugin that handles batches itself may count on one table, unless it says otherwise."""
-        own = type(self).step, type(self).inputs, type(self._parts.attention).prepare
-        is_plain = own == (TorchWorker.step, TorchWorker.inputs, TorchAttention.prepare)
+        methods = [(self, TorchWorker, name) for name in ("step", "inputs")]
+        methods += [(self._parts.attention, TorchAttention, name) for name in ("prepare", "attend")]
+        is_plain = all(getattr(type(own), n, None) is getattr(base, n) for own, base, n in methods)
         return not self._fallback and (is_plain or self._capabilities.window_tables)
 
     def _call(self, shape: Shape | None, forward: Forward, inputs: Values) -> Values:
