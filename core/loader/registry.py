@@ -137,7 +137,7 @@ def _build(family: type[Model], given: dict[str, Any], path: Path, config: Engin
             return None
 
     base = {key: value for key, value in config.hf_overrides.items() if key == "model_type"}
-    has_rope = "rope_parameters" in family.model_fields
+    has_rope = getattr(model, "has_rope", "rope_parameters" in family.model_fields)
     if "text_config" in config.hf_overrides and "text_config" not in given:
         raise _unused_override("text_config", config.hf_overrides["text_config"], ["text_config"])
     items = dict(_override_items(config.hf_overrides))

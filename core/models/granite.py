@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -44,6 +44,18 @@ class GraniteMoeHybrid(Llama):
 
     optional_biases = ("attention_bias",)
     per_layer = ("layer_types",)
+    assumed: ClassVar[dict[str, tuple[Any, ...]]] = {"normalization_function": ("rmsnorm",)}
+
+    @classmethod
+    def translate(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Without RoPE, its settings must not stretch the context either."""
+        if config.get("position_embedding_type") == "rope":
+            return config
+        return config | {"rope_parameters": {"rope_theta": 1e4}, "rope_scaling": None}
+
+    @property
+    def has_rope(self) -> bool:
+        return self.position_embedding_type == "rope"
 
     @property
     def mamba(self) -> Mamba2:
@@ -74,7 +86,7 @@ class GraniteMoeHybrid(Llama):
         return x + scale(h, self.residual_multiplier)
 
     def rope_op(self, index: int) -> Rope | None:
-        return super().rope_op(index) if self.position_embedding_type == "rope" else None
+        return super().rope_op(index) if self.has_rope else None
 
     def attention_op(self, index: int) -> Attention:
         return replace(super().attention_op(index), scale=self.attention_multiplier)

@@ -1,5 +1,6 @@
 """Shards of a graph on the torch worker, with a thread for each rank."""
 
+import itertools
 import pickle
 import queue
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import torch
 from core.config import EngineConfig
 from core.executor.model_runner import ModelRunner
 from core.graph.sharding import shard
-from core.plugin import Batch, Parts, PhiloxGenerator, Rank
+from core.plugin import Batch, GroupSizes, Parts, PhiloxGenerator, Rank
 from core.plugin.step import greedy_plan
 from core.reference import TorchAttention, TorchWorker
 
@@ -43,14 +44,20 @@ class Mailboxes:
         pass
 
 
-def logits_of(graph, tensor, stages, tokens, worker=TorchWorker, capturable=False):
-    """For all tokens but the first two, which go in a step that asks for no logits."""
+def logits_of(graph, tensor, stages, tokens, worker=TorchWorker, capturable=False, decoded=1):
+    """For all tokens but the first two, which go in a step that asks for no logits.
+
+    Each of the last `decoded` tokens has a step of its own.
+    """
     size, block = tensor * stages, max(len(tokens), 16)
     boxes = {(a, b): queue.Queue() for a in range(size) for b in range(size)}
     shards = pickle.loads(pickle.dumps(shard(graph, tensor, stages)))
     config = EngineConfig(
         model="graph", num_gpu_blocks_override=1, max_num_seqs=1, block_size=block
     )
+    edges = 0, 2, *range(len(tokens) - decoded, len(tokens) + 1)
+    slots = np.ones((1, 2), np.int32) if graph.state_bytes else None
+    groups = GroupSizes(windows={}, state_slots=2 if graph.state_bytes else 0)
 
     def run(index):
         rank = Rank(index=index, size=size, stages=stages)
@@ -60,10 +67,12 @@ def logits_of(graph, tensor, stages, tokens, worker=TorchWorker, capturable=Fals
             generator=PhiloxGenerator(),
             communicator=Mailboxes(rank, boxes, capturable),
         )
-        runner, found = ModelRunner(worker(parts), shards[index], config, block), []
-        for start, stop in (0, 2), (2, len(tokens) - 1), (len(tokens) - 1, len(tokens)):
+        runner, found = ModelRunner(worker(parts), shards[index], config, block, groups), []
+        for start, stop in itertools.pairwise(edges):
             arrays = tokens[start:stop], [0, stop - start], [start], [[1]]
-            batch = Batch(*(np.array(values, np.int32) for values in arrays), block)
+            batch = Batch(
+                *(np.array(values, np.int32) for values in arrays), block, state_slots=slots
+            )
             plan = greedy_plan(batch, np.arange(stop - start if start else 0, dtype=np.int32))
             found.append(runner.run(replace(plan, return_logits=True)).logits)
         return np.concatenate(found) if rank.samples else None

@@ -10,6 +10,7 @@ from core import LLM, models
 from core.config import EngineConfig
 from core.executor.discovery import find_plugin
 from core.loader.model_info import load_model_info
+from core.models.multimodal import WRAPPERS
 from core.plugin import Buckets, Capabilities
 from core.reference import TorchWorker
 from core.testing import Chunk, Harness, tiny_model
@@ -18,7 +19,8 @@ from core_plugin_cpu import native
 from tests.executor.parts import default_parts
 from tests.graph.ranks import logits_of
 from tests.models.oracle import assert_agrees
-from tests.models.variants import FAMILIES, is_known
+from tests.models.recent_configs import RECENT
+from tests.models.variants import FAMILIES, RECENT_FAMILIES, is_known
 
 TOKENS = np.random.default_rng(0).integers(3, 333, 43).tolist()
 CHUNKS = (16, 3, 13, 7, 1, 1, 1, 1)
@@ -43,7 +45,7 @@ def saved(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         if not is_known(family, folder):
             return None
-        model = tiny_model(family, folder, **FAMILIES[family])
+        model = tiny_model(family, folder, **FAMILIES.get(family, {}))
         config = EngineConfig(model=folder, skip_tokenizer_init=True, max_model_len=CONTEXT)
         with torch.no_grad():
             logits = model(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
@@ -68,10 +70,11 @@ def in_chunks(harness, counts, others=lambda step: []):
 
 
 def test_no_family_is_left_out():
-    assert {*FAMILIES, "gemma3"} == set(models.FAMILIES)
+    assert {*FAMILIES, *RECENT_FAMILIES, *WRAPPERS} == set(models.FAMILIES)
+    assert {"gemma3", *(config["model_type"] for config in RECENT.values())} >= WRAPPERS
 
 
-@every_family
+@pytest.mark.parametrize("family", [*FAMILIES, *RECENT_FAMILIES])
 def test_on_the_cpu_a_step_is_one_native_call_with_the_same_bits_in_any_batch(
     family, saved, monkeypatch
 ):

@@ -47,6 +47,12 @@ FAMILIES = {
     "opt": {"hidden_size": 60, "ffn_dim": 77, "word_embed_proj_dim": 23},
     "gpt2": {"n_embd": 42, "n_head": 6, "n_inner": 71},
 }
+RECENT_FAMILIES = [
+    "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gpt_oss", "gemma4_text", "llama4_text",
+    "ministral3", "deepseek_v2", "deepseek_v3", "glm4_moe", "lfm2", "granitemoehybrid",
+    "nemotron_h",
+]  # fmt: skip
+"""Their tiny models have their features switched on already."""
 
 
 def is_known(family, folder):
