@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
@@ -12,7 +13,7 @@ from core.graph.functions import attention, experts, latent_attention, rms_norm
 from core.graph.nodes import Node
 from core.graph.ops import LatentAttention, Rope, RoutedExperts
 from core.models.base import dense
-from core.models.blocks import fused, gated_mlp, runs, runs_by_head, unpaired
+from core.models.blocks import Rows, fused, gated_mlp, runs, runs_by_head, unpaired
 from core.models.expert_weights import gated_experts
 from core.models.grouped_router import GroupedRouter
 from core.models.llama import Llama
@@ -49,9 +50,8 @@ class DeepseekMoe(GroupedRouter, Llama):
         routed = experts(x, weights, RoutedExperts(*stacks, self.chosen, activation))
         if shared := self.n_shared_experts * inner:
             return routed + gated_mlp(x, w / "shared_experts", shared, activation, self.mlp_bias)
-        if "shared_experts.up_proj.weight" in w:  # transformers saves matrices with no rows.
-            (w / "shared_experts" / "up_proj").weight(0, x.width)
-            w.skip("shared_experts.gate_proj", "shared_experts.down_proj.weight")
+        if "shared_experts.up_proj.weight" in w:  # transformers saves empty ones. Check that.
+            gated_mlp(x, w / "shared_experts", 0, activation)
         return routed
 
 
@@ -80,7 +80,7 @@ class DeepseekV3(DeepseekMoe):
         heads, rank, bias = self.num_attention_heads, self.kv_lora_rank, self.attention_bias
         key_size, rope_size = self.qk_nope_head_dim, self.qk_rope_head_dim
 
-        def split(h: Node, name: str, parts: list[Any], bias: bool) -> list[Node]:
+        def split(h: Node, name: str, parts: Sequence[Rows], bias: bool) -> list[Node]:
             plain, rotary = parts
             rotary = unpaired(rotary, rope_size) if self.rope_interleave else rotary
             return fused(h, w / name, [plain, rotary], bias)

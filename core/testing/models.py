@@ -163,4 +163,4 @@ def _distribution(family: str, name: str, shape: tuple[int, ...]) -> tuple[float
         return name.endswith("weight") and not family.startswith(_NORMS_ADD_ONE), 0.2
     # Scale a gate or a router by its fan-in, or it would saturate.
     fan = shape[-1] if _BY_FAN_IN.search(name) else min(shape[-2:])
-    return 0.0, 1.2 * fan**-0.5
+    return 0.0, 1.2 * max(fan, 1) ** -0.5

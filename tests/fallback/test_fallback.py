@@ -87,7 +87,7 @@ def on_worker(tmp_path, monkeypatch):
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_it_matches_transformers_with_chunked_prefill_in_mixed_batches(model_type, tmp_path):
     model = saved(model_type, tmp_path, **ARCHITECTURES[model_type])
-    llm = LLM(tmp_path, device="cpu", max_num_batched_tokens=23)
+    llm = LLM(tmp_path, device="cpu", model_impl="transformers", max_num_batched_tokens=23)
     assert_agrees(llm, model, random_prompts(1, 7, 60), new_tokens=4)
 
 
@@ -198,7 +198,7 @@ def test_dummy_weights(olmo, tmp_path):
 def test_what_the_config_rules_out_is_refused_before_any_weight(model_type, reason, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     with pytest.raises(ValueError, match=f"'{model_type}'.*({reason})"):
-        LLM(tmp_path, device="cpu")
+        LLM(tmp_path, device="cpu", model_impl="transformers")
 
 
 @pytest.mark.parametrize("architecture", ["BertModel", "BertForSequenceClassification"])
@@ -220,7 +220,7 @@ def test_an_embedding_model_or_reranker_is_refused_as_such(architecture, tmp_pat
 def test_other_kinds_of_attention_are_refused(model_type, config, reason, tmp_path):
     saved(model_type, tmp_path, **config)
     with pytest.raises(ValueError, match=reason):
-        LLM(tmp_path, device="cpu")
+        LLM(tmp_path, device="cpu", model_impl="transformers")
 
 
 def sharper(attend):

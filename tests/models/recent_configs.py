@@ -85,7 +85,7 @@ ROUTER = {
 }  # fmt: skip
 DEEPSEEK = DENSE | ROUTER | UNTIED | {
     "num_key_value_heads": 6, "first_k_dense_replace": 1, "moe_layer_freq": 1, "ep_size": 1,
-    "kv_lora_rank": 19, "qk_nope_head_dim": 9, "qk_rope_head_dim": 6, "v_head_dim": 11,
+    "kv_lora_rank": 18, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 11,
     "rope_theta": 10000, "attention_bias": False,
 }  # fmt: skip
 NEMOTRON = SIZES | UNTIED | remote_code("nemotron_h", "NemotronH") | {
@@ -166,7 +166,9 @@ RECENT = {
     ),
     "Mistral-Small-3.1": wrapped(
         "mistral3",
-        DENSE | {"model_type": "mistral", "head_dim": 14, "rope_theta": 1e9, "sliding_window": None},
+        DENSE | {
+            "model_type": "mistral", "head_dim": 14, "rope_theta": 1e9, "sliding_window": None,
+        },
         PIXTRAL,
     ),
     "Ministral-3": wrapped(
@@ -188,6 +190,7 @@ RECENT = {
     },
     "DeepSeek-V3": DEEPSEEK | remote_code("deepseek", "DeepseekV3") | {
         "model_type": "deepseek_v3", "q_lora_rank": 23, "n_group": 4, "topk_group": 2,
+        "kv_lora_rank": 19, "qk_nope_head_dim": 9,  # In V2, transformers needs even ones.
         "scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 1,
         "rope_scaling": YARN | {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0},
     },

@@ -29,8 +29,9 @@ OPTIONS = {
     "qwen3_next-others": OTHERS | {"norm_topk_prob": False, "decoder_sparse_step": 3},
     "qwen3_next-dense": {"num_experts": 0},
     "lfm2-others": OTHERS | {"conv_bias": True, "conv_L_cache": 5, "head_dim": 10, "norm_eps": 0.1},
-    "lfm2-multiplied": {"block_ff_dim": 50, "block_ffn_dim_multiplier": 1.3, "tie_embedding": False},
+    "lfm2-multiplied": {"block_ff_dim": 50, "block_ffn_dim_multiplier": 1.3},
     "lfm2-no-attention": {"block_auto_adjust_ff_dim": False, "full_attn_idxs": []},
+    "lfm2-untied": {"tie_embedding": False},
     "gpt_oss-others": OTHERS | {"attention_bias": False, "swiglu_alpha": 1.1},
     "gpt_oss-square": {"intermediate_size": 96, "rope_scaling": YARN},
     "gpt_oss-unscaled": {"intermediate_size": 48, "rope_scaling": None, "rope_parameters": PLAIN},
@@ -112,11 +113,12 @@ def test_deepseek_v2_heeds_norm_topk_prob_and_moe_layer_freq(tmp_path):
     assert router.inputs[0].op.weight.name == "layers.2.mlp.gate.weight"
 
 
+DELTA = ["linear_attention"] * 2
 PARTIAL = PLAIN | {"partial_rotary_factor": 0.5}
 REFUSED = [
     ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate=False"),
     ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type='sigmoid'"),
-    ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 3}, "layer_types.0='sliding"),
+    ("qwen3_5_text", {"layer_types": ["sliding_attention", *DELTA]}, "layer_types.0='sliding"),
     ("qwen3_5_text", {"hidden_act": "mish"}, "hidden_act='mish'"),
     ("qwen3_5_text", {"linear_num_value_heads": 5}, "5 heads cannot share 2"),
     ("qwen3_5_text", {"linear_key_head_dim": 1 << 30}, "linear_key_head_dim.*limit"),
