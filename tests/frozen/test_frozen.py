@@ -13,6 +13,7 @@ from core.plugin import Rank
 from core.testing.conformance.checks import CHECKS
 from core.testing.conformance.device import Device
 from core.testing.conformance.results import run_check
+from tests.executor.families import FAMILIES, check_family
 
 PLUGIN = Path(__file__).with_name("core-plugin-frozen")
 DIGEST = "4805af004a8fe40bff13bab820d480b726906f9e87e55d967118867947fc7e92"
@@ -46,6 +47,13 @@ def test_it_generates_what_the_cpu_does_with_its_own_kernel(installed, tiny, tin
     found, expected = (each.generate([[5, 6, 7], [9] * 40], params) for each in (llm, tiny))
     assert [each.outputs for each in found] == [each.outputs for each in expected]
     assert "own kernels: rms_norm" in llm._engine.runner.capabilities.description
+
+
+@pytest.mark.slow  # The oldest transformers knows none of them.
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_runs_the_families_that_came_after_it(installed, family, tmp_path, caplog):
+    check_family(family, tmp_path / family, "frozen", decoded=14)
+    assert "have no frozen kernel and take a slow path" in caplog.text
 
 
 @pytest.mark.parametrize("start", ["lifecycle", "ops/rms_norm", "attention/heads", "generator"])

@@ -10,18 +10,19 @@ from core.plugin import Parts, Rank
 from core.testing import Chunk, Harness, table
 from tests.executor import every_op
 from tests.executor.every_op import TOKENS, WIDTH, WINDOW, weights
+from tests.executor.families import check_family, selected
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def device(installed):
     with installed("cuda") as device:
         yield device
 
 
 @pytest.fixture
-def shapes(monkeypatch):
+def shapes(device, monkeypatch):
     """The shape that each step ran in, or None if it was launched kernel by kernel."""
     from core_gpu_kernels.worker import GpuWorker
 
@@ -34,6 +35,19 @@ def worker():
     parts = importlib.import_module("core_plugin_cuda.parts")
     given = {"attention": parts.CudaAttention(), "generator": parts.CudaGenerator()}
     return parts.CudaWorker(Parts(rank=Rank(), communicator=None, **given))
+
+
+@pytest.mark.parametrize(
+    ("vendor", "family"),
+    [
+        (vendor, family)
+        for vendor, usual in {"cuda": "qwen3_5_text", "rocm": "gpt_oss", "xpu": "lfm2"}.items()
+        for family in selected(usual)
+    ],
+)
+def test_a_family_matches_transformers(vendor, family, installed, tmp_path):
+    with installed(vendor):
+        check_family(family, tmp_path, vendor)
 
 
 def test_every_op_with_named_outputs_that_later_steps_do_not_overwrite(device, monkeypatch):
@@ -80,7 +94,7 @@ def test_no_step_of_a_reference_outgrows_the_measured_peak(case, device, monkeyp
         assert device.memory.peak <= harness.footprint.fixed + 33 * harness.footprint.per_block
 
 
-def test_a_head_that_no_tile_holds_is_refused():
+def test_a_head_that_no_tile_holds_is_refused(device):
     x = table(np.zeros((1, 513)))
     with pytest.raises(ValueError, match=r"heads of size 513.*some from 1 to 512"):
         Harness(worker(), functions.attention(x, x, x, ops.Attention(1, 1, 513, 1.0)))

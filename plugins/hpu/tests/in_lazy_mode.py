@@ -27,6 +27,7 @@ from core_plugin_hpu import capabilities
 from core_plugin_hpu.generator import HostNoise
 from core_plugin_hpu.runtime import attention, bridge, worker
 from tests.executor import every_op
+from tests.executor.families import check_family, selected
 
 SMALL = {"max_model_len": 64, "max_num_seqs": 4, "block_size": 8}
 
@@ -118,6 +119,13 @@ def test_the_cache_takes_the_memory_that_is_left_and_steps_keep_within_it(
     with started(tmp_path, gpu_memory_utilization=1.0, enforce_eager=True) as llm:
         check_greedy(llm, [list(range(3, 50))] * 4)
     assert 0.7 * room < memory.peak - before <= room
+
+
+@pytest.mark.parametrize("family", selected("nemotron_h"))
+def test_a_family_matches_transformers(family, tmp_path, monkeypatch):
+    sizes = {"decode_sequences": (2,), "decode_context": (128,)}
+    monkeypatch.setattr(capabilities, "BUCKETS", replace(capabilities.BUCKETS, **sizes))
+    check_family(family, tmp_path, "hpu")
 
 
 def test_every_reference_runs_in_the_steps_graph_and_named_outputs_come_back(monkeypatch):

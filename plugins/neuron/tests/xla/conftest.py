@@ -2,9 +2,12 @@
 
 import os
 import re
+from dataclasses import replace
 
 import pytest
 
+from core_plugin_neuron import worker
+from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.runtime import Xla
 
 # Thousands of tiny graphs are compiled and hardly run, so XLA's CPU backend need not optimise.
@@ -43,6 +46,16 @@ def rejected():
 @pytest.fixture(scope="session")
 def metrics(xla):
     return xla.module.debug.metrics
+
+
+@pytest.fixture
+def two_shapes(monkeypatch):
+    """One to prefill and one to decode, for a context of 64."""
+    monkeypatch.setenv("CORE_NEURON_BATCH_BUCKETS", "2")
+    monkeypatch.setenv("NEURON_CONTEXT_LENGTH_BUCKETS", "64")
+    monkeypatch.setenv("NEURON_TOKEN_GEN_BUCKETS", "64")
+    unscored = replace(capabilities(), max_scored_rows=1)
+    monkeypatch.setattr(worker, "capabilities", lambda description: unscored)
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from core import LLM, SamplingParams
 from core.testing import tiny_model
 from core_plugin_neuron import worker
 from core_plugin_neuron.capabilities import capabilities
+from tests.executor.families import check_family, selected
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -103,6 +104,12 @@ def test_other_families_match_transformers(family, graphs, tmp_path, monkeypatch
     ) as llm:
         assert tokens(llm.generate(PROMPTS, GREEDY)) == expected
     assert len(graphs) == 3
+
+
+@pytest.mark.parametrize("family", selected("gemma4_text"))
+def test_a_family_with_newer_ops_matches_transformers(family, two_shapes, graphs, tmp_path):
+    check_family(family, tmp_path, "neuron")
+    assert len(graphs) == 2
 
 
 def test_odd_buckets_serve_scored_prompts_prefix_hits_and_preemption(graphs, tmp_path, monkeypatch):

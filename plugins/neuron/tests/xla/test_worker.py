@@ -76,15 +76,6 @@ def test_a_step_is_one_graph_that_waits_for_nothing_and_writes_the_cache_in_plac
         assert len(caches) == traces + 3 * eager
 
 
-@pytest.fixture
-def two_shapes(monkeypatch):
-    monkeypatch.setenv("CORE_NEURON_BATCH_BUCKETS", "2")
-    monkeypatch.setenv("NEURON_CONTEXT_LENGTH_BUCKETS", "64")
-    monkeypatch.setenv("NEURON_TOKEN_GEN_BUCKETS", "64")
-    unscored = replace(capabilities(), max_scored_rows=1)
-    monkeypatch.setattr(worker, "capabilities", lambda description: unscored)
-
-
 def test_every_reference_is_part_of_the_steps_graph_and_writes_in_place(
     two_shapes, graphs, metrics
 ):
