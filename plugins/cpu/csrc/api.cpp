@@ -6,6 +6,7 @@
 
 #include "dispatch.h"
 #include "engine.h"
+#include "instructions.h"
 
 using namespace cpu;
 
@@ -56,6 +57,11 @@ const char* cpu_instruction_sets() {
   return names.c_str();
 }
 
+const char* cpu_declarations() {
+  static const std::string text = declarations();
+  return text.c_str();
+}
+
 Engine* cpu_create(const char* isa, Format format, int32_t threads, int32_t max_tokens,
                    int32_t block_size) {
   return guarded<Engine*>(nullptr, [&] {
@@ -98,12 +104,12 @@ int64_t cpu_restore(Engine* engine, int32_t matrix, uint64_t key, const char* da
   });
 }
 
-int32_t cpu_emit(Engine* engine, const Instruction* instruction) {
-  return status(engine, [&] { engine->program().emit(*instruction); });
+int32_t cpu_emit(Engine* engine, int32_t opcode, const char* arguments, int64_t size) {
+  return status(engine, [&] { emit(engine->program(), opcode, span_of(arguments, size)); });
 }
 
-int32_t cpu_start(Engine* engine, int32_t blocks, int64_t block_bytes) {
-  return status(engine, [&] { engine->start(blocks, block_bytes); });
+int32_t cpu_start(Engine* engine, const CacheGroup* groups, int32_t count, int32_t state_slots) {
+  return status(engine, [&] { engine->start(span_of(groups, count), state_slots); });
 }
 
 int32_t cpu_step(Engine* engine, const Sizes* sizes, const char* plan, char* result) {
@@ -128,10 +134,10 @@ int32_t cpu_join(Engine* engine, Links* links) {
   return status(engine, [&] { engine->program().join(links); });
 }
 
-int32_t cpu_exchange(Links* links, Opcode kind, int32_t rows, float* x, int32_t width, float* out,
+int32_t cpu_exchange(Links* links, Collective kind, int32_t rows, float* x, int32_t width, float* out,
                      int32_t out_width) {
   return status(links, [&] {
-    require(width > 0 && (out_width > 0) == (kind != Opcode::kSend), "a width is out of range");
+    require(width > 0 && (out_width > 0) == (kind != Collective::kSend), "a width is out of range");
     const auto view = [](float* data, int64_t stride, int width) {
       return width ? View{reinterpret_cast<char*>(data), stride * 4, width} : View{};
     };

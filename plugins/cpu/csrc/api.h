@@ -1,4 +1,4 @@
-// The C interface. `native.py` mirrors these structs field for field.
+// The C interface. `native.py` mirrors these structs field for field, but not `arguments.h`.
 //
 // A function that fails returns -1, kBrokenLink or null, and `cpu_error` then says why. Every size
 // and index is checked on the way in, so the kernels check nothing.
@@ -8,34 +8,22 @@
 
 namespace cpu {
 
-constexpr int32_t kAbiVersion = 5;
+constexpr int32_t kAbiVersion = 6;
 constexpr int32_t kNone = -1;
 constexpr int32_t kBrokenLink = -2;
 
 enum class Format : int32_t { kF32, kBf16, kF16 };
-// kScale and kSoftCap take an `amount`.
-enum class Activation : int32_t { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kScale, kSoftCap };
-enum class Opcode : int32_t {
-  kEmbedTokens,
-  kEmbedPositions,
-  kLinear,
-  kGatedLinear,
-  kRmsNorm,
-  kLayerNorm,
-  kAngles,
-  kRope,
-  kAttention,
-  kActivate,
-  kAdd,
-  kMultiply,
-  kPick,
-  kAllReduce,
-  kAllGather,
-  kSend,  // Sends `out`.
-  kReceive,
-  kHeadRmsNorm,
-  kExperts,  // Input `a`, router logits `b`, residual `c`; scratch `d` and `e`.
-};
+
+// An enumeration whose members Python learns from `cpu_declarations`.
+#define DECLARED_ENUM(Name, ...)             \
+  enum class Name : int32_t { __VA_ARGS__ }; \
+  constexpr char k##Name##Declaration[] = "enum " #Name ": " #__VA_ARGS__
+
+// kScale, kSoftCap and kClampedSwiglu take an `amount`. All before kClampedSwiglu give 0 for 0, and
+// so keep a row's padding.
+DECLARED_ENUM(Activation, kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kScale, kSoftCap,
+              kClampedSwiglu, kSigmoid);
+DECLARED_ENUM(Collective, kAllReduce, kAllGather, kSend, kReceive);
 
 // How a matrix is quantised: a weight is an integer times its group's scale, plus its minimum.
 struct Coding {
@@ -45,27 +33,15 @@ struct Coding {
   int32_t minimums;  // Whether groups have minimums. The integers are then unsigned.
   int32_t factored;  // Whether a scale, and a minimum, is a float16 times a signed byte.
   int32_t shared;    // Whether that float16 is the same for each 256 inputs.
+  int32_t looked_up;  // Whether every integer is one of `levels`, and is stored as its index.
+  int8_t levels[16];
 };
 
-// Some columns of a buffer; `buffer` is kNone for an operand that is absent.
-struct Columns {
-  int32_t buffer, first, width;
-};
-
-struct Instruction {
-  Opcode opcode;
-  Columns out, a, b, c, d, e;
-  int32_t matrix, weight, bias;  // Ids, or kNone.
-  Activation activation;
-  int32_t offset, partial;  // For embeddings: see `Embed`.
-  int32_t heads, kv_heads, head_size, window, only_picked;
-  int32_t byte_cache;               // Whether keys and values are kept in 8 bits.
-  int32_t q_norm, k_norm;           // Ids, or kNone.
-  int32_t down, chosen, normalise;  // For experts; `matrix` holds their gate and up weights.
-  float epsilon;
-  float scale;           // Multiplies attention scores, or RoPE's cosines and sines.
-  float amount;          // The activation's parameter, or attention's soft cap; 0 for none.
-  int64_t cache_offset;  // Byte offset of this layer within a KV cache block.
+// The layers that share a window, or that have none. A block holds a share for each of them.
+struct CacheGroup {
+  int32_t blocks;
+  int32_t table;  // 0 for `block_table`, or else which of `window_tables`, counting from 1.
+  int64_t block_bytes;
 };
 
 // `core.plugin.DRAW`, which may have more fields after these.
@@ -88,7 +64,11 @@ struct Bias {
 struct Sizes {
   int64_t tokens, starts, cached, block_table, rows, draws, history, biases, masks;
   int64_t noise;  // A row for each draw that samples; or nothing, for Philox.
+  int64_t window_tables;  // End to end, each of the shape of `block_table`.
+  int64_t state_slots;
+  int64_t inputs;  // A row for each token, with the named inputs side by side.
   int64_t chosen, logprobs, ranks, top_tokens, top_logprobs, logits;
+  int64_t outputs;  // The same for the named outputs, and then a row for each that is picked.
 };
 
 // `core.plugin.Usage`.
@@ -103,7 +83,7 @@ struct Peer {
 };
 
 // Gathers from, sends to or receives from ranks on other hosts. Returns false on failure.
-using Remote = bool (*)(Opcode kind, float* outgoing, float* incoming, int32_t rows,
+using Remote = bool (*)(Collective kind, float* outgoing, float* incoming, int32_t rows,
                         int32_t columns);
 
 class Engine;
@@ -118,6 +98,8 @@ int32_t cpu_abi_version();
 const char* cpu_error();
 // The instruction sets that this processor can run, best first, separated by spaces.
 const char* cpu_instruction_sets();
+// The enumerations above, and the structs of `arguments.h`. `instructions.h` has the format.
+const char* cpu_declarations();
 
 cpu::Engine* cpu_create(const char* isa, cpu::Format format, int32_t threads, int32_t max_tokens,
                         int32_t block_size);
@@ -142,9 +124,12 @@ int32_t cpu_save(cpu::Engine* engine, int32_t file, const uint64_t* keys, int32_
 int64_t cpu_restore(cpu::Engine* engine, int32_t matrix, uint64_t key, const char* data,
                     int64_t size);
 // Appends to the program. The last instruction gives the logits.
-int32_t cpu_emit(cpu::Engine* engine, const cpu::Instruction* instruction);
+int32_t cpu_emit(cpu::Engine* engine, int32_t opcode, const char* arguments, int64_t size);
 
-int32_t cpu_start(cpu::Engine* engine, int32_t blocks, int64_t block_bytes);
+// The first group is the full layers', even if there are none. Any other on table 0 has as many
+// blocks, and the rest take the other tables in order.
+int32_t cpu_start(cpu::Engine* engine, const cpu::CacheGroup* groups, int32_t count,
+                  int32_t state_slots);
 int32_t cpu_step(cpu::Engine* engine, const cpu::Sizes* sizes, const char* plan, char* result);
 // Usage since the last call; the first call starts the counting. One entry per instruction on every
 // token, one per instruction on the picked rows, and one for sampling. Returns memory bandwidth.
@@ -157,7 +142,7 @@ void cpu_disconnect(cpu::Links* links);
 // Makes the engine one of these ranks, before any instruction. The links must outlive its steps.
 int32_t cpu_join(cpu::Engine* engine, cpu::Links* links);
 // An exchange outside a step. The rows of `out` are padded to a multiple of 16.
-int32_t cpu_exchange(cpu::Links* links, cpu::Opcode kind, int32_t rows, float* x, int32_t width,
+int32_t cpu_exchange(cpu::Links* links, cpu::Collective kind, int32_t rows, float* x, int32_t width,
                      float* out, int32_t out_width);
 }
 #pragma GCC visibility pop

@@ -13,8 +13,7 @@ constexpr int kPieceTokens = 2 * kPage;
 constexpr int kTasksPerThread = 8;
 
 Range visible_spans(const Attention& op, const Tokens& tokens) {
-  const int first = op.window ? std::max(tokens.position - op.window + 1, 0) : 0;
-  return {first / kSpan, ceil_div(tokens.position + tokens.count, kSpan)};
+  return {op.first_visible(tokens.position) / kSpan, ceil_div(tokens.position + tokens.count, kSpan)};
 }
 
 }  // namespace
@@ -24,37 +23,45 @@ PagedAttention::PagedAttention(const Kernels& kernels, int block_size)
   require(block_size > 0 && block_size % kPage == 0, "the block size must be a multiple of 16");
 }
 
-void PagedAttention::allocate(int blocks, int64_t block_bytes) {
-  require(!cache_, "the cache is already allocated");
-  require(blocks > 0 && block_bytes >= 0 && block_bytes % kLine == 0 &&
-              block_bytes < (int64_t{1} << 50) / blocks,
-          "the cache's size is out of range");
-  // An odd number of 4 KiB, or a head's pages would crowd into a few sets of the processor's cache.
-  block_bytes_ = block_bytes > (64 << 10) ? (ceil_div(block_bytes, 4096) | 1) * 4096 : block_bytes;
-  cache_ = arena_.allocate(std::max<int64_t>(blocks * block_bytes_, 1));
-  blocks_ = blocks;
+void PagedAttention::allocate(std::span<const CacheGroup> groups) {
+  require(groups_.empty(), "the cache is already allocated");
+  require(!groups.empty() && groups[0].table == 0, "the full layers' group must come first");
+  table_blocks_.assign(1, groups[0].blocks);
+  for (const auto [blocks, table, bytes] : groups) {
+    require(blocks > 0 && bytes >= 0 && bytes % kLine == 0 && bytes < (int64_t{1} << 50) / blocks,
+            "the cache's size is out of range");
+    require(table ? table == std::ssize(table_blocks_) : blocks == table_blocks_[0],
+            "a cache group does not match its table");
+    if (table) table_blocks_.push_back(blocks);
+    // An odd number of 4 KiB, or a head's pages would crowd into a few sets of the CPU cache.
+    const int64_t stride = bytes > (64 << 10) ? (ceil_div(bytes, 4096) | 1) * 4096 : bytes;
+    groups_.push_back({arena_.allocate(std::max<int64_t>(blocks * stride, 1)), stride, table});
+  }
 }
 
 void PagedAttention::reserve(const Attention& op, int max_tokens, int threads) {
   const int64_t page = op.page_bytes(kernels_.weights);
-  require(op.cache_offset <= block_bytes_ - page * pages_per_block_ * op.kv_heads,
+  require(op.cache_group < std::ssize(groups_) &&
+              op.cache_offset <=
+                  groups_[op.cache_group].block_bytes - page * pages_per_block_ * op.stored_heads(),
           "a layer does not fit in a block");
   const size_t query = round_up(op.head_size, kPanel) * size_of(kernels_.operand);
   if (const size_t bytes = query * op.heads * max_tokens; bytes > query_bytes_) {
     queries_ = arena_.allocate(query_bytes_ = bytes);
   }
   const size_t rows = size_t{kPieceTokens} * (op.heads / op.kv_heads);
-  if (const size_t floats = rows * partial_floats(op.head_size); floats > scratch_floats_) {
+  if (const size_t floats = rows * partial_floats(op.value_size); floats > scratch_floats_) {
     scratch_floats_ = floats;
     scratch_ = reinterpret_cast<float*>(arena_.allocate(threads * floats * sizeof(float)));
   }
-  const size_t span = kSpan / kPage * PageLayout(op.head_size, kernels_.weights).bytes();
-  const size_t room = op.byte_cache * span + kernels_.attention_bytes(op.head_size);
+  const size_t span = kSpan / kPage * op.layout(kernels_.weights).bytes();
+  const size_t room = op.expands() * span + kernels_.attention_bytes(op.head_size);
   if (room > room_bytes_) room_ = arena_.allocate(threads * (room_bytes_ = room));
 }
 
 void PagedAttention::begin_step(const Batch& batch) {
   tokens_ = batch.tokens.size();
+  table_offsets_ = batch.table_offsets;
   spans_ = 0;
   pieces_.clear();
   for (const Tokens& all : batch.sequences) {
@@ -71,8 +78,9 @@ void PagedAttention::begin_step(const Batch& batch) {
 }
 
 void PagedAttention::run(Pool& pool, const Attention& op) {
-  const AttentionMemory memory{cache_ + op.cache_offset, block_bytes_, pages_per_block_, queries_,
-                               tokens_};
+  const auto [blocks, block_bytes, table] = groups_[op.cache_group];
+  const AttentionMemory memory{blocks + op.cache_offset, block_bytes, table_offsets_[table],
+                               pages_per_block_, queries_, tokens_};
   pool.run(pieces_.size(),
            [&](int task, int) { kernels_.store(op, memory, pieces_[task].tokens); });
   const int pieces = pieces_.size();
@@ -86,7 +94,7 @@ void PagedAttention::run(Pool& pool, const Attention& op) {
 
 Work PagedAttention::work(const Attention& op) const {
   const auto seen = [&](int position) {
-    return op.window ? least(position + 1, op.window) : position + 1;
+    return position + 1 - op.first_visible(position);
   };
   double pairs = 0, positions = 0;
   for (size_t i = 0; i < pieces_.size(); ++i) {
@@ -96,8 +104,8 @@ Work PagedAttention::work(const Attention& op) const {
     if (i + 1 == pieces_.size() || pieces_[i + 1].tokens.blocks != tokens.blocks)
       positions += seen(tokens.position + tokens.count - 1);
   }
-  return {positions * op.kv_heads * op.page_bytes(kernels_.weights) / kPage,
-          4 * pairs * op.heads * op.head_size};
+  return {positions * op.stored_heads() * op.page_bytes(kernels_.weights) / kPage,
+          2 * pairs * op.heads * (op.head_size + op.value_size)};
 }
 
 void PagedAttention::attend_whole(Pool& pool, const Attention& op, const AttentionMemory& memory) {
@@ -115,7 +123,7 @@ void PagedAttention::attend_whole(Pool& pool, const Attention& op, const Attenti
 void PagedAttention::attend_by_span(Pool& pool, const Attention& op,
                                     const AttentionMemory& memory) {
   const int pieces = pieces_.size(), heads = op.kv_heads * pieces;
-  const int64_t floats = op.heads / op.kv_heads * partial_floats(op.head_size);
+  const int64_t floats = op.heads / op.kv_heads * partial_floats(op.value_size);
   partials_.resize(std::max<size_t>(partials_.size(), floats * heads * spans_));
   pool.run(heads * spans_, [&](int task, int thread) {
     const int head = task / spans_, span = task % spans_;

@@ -14,8 +14,9 @@ class PagedAttention {
  public:
   PagedAttention(const Kernels& kernels, int block_size);
 
-  void allocate(int blocks, int64_t block_bytes);
-  int blocks() const { return blocks_; }
+  void allocate(std::span<const CacheGroup> groups);
+  // How many blocks each table may name.
+  std::span<const int> table_blocks() const { return table_blocks_; }
   // Checks that the layer lies within a block, and allocates its scratch memory.
   void reserve(const Attention& op, int max_tokens, int threads);
 
@@ -24,6 +25,11 @@ class PagedAttention {
   Work work(const Attention& op) const;
 
  private:
+  struct Group {
+    char* blocks;
+    int64_t block_bytes;
+    int table;
+  };
   struct Piece {
     Tokens tokens;
     bool picked;  // Whether any of its rows needs logits.
@@ -35,15 +41,15 @@ class PagedAttention {
   const Kernels& kernels_;
   const int pages_per_block_;
   Arena arena_;
-  char* cache_ = nullptr;
-  int blocks_ = 0;
-  int64_t block_bytes_ = 0;
+  std::vector<Group> groups_;
+  std::vector<int> table_blocks_;
   char *queries_ = nullptr, *room_ = nullptr;
   float* scratch_ = nullptr;
   size_t query_bytes_ = 0;
   size_t scratch_floats_ = 0, room_bytes_ = 0;  // For each thread.
 
   int tokens_ = 0, spans_ = 0;  // Tokens in the step, and spans in its longest sequence.
+  std::span<const int64_t> table_offsets_;
   std::vector<Piece> pieces_;
   std::vector<float> partials_;
 };

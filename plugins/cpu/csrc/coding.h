@@ -14,6 +14,10 @@ constexpr int kSmallestGroup = 16;
 // A rotated slab is one group. A last one that is not whole has groups of this many.
 constexpr int kTailGroup = 64;
 
+ALWAYS_INLINE constexpr int stored_bits(const Coding& coding) {
+  return coding.looked_up ? 4 : coding.bits;
+}
+
 // The inputs of a matrix, with the zeros that fill its last group.
 ALWAYS_INLINE constexpr int padded_inputs(const Coding& coding, int inputs) {
   return round_up(inputs, coding.rotated ? kTailGroup : 32);
@@ -35,7 +39,7 @@ ALWAYS_INLINE constexpr int header_bytes(const Coding& coding, int inputs) {
 }
 
 ALWAYS_INLINE constexpr int slab_bytes(const Coding& coding, int inputs) {
-  return header_bytes(coding, inputs) + inputs * coding.bits * (kStrip / 8);
+  return header_bytes(coding, inputs) + inputs * stored_bits(coding) * (kStrip / 8);
 }
 
 ALWAYS_INLINE int64_t strip_bytes(const Matrix& matrix) {

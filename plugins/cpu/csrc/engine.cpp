@@ -7,6 +7,8 @@
 #include <map>
 #include <utility>
 
+#include "routing.h"
+
 namespace cpu {
 namespace {
 
@@ -32,6 +34,8 @@ Engine::Engine(const Kernels& kernels, int threads, int max_tokens, int block_si
       block_size_(block_size),
       program_(kernels_, max_tokens),
       attention_(kernels_, block_size),
+      recurrence_(kernels_, batch_),
+      head_products_(kernels_),
       quantizer_(kernels_),
       mixture_(kernels_, quantizer_) {
   require(threads > 0 && threads <= kMaxThreads, "the number of threads is out of range");
@@ -60,13 +64,14 @@ Program& Engine::program() {
   return program_;
 }
 
-void Engine::start(int blocks, int64_t block_bytes) {
+void Engine::start(std::span<const CacheGroup> groups, int state_slots) {
   const View& logits = program().logits();
   const bool samples = !program_.links() || program_.links()->samples();
   require(!samples || (logits.data && logits.format == Format::kF32),
           "the program gives no float32 logits");
   trim_heap();
-  attention_.allocate(blocks, block_bytes);
+  attention_.allocate(groups);
+  recurrence_.allocate(state_slots, program_.state_floats());
   for (const Op& op : program_.body()) reserve(op, program_.max_tokens());
   for (const Op& op : program_.head()) reserve(op, kPickedRows);
   std::vector<Sampler> samplers;
@@ -80,11 +85,13 @@ void Engine::reserve(const Op& op, int max_rows) {
   if (auto* layer = std::get_if<Attention>(&op)) attention_.reserve(*layer, max_rows, threads_);
   if (auto* layer = std::get_if<Experts>(&op)) mixture_.reserve(*layer, max_rows, threads_);
   if (auto* layer = std::get_if<Linear>(&op)) quantizer_.reserve(layer->matrix, max_rows);
+  if (auto* layer = std::get_if<HeadLinear>(&op)) head_products_.reserve(*layer, threads_);
 }
 
 void Engine::step(const Step& step) {
   require(started_, "the engine has not started");
-  batch_.read(step, {program_.max_tokens(), block_size_, attention_.blocks()});
+  batch_.read(step, {program_.max_tokens(), block_size_, attention_.table_blocks(), recurrence_.slots(),
+    program_.named_width(Program::kInputs), program_.named_width(Program::kOutputs), program_.named_width(Program::kPickedOutputs)});
   const int picked = batch_.rows.size();
   if (!samplers_.empty()) sampling_.read(step, picked, program_.logits().width);
 
@@ -120,6 +127,9 @@ Work Engine::work(const Op& op, int rows) const {
   if (auto* layer = std::get_if<Attention>(&op)) return attention_.work(*layer);
   if (auto* layer = std::get_if<Experts>(&op)) return mixture_.work(*layer);
   if (auto* layer = std::get_if<Linear>(&op)) return work_of(layer->matrix, rows);
+  if (auto* layer = std::get_if<HeadLinear>(&op)) return work_of(layer->matrix, rows);
+  if (auto* layer = std::get_if<CausalConv>(&op)) return recurrence_.work(*layer);
+  if (auto* layer = std::get_if<Scan>(&op)) return recurrence_.work(*layer);
   return {};
 }
 
@@ -161,6 +171,25 @@ void Engine::run(const Embed& op, Rows rows) {
   });
 }
 
+void Engine::run(const Input& op, Rows rows) {
+  const int64_t width = program_.named_width(Program::kInputs);
+  pool_->for_each_row(rows.count, op.out.width, [&](int row) {
+    std::copy_n(&batch_.inputs[row * width + op.column], op.out.width, op.out.floats(row));
+    op.out.clear_padding(row);
+  });
+}
+
+void Engine::run(const Output& op, Rows rows) {
+  const int64_t width =
+      program_.named_width(rows.picked ? Program::kPickedOutputs : Program::kOutputs);
+  float* const first = rows.picked
+                           ? &batch_.picked_outputs[(rows.picked - batch_.rows.data()) * width]
+                           : batch_.outputs.data();
+  pool_->for_each_row(rows.count, op.x.width, [&](int row) {
+    std::copy_n(op.x.floats(row), op.x.width, first + row * width + op.column);
+  });
+}
+
 void Engine::run(const Linear& op, Rows rows) {
   Linear product = op;
   if (kernels_.fetch != Fetch::kBypass || program_.bytes() > threads_ * kCachedBytes)
@@ -168,6 +197,14 @@ void Engine::run(const Linear& op, Rows rows) {
   product.x = quantizer_.inputs_for(*pool_, op.matrix, op.x, rows.count);
   if (upcoming_) expect_linear(*pool_, kernels_, *upcoming_, rows.count);
   run_linear(*pool_, kernels_, product, rows.count, linear_scratch_);
+}
+
+void Engine::run(const HeadLinear& op, Rows rows) {
+  head_products_.run(*pool_, op, rows.count, linear_scratch_);
+}
+
+void Engine::run(const Route& op, Rows rows) {
+  pool_->for_each_row(rows.count, 8 * op.out.width, [&](int row) { route(kernels_, op, row); });
 }
 
 void Engine::run(const Experts& op, Rows rows) {
@@ -200,9 +237,21 @@ void Engine::run(const Rope& op, Rows rows) {
 
 void Engine::run(const Attention& op, Rows) { attention_.run(*pool_, op); }
 
+void Engine::run(const CausalConv& op, Rows) { recurrence_.run(*pool_, op); }
+
+void Engine::run(const Scan& op, Rows) { recurrence_.run(*pool_, op); }
+
 void Engine::run(const Elementwise& op, Rows rows) {
   pool_->for_each_row(rows.count, op.out.width,
                       [&](int row) { kernels_.elementwise(op, row, row); });
+}
+
+void Engine::run(const ScaleByPosition& op, Rows rows) {
+  pool_->for_each_row(rows.count, op.out.width, [&](int row) {
+    const int64_t periods = (int64_t{batch_.positions[row]} + op.offset) / op.period;
+    const float factor = 1 + op.strength * std::log1p(static_cast<float>(periods));
+    kernels_.elementwise({op.out, op.x, {}, Activation::kScale, factor, false}, row, row);
+  });
 }
 
 void Engine::run(const Pick& op, Rows rows) {

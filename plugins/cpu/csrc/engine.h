@@ -7,16 +7,18 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "head_linear.h"
 #include "linear.h"
 #include "pool.h"
 #include "program.h"
+#include "recurrent.h"
 #include "require.h"
 #include "sampler.h"
 #include "step.h"
 
 namespace cpu {
 
-// A program, with its KV cache and thread pool. Not thread-safe.
+// A program, with its caches and thread pool. Not thread-safe.
 class Engine {
  public:
   Engine(const Kernels& kernels, int threads, int max_tokens, int block_size);
@@ -24,7 +26,7 @@ class Engine {
 
   Program& program();
   Pool& pool();
-  void start(int blocks, int64_t block_bytes);
+  void start(std::span<const CacheGroup> groups, int state_slots);
   void step(const Step& step);
   double profile(std::span<Usage> usage);
 
@@ -32,7 +34,7 @@ class Engine {
   // The rows that a list of instructions runs on: every token, or a slice of those picked.
   struct Rows {
     int count;
-    const int32_t* picked;
+    const int32_t* picked;  // Null for every token.
   };
 
   struct Tally {
@@ -46,21 +48,31 @@ class Engine {
   void run_all(const std::vector<Op>& ops, Rows rows, const Linear* after, size_t first);
   void tally(size_t number, const Work& work = {});
   void run(const Embed& op, Rows rows);
+  void run(const Input& op, Rows rows);
+  void run(const Output& op, Rows rows);
   void run(const Linear& op, Rows rows);
+  void run(const HeadLinear& op, Rows rows);
+  void run(const Route& op, Rows rows);
   void run(const Experts& op, Rows rows);
   void run(const Norm& op, Rows rows);
   void run(const HeadNorm& op, Rows rows);
   void run(const Angles& op, Rows rows);
   void run(const Rope& op, Rows rows);
   void run(const Attention& op, Rows rows);
+  void run(const CausalConv& op, Rows rows);
+  void run(const Scan& op, Rows rows);
   void run(const Elementwise& op, Rows rows);
+  void run(const ScaleByPosition& op, Rows rows);
   void run(const Pick& op, Rows rows);
   void run(const Exchange& op, Rows rows);
 
   const Kernels kernels_;
   const int threads_, block_size_;
   Program program_;
+  Batch batch_;
   PagedAttention attention_;
+  Recurrence recurrence_;
+  HeadProducts head_products_;
   Quantizer quantizer_;
   Mixture mixture_;
   std::unique_ptr<Pool> pool_;
@@ -70,7 +82,6 @@ class Engine {
   const Linear* upcoming_ = nullptr;  // The matmul after the one that is running, if known.
   bool started_ = false;
   std::vector<Sampler> samplers_;  // Empty if another rank samples.
-  Batch batch_;
   Sampling sampling_;
   std::vector<Tally> tallies_;  // Empty until a profile is asked for.
   double tallied_ = 0;          // The time of the last tally.

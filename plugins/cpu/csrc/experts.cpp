@@ -1,46 +1,20 @@
 #include "experts.h"
 
-#include <cmath>
 #include <cstring>
 #include <utility>
+
+#include "routing.h"
 
 namespace cpu {
 namespace {
 
-// NaN beats every number, so it is chosen and reaches the output instead of going unnoticed.
-bool beats(float a, float b) { return !(a <= b) && b == b; }
-
-// Fills in a row's top-k experts, best first. They are distinct whatever the scores are.
-void route(const Experts& op, const float* scores, Choice* choices) {
-  const int count = op.scores.width, last = op.chosen - 1;
-  for (int expert = 0; expert < count; ++expert) {
-    if (expert > last && !beats(scores[expert], scores[choices[last].expert])) continue;
-    int at = least(expert, last);
-    for (; at > 0 && beats(scores[expert], scores[choices[at - 1].expert]); --at)
-      choices[at] = choices[at - 1];
-    choices[at].expert = expert;
-  }
-  const auto weight = [&](int expert) {
-    return std::exp(scores[expert] - scores[choices[0].expert]);
-  };
-  float total = 0;
-  for (int i = 0; i < (op.normalise ? op.chosen : count); ++i)
-    total += weight(op.normalise ? choices[i].expert : i);
-  for (int i = 0; i < op.chosen; ++i) choices[i].share = weight(choices[i].expert) / total;
-}
-
-// One expert's part of a matrix that holds them all.
-Matrix part(Matrix all, int expert, int experts) {
-  all.strips /= experts;
-  all.outputs /= experts;
-  all.bytes /= experts;
-  all.strip += expert * all.strips;
-  return all;
-}
-
 View from_row(View view, int row) {
   view.data = view.row(row);
   return view;
+}
+
+const float* bias_of(const float* all, int expert, int strips) {
+  return all ? all + int64_t{expert} * strips * kStrip : nullptr;
 }
 
 }  // namespace
@@ -48,6 +22,7 @@ View from_row(View view, int row) {
 void Mixture::reserve(const Experts& op, int max_rows, int threads) {
   choices_.resize(most<size_t>(choices_.size(), max_rows * op.chosen));
   rows_.resize(choices_.size());
+  shares_.resize(choices_.size());
   quantizer_.reserve(op.up, max_rows);
   quantizer_.reserve(op.down, max_rows * op.chosen);
   const int64_t bytes = least(max_rows, kLinearRows) * stride_for(op.up, op.x);
@@ -61,15 +36,17 @@ void Mixture::reserve(const Experts& op, int max_rows, int threads) {
 void Mixture::run(Pool& pool, const Experts& op, int rows, const Linear* next,
                   LinearScratch* scratch) {
   pool.for_each_row(rows, 8 * op.scores.width,
-                    [&](int row) { route(op, op.scores.floats(row), &choices_[row * op.chosen]); });
-  group(op, rows);
+                    [&](int row) { choose(op, row, &choices_[row * op.chosen]); });
+  const int choices = group(op, rows);
   const View x = quantizer_.inputs_for(pool, op.up, op.x, rows);
 
   const int experts = op.scores.width, strips = op.down.strips / experts;
-  expect_strips(pool, op.down, blocks_.size() * strips,
-                [&](int task) { return blocks_[task / strips].expert * strips + task % strips; });
+  if (choices) {
+    expect_strips(pool, op.down, blocks_.size() * strips,
+                  [&](int task) { return blocks_[task / strips].expert * strips + task % strips; });
+  }
   run_up(pool, op, x, scratch);
-  const View inner = quantizer_.inputs_for(pool, op.down, op.inner, rows * op.chosen);
+  const View inner = quantizer_.inputs_for(pool, op.down, op.inner, choices);
   if (next) expect_linear(pool, kernels_, *next, rows);
   run_down(pool, op, inner, scratch);
 
@@ -81,18 +58,20 @@ Work Mixture::work(const Experts& op) const {
   Work total{.bits = op.up.coding.bits};
   for (const auto& [expert, choices] : blocks_) {
     for (const Matrix& matrix : {op.up, op.down}) {
-      const Work own = work_of(part(matrix, expert, op.scores.width), choices.end - choices.begin);
+      const Work own = work_of(matrix.part(expert, op.scores.width), choices.end - choices.begin);
       total.bytes += own.bytes, total.operations += own.operations;
     }
   }
   return total;
 }
 
-// A counting sort, which keeps each expert's rows in order.
-void Mixture::group(const Experts& op, int rows) {
+// A counting sort, which keeps each expert's rows in order. Returns the number of choices.
+int Mixture::group(const Experts& op, int rows) {
   const int count = rows * op.chosen, most_rows = least(block_rows(op.up), block_rows(op.down));
   places_.assign(op.scores.width, 0);
-  for (int i = 0; i < count; ++i) ++places_[choices_[i].expert];
+  for (int i = 0; i < count; ++i) {
+    if (choices_[i].expert != kNone) ++places_[choices_[i].expert];
+  }
   blocks_.clear();
   for (int expert = 0, first = 0; expert < op.scores.width; ++expert) {
     const int64_t own = std::exchange(places_[expert], first), blocks = ceil_div(own, most_rows);
@@ -102,10 +81,14 @@ void Mixture::group(const Experts& op, int rows) {
     first += own;
   }
   for (int i = 0; i < count; ++i) {
-    choices_[i].place = places_[choices_[i].expert]++;
-    rows_[choices_[i].place] = i / op.chosen;
+    auto& [expert, place, share] = choices_[i];
+    if (expert == kNone) continue;
+    place = places_[expert]++;
+    rows_[place] = i / op.chosen;
+    if (op.weighs_input) shares_[place] = std::exchange(share, 1);
   }
   for (Gathered& own : gathered_) own.block = nullptr;
+  return places_.back();
 }
 
 // Each thread copies for itself, once for all the strips that it takes, so none waits for another.
@@ -128,9 +111,13 @@ void Mixture::run_up(Pool& pool, const Experts& op, const View& x, LinearScratch
     const auto [begin, end] = block.choices;
     const Linear product{.out = from_row(op.inner, begin),
                          .x = inputs_of(block, op.up, x, thread),
-                         .matrix = part(op.up, block.expert, experts),
+                         .matrix = op.up.part(block.expert, experts),
+                         .bias = bias_of(op.up_bias, block.expert, strips),
                          .activation = op.activation,
-                         .gated = true,
+                         .amount = op.amount,
+                         .limit = op.limit,
+                         .row_scales = op.weighs_input ? &shares_[begin] : nullptr,
+                         .gated = op.gated,
                          .fetch = fetch()};
     const int strip = task % strips;
     kernels_.multiply(product, {0, end - begin}, {strip, strip + 1}, scratch[thread]);
@@ -143,7 +130,8 @@ void Mixture::run_down(Pool& pool, const Experts& op, const View& inner, LinearS
     const Block& block = blocks_[task / strips];
     const Linear product{.out = op.results,
                          .x = inner,
-                         .matrix = part(op.down, block.expert, experts),
+                         .matrix = op.down.part(block.expert, experts),
+                         .bias = bias_of(op.down_bias, block.expert, strips),
                          .fetch = fetch()};
     const int strip = task % strips;
     kernels_.multiply(product, block.choices, {strip, strip + 1}, scratch[thread]);

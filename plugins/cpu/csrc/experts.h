@@ -38,7 +38,7 @@ class Mixture {
     const Block* block;
   };
 
-  void group(const Experts& op, int rows);
+  int group(const Experts& op, int rows);
   View inputs_of(const Block& block, const Matrix& matrix, const View& x, int thread);
   void run_up(Pool& pool, const Experts& op, const View& x, LinearScratch* scratch);
   void run_down(Pool& pool, const Experts& op, const View& inner, LinearScratch* scratch);
@@ -53,6 +53,7 @@ class Mixture {
   Arena arena_;
   std::vector<Choice> choices_;  // Row by row.
   std::vector<int> rows_;        // The input row of each sorted choice.
+  std::vector<float> shares_;    // And its share, if that weighs the input.
   std::vector<int> places_;      // For each expert, where its next choice goes.
   std::vector<Block> blocks_;
   std::vector<Gathered> gathered_;  // For each thread.

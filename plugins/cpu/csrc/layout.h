@@ -53,7 +53,17 @@ struct View {
 
   ALWAYS_INLINE char* row(int64_t r) const { return data + r * stride; }
   ALWAYS_INLINE float* floats(int64_t r) const { return reinterpret_cast<float*>(row(r)); }
+  // For float32.
+  ALWAYS_INLINE void clear_padding(int64_t r) const {
+    for (int i = width; i % kPanel; ++i) floats(r)[i] = 0;
+  }
 };
+
+// An odd number of lines, so that the rows of a tile fall in different sets of the CPU cache. That
+// also leaves a spare line after each row.
+ALWAYS_INLINE constexpr int64_t row_stride(int width, Format format) {
+  return (round_up(width, kStrip) * size_of(format) / kLine | 1) * kLine;
+}
 
 // Weights, in *strips* of four panels whose lines are interleaved, so that a product reads memory
 // from front to back. A *step* is a line of each. In bfloat16, every kSlabLines steps of a strip
@@ -74,6 +84,13 @@ struct Matrix {
   ALWAYS_INLINE int64_t largest_strip() const {
     return int64_t{lines} * kStep + ceil_div(lines, kSlabLines) * kLine;
   }
+  // One of `count` matrices that lie end to end, each in whole strips.
+  ALWAYS_INLINE Matrix part(int index, int count) const {
+    Matrix own = *this;
+    own.strips /= count, own.outputs /= count, own.bytes /= count;
+    own.strip += index * own.strips;
+    return own;
+  }
 };
 
 // The cache holds a *page* for each 16 positions of a KV head: first the keys, as one panel whose
@@ -84,9 +101,9 @@ constexpr int kPage = 16;
 struct PageLayout {
   int key_lines, value_panels, value_lines;
 
-  ALWAYS_INLINE PageLayout(int head_size, Format format)
+  ALWAYS_INLINE PageLayout(int head_size, int value_size, Format format)
       : key_lines(ceil_div(head_size, depth_of(format))),
-        value_panels(ceil_div(head_size, kPanel)),
+        value_panels(ceil_div(value_size, kPanel)),
         value_lines(kPage / depth_of(format)) {}
   ALWAYS_INLINE int key_bytes() const { return key_lines * kLine; }
   ALWAYS_INLINE int value_bytes() const { return value_panels * value_lines * kLine; }
@@ -98,13 +115,15 @@ struct PageLayout {
 struct BytePage {
   static constexpr int kGroup = 32;
   int width;
+  int parts;  // 2, or 1 if it has no values.
 
-  ALWAYS_INLINE explicit BytePage(int head_size) : width(round_up(head_size, kGroup)) {}
+  ALWAYS_INLINE BytePage(int head_size, bool has_values)
+      : width(round_up(head_size, kGroup)), parts(1 + has_values) {}
   ALWAYS_INLINE int groups() const { return width / kGroup; }
   ALWAYS_INLINE int values() const { return kPage * width; }
-  ALWAYS_INLINE int key_scales() const { return 2 * values(); }
+  ALWAYS_INLINE int key_scales() const { return parts * values(); }
   ALWAYS_INLINE int value_scales() const { return key_scales() + 2 * kPage * groups(); }
-  ALWAYS_INLINE int bytes() const { return key_scales() + 4 * kPage * groups(); }
+  ALWAYS_INLINE int bytes() const { return key_scales() + parts * 2 * kPage * groups(); }
 };
 
 }  // namespace cpu

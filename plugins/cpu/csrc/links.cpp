@@ -91,25 +91,25 @@ Links::Links(const Peer* peers, int size, int index, int stages, bool spins, Rem
 void Links::check(const Exchange& op) const {
   const int64_t width = op.x.width;
   switch (op.kind) {
-    case Opcode::kAllReduce: return require(op.out.width == width, "a sum has the wrong width");
-    case Opcode::kAllGather: return require(op.out.width <= width * count_, "too few columns");
-    case Opcode::kSend: return require(first_ + count_ < std::ssize(peers_), "no stage follows");
-    case Opcode::kReceive: return require(first_ > 0, "no stage comes before");
+    case Collective::kAllReduce: return require(op.out.width == width, "a sum has the wrong width");
+    case Collective::kAllGather: return require(op.out.width <= width * count_, "too few columns");
+    case Collective::kSend: return require(first_ + count_ < std::ssize(peers_), "no stage follows");
+    case Collective::kReceive: return require(first_ > 0, "no stage comes before");
     default: require(false, "unknown exchange");
   }
 }
 
 void Links::run(Pool& pool, const Exchange& op, int rows) {
-  const int width = op.kind == Opcode::kReceive ? op.out.width : op.x.width;
+  const int width = op.kind == Collective::kReceive ? op.out.width : op.x.width;
   const int columns = std::min(width, Mailbox::kTileFloats);
   const int each = Mailbox::kTileFloats / round_up(columns, kPanel);
   for (int row = 0; row < rows; row += each) {
     for (int column = 0; column < width; column += columns) {
       const Tile tile{row, std::min(each, rows - row), column, std::min(columns, width - column)};
-      if (op.kind == Opcode::kAllReduce) all_reduce(pool, op, tile);
-      if (op.kind == Opcode::kAllGather) all_gather(pool, op, tile);
-      if (op.kind == Opcode::kSend) send(pool, op.x, tile);
-      if (op.kind == Opcode::kReceive) receive(pool, op.out, tile);
+      if (op.kind == Collective::kAllReduce) all_reduce(pool, op, tile);
+      if (op.kind == Collective::kAllGather) all_gather(pool, op, tile);
+      if (op.kind == Collective::kSend) send(pool, op.x, tile);
+      if (op.kind == Collective::kReceive) receive(pool, op.out, tile);
     }
   }
   for (int row = 0; row < rows && op.out.data; ++row) {
@@ -148,7 +148,7 @@ void Links::swap(Pool& pool, const View& x, const Tile& tile) {
     outgoing_.resize(Mailbox::kTileFloats);
     incoming_.resize(size_t{Mailbox::kTileFloats} * count_);
     copy(pool, own, rows_at(outgoing_.data(), tile.columns), tile.rows, tile.columns);
-    call_remote(Opcode::kAllGather, tile);
+    call_remote(Collective::kAllGather, tile);
     for (int rank = 0; rank < count_; ++rank) {
       shares_[rank] = rows_at(&incoming_[rank * tile.columns], count_ * tile.columns);
     }
@@ -172,7 +172,7 @@ void Links::send(Pool& pool, const View& x, const Tile& tile) {
   if (!mailbox(next)) {
     outgoing_.resize(Mailbox::kTileFloats);
     copy(pool, own, rows_at(outgoing_.data(), tile.columns), tile.rows, tile.columns);
-    return call_remote(Opcode::kSend, tile);
+    return call_remote(Collective::kSend, tile);
   }
   Mailbox& ours = *mailbox(index_);
   const uint32_t sent = ours.sent.value;
@@ -186,7 +186,7 @@ void Links::receive(Pool& pool, const View& out, const Tile& tile) {
   const int previous = index_ - count_;
   if (!mailbox(previous)) {
     incoming_.resize(size_t{Mailbox::kTileFloats} * count_);
-    call_remote(Opcode::kReceive, tile);
+    call_remote(Collective::kReceive, tile);
     return copy(pool, rows_at(incoming_.data(), tile.columns), own, tile.rows, tile.columns);
   }
   Mailbox& theirs = *mailbox(previous);
@@ -197,7 +197,7 @@ void Links::receive(Pool& pool, const View& out, const Tile& tile) {
   advance(received);
 }
 
-void Links::call_remote(Opcode kind, const Tile& tile) {
+void Links::call_remote(Collective kind, const Tile& tile) {
   if (!remote_(kind, outgoing_.data(), incoming_.data(), tile.rows, tile.columns)) {
     throw BrokenLink("an exchange with another host failed");
   }

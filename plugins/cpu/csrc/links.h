@@ -13,7 +13,7 @@ namespace cpu {
 
 // In float32. Sending has no `out`, and receiving no `x`.
 struct Exchange {
-  Opcode kind;
+  Collective kind;
   View out, x;
 };
 
@@ -60,7 +60,7 @@ class Links {
   void receive(Pool& pool, const View& out, const Tile& tile);
   // Leaves in `shares_` this tile of each rank of the group.
   void swap(Pool& pool, const View& x, const Tile& tile);
-  void call_remote(Opcode kind, const Tile& tile);
+  void call_remote(Collective kind, const Tile& tile);
   void wait(Pool& pool, int rank, Counter& counter, uint32_t count) const;
   Mailbox* mailbox(int rank) const { return reinterpret_cast<Mailbox*>(peers_[rank].mailbox); }
 

@@ -14,6 +14,16 @@ struct Embed {
   bool partial;  // Whether a row outside the table is zeros, rather than an error.
 };
 
+// Copies to or from the step's named values, in whose rows these start at `column`.
+struct Input {
+  View out;
+  int column;
+};
+struct Output {
+  View x;
+  int column;
+};
+
 // How weights are prefetched when there are few rows, so that the matmul is memory-bound.
 enum class Fetch : uint8_t {
   kInOrder,
@@ -29,23 +39,50 @@ struct Linear {
   const float* bias = nullptr;
   Activation activation = Activation::kIdentity;
   float amount = 0;
+  float limit = 0;  // For kClampedSwiglu, whose `amount` is its alpha.
+  const float* row_scales = nullptr;  // If present, they multiply each row's x W.
   bool gated = false;
   Fetch fetch = Fetch::kInOrder;
 };
+
+// Each head of `x` times its own part of the matrix, which has them end to end in whole strips.
+struct HeadLinear {
+  View out, x;
+  Matrix matrix;
+  int heads;
+};
+
+constexpr int kMaxChosen = 1024, kMaxRoutedExperts = 4096;
+
+// `core.plugin.Route`.
+struct Route {
+  View out, logits;
+  const float* bias;
+  bool sigmoid, normalise;
+  int chosen, groups, chosen_groups, group_top;
+  float scale;
+};
+
+// How a row's scores become its experts' shares. kGiven means that they are the shares already.
+enum class Routing : uint8_t { kGiven, kSoftmax, kSoftmaxOfChosen };
 
 // out = residual + the sum, over the experts that a row chooses, of its share of their results.
 struct Experts {
   View out, x, scores, residual;
   View inner, results;  // Each has a row for every choice.
-  Matrix up, down;      // The experts end to end, each in whole strips. `up` is gated.
+  Matrix up, down;      // The experts end to end, each in whole strips.
+  const float *up_bias = nullptr, *down_bias = nullptr;
   int chosen;
-  bool normalise;
+  Routing routing = Routing::kGiven;
+  bool gated;                 // As for `Linear`, and so are the activation and its parameters.
+  bool weighs_input = false;  // Whether a share multiplies an expert's input instead.
   Activation activation;
+  float amount = 0, limit = 0;
 };
 
 // A row's use of an expert.
 struct Choice {
-  int expert;
+  int expert;  // Or kNone, as are all that follow in its row.
   int place;  // Its row of `inner` and of `results`.
   float share;
 };
@@ -57,9 +94,9 @@ struct Norm {
   float epsilon;
 };
 
-// RMS norm of each head.
+// RMS norm of each head; then times the gate.
 struct HeadNorm {
-  View out, x;
+  View out, x, gate;
   int head_size;
   const float* weight;
   float epsilon;
@@ -77,22 +114,82 @@ struct Rope {
   int head_size;
 };
 
+// Latent attention is attention on one KV head, whose key is `k` and then `k_rope`, and whose value
+// is `k`. Its `kv_heads` only divide the queries among tasks, and all read the same pages.
 struct Attention {
-  View out, q, k, v;
-  View angles;                   // If present, q and k are rotated first.
-  const float *q_norm, *k_norm;  // If present, the weights of an RMS norm of each head before that.
-  float epsilon;
-  int heads, kv_heads, head_size;
-  int window;  // 0 for none.
+  View out, q;
+  View k = {}, v = {};  // Absent if an earlier layer has stored them.
+  View q_rope = {}, k_rope = {};
+  View angles = {};  // If present, q and k are rotated first.
+  // If present, the weights of an RMS norm of each head before that.
+  const float *q_norm = nullptr, *k_norm = nullptr;
+  float epsilon = 0;
+  const float* sinks = nullptr;  // If present, each head's extra score, which has no value.
+  int heads, kv_heads = 1, head_size, value_size;
+  int window = 0, chunk = 0;  // 0 for none.
   // A score is scale * q.k or, under a soft cap, scale * tanh(squash * q.k).
-  float scale, squash;
+  float scale, squash = 0;
   bool only_picked;  // Whether nothing reads the other rows.
   bool byte_cache;
+  int cache_group;
   int64_t cache_offset;
 
-  ALWAYS_INLINE int page_bytes(Format weights) const {
-    return byte_cache ? BytePage(head_size).bytes() : PageLayout(head_size, weights).bytes();
+  ALWAYS_INLINE bool latent() const { return k_rope.data; }
+  ALWAYS_INLINE int stored_heads() const { return latent() ? 1 : kv_heads; }
+  ALWAYS_INLINE int first_visible(int position) const {
+    if (chunk) return position - position % chunk;
+    return window ? most(position + 1 - window, 0) : 0;
   }
+  // Whether its pages must be expanded to `layout` before use.
+  ALWAYS_INLINE bool expands() const { return byte_cache || latent(); }
+  ALWAYS_INLINE PageLayout layout(Format weights) const { return {head_size, value_size, weights}; }
+  ALWAYS_INLINE BytePage byte_page() const { return {head_size, !latent()}; }
+  // The size of a page in the cache.
+  ALWAYS_INLINE int page_bytes(Format weights) const {
+    if (byte_cache) return byte_page().bytes();
+    return latent() ? layout(weights).key_bytes() : layout(weights).bytes();
+  }
+};
+
+constexpr int kMaxTaps = 256;
+constexpr int kConvColumns = 512;  // The most that a task takes.
+
+// `core.plugin.CausalConv`. The weights have a padded row for each tap, and the state for each tap
+// but the last.
+struct CausalConv {
+  View out, x;
+  const float *weights, *bias;
+  int taps;
+  bool silu;
+  int64_t state_offset = 0;  // In floats, within a slot.
+
+  ALWAYS_INLINE int64_t state_floats() const {
+    return int64_t{taps - 1} * round_up(out.width, kPanel);
+  }
+};
+
+constexpr int kStateColumns = 32;  // A head's state is padded to a multiple of this.
+
+// `core.plugin.GatedDelta` if there is a `beta`. Otherwise `SsmScan`, with c, b and x as q, k and v.
+struct Scan {
+  View out, q, k, v, dt, beta = {};
+  const float* rates;  // -exp(a_log).
+  const float *dt_bias, *skip = nullptr;
+  int heads, key_heads, key_size, value_size;
+  float least_step = 0, most_step = 0;
+  int64_t state_offset = 0;
+
+  ALWAYS_INLINE bool is_delta() const { return beta.data; }
+  ALWAYS_INLINE int64_t head_floats() const {
+    return int64_t{key_size} * round_up(value_size, kStateColumns);
+  }
+  ALWAYS_INLINE int64_t state_floats() const { return heads * head_floats(); }
+};
+
+// A sequence's state before a step, null for zeros, and after it. They may be the same memory.
+struct States {
+  const float* before;
+  float* after;
 };
 
 // out = activation(a), then plus or times b if there is one. Also converts formats.
@@ -101,6 +198,13 @@ struct Elementwise {
   Activation activation;
   float amount;
   bool multiply;
+};
+
+// `core.plugin.ScaleByPosition`.
+struct ScaleByPosition {
+  View out, x;
+  int period, offset;
+  float strength;
 };
 
 struct Pick {
@@ -133,14 +237,15 @@ constexpr int kMaxTileRows = 6;
 constexpr int kMaxHeadSize = 1024;
 
 // A partial: the weighted sum of values, 16 lanes of the weights' sum, and the largest score.
-ALWAYS_INLINE constexpr int partial_floats(int head_size) {
-  return round_up(head_size, kPanel) + 2 * kPanel;
+ALWAYS_INLINE constexpr int partial_floats(int value_size) {
+  return round_up(value_size, kPanel) + 2 * kPanel;
 }
 
 // Where one layer's pages are, and its queries as [KV head][token][head of the group].
 struct AttentionMemory {
   char* cache;
   int64_t block_bytes;
+  int64_t table_offset;  // From a sequence's `blocks` to its row of this layer's table.
   int pages_per_block;
   char* queries;
   int tokens;
@@ -155,7 +260,8 @@ struct Tokens {
 // Sampling works on rows padded with -inf to a multiple of kChunk: `core.plugin.DRAW_CHUNK`.
 constexpr int kChunk = 256;
 
-// For quantised matrices. `linear` takes rows from `quantize`, and all outputs are float32.
+// For quantised matrices. `linear` takes rows from `quantize`, and all outputs are float32. `pack`
+// returns 0 if an integer is not one of its coding's levels.
 struct IntegerKernels {
   int64_t (*pack)(const Matrix&, const char* rows, Format, char* strip);
   void (*embed)(const Embed&, int row, int index);
@@ -174,16 +280,20 @@ struct Kernels {
   int64_t (*pack)(const Matrix&, const char* rows, Format, char* strip);
   void (*embed)(const Embed&, int row, int index);
   void (*linear)(const Linear&, Range rows, Range strips, LinearScratch&);
+  // Writes a row's softmax or sigmoid, padded to a whole vector.
+  void (*score_experts)(const Route&, int row, float* scores);
   void (*mix)(const Experts&, int row, const Choice*);
   void (*norm)(const Norm&, int row);
   void (*head_norm)(const HeadNorm&, int row);
   void (*rope)(const Rope&, int row);
   void (*elementwise)(const Elementwise&, int row, int source_row);
+  void (*convolve)(const CausalConv&, const Tokens&, States, Range columns);
+  void (*scan)(const Scan&, const Tokens&, States, int head);  // The states are the head's.
 
   // Two positions that share a line must not be stored by different threads.
   void (*store)(const Attention&, const AttentionMemory&, const Tokens&);
   // Merges `spans` into a partial for each token and head of the group. `room` is scratch: first
-  // `attention_bytes` for the kernel, then space to dequantise an int8 KV cache.
+  // `attention_bytes` for the kernel, then space for a span of expanded pages.
   void (*attend)(const Attention&, const AttentionMemory&, const Tokens&, int kv_head, Range spans,
                  float* partials, char* room);
   // Merges `count` sets of partials, `stride` floats apart, and writes the output.

@@ -10,15 +10,23 @@
 
 namespace cpu {
 
-using Op = std::variant<Embed, Linear, Experts, Norm, HeadNorm, Angles, Rope, Attention,
-                        Elementwise, Pick, Exchange>;
+using Op = std::variant<Embed, Input, Output, Linear, HeadLinear, Route, Experts, Norm, HeadNorm,
+                        Angles, Rope, Attention, CausalConv, Scan, Elementwise, ScaleByPosition,
+                        Pick, Exchange>;
 
 // The rows of logits that exist at once. Enough to hide the reading of the output matrix.
 constexpr int kPickedRows = 48;
 
-// A model's weights, buffers and instructions. Whatever it accepts is safe to run.
+// A model's weights, buffers and instructions. `instructions.h` adds the last of these.
 class Program {
  public:
+  struct Buffer {
+    View view;
+    bool picked;
+    int depth;
+  };
+  enum Named { kInputs, kOutputs, kPickedOutputs };
+
   Program(const Kernels& kernels, int max_tokens) : kernels_(kernels), max_tokens_(max_tokens) {}
 
   void join(Links* links);
@@ -28,8 +36,19 @@ class Program {
   void pack(Pool& pool, int matrix, const char* rows, int64_t size, Format format);
   int64_t restore(Pool& pool, int matrix, uint64_t key, std::span<const char> data);
   void save(int file, std::span<const uint64_t> keys) const;
-  void emit(const Instruction& instruction);
+  // Makes room in every slot of recurrent state, and returns its offset.
+  int64_t add_state(int64_t floats);
+  // Widens the rows of named values, if need be, to take these columns.
+  void name_columns(Named kind, int column, int width);
+  void append(const Op& op, const View& out, bool picked);
 
+  // These three check the id.
+  const Buffer& buffer(int id) const;
+  const float* vector(int id, int64_t count) const;
+  const Matrix& matrix(int id) const;
+
+  int64_t state_floats() const { return state_floats_; }
+  int64_t named_width(Named kind) const { return named_widths_[kind]; }
   const Kernels& kernels() const { return kernels_; }
   Links* links() const { return links_; }  // Null for a lone rank.
   int max_tokens() const { return max_tokens_; }
@@ -40,28 +59,10 @@ class Program {
   const View& logits() const { return logits_; }
 
  private:
-  struct Buffer {
-    View view;
-    bool picked;
-    int depth;
-  };
   struct Vector {
     const float* values;
     int count;
   };
-
-  const Matrix& matrix(int id) const;
-  Format operand_of(const Matrix& matrix) const;
-  View view(const Columns& columns, bool picked, int depth = 1) const;
-  View input(const Columns& columns, bool picked, int width, Format format = Format::kF32,
-             int depth = 1) const;
-  View optional_input(const Columns& columns, bool picked, int width) const;
-  const float* vector(int id, int count) const;
-  Op resolve(const Instruction& instruction, const View& out, bool picked) const;
-  Linear resolve_linear(const Instruction& instruction, const View& out, bool picked) const;
-  Experts resolve_experts(const Instruction& instruction, const View& out, bool picked) const;
-  Attention resolve_attention(const Instruction& instruction, const View& out) const;
-  Exchange resolve_exchange(const Instruction& instruction, const View& out, bool picked) const;
 
   const Kernels& kernels_;
   Links* links_ = nullptr;
@@ -74,6 +75,8 @@ class Program {
   std::vector<std::vector<int64_t>> packed_;  // The sizes of each matrix's strips so far.
   std::vector<Op> body_, head_;
   View logits_;
+  int64_t state_floats_ = 0;
+  int named_widths_[3] = {};
 };
 
 }  // namespace cpu

@@ -9,6 +9,7 @@ namespace cpu {
 namespace {
 
 constexpr int64_t kMaxPosition = 1 << 30;
+constexpr int32_t kSpareSlot = 0;
 
 template <class Byte>
 std::span<Byte> take(Byte*& buffer, int64_t size) {
@@ -42,12 +43,16 @@ Step::Step(const Sizes& sizes, const char* plan, char* result)
       biases(take(plan, sizes.biases)),
       masks(take(plan, sizes.masks)),
       noise(take(plan, sizes.noise)),
+      window_tables(take(plan, sizes.window_tables)),
+      state_slots(take(plan, sizes.state_slots)),
+      inputs(take(plan, sizes.inputs)),
       chosen(take(result, sizes.chosen)),
       logprobs(take(result, sizes.logprobs)),
       ranks(take(result, sizes.ranks)),
       top_tokens(take(result, sizes.top_tokens)),
       top_logprobs(take(result, sizes.top_logprobs)),
-      logits(take(result, sizes.logits)) {}
+      logits(take(result, sizes.logits)),
+      outputs(take(result, sizes.outputs)) {}
 
 void Batch::read(const Step& step, const BatchLimits& limits) {
   tokens = as<const int32_t>(step.tokens);
@@ -58,7 +63,7 @@ void Batch::read(const Step& step, const BatchLimits& limits) {
   require(!cached.empty() && starts.size() == cached.size() + 1 && starts.front() == 0 &&
               starts.back() == std::ssize(tokens) && std::ranges::is_sorted(starts),
           "the sequences do not cover the tokens");
-  require(table.size() % cached.size() == 0 && all_below(table, limits.blocks),
+  require(table.size() % cached.size() == 0 && all_below(table, limits.blocks[0]),
           "the block table is out of range");
   require(all_below(rows, tokens.size()), "a row is out of range");
 
@@ -73,6 +78,58 @@ void Batch::read(const Step& step, const BatchLimits& limits) {
     for (int i = 0; i < count; ++i) positions.push_back(cached[s] + i);
     if (count) sequences.push_back({table.data() + s * width, starts[s], cached[s], count});
   }
+  read_window_tables(step, limits);
+  if (limits.state_slots) read_slots(step, limits);
+  read_named(step, limits);
+}
+
+void Batch::read_window_tables(const Step& step, const BatchLimits& limits) {
+  const auto first = as<const int32_t>(step.block_table);
+  const auto others = as<const int32_t>(step.window_tables);
+  require(others.size() == first.size() * (limits.blocks.size() - 1),
+          "a window's table does not have the shape of the block table");
+  table_offsets.assign(1, 0);
+  for (size_t i = 1; i < limits.blocks.size(); ++i) {
+    const auto own = others.subspan((i - 1) * first.size(), first.size());
+    require(all_below(own, limits.blocks[i]), "a window's table is out of range");
+    table_offsets.push_back(own.data() - first.data());
+  }
+}
+
+void Batch::read_slots(const Step& step, const BatchLimits& limits) {
+  const auto given = as<const int32_t>(step.state_slots), starts = as<const int32_t>(step.starts);
+  if (given.empty()) {  // A warm-up, which has only the spare block.
+    require(all_below(as<const int32_t>(step.block_table), 1),
+            "a recurrent model's batch has no state slots");
+    return slots.assign(sequences.size(), {kSpareSlot, kSpareSlot});
+  }
+  require(given.size() == 2 * (starts.size() - 1) && all_below(given, limits.state_slots),
+          "a state slot is out of range");
+  slots.clear();
+  written_.clear();
+  for (size_t s = 0; s + 1 < starts.size(); ++s) {
+    if (starts[s] == starts[s + 1]) continue;
+    slots.push_back({given[2 * s], given[2 * s + 1]});
+    if (slots.back().write != kSpareSlot) written_.push_back(slots.back().write);
+  }
+  // Sequences run at the same time, so the result would depend on the threads.
+  std::ranges::sort(written_);
+  bool shared = std::ranges::adjacent_find(written_) != written_.end();
+  for (size_t s = 0; s < slots.size(); ++s) {
+    const auto [read, write] = slots[s];
+    shared |= sequences[s].position && read != write && std::ranges::binary_search(written_, read);
+  }
+  require(!shared, "a sequence writes a state slot that another uses in the same step");
+}
+
+void Batch::read_named(const Step& step, const BatchLimits& limits) {
+  inputs = as<const float>(step.inputs);
+  require(inputs.size() == tokens.size() * limits.input_width, "an input has the wrong size");
+  const auto all = as<float>(step.outputs);
+  const size_t unpicked = tokens.size() * limits.output_width;
+  require(all.size() == unpicked + rows.size() * limits.picked_output_width,
+          "a result has the wrong size");
+  outputs = all.first(unpicked), picked_outputs = all.subspan(unpicked);
 }
 
 void Sampling::read(const Step& step, int rows, int vocabulary_size) {

@@ -10,22 +10,40 @@ namespace cpu {
 
 struct Step {
   std::span<const char> tokens, starts, cached, block_table, rows, draws, history, biases, masks,
-      noise;
-  std::span<char> chosen, logprobs, ranks, top_tokens, top_logprobs, logits;
+      noise, window_tables, state_slots, inputs;
+  std::span<char> chosen, logprobs, ranks, top_tokens, top_logprobs, logits, outputs;
 
   Step(const Sizes& sizes, const char* plan, char* result);
 };
 
 struct BatchLimits {
-  int tokens, block_size, blocks;
+  int tokens, block_size;
+  std::span<const int> blocks;  // For each table.
+  int state_slots;              // 0 if the program keeps no state.
+  int64_t input_width, output_width, picked_output_width;
 };
 
 struct Batch {
+  struct Slots {
+    int32_t read, write;
+  };
+
   std::span<const int32_t> tokens, rows;
   std::vector<int32_t> positions;
-  std::vector<Tokens> sequences;
+  std::vector<Tokens> sequences;  // Those that have tokens.
+  std::vector<Slots> slots;       // For each of them, if the program keeps state.
+  std::vector<int64_t> table_offsets;  // From the first table to each.
+  std::span<const float> inputs;
+  std::span<float> outputs, picked_outputs;
 
   void read(const Step& step, const BatchLimits& limits);
+
+ private:
+  void read_window_tables(const Step& step, const BatchLimits& limits);
+  void read_slots(const Step& step, const BatchLimits& limits);
+  void read_named(const Step& step, const BatchLimits& limits);
+
+  std::vector<int32_t> written_;  // The slots that the step writes, in order.
 };
 
 struct Sampling {

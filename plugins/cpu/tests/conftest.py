@@ -6,16 +6,23 @@ import os
 import platform
 import struct
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from core.plugin import Parts, PhiloxGenerator, Rank
+from core.plugin import Parts, PhiloxGenerator, Rank, Weight
+from core.reference import TorchAttention, TorchWorker
+from core.testing import Chunk, Harness, table
 from core_plugin_cpu import native
 from core_plugin_cpu.attention import PagedAttention
 from core_plugin_cpu.worker import CpuWorker
 
 PLUGIN = Path(__file__).parents[1]
+TOKENS = 29
+# As a share of the largest value, by dtype or by what is quantised.
+TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 3e-3, "int8": 4e-2, "int4": 0.3}
 
 # qemu has no AVX-512, so SIMDe stands in for it, and our own emulation for AMX. On the rest it runs
 # the very code that ships, and shows that each processor is given its best kernels and no
@@ -60,7 +67,8 @@ class RemoteLibrary:
         if name == "pack":
             arguments[2] = ctypes.string_at(arguments[2], arguments[3])
         if name == "step":
-            out, arguments[3] = arguments[3], bytes(sum(struct.unpack("16q", arguments[1])[10:]))
+            result_sizes = native.SIZES.unpack(arguments[1])[native.PLAN_ARRAYS :]
+            out, arguments[3] = arguments[3], bytes(sum(result_sizes))
         blobs = [
             struct.pack("q", x) if isinstance(x, int) else bytes(x)
             for x in [name.encode(), *arguments]
@@ -182,3 +190,101 @@ def new_worker(monkeypatch):
         )
 
     return new_worker
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def weight(rng):
+    """Makes a random weight that keeps the size of what it multiplies."""
+
+    def weight(*shape):
+        scale = shape[-1] ** -0.5 if len(shape) == 2 else 1
+        return Weight.from_array("w", rng.normal(0, scale, shape))
+
+    return weight
+
+
+@pytest.fixture
+def inputs(rng):
+    """Makes a node with a random row for each token. With `poisoned`, token 0 gives NaN."""
+
+    def inputs(width, poisoned=False):
+        values = rng.normal(size=(TOKENS, width))
+        values[0] *= np.nan if poisoned else 1
+        return table(values)
+
+    return inputs
+
+
+@pytest.fixture
+def mixed_steps(rng):
+    """Prefills, chunks and decodes of three sequences, with blocks of 16. Two change slots."""
+
+    def chunk(count, blocks, cached=0, slots=None):
+        return Chunk(rng.integers(TOKENS, size=count), blocks, cached, slots)
+
+    a, b, c = [9, 2, 7, 4, 12, 10], [3, 8, 1], [6, 5, 11]
+    return [
+        [chunk(67, a), chunk(1, b), chunk(16, c)],
+        [chunk(1, c, 16, (6, 20)), chunk(18, a, 67, (9, 21)), chunk(2, b, 1)],
+        [chunk(1, a, 85, (21, 9)), chunk(2, c, 17, (20, 20)), chunk(1, b, 3)],
+    ]
+
+
+@pytest.fixture
+def matches_reference(new_worker):
+    def check(output, dtype, steps=None, quantization=None, kv_cache_dtype="auto", **options):
+        parts = Parts(
+            rank=Rank(), attention=TorchAttention(), generator=PhiloxGenerator(), communicator=None
+        )
+        options = {"block_size": 16, "context": 1200, "blocks": 99, **options}
+        formats = {"dtype": dtype, "quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
+        ours = Harness(new_worker(), output, **formats, **options)
+        reference = Harness(TorchWorker(parts), output, dtype="float32", **options)
+        tolerance = TOLERANCES[quantization or (dtype if kv_cache_dtype == "auto" else "int8")]
+        for chunks in steps or [[Chunk(range(TOKENS), range(1, 9))]]:
+            expected = reference.values(chunks)
+            assert np.isfinite(expected).all()
+            bound = tolerance * np.abs(expected).max()
+            np.testing.assert_allclose(ours.values(chunks), expected, rtol=0, atol=bound)
+
+    return check
+
+
+@pytest.fixture
+def has_the_same_bits(new_worker, rng):
+    """Compares one step with chunks among neighbours, for an output in which token 0 gives NaN.
+
+    The spare block and slot, and all that the chunks are given, start as NaN. A `window` gets a
+    pool of its own, and loses the blocks behind it.
+    """
+
+    def check(output, length=90, window=None, **options):
+        tokens, count = rng.integers(1, TOKENS, size=length), -(-length // 16)
+        options |= {"context": 600, "blocks": 40}
+        whole = Harness(new_worker(threads=1), output, block_size=32, **options)
+        expected = whole.values([Chunk(tokens, range(1, 40))])
+        assert np.isfinite(expected).all()
+
+        windows = {window: 50} if window else {}
+        pieces = Harness(new_worker(threads=3), output, block_size=16, windows=windows, **options)
+        blocks, own = rng.permutation(count) + 2, rng.permutation(count) + 51 - count
+
+        def chunk(tokens, start, slots):
+            kept = np.where(np.arange(count) < (start - (window or 0) + 1) // 16, 0, own)
+            return Chunk(tokens, blocks, start, slots, {window: kept})
+
+        pieces.values([chunk([0] * 16 * count, 0, (2, 2)), Chunk([0] * 16, [0])], rows=[0])
+        cuts, read = sorted({0, 1, 2, 4, 9, 33, 34, *range(length - 20, length + 1, 10)}), 2
+        for index, (start, stop) in enumerate(pairwise([*cuts[:-1], length - 1, length])):
+            neighbour = [Chunk([0] * (index % 3), [1])] if index % 3 else []
+            write = read if index % 2 else 5 - read
+            actual = pieces.values([*neighbour, chunk(tokens[start:stop], start, (read, write))])
+            np.testing.assert_array_equal(actual[index % 3 :], expected[start:stop])
+            read = write
+
+    return check

@@ -35,6 +35,7 @@ int main() {
     int64_t result = 0;
     const char* said = "";
     if (name == "instruction_sets") said = cpu_instruction_sets();
+    if (name == "declarations") said = cpu_declarations();
     if (name == "error") said = cpu_error();
     if (name == "create") {
       result = reinterpret_cast<int64_t>(
@@ -50,9 +51,10 @@ int main() {
       result =
           cpu_matrix(engine(), number(2), number(3), reinterpret_cast<cpu::Coding*>(in[4].data()));
     if (name == "pack") result = cpu_pack(engine(), number(2), in[3].data(), number(4), format(5));
-    if (name == "emit")
-      result = cpu_emit(engine(), reinterpret_cast<cpu::Instruction*>(in[2].data()));
-    if (name == "start") result = cpu_start(engine(), number(2), number(3));
+    if (name == "emit") result = cpu_emit(engine(), number(2), in[3].data(), number(4));
+    if (name == "start") {
+      result = cpu_start(engine(), reinterpret_cast<cpu::CacheGroup*>(in[2].data()), number(3), number(4));
+    }
     if (name == "step") {
       result = cpu_step(engine(), reinterpret_cast<cpu::Sizes*>(in[2].data()), in[3].data(),
                         in[4].data());

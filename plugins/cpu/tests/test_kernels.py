@@ -17,29 +17,22 @@ from core.plugin import (
     LayerNorm,
     Linear,
     Node,
-    Parts,
     PhiloxGenerator,
-    Rank,
     RmsNorm,
     Rope,
     Scale,
     SoftCap,
     Weight,
 )
-from core.reference import TorchAttention, TorchWorker, sample
+from core.reference import sample
 from core.testing import Chunk, Harness, table
 
 pytestmark = pytest.mark.usefixtures("isa")
 
-TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 3e-3}
-every_dtype = pytest.mark.parametrize("dtype", TOLERANCES)
+DTYPES = "float32", "bfloat16", "float16"
+every_dtype = pytest.mark.parametrize("dtype", DTYPES)
 TOKENS = 29
 wide = functools.partial(pytest.param, marks=pytest.mark.wide)
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
 
 
 def rounded(values, dtype):
@@ -109,26 +102,9 @@ every_block = pytest.mark.parametrize("layer", [block, sparse_block])
 # A model's width, its heads' and its MLP's. AMX takes only bfloat16, in multiples of 32.
 every_size = pytest.mark.parametrize(
     ("dtype", "sizes"),
-    [*((dtype, (50, 20, 77)) for dtype in TOLERANCES), wide("bfloat16", (64, 32, 96))],
+    [*((dtype, (50, 20, 77)) for dtype in DTYPES), wide("bfloat16", (64, 32, 96))],
     ids=str,
 )
-
-
-@pytest.fixture
-def matches_reference(new_worker):
-    def check(output, dtype, steps=None, **options):
-        parts = Parts(
-            rank=Rank(), attention=TorchAttention(), generator=PhiloxGenerator(), communicator=None
-        )
-        options = {"block_size": 16, "context": 1200, "blocks": 99, **options}
-        ours = Harness(new_worker(), output, dtype=dtype, **options)
-        reference = Harness(TorchWorker(parts), output, dtype="float32", **options)
-        for chunks in steps or [[Chunk(range(TOKENS), range(1, 9))]]:
-            expected = reference.values(chunks)
-            bound = TOLERANCES[dtype] * np.abs(expected).max()
-            np.testing.assert_allclose(ours.values(chunks), expected, rtol=0, atol=bound)
-
-    return check
 
 
 @every_dtype

@@ -8,6 +8,7 @@ import pytest
 
 from core.plugin import Activation, Embed, Experts, Linear, Node, Weight
 from core.testing import Chunk, Harness
+from core_plugin_cpu import codings
 from tests.weights.gguf_matrices import KINDS, gguf_matrix
 
 pytestmark = pytest.mark.usefixtures("integer_isa")
@@ -16,11 +17,6 @@ pytestmark = pytest.mark.usefixtures("integer_isa")
 ERRORS = {"int8": 0.011, "int4": 0.11}
 every_quantization = pytest.mark.parametrize("quantization", ERRORS)
 ROWS = 13
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
 
 
 @pytest.fixture
@@ -100,6 +96,12 @@ def test_a_shard_that_splits_shared_scales_is_refused(load, from_gguf):
         load(tokens(weight))
 
 
+def test_an_integer_that_is_not_among_the_levels_is_refused(load, from_gguf, monkeypatch):
+    monkeypatch.setitem(codings.LEVELS, "MXFP4", tuple(range(-8, 8)))
+    with pytest.raises(ValueError, match="not one of its format's levels"):
+        load(tokens(from_gguf("MXFP4", (3, 64))[0]))
+
+
 def test_siblings_in_different_formats(load, from_gguf, rng):
     (a, first), (b, second) = (from_gguf(kind, (40, 256)) for kind in ("Q4_K", "Q6_K"))
     x, third = whole_inputs(rng, 256), matrix(rng, 40, 256)
@@ -115,6 +117,7 @@ def test_weights_stay_small_in_memory(load, from_gguf, rng):
         return 8 * (whole.footprint.fixed - half.footprint.fixed) / (64 * 256)
 
     sizes = {"Q8_0": 8.5, "Q4_0": 4.5, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625}
+    sizes |= {"MXFP4": 4.5, "IQ4_NL": 4.5}
     assert {kind: bits(from_gguf(kind, (128, 256))[0]) for kind in sizes} == sizes
     assert bits(from_gguf("Q4_0", (128, 256))[0], "int8") == 4.5
     assert bits(Weight.from_array("w", matrix(rng, 128, 256)), "int8") == 8.0625

@@ -9,9 +9,26 @@ import pytest
 import torch
 
 from core import LLM, SamplingParams
-from core.plugin import BIAS, DRAW, Attention, Linear, Node, PhiloxGenerator, Weight
+from core.graph import functions as f
+from core.graph.ops import OPS
+from core.plugin import (
+    BIAS,
+    DRAW,
+    Attention,
+    GatedDelta,
+    Graph,
+    LatentAttention,
+    Linear,
+    Node,
+    PhiloxGenerator,
+    Route,
+    RoutedExperts,
+    Weight,
+)
 from core.testing import Chunk, Harness, table, tiny_model
 from core_plugin_cpu import native, options
+from core_plugin_cpu.codings import choose_codings
+from core_plugin_cpu.instructions import Columns, Declarations, declarations
 
 
 @pytest.fixture
@@ -48,6 +65,29 @@ def test_draws_are_laid_out_as_the_native_struct_expects():
         "bias_stop mask"
     )
     assert [DRAW.fields[name][1] for name in names.split()] == [0, *range(8, 72, 4)]
+
+
+def test_every_op_of_core_has_a_kernel(new_worker):
+    assert new_worker().capabilities().ops == OPS - {"transformers"}
+
+
+def test_python_and_the_library_agree_on_every_instruction():
+    """The library accepts each struct's size, and reads the first field as its output."""
+    engine, declared = native.Engine("portable", "float32", 1, 4, 16), declarations()
+    assert declared.enums["Collective"] == [kind.name.lower() for kind in native.Collective]
+    buffer = engine.call("cpu_buffer", 8, 0, False, 1)
+    for name in declared.instructions:
+        opcode, arguments = declared.pack(name, {"out": Columns(buffer, 0, 9)})
+        with pytest.raises(ValueError, match="outside its buffer"):
+            engine.call("cpu_emit", opcode, arguments, len(arguments))
+        with pytest.raises(ValueError, match="wrong size"):
+            engine.call("cpu_emit", opcode, arguments, len(arguments) - 4)
+    with pytest.raises(ValueError, match="unknown opcode"):
+        engine.call("cpu_emit", len(declared.instructions), b"", 0)
+    with pytest.raises(TypeError, match="Rope has no field heads"):
+        declared.pack("Rope", {"heads": 1})
+    with pytest.raises(ImportError, match="lays Pick out in another way"):
+        Declarations("20 Pick: Columns out, x;")
 
 
 def spoil_batch(**fields):
@@ -93,6 +133,69 @@ def test_an_index_out_of_range_is_refused_and_harms_nothing(harness, spoil, mess
     np.testing.assert_array_equal(harness.values(chunks), before)
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"state_slots": np.int32([[1, 5], [2, 2]])}, "slot is out of range"),
+        ({"state_slots": np.int32([[-1, 1], [2, 2]])}, "slot is out of range"),
+        ({"state_slots": np.int32([[1, 1]])}, "slot is out of range"),
+        ({"state_slots": np.int32([[1, 3], [2, 3]])}, "another uses"),
+        ({"state_slots": np.int32([[1, 2], [2, 3]])}, "another uses"),
+        ({"state_slots": None}, "no state slots"),
+        ({"window_tables": {5: np.int32([[1], [3]])}}, "window's table is out of range"),
+        ({"window_tables": {5: np.int32([[1]])}}, "shape of the block table"),
+    ],
+)
+def test_a_bad_slot_or_window_table_is_refused(new_worker, inputs, weight, fields, message):
+    x = f.causal_conv(inputs(8), weight(8, 2))
+    output = f.attention(x, x, x, Attention(1, 1, 8, 1.0, 5))
+    harness = Harness(new_worker(), output, blocks=4, windows={5: 2})
+    plan = harness.plan([Chunk([1], [1], 1), Chunk([2], [2], 1)])
+    with pytest.raises(ValueError, match=message):
+        harness.run(replace(plan, batch=replace(plan.batch, **fields)))
+
+
+def test_named_inputs_and_outputs(new_worker, rng):
+    """There are more picked rows than the head takes at once."""
+    a, b = (f.named_output(f.named_input(label, 3), f"{label} again") for label in "ab")
+    output = f.named_output(f.scale(f.named_output(f.pick(a + b), "sum"), 2.0), "last")
+    harness, rows = Harness(new_worker(), output), rng.permutation(120)[:110]
+    plan = replace(harness.plan([Chunk([0] * 120, range(1, 9))], rows), return_logits=True)
+    given = {label: rng.normal(size=(120, 3)).astype(np.float32) for label in "ab"}
+    total = (given["a"] + given["b"])[rows]
+
+    result = harness.run(replace(plan, inputs=given))
+    expected = {"a again": given["a"], "b again": given["b"], "sum": total, "last": 2 * total}
+    np.testing.assert_equal(result.outputs, expected)
+    np.testing.assert_array_equal(result.logits, 2 * total)
+    only_b = harness.run(replace(plan, inputs={"b": given["b"]}))
+    np.testing.assert_array_equal(only_b.outputs["sum"], given["b"][rows])
+    with pytest.raises(ValueError, match=r"'a' must be \(120, 3\)"):
+        harness.run(replace(plan, inputs={"a": given["a"][:1]}))
+
+
+def test_routers_and_the_gates_of_a_scan_are_not_quantised(inputs, weight):
+    x = inputs(8)
+    q, k, v, a, b, logits, share = (f.linear(x, weight(n, 8)) for n in (4, 4, 8, 2, 2, 2, 1))
+    h = f.gated_delta(q, k, v, a, b, GatedDelta(2, 1, 4, 4, weight(2), weight(2)))
+    for routing in f.route(logits, Route("softmax", 1, True)), f.sigmoid(share):
+        up, down = (tuple(weight(8, 8) for _ in range(routing.width)) for _ in range(2))
+        h = f.experts(h, routing, RoutedExperts(None, up, down, 1, "relu2"))
+    codings = choose_codings(Graph.ending_at(h), "int4")
+    bits = [codings[node.op.weight].bits for node in (q, k, v, a, b, logits, share)]
+    assert bits == [5, 5, 5, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("cache", "bits"), [("auto", 16), ("int8", 8.5)])
+def test_latent_attention_caches_only_the_latent_and_k_rope(
+    new_worker, inputs, weight, cache, bits
+):
+    op = LatentAttention(2, 64, 1.0, weight(2, 64), weight(2, 64))
+    output = f.latent_attention(*map(inputs, (2, 128, 64, 64)), op)
+    harness = Harness(new_worker(), output, dtype="bfloat16", block_size=16, kv_cache_dtype=cache)
+    assert harness.footprint.per_block * 8 == bits * 128 * 16
+
+
 def test_another_generators_noise_is_used(new_worker):
     class Shifted(PhiloxGenerator):
         def noise(self, seeds, positions, count):
@@ -114,10 +217,11 @@ def test_an_int8_cache_takes_8_and_a_half_bits_a_value(new_worker):
     assert harness.footprint.per_block * 8 == 8.5 * 2 * 64 * 16
 
 
-def test_a_profile_counts_what_was_read_and_multiplied_since_the_last(new_worker):
+def test_a_profile_counts_what_was_read_and_multiplied_since_the_last(new_worker, inputs, weight):
     x, worker = table(np.ones((10, 32))), new_worker()
     x = Node(Linear(Weight.from_array("w", np.ones((64, 32)))), (x,), 64, picked=False)
-    output = Node(Attention(2, 2, 32, 1.0), (x, x, x), 64, picked=False)
+    x = f.causal_conv(Node(Attention(2, 2, 32, 1.0), (x, x, x), 64, picked=False), weight(64, 4))
+    output = f.gated_delta(x, x, x, *[inputs(2)] * 2, GatedDelta(2, 2, 32, 32, *[weight(2)] * 2))
     harness = Harness(worker, output, dtype="float32")
     harness.values([Chunk([1, 2], [1])])
     assert not any(op.seconds for op in worker.profile().ops)
@@ -126,6 +230,8 @@ def test_a_profile_counts_what_was_read_and_multiplied_since_the_last(new_worker
     assert {op.name: (op.bytes, op.operations) for op in ops if op.multiply_rate} == {
         "linear 32 to 64": (4 * 32 * 64, 2 * 3 * 32 * 64),
         "attention": (4 * 2 * 5 * 64, 4 * (3 + 4 + 5) * 64),
+        "causal_conv": (4 * (4 + 2 * 3) * 64, 2 * 3 * 4 * 64),
+        "gated_delta": (2 * 4 * 32 * 64, 7 * 3 * 32 * 64),
     }
     assert bandwidth > 0 and ops[-1].name == "sample" and sum(op.seconds for op in ops) > 0
 

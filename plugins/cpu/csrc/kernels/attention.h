@@ -85,7 +85,7 @@ class SpanAttention {
       weigh(rows, scored);
       mix(rows, keys);
       for (int row = rows.begin; row < rows.end; ++row) {
-        merge(partials + row * partial_floats(span_.op.head_size), fresh_[row - rows.begin],
+        merge(partials + row * partial_floats(span_.op.value_size), fresh_[row - rows.begin],
               span_.width, span_.op.scale * kLog2E);
       }
       span_.cold = false;
@@ -154,7 +154,7 @@ class SpanAttention {
 template <class BySpan>
 void attend(const Attention& op, const AttentionMemory& memory, const Tokens& tokens, int kv_head,
             Range spans, float* partials, char* room) {
-  const int floats = partial_floats(op.head_size), rows = tokens.count * (op.heads / op.kv_heads);
+  const int floats = partial_floats(op.value_size), rows = tokens.count * (op.heads / op.kv_heads);
   for (float* partial = partials; partial < partials + rows * floats; partial += floats) {
     for (int i = 0; i < floats; i += kLanes) store(partial + i, Floats{});
     partial[floats - kPanel] = kNoScore;
@@ -166,7 +166,7 @@ void attend(const Attention& op, const AttentionMemory& memory, const Tokens& to
 
 inline void finish_tokens(const Attention& op, const Tokens& tokens, int kv_head, float* partials,
                           int count, int64_t stride) {
-  const int size = op.head_size, width = round_up(size, kPanel), group = op.heads / op.kv_heads;
+  const int size = op.value_size, width = round_up(size, kPanel), group = op.heads / op.kv_heads;
   const View out = op.out;
   const int bytes = size_of(out.format);
   for (int t = 0; t < tokens.count; ++t) {
@@ -175,7 +175,12 @@ inline void finish_tokens(const Attention& op, const Tokens& tokens, int kv_head
          ++h, partials += partial_floats(size)) {
       for (int other = 1; other < count; ++other)
         merge(partials, partials + other * stride, width, op.scale * kLog2E);
-      const float scale = 1 / sum_of(load(partials + width));
+      float total = sum_of(load(partials + width));
+      if (op.sinks) {
+        const float above = op.sinks[h] - partials[width + kPanel] * op.scale;
+        total += exp2(min(splat(126), splat(above * kLog2E)))[0];
+      }
+      const float scale = 1 / total;
       int i = 0;
       for (; i + kLanes <= size; i += kLanes)
         store_as(out.format, row, h * size + i, load(partials + i) * scale);

@@ -33,20 +33,20 @@ ALWAYS_INLINE void round_head(const float* x, int size, char* codes, uint16_t* s
   }
 }
 
-ALWAYS_INLINE void store_byte_keys(const float* x, int size, char* page, int slot) {
-  const BytePage layout(size);
+ALWAYS_INLINE void store_byte_keys(const Attention& op, const float* x, char* page, int slot) {
+  const BytePage layout = op.byte_page();
   char codes[kMaxHeadSize];
   uint16_t scales[kMaxHeadSize / BytePage::kGroup];
-  round_head(x, size, codes, scales);
+  round_head(x, op.head_size, codes, scales);
   for (int k = 0; k < layout.width; ++k) page[k * kPage + slot] = codes[k];
   for (int group = 0; group < layout.groups(); ++group)
     store(page + layout.key_scales() + 2 * (group * kPage + slot), scales[group]);
 }
 
-ALWAYS_INLINE void store_byte_values(const float* x, int size, char* page, int slot) {
-  const BytePage layout(size);
+ALWAYS_INLINE void store_byte_values(const Attention& op, const float* x, char* page, int slot) {
+  const BytePage layout = op.byte_page();
   uint16_t scales[kMaxHeadSize / BytePage::kGroup];
-  round_head(x, size, page + layout.values() + slot * layout.width, scales);
+  round_head(x, op.value_size, page + layout.values() + slot * layout.width, scales);
   std::memcpy(page + layout.value_scales() + 2 * slot * layout.groups(), scales,
               2 * layout.groups());
 }
@@ -68,10 +68,11 @@ ALWAYS_INLINE void write_line(char* line, int first, Input input) {
 
 // Only the first `live` positions have been written. The values of the others become zeros.
 template <Format kFormat>
-ALWAYS_INLINE void expand_page(const char* from, int size, int live, char* to) {
+ALWAYS_INLINE void expand_page(const Attention& op, const char* from, int live, char* to) {
   constexpr int kDepth = depth_of(kFormat);
-  const BytePage bytes(size);
-  const PageLayout layout(size, kFormat);
+  const BytePage bytes = op.byte_page();
+  const PageLayout layout = op.layout(kFormat);
+  const int size = op.latent() ? 0 : op.value_size;
   for (int line = 0; line < layout.key_lines; ++line, to += kLine) {
     const char* scales = from + bytes.key_scales() + line * kDepth / BytePage::kGroup * 2 * kPage;
     write_line<kFormat>(to, line * kDepth, [&](int k, int slot) {

@@ -64,6 +64,16 @@ ALWAYS_INLINE Floats gelu(Floats x) {
   return x * (x < 0 ? 0.5f * erfc : 1.0f - 0.5f * erfc);
 }
 
+ALWAYS_INLINE Floats sigmoid(Floats x) { return times_sigmoid<false>(splat(1), x); }
+
+template <bool kRough>
+ALWAYS_INLINE Floats clamped_swiglu(Floats gate, Floats up, float alpha, float limit) {
+  gate = min(splat(limit), gate);
+  return (min(splat(limit), max(splat(-limit), up)) + 1.0f) *
+         times_sigmoid<kRough>(gate, gate * alpha);
+}
+
+// Any activation before kClampedSwiglu.
 template <bool kRough = false>
 ALWAYS_INLINE Floats activate(Activation kind, float amount, Floats x) {
   switch (kind) {
@@ -73,6 +83,7 @@ ALWAYS_INLINE Floats activate(Activation kind, float amount, Floats x) {
     case Activation::kGeluTanh:
       return times_sigmoid<kRough>(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
     case Activation::kRelu: return max(Floats{}, x);
+    case Activation::kRelu2: return max(Floats{}, x) * max(Floats{}, x);
     case Activation::kScale: return x * amount;
     case Activation::kSoftCap: return tanh(x * (1 / amount)) * amount;
     default: return x;

@@ -96,33 +96,41 @@ class Epilogue {
 
   ALWAYS_INLINE void run(Range rows, const float* sums) const {
     // The two commonest cases are specialised, so their loops do not branch on the activation.
-    if (op_.gated && op_.activation == Activation::kSilu)
-      return run<true>(rows, sums, Activation::kSilu);
-    if (!op_.gated && op_.activation == Activation::kIdentity)
-      return run<false>(rows, sums, Activation::kIdentity);
+    if (op_.gated && op_.activation == Activation::kSilu && !op_.row_scales)
+      return run<true, false>(rows, sums, Activation::kSilu);
+    if (!op_.gated && op_.activation == Activation::kIdentity && !op_.row_scales)
+      return run<false, false>(rows, sums, Activation::kIdentity);
     run_any(rows, sums);
   }
 
  private:
   // Not inlined: it contains every activation, so one copy serves all callers.
   __attribute__((noinline)) void run_any(Range rows, const float* sums) const {
-    op_.gated ? run<true>(rows, sums, op_.activation) : run<false>(rows, sums, op_.activation);
+    op_.gated ? run<true, true>(rows, sums, op_.activation)
+              : run<false, true>(rows, sums, op_.activation);
   }
 
   // A whole strip is written, since buffers are padded to strips.
-  template <bool kGated>
+  template <bool kGated, bool kMayScale>
   ALWAYS_INLINE void run(Range rows, const float* sums, Activation activation) const {
     constexpr int kCount = kGated ? kStrip / 2 : kStrip;
     const View out = op_.out, residual = op_.residual;
-    const float amount = op_.amount;
+    const float amount = op_.amount, limit = op_.limit;
     for (int row = rows.begin; row < rows.end; ++row, sums += kStrip) {
+      const float scale = kMayScale && op_.row_scales ? op_.row_scales[row] : 1;
       const auto biased = [&](int i) {
-        return bias_ ? load(sums + i) + load(bias_ + i) : load(sums + i);
+        const Floats sum = kMayScale ? load(sums + i) * scale : load(sums + i);
+        return bias_ ? sum + load(bias_ + i) : sum;
       };
       UNROLL_BY(4)
       for (int i = 0; i < kCount; i += kLanes) {
-        Floats y = activate<kRough>(activation, amount, biased(i));
-        if constexpr (kGated) y *= biased(i + kCount);
+        Floats y;
+        if (kGated && activation == Activation::kClampedSwiglu) {
+          y = clamped_swiglu<kRough>(biased(i), biased(i + kCount), amount, limit);
+        } else {
+          y = activate<kRough>(activation, amount, biased(i));
+          if constexpr (kGated) y *= biased(i + kCount);
+        }
         if (residual.data) y += load(residual.floats(row) + first_ + i);
         store_as(out.format == Format::kF32 ? Format::kF32 : kOperand, out.row(row), first_ + i, y);
       }

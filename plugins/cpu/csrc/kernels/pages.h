@@ -2,6 +2,7 @@
 #pragma once
 
 #include "byte_pages.h"
+#include "latent_pages.h"
 #include "rows.h"
 #include "tile.h"
 
@@ -12,15 +13,15 @@ template <class Dot>
 class Head {
  public:
   Head(const Attention& op, const AttentionMemory& memory, const Tokens& tokens, int kv_head)
-      : layout(op.head_size, Dot::kWeights),
+      : layout(op.layout(Dot::kWeights)),
         page_bytes(op.page_bytes(Dot::kWeights)),
         group(op.heads / op.kv_heads),
         query_bytes(round_up(op.head_size, kPanel) * size_of(Dot::kOperand)),
         queries(memory.queries +
                 (int64_t{kv_head} * memory.tokens + tokens.row) * group * query_bytes),
-        first_page_(memory.cache + int64_t{kv_head} * memory.pages_per_block * page_bytes),
+        first_page_(memory.cache + int64_t{op.latent() ? 0 : kv_head} * memory.pages_per_block * page_bytes),
         memory_(memory),
-        blocks_(tokens.blocks) {}
+        blocks_(tokens.blocks + memory.table_offset) {}
 
   ALWAYS_INLINE char* page(unsigned index) const {
     const unsigned block = index / memory_.pages_per_block,
@@ -69,6 +70,7 @@ void store_tokens(const Attention& op, const AttentionMemory& memory, const Toke
   alignas(kLine) char converted[kMaxHeadSize * size_of(kFormat)];
   for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) {
     const Head<Dot> head(op, memory, tokens, kv_head);
+    const bool stores = op.k.data && kv_head < op.stored_heads();
     for (int t = 0; t < tokens.count; ++t) {
       const int row = tokens.row + t, slot = (tokens.position + t) % kPage;
       const auto read = [&](const View& view, int h, const float* norm, bool rotate) {
@@ -78,28 +80,42 @@ void store_tokens(const Attention& op, const AttentionMemory& memory, const Toke
         if (rotate) rotate_head(norm ? changed : x, size, op.angles, row, changed);
         return norm || rotate ? changed : x;
       };
+      // A head of latent attention is its latent part, and then its rotated part.
+      const auto join = [&](const View& first, const View& second, int h) -> const float* {
+        const int latent = op.value_size, rope = size - latent;
+        std::memcpy(changed, first.floats(row) + h * latent, latent * sizeof(float));
+        std::memcpy(changed + latent, second.floats(row) + h * rope, rope * sizeof(float));
+        return changed;
+      };
       const auto write = [&](const float* x, char* to, Format format) {
         convert(reinterpret_cast<const char*>(x), Format::kF32, size, to, format);
       };
       char* page = head.page((tokens.position + t) / kPage);
-      if (t == 0 || slot == 0) prefetch(page, head.page_bytes);
+      if (stores && (t == 0 || slot == 0)) prefetch(page, head.page_bytes);
       for (int g = 0; g < head.group; ++g) {
         char* query = head.queries + (t * head.group + g) * head.query_bytes;
         prefetch(query + 4 * head.group * head.query_bytes, head.query_bytes);
-        write(read(op.q, kv_head * head.group + g, op.q_norm, op.angles.data), query,
-              Dot::kOperand);
+        const int h = kv_head * head.group + g;
+        write(op.latent() ? join(op.q, op.q_rope, h) : read(op.q, h, op.q_norm, op.angles.data),
+              query, Dot::kOperand);
       }
-      const float* key = read(op.k, kv_head, op.k_norm, op.angles.data);
+      if (!stores) continue;
+      const float* key =
+          op.latent() ? join(op.k, op.k_rope, 0) : read(op.k, kv_head, op.k_norm, op.angles.data);
+      if (op.byte_cache) {
+        store_byte_keys(op, key, page, slot);
+      } else {
+        write(key, converted, kFormat);
+        scatter<kFormat>(converted, head.layout.key_lines, page, slot, kLine);
+      }
+      if (op.latent()) continue;
       const float* value = read(op.v, kv_head, nullptr, false);
       if (op.byte_cache) {
-        store_byte_keys(key, size, page, slot);
-        store_byte_values(value, size, page, slot);
-        continue;
+        store_byte_values(op, value, page, slot);
+      } else {
+        write(value, converted, kFormat);
+        store_values<kFormat>(converted, head.layout, page, slot);
       }
-      write(key, converted, kFormat);
-      scatter<kFormat>(converted, head.layout.key_lines, page, slot, kLine);
-      write(value, converted, kFormat);
-      store_values<kFormat>(converted, head.layout, page, slot);
     }
   }
 }

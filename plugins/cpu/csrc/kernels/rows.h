@@ -49,16 +49,17 @@ ALWAYS_INLINE void normalise_head(const float* x, int size, const float* weight,
   for (int i = 0; i < size; i += kLanes) store(out + i, own(i) * scale * load(weight + i));
 }
 
-ALWAYS_INLINE void clear_padding(const View& view, int row) {
-  for (int i = view.width; i % kPanel; ++i) view.floats(row)[i] = 0;
-}
-
 inline void head_norm(const HeadNorm& op, int row) {
   for (int head = 0; head < op.out.width; head += op.head_size) {
     normalise_head(op.x.floats(row) + head, op.head_size, op.weight, op.epsilon,
                    op.out.floats(row) + head);
   }
-  clear_padding(op.out, row);
+  op.out.clear_padding(row);
+  if (!op.gate.data) return;
+  float* const out = op.out.floats(row);
+  const float* const gate = op.gate.floats(row);
+  for (int i = 0, width = op.out.width; i < width; i += kLanes)
+    store(out + i, load(out + i) * load(gate + i));
 }
 
 // `out` may be `x`.
@@ -80,12 +81,17 @@ inline void rope(const Rope& op, int row) {
   for (int head = 0; head < op.out.width; head += op.head_size) {
     rotate_head(op.x.floats(row) + head, op.head_size, op.angles, row, op.out.floats(row) + head);
   }
-  clear_padding(op.out, row);
+  op.out.clear_padding(row);
 }
 
 inline void elementwise(const Elementwise& op, int row, int source_row) {
   for (int i = 0; i < round_up(op.out.width, kPanel); i += kLanes) {
-    Floats y = activate(op.activation, op.amount, load(op.a.floats(source_row) + i));
+    Floats y = load(op.a.floats(source_row) + i);
+    if (op.activation == Activation::kSigmoid) {
+      y = lane_numbers() < op.out.width - i ? sigmoid(y) : Floats{};
+    } else {
+      y = activate(op.activation, op.amount, y);
+    }
     if (op.b.data) {
       const Floats other = load(op.b.floats(source_row) + i);
       y = op.multiply ? y * other : y + other;
@@ -94,9 +100,32 @@ inline void elementwise(const Elementwise& op, int row, int source_row) {
   }
 }
 
+inline void score_experts(const Route& op, int row, float* scores) {
+  const float* const logits = op.logits.floats(row);
+  const int count = op.logits.width;
+  if (op.sigmoid) {
+    for (int i = 0; i < count; i += kLanes) store(scores + i, sigmoid(load(logits + i)));
+    return;
+  }
+  const auto own = [=](int i) {
+    return lane_numbers() < count - i ? load(logits + i) : splat(-kInfinity);
+  };
+  Floats largest = splat(-kInfinity), sum{};
+  for (int i = 0; i < count; i += kLanes) largest = max(own(i), largest);
+  const float offset = max_of(largest);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats weights = exp2((own(i) - offset) * kLog2E);
+    store(scores + i, weights);
+    sum += weights;
+  }
+  const float total = sum_of(sum);
+  for (int i = 0; i < count; i += kLanes) store(scores + i, load(scores + i) / total);
+}
+
 inline void mix_experts(const Experts& op, int row, const Choice* choices) {
   const View out = op.out, results = op.results, residual = op.residual;
-  const Choice* const end = choices + op.chosen;
+  const Choice* end = choices + op.chosen;
+  while (end > choices && end[-1].expert == kNone) --end;
   for (int i = 0; i < round_up(out.width, kPanel); i += kLanes) {
     Floats sum{};
     for (const Choice* choice = choices; choice < end; ++choice)

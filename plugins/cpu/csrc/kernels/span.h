@@ -15,7 +15,7 @@ struct Span {
       : op(op),
         tokens(tokens),
         head(op, memory, tokens, kv_head),
-        width(round_up(op.head_size, kPanel)),
+        width(round_up(op.value_size, kPanel)),
         expanded(expanded) {}
 
   ALWAYS_INLINE void open(int span) {
@@ -29,8 +29,8 @@ struct Span {
     // Scattered pages miss the TLB. This way they all do so at once.
     for (int p = first_page; p < least(live_pages, kSpanPages); ++p)
       __builtin_prefetch(pages[p], 0, 2);
-    cold = !op.byte_cache;
-    if (op.byte_cache) expand();
+    cold = !op.expands();
+    if (op.expands()) expand();
   }
 
   void expand() {
@@ -38,7 +38,12 @@ struct Span {
     const auto place = [&](int p) { return expanded + p * head.layout.bytes(); };
     for (int p = first_page; p < end; ++p) {
       prefetch(pages[p + 2], head.page_bytes);
-      expand_page<Dot::kWeights>(pages[p], op.head_size, live - p * kPage, place(p));
+      if (op.byte_cache) {
+        expand_page<Dot::kWeights>(op, pages[p], live - p * kPage, place(p));
+      } else {
+        std::memcpy(place(p), pages[p], head.page_bytes);
+      }
+      if (op.latent()) values_from_keys<Dot::kWeights>(head.layout, live - p * kPage, place(p));
     }
     for (int p = 0; p < kSpanPages + kPageBatch; ++p)
       pages[p] = place(p > first_page && p < end ? p : first_page);
@@ -50,7 +55,8 @@ struct Span {
     return tokens.position + row / head.group + 1 - start;
   }
   ALWAYS_INLINE int begin_of(int row) const {
-    return op.window ? most(stop_of(row), op.window) - op.window : 0;
+    if (!op.window && !op.chunk) return 0;
+    return most(op.first_visible(tokens.position + row / head.group) - start, 0);
   }
 
   // The first tile to read a span prefetches each batch of pages while working on the one before.

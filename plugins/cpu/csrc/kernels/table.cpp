@@ -4,6 +4,7 @@
 #include "logits.h"
 #include "packing.h"
 #include "peaks.h"
+#include "recurrent.h"
 #include "rows.h"
 
 namespace cpu::ISA {
@@ -15,11 +16,14 @@ constexpr Kernels kTable{
     .pack = pack<Dot::kWeights>,
     .embed = embed<Dot::kWeights>,
     .linear = each_strip<linear<Dot>>,
+    .score_experts = score_experts,
     .mix = mix_experts,
     .norm = norm,
     .head_norm = head_norm,
     .rope = rope,
     .elementwise = elementwise,
+    .convolve = convolve,
+    .scan = scan,
     .store = store_tokens<Dot>,
     .attend = attend<SpanAttention<Dot>>,
     .finish = finish_tokens,

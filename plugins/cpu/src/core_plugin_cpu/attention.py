@@ -6,14 +6,27 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from core.plugin import Attention, Batch, CacheTensor, Settings
+from core.plugin import (
+    Attention,
+    Batch,
+    CacheTensor,
+    ChunkedAttention,
+    LatentAttention,
+    Op,
+    Settings,
+    SinkAttention,
+)
 from core_plugin_cpu.builder import Value
-from core_plugin_cpu.native import NONE, Opcode
+from core_plugin_cpu.instructions import CachePlace
+from core_plugin_cpu.native import NONE
 
 PAGE = 16
 """Positions in a page, and so the unit of block sizes. `csrc/layout.h` describes a page."""
 BYTE_GROUP = 32
 """The dimensions that share a 16-bit scale, in an int8 cache."""
+MAX_POSITION = 2**30
+
+GroupedQuery = Attention | SinkAttention | ChunkedAttention
 
 
 class HeadNorms(NamedTuple):
@@ -28,27 +41,63 @@ class Layer(NamedTuple):
     """What `attend` is given in place of a cache."""
 
     out: Value
-    cache_offset: int
-    """Byte offset of this layer's pages within each block."""
+    cache: CachePlace
+    stores: bool
+    """False if an earlier layer has stored the same keys and values."""
     angles: Value | None
     """RoPE angles. If given, the attention kernel rotates q and k itself."""
     norms: HeadNorms
     only_picked: bool
     """Whether only the rows that need logits are ever read."""
-    byte_cache: bool
+
+
+def page_tensor(op: Op, blocks: int, settings: Settings) -> CacheTensor:
+    """The cache of any kind of attention. Latent attention has one head, and stores no values."""
+    if isinstance(op, LatentAttention):
+        heads, keys, values = 1, op.latent_size + op.rope_size, 0
+    else:
+        assert isinstance(op, GroupedQuery), f"{op.name} is not among this plugin's ops"
+        heads, keys, values = op.kv_heads, op.head_size, op.head_size
+    pages = blocks, heads, settings.block_size // PAGE
+    if settings.kv_cache_dtype == "int8":  # Counted in units of two bytes.
+        groups = -(-keys // BYTE_GROUP) + -(-values // BYTE_GROUP)
+        return CacheTensor((*pages, groups * (BYTE_GROUP + 2) // 2, PAGE), "bfloat16")
+    keys += keys % 2 if settings.dtype != "float32" else 0
+    return CacheTensor((*pages, keys + -(-values // PAGE) * PAGE, PAGE), settings.dtype)
+
+
+def emit_attention(op: GroupedQuery, q: Value, k: Value, v: Value, layer: Layer) -> Value:
+    fields: dict[str, Any] = layer.norms._asdict()
+    if layer.stores:
+        fields |= {"k": k, "v": v}
+    if isinstance(op, ChunkedAttention):
+        fields["chunk"] = min(op.chunk, MAX_POSITION)
+    else:
+        fields["window"] = min(op.window or 0, MAX_POSITION)
+    if isinstance(op, SinkAttention):
+        fields["sinks"] = q.builder.vector(op.sinks.read_float32())
+    return q.builder.emit(
+        "Attention",
+        layer.out,
+        label=None if isinstance(op, Attention) else op.name,
+        q=q,
+        angles=layer.angles,
+        heads=op.heads,
+        kv_heads=op.kv_heads,
+        head_size=op.head_size,
+        scale=op.scale,
+        soft_cap=op.soft_cap if isinstance(op, Attention) else None,
+        only_picked=layer.only_picked,
+        cache=layer.cache,
+        **fields,
+    )
 
 
 class PagedAttention:
     """`attend` runs once, at load, and writes the instruction that every step then runs."""
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
-        keys = op.head_size + (op.head_size % 2 if settings.dtype != "float32" else 0)
-        values = -(-op.head_size // PAGE) * PAGE
-        pages = settings.block_size // PAGE
-        if settings.kv_cache_dtype == "int8":  # Counted in units of two bytes.
-            each = -(-op.head_size // BYTE_GROUP) * (BYTE_GROUP + 2)
-            return (CacheTensor((blocks, op.kv_heads, pages, each, PAGE), "bfloat16"),)
-        return (CacheTensor((blocks, op.kv_heads, pages, keys + values, PAGE), settings.dtype),)
+        return (page_tensor(op, blocks, settings),)
 
     def prepare(self, batch: Batch) -> tuple[NDArray[Any], ...]:
         return batch.starts, batch.cached, batch.block_table
@@ -62,18 +111,4 @@ class PagedAttention:
         cache: tuple[Layer],
         meta: tuple[()],
     ) -> Value:
-        (layer,) = cache
-        return q.builder.emit(
-            Opcode.ATTENTION,
-            *(layer.out, q, k, v, layer.angles),
-            heads=op.heads,
-            kv_heads=op.kv_heads,
-            head_size=op.head_size,
-            window=min(op.window or 0, 2**30),
-            scale=op.scale,
-            amount=op.soft_cap or 0.0,
-            only_picked=layer.only_picked,
-            byte_cache=layer.byte_cache,
-            cache_offset=layer.cache_offset,
-            **layer.norms._asdict(),
-        )
+        return emit_attention(op, q, k, v, *cache)

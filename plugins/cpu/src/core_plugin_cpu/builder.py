@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 
 from core.plugin import Weight
 from core_plugin_cpu.codings import Coding, given_rows
-from core_plugin_cpu.native import FORMATS, NONE, STRIP, Columns, Engine, Instruction, Opcode
+from core_plugin_cpu.instructions import Columns, declarations, snake_case
+from core_plugin_cpu.native import FORMATS, NONE, STRIP, Engine
 from core_plugin_cpu.packed import PackedCache
 
 FLOAT32 = FORMATS["float32"]
@@ -48,7 +50,7 @@ class Stack:
     width: int
 
 
-def _padded(count: int, multiple: int) -> int:
+def padded(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
@@ -59,6 +61,7 @@ class Builder:
         self.engine, self.codings, self._cache = engine, codings, cache
         self.names: dict[bool, list[str]] = {False: [], True: []}
         """Instruction names: False for those on every token, True for those on the picked rows."""
+        self._declarations = declarations()
         self._shapes: dict[int, str] = {}
         self._operand_format = engine.call("cpu_operand_format")
         self._free: dict[tuple[int, int, bool, int], list[Buffer]] = defaultdict(list)
@@ -77,15 +80,27 @@ class Builder:
     def release(self, buffer: Buffer) -> None:
         self._free[buffer.width, buffer.format, buffer.picked, buffer.depth].append(buffer)
 
-    def emit(self, opcode: Opcode, out: Value, *inputs: Value | None, **fields: Any) -> Value:
-        operands = [
-            Columns(NONE) if value is None else Columns(value.buffer.id, value.first, value.width)
-            for value in (out, *inputs, *[None] * 5)[:6]
-        ]
-        self.engine.call("cpu_emit", Instruction(opcode, *operands, **fields))
-        shape = self._shapes.get(fields.get("matrix", NONE), "")
-        self.names[out.buffer.picked].append(f"{opcode.name.lower()} {shape}".strip())
+    def emit(self, name: str, out: Value, /, *, label: str | None = None, **fields: Any) -> Value:
+        """Append an instruction of `csrc/arguments.h`. `label` is its name in a profile."""
+        given = {
+            field: Columns(x.buffer.id, x.first, x.width) if isinstance(x, Value) else x
+            for field, x in {"out": out, **fields}.items()
+        }
+        opcode, arguments = self._declarations.pack(name, given)
+        self.engine.call("cpu_emit", opcode, arguments, len(arguments))
+        shape = self._shapes.get(fields.get("matrix", fields.get("up", NONE)), "")
+        self.names[out.buffer.picked].append(f"{label or snake_case(name)} {shape}".strip())
         return out
+
+    @contextmanager
+    def operand(self, x: Value, weight: Weight) -> Iterator[Value]:
+        """`x` in the format that a product with `weight` takes."""
+        if x.buffer.format == self.operand_format(weight):
+            yield x
+            return
+        copy = self.value(x.width, x.buffer.picked, self.operand_format(weight))
+        yield self.emit("Elementwise", copy, label="convert", a=x)
+        self.release(copy.buffer)
 
     def vector(self, values: Any) -> int:
         floats = np.asarray(values, np.float32)
@@ -96,11 +111,11 @@ class Builder:
         weights = tuple(weight for weight, _ in layers)
         counts = [weight.shape[0] for weight in weights]
         if gated:
-            run, firsts, outputs = STRIP // 2, [0, STRIP // 2], 2 * _padded(counts[0], STRIP // 2)
+            run, firsts, outputs = STRIP // 2, [0, STRIP // 2], 2 * padded(counts[0], STRIP // 2)
         else:
             run, firsts = (
                 STRIP,
-                [sum(_padded(n, STRIP) for n in counts[:i]) for i in range(len(counts))],
+                [sum(padded(n, STRIP) for n in counts[:i]) for i in range(len(counts))],
             )
             outputs = firsts[-1] + counts[-1]
 
@@ -120,14 +135,25 @@ class Builder:
             self._matrices[weights, gated], bias_id, firsts, counts[0] if gated else outputs
         )
 
-    def experts(self, *parts: Sequence[Weight]) -> int:
-        """One matrix of every expert's weight, or gated pair, each in strips of its own."""
-        shapes = {weight.shape for part in parts for weight in part}
+    def parts(self, *weights: Sequence[Weight]) -> int:
+        """One matrix of every expert's or head's weight, or gated pair, each in its own strips."""
+        shapes = {weight.shape for each in weights for weight in each}
         if len(shapes) != 1:
             raise ValueError(f"Experts must have one shape, not {sorted(shapes)}")
         ((outputs, _),) = shapes
-        each = len(parts) * _padded(outputs, STRIP // len(parts))
-        return self._matrix(len(parts[0]) * each, list(zip(*parts, strict=True)))
+        size = len(weights) * padded(outputs, STRIP // len(weights))
+        return self._matrix(len(weights[0]) * size, list(zip(*weights, strict=True)))
+
+    def part_biases(self, *biases: Sequence[Weight] | None) -> int:
+        """The vector of biases for a matrix from `parts`, in the order of its outputs."""
+        if (some := next(filter(None, biases), None)) is None:
+            return NONE
+        run, count, size = STRIP // len(biases), len(some), some[0].size
+        values = np.zeros((len(biases), count, padded(size, run)), np.float32)
+        for rows, each in zip(values, biases, strict=True):
+            if each:
+                rows[:, :size] = [bias.read_float32() for bias in each]
+        return self.vector(values.reshape(len(biases), -1, run).swapaxes(0, 1))
 
     def _matrix(self, outputs: int, groups: Sequence[Sequence[Weight]]) -> int:
         """Pack the groups one after another. The weights within a group share each strip."""

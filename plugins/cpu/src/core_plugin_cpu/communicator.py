@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from core.plugin import Rank, host_cores
 from core_plugin_cpu import native
-from core_plugin_cpu.native import PANEL, Opcode
+from core_plugin_cpu.native import PANEL, Collective
 from core_plugin_cpu.rendezvous import Rendezvous
 
 Floats = NDArray[np.float32]
@@ -50,18 +50,18 @@ class CpuCommunicator:
         return self._links
 
     def all_reduce(self, x: Floats) -> Floats:
-        return self._exchange(Opcode.ALL_REDUCE, x, x.shape[1])
+        return self._exchange(Collective.ALL_REDUCE, x, x.shape[1])
 
     def all_gather(self, x: Floats) -> Floats:
-        return self._exchange(Opcode.ALL_GATHER, x, x.shape[1] * len(self._rank.group))
+        return self._exchange(Collective.ALL_GATHER, x, x.shape[1] * len(self._rank.group))
 
     def send(self, x: Floats, rank: int) -> None:
         assert rank == self._rank.index + len(self._rank.group), "Only the next stage is linked"
-        self._exchange(Opcode.SEND, x, 0)
+        self._exchange(Collective.SEND, x, 0)
 
     def receive(self, like: Floats, rank: int) -> Floats:
         assert rank == self._rank.index - len(self._rank.group), "Only the stage before is linked"
-        return self._exchange(Opcode.RECEIVE, like, like.shape[1])
+        return self._exchange(Collective.RECEIVE, like, like.shape[1])
 
     def check_links(self) -> None:
         """Send test data over each link that this rank will use."""
@@ -84,7 +84,7 @@ class CpuCommunicator:
             self._gloo.close()
         self._links = self._rendezvous = self._gloo = None
 
-    def _exchange(self, kind: Opcode, x: Floats, width: int) -> Floats:
+    def _exchange(self, kind: Collective, x: Floats, width: int) -> Floats:
         x = np.ascontiguousarray(x, np.float32)
         out = np.empty((len(x), -(-width // PANEL) * PANEL), np.float32)
         self.links.call(

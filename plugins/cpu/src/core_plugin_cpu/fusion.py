@@ -9,7 +9,7 @@ from typing import cast
 from core.plugin import (
     Activation,
     Add,
-    Attention,
+    CausalConv,
     Embed,
     Experts,
     Graph,
@@ -19,10 +19,13 @@ from core.plugin import (
     Node,
     RmsNorm,
     Rope,
+    RoutedExperts,
     Scale,
+    Sigmoid,
     SoftCap,
     Weight,
 )
+from core_plugin_cpu.attention import GroupedQuery
 from core_plugin_cpu.codings import Coding
 
 Pointwise = Activation | Scale | SoftCap
@@ -61,6 +64,30 @@ class WithResidual:
 
 
 @dataclass(frozen=True)
+class Gated:
+    """An activation or a norm of heads, fused with the product by `other` that gives `output`."""
+
+    node: Node
+    other: Node
+    output: Node
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (*self.node.inputs, self.other)
+
+
+@dataclass(frozen=True)
+class Convs:
+    """Convolutions of one kind, whose inputs are consecutive outputs of one product."""
+
+    nodes: tuple[Node, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(node.inputs[0] for node in self.nodes)
+
+
+@dataclass(frozen=True)
 class FusedAttention:
     """Attention, with the optional per-head norms and RoPE of q and k fused in."""
 
@@ -70,7 +97,7 @@ class FusedAttention:
     norms: tuple[RmsNorm, RmsNorm] | None = None
 
 
-Work = Node | Product | WithResidual | FusedAttention
+Work = Node | Product | WithResidual | Gated | Convs | FusedAttention
 
 
 def fuse(graph: Graph, codings: Mapping[Weight, Coding]) -> list[Work]:
@@ -79,6 +106,7 @@ def fuse(graph: Graph, codings: Mapping[Weight, Coding]) -> list[Work]:
     for node in graph.nodes:
         fusion.work[node] = fusion.absorb_inputs(node)
     fusion.stack_siblings()
+    fusion.merge_convs()
     return list(fusion.work.values())
 
 
@@ -92,8 +120,10 @@ class _Fusion:
     def absorb_inputs(self, node: Node) -> Work:
         if isinstance(node.op, Linear):
             return Product((node,), (node,))
-        if isinstance(node.op, Attention):
+        if isinstance(node.op, GroupedQuery):
             return self._absorb_into_attention(node, node.op)
+        if isinstance(node.op, CausalConv):
+            return Convs((node,))
         for source, other in zip(node.inputs, reversed(node.inputs), strict=True):
             if (extended := self._extend(source, node, other)) is not None:
                 del self.work[source]
@@ -101,6 +131,9 @@ class _Fusion:
             if isinstance(node.op, Add) and self._takes_residual(source):
                 del self.work[source]
                 return WithResidual(source, other, node)
+            if isinstance(node.op, Multiply) and self._takes_gate(source):
+                del self.work[source]
+                return Gated(source, other, node)
         return node
 
     def stack_siblings(self) -> None:
@@ -112,6 +145,26 @@ class _Fusion:
             if leader is not node and isinstance(product, Product):
                 self.work[leader] = Product((*product.linears, node), (*product.outputs, node))
                 del self.work[node]
+
+    def merge_convs(self) -> None:
+        """Order each product's outputs so that convolutions of one kind can be one instruction."""
+        order = {node: index for index, node in enumerate(self.work)}
+        for leader, product in list(self.work.items()):
+            if not isinstance(product, Product) or len(product.outputs) == 1:
+                continue
+            kinds: dict[tuple[int, bool], list[Node]] = {}
+            for linear in product.outputs:
+                conv = self._users[linear][0]
+                if isinstance(conv.op, CausalConv):
+                    kinds.setdefault((conv.op.weight.shape[1], conv.op.silu), []).append(conv)
+            first = [conv.inputs[0] for convs in kinds.values() for conv in convs]
+            linears = tuple(dict.fromkeys([*first, *product.outputs]))
+            self.work[leader] = Product(linears, linears)
+            for convs in kinds.values():
+                earliest, *others = sorted(convs, key=order.__getitem__)
+                self.work[earliest] = Convs(tuple(convs))
+                for conv in others:
+                    del self.work[conv]
 
     def _extend(self, source: Node, node: Node, other: Node) -> Product | None:
         """The product that gives `source`, with `node` fused into it; None if they cannot fuse."""
@@ -140,9 +193,15 @@ class _Fusion:
 
     def _takes_residual(self, node: Node) -> bool:
         whole_row = isinstance(node.op, RmsNorm) and not node.op.per_head
-        return (whole_row or isinstance(node.op, LayerNorm | Experts)) and self._has_one_user(node)
+        can = whole_row or isinstance(node.op, LayerNorm | Experts | RoutedExperts)
+        return can and self._has_one_user(node)
 
-    def _absorb_into_attention(self, node: Node, op: Attention) -> FusedAttention:
+    def _takes_gate(self, node: Node) -> bool:
+        by_head = isinstance(node.op, RmsNorm) and node.op.per_head
+        can = by_head or isinstance(node.op, Pointwise | Sigmoid)
+        return can and self.work[node] is node and self._has_one_user(node)
+
+    def _absorb_into_attention(self, node: Node, op: GroupedQuery) -> FusedAttention:
         q, k, v = node.inputs
         rope = norms = None
         same_rope = isinstance(q.op, Rope) and q.op == k.op and q.op.head_size == op.head_size

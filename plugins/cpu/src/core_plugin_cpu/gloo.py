@@ -9,7 +9,7 @@ import torch
 
 from core.plugin import Rank
 from core.reference import TorchCommunicator
-from core_plugin_cpu.native import Opcode
+from core_plugin_cpu.native import Collective
 
 
 class Gloo:
@@ -22,9 +22,9 @@ class Gloo:
             return torch.from_numpy(np.ctypeslib.as_array(pointer, (rows, width)))
 
         index, count, gloo = self._rank.index, len(self._rank.group), self._communicator
-        if kind == Opcode.SEND:
+        if kind == Collective.SEND:
             gloo.send(at(outgoing, columns), index + count)
-        elif kind == Opcode.RECEIVE:
+        elif kind == Collective.RECEIVE:
             target = at(incoming, columns)
             target.copy_(gloo.receive(target, index - count))
         else:  # All-reduce also gathers: the native code then sums in rank order.

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -15,42 +14,75 @@ from core.plugin import (
     AllReduce,
     Attention,
     AttentionBackend,
+    CausalConv,
     Embed,
     Experts,
+    GatedDelta,
     Graph,
+    Input,
+    LatentAttention,
     LayerNorm,
     Linear,
     Multiply,
     Node,
+    Output,
     Pick,
     Receive,
     RmsNorm,
     Rope,
+    Route,
+    RoutedExperts,
     Scale,
+    ScaleByPosition,
+    ScaleColumns,
     Send,
+    Sigmoid,
     SoftCap,
+    SsmScan,
     Weight,
 )
-from core_plugin_cpu.attention import HeadNorms, Layer
+from core_plugin_cpu.attention import GroupedQuery, HeadNorms, Layer, emit_attention
 from core_plugin_cpu.builder import FLOAT32, Buffer, Builder, Value
-from core_plugin_cpu.fusion import FusedAttention, Pointwise, Product, WithResidual, Work, fuse
-from core_plugin_cpu.native import ACTIVATIONS, Opcode
+from core_plugin_cpu.codings import head_matrices
+from core_plugin_cpu.experts import emit_experts, emit_route
+from core_plugin_cpu.fusion import (
+    Convs,
+    FusedAttention,
+    Gated,
+    Pointwise,
+    Product,
+    WithResidual,
+    Work,
+    fuse,
+)
+from core_plugin_cpu.instructions import CachePlace
+from core_plugin_cpu.named import NamedValues
+from core_plugin_cpu.recurrent import emit_convs, emit_scan
 
-EXCHANGES = {AllReduce: Opcode.ALL_REDUCE, AllGather: Opcode.ALL_GATHER, Receive: Opcode.RECEIVE}
-ONLY_FLOAT32 = (Rope, *EXCHANGES)
+ONLY_FLOAT32 = (
+    Rope,
+    AllReduce,
+    AllGather,
+    Receive,
+    Input,
+    Route,
+    GatedDelta,
+    SsmScan,
+    LatentAttention,
+)
 
 
-def _activation(op: Pointwise | None) -> dict[str, Any]:
+def _activation(op: Pointwise | Sigmoid | None) -> dict[str, Any]:
     amount = op.factor if isinstance(op, Scale) else op.cap if isinstance(op, SoftCap) else 0.0
-    return {"activation": ACTIVATIONS[op.name if op else None], "amount": amount}
+    return {"activation": op and op.name, "amount": amount}
 
 
 def _multiplier(user: Node, node: Node) -> Weight | None:
     """The weight that `user` multiplies `node` by; None if it uses `node` in another way."""
     if node in user.inputs[1:]:
         return None
-    if isinstance(user.op, Experts):
-        return user.op.gate[0]
+    if isinstance(user.op, Experts | RoutedExperts):
+        return user.op.up[0]
     return user.op.weight if isinstance(user.op, Linear) else None
 
 
@@ -60,11 +92,11 @@ class Lowering:
         graph: Graph,
         builder: Builder,
         attention: AttentionBackend[Any],
-        cache_offsets: Mapping[Node, int],
-        byte_cache: bool,
+        places: Mapping[Node, CachePlace],
+        named: NamedValues,
     ) -> None:
-        self._graph, self._builder, self._byte_cache = graph, builder, byte_cache
-        self._attention, self._cache_offsets = attention, cache_offsets
+        self._graph, self._builder, self._named = graph, builder, named
+        self._attention, self._places = attention, places
         self._values: dict[Node, Value] = {}
         self._angles: dict[Rope, Value] = {}
 
@@ -86,13 +118,15 @@ class Lowering:
     def _lower(self, item: Work) -> dict[Node, Value]:
         if isinstance(item, Product):
             return self._product(item)
+        if isinstance(item, Convs):
+            return self._convs(item)
         if isinstance(item, FusedAttention):
             return {item.node: self._attend(item)}
-        if isinstance(item, WithResidual):
-            residual = self._values[item.residual]
-            return {item.output: self._node(item.node, self._output(item.output), residual)}
-        if isinstance(item.op, Send):
-            return {item: self._builder.emit(Opcode.SEND, self._values[item.inputs[0]])}
+        if isinstance(item, WithResidual | Gated):
+            out = self._output(item.output, computed_by=item.node)
+            return {item.output: self._node(item.node, out, self._values[item.inputs[-1]])}
+        if isinstance(item.op, Send | Output):  # They hand on their input as it lies.
+            return {item: self._node(item, self._values[item.inputs[0]])}
         table = item.op.table if isinstance(item.op, Embed) else None
         return {item: self._node(item, self._output(item, table))}
 
@@ -103,38 +137,58 @@ class Lowering:
         if item.norms:
             q_norm, k_norm = item.norms
             norms = HeadNorms(self._gain(q_norm), self._gain(k_norm), q_norm.eps)
-        only_picked = all(user.picked for user in self._graph.users[node])
-        offset = self._cache_offsets[node]
-        layer = Layer(self._output(node), offset, angles, norms, only_picked, self._byte_cache)
-        return cast(Value, self._attention.attend(cast(Attention, node.op), q, k, v, (layer,), ()))
+        stores, place = self._graph.cache_owners[node] is node, self._places[node]
+        layer = Layer(self._output(node), place, stores, angles, norms, self._only_picked(node))
+        if isinstance(node.op, Attention):
+            return cast(Value, self._attention.attend(node.op, q, k, v, (layer,), ()))
+        return emit_attention(cast(GroupedQuery, node.op), q, k, v, layer)
 
-    def _output(self, node: Node, writer: Weight | None = None) -> Value:
+    def _attend_latents(
+        self, node: Node, op: LatentAttention, out: Value, inputs: Sequence[Value]
+    ) -> Value:
+        """Both matrices are applied on the queries' side, so that all heads read the latents."""
+        builder, (q, q_rope, latent, k_rope) = self._builder, inputs
+        keys, values = (builder.parts(matrices) for matrices in head_matrices(op))
+        absorbed, mixed = (builder.value(op.heads * op.latent_size, False) for _ in range(2))
+        builder.emit("HeadLinear", absorbed, x=q, matrix=keys, heads=op.heads)
+        builder.emit(
+            "LatentAttention",
+            mixed,
+            q=absorbed,
+            q_rope=q_rope,
+            latent=latent,
+            k_rope=k_rope,
+            heads=op.heads,
+            only_picked=self._only_picked(node),
+            scale=op.scale,
+            cache=self._places[node],
+        )
+        builder.emit("HeadLinear", out, x=mixed, matrix=values, heads=op.heads)
+        builder.release(absorbed.buffer)
+        builder.release(mixed.buffer)
+        return out
+
+    def _only_picked(self, node: Node) -> bool:
+        return all(user.picked for user in self._graph.users[node])
+
+    def _output(
+        self, node: Node, writer: Weight | None = None, computed_by: Node | None = None
+    ) -> Value:
         """Allocate `node`'s output: in its readers' format if all are matmuls that agree on one.
 
-        `writer` is the weight of the matmul that produces the value, if a matmul does.
+        `writer` is the weight of the matmul that produces the value, if a matmul does, and
+        `computed_by` the node into whose instruction `node` is fused.
         """
-        builder = self._builder
+        builder, op = self._builder, (node if computed_by is None else computed_by).op
         weights = [_multiplier(user, node) for user in self._graph.users[node]]
         formats = {builder.operand_format(w) if w else FLOAT32 for w in weights} or {FLOAT32}
-        by_head = isinstance(node.op, RmsNorm) and node.op.per_head
-        if by_head or isinstance(node.op, ONLY_FLOAT32):
+        if isinstance(op, ONLY_FLOAT32) or (isinstance(op, RmsNorm) and op.per_head):
             formats.add(FLOAT32)
         if writer:
             formats.add(builder.operand_format(writer))
         return builder.value(
             node.width, node.picked, formats.pop() if len(formats) == 1 else FLOAT32
         )
-
-    @contextmanager
-    def _operand(self, x: Value, weight: Weight) -> Iterator[Value]:
-        """`x` in the format that a product with `weight` takes."""
-        builder = self._builder
-        if x.buffer.format == builder.operand_format(weight):
-            yield x
-            return
-        copy = builder.value(x.width, x.buffer.picked, builder.operand_format(weight))
-        yield builder.emit(Opcode.ACTIVATE, copy, x)
-        builder.release(copy.buffer)
 
     def _product(self, product: Product) -> dict[Node, Value]:
         builder, first = self._builder, product.linears[0]
@@ -146,14 +200,16 @@ class Lowering:
             if single
             else builder.value(stack.width, first.picked)
         )
-        with self._operand(self._values[first.inputs[0]], weight) as x:
+        with builder.operand(self._values[first.inputs[0]], weight) as x:
             builder.emit(
-                Opcode.GATED_LINEAR if product.gated else Opcode.LINEAR,
+                "Linear",
                 out,
-                x,
-                None if product.residual is None else self._values[product.residual],
+                label="gated_linear" if product.gated else None,
+                x=x,
+                residual=None if product.residual is None else self._values[product.residual],
                 matrix=stack.matrix,
                 bias=stack.bias,
+                gated=product.gated,
                 **_activation(product.activation),
             )
         return {
@@ -161,58 +217,74 @@ class Lowering:
             for node, column in zip(product.outputs, stack.firsts, strict=False)
         }
 
-    def _experts(
-        self, op: Experts, out: Value, x: Value, scores: Value, residual: Value | None
-    ) -> Value:
-        builder, picked = self._builder, out.buffer.picked
-        inner = builder.value(
-            op.gate[0].shape[0], picked, builder.operand_format(op.down[0]), op.chosen
-        )
-        results = builder.value(out.width, picked, depth=op.chosen)
-        with self._operand(x, op.gate[0]) as operand:
-            builder.emit(
-                Opcode.EXPERTS,
-                *(out, operand, scores, residual, inner, results),
-                matrix=builder.experts(op.gate, op.up),
-                down=builder.experts(op.down),
-                chosen=op.chosen,
-                normalise=op.normalise,
-                activation=ACTIVATIONS[op.activation],
-            )
-        builder.release(inner.buffer)
-        builder.release(results.buffer)
-        return out
+    def _convs(self, convs: Convs) -> dict[Node, Value]:
+        inputs = [self._values[source] for source in convs.inputs]
+        start, stop = inputs[0].first, inputs[-1].first + inputs[-1].width
+        single = len(inputs) == 1
+        out = self._output(convs.nodes[0]) if single else self._builder.value(stop - start, False)
+        emit_convs([cast(CausalConv, node.op) for node in convs.nodes], out, inputs)
+        return {
+            node: replace(out, first=x.first - start, width=x.width)
+            for node, x in zip(convs.nodes, inputs, strict=True)
+        }
 
-    def _node(self, node: Node, out: Value, residual: Value | None = None) -> Value:
-        builder, emit = self._builder, self._builder.emit
+    def _node(self, node: Node, out: Value, fused: Value | None = None) -> Value:
+        """`fused` is the residual of a `WithResidual`, or the other factor of a `Gated`."""
+        builder, op = self._builder, node.op
         inputs = [self._values[source] for source in node.inputs]
-        match op := node.op:
+        x = inputs[0] if inputs else None
+
+        def emit(name: str, **fields: Any) -> Value:
+            return builder.emit(name, out, label=op.name, **fields)
+
+        def vector(weight: Weight) -> int:
+            return builder.vector(weight.read_float32())
+
+        match op:
             case Embed():
-                opcode = Opcode.EMBED_TOKENS if op.by == "token" else Opcode.EMBED_POSITIONS
-                matrix = builder.stack([(op.table, None)]).matrix
-                return emit(opcode, out, matrix=matrix, offset=op.offset, partial=op.partial)
-            case Experts():
-                return self._experts(op, out, inputs[0], inputs[1], residual)
-            case RmsNorm():
-                opcode = Opcode.HEAD_RMS_NORM if op.per_head else Opcode.RMS_NORM
+                matrix, placed = builder.stack([(op.table, None)]).matrix, op.by == "position"
+                return emit(
+                    "Embed", matrix=matrix, by_position=placed, offset=op.offset, partial=op.partial
+                )
+            case Input():
+                return emit("Input", column=self._named.inputs.columns[op.label].start)
+            case Output():
+                columns = self._named.outputs[node.picked].columns
+                if self._graph.outputs[op.label] is not node:
+                    raise ValueError(f"Two outputs are named {op.label!r}; rename one")
+                return emit("Output", column=columns[op.label].start)
+            case Route():
+                return emit_route(op, out, inputs[0])
+            case Experts() | RoutedExperts():
+                return emit_experts(op, out, inputs[0], inputs[1], fused)
+            case GatedDelta() | SsmScan():
+                return emit_scan(op, out, inputs)
+            case LatentAttention():
+                return self._attend_latents(node, op, out, inputs)
+            case RmsNorm(per_head=True):
                 fields = {"weight": self._gain(op), "head_size": op.weight.size}
-                return emit(opcode, out, *inputs, residual, epsilon=op.eps, **fields)
+                return emit("HeadNorm", x=x, gate=fused, epsilon=op.eps, **fields)
+            case RmsNorm():
+                return emit("Norm", x=x, residual=fused, weight=self._gain(op), epsilon=op.eps)
             case LayerNorm():
-                weight, bias = (builder.vector(w.read_float32()) for w in (op.weight, op.bias))
-                fields = {"weight": weight, "bias": bias}
-                return emit(Opcode.LAYER_NORM, out, *inputs, residual, epsilon=op.eps, **fields)
+                fields = {"weight": vector(op.weight), "bias": vector(op.bias)}
+                return emit("Norm", x=x, residual=fused, epsilon=op.eps, **fields)
             case Rope():
-                return emit(Opcode.ROPE, out, *inputs, self._angles_of(op), head_size=op.head_size)
-            case Activation() | Scale() | SoftCap():
-                return emit(Opcode.ACTIVATE, out, *inputs, **_activation(op))
-            case Add():
-                return emit(Opcode.ADD, out, *inputs)
-            case Multiply():
-                return emit(Opcode.MULTIPLY, out, *inputs)
+                return emit("Rope", x=x, angles=self._angles_of(op), head_size=op.head_size)
+            case Activation() | Scale() | SoftCap() | Sigmoid():
+                return emit("Elementwise", a=x, b=fused, multiply=True, **_activation(op))
+            case Add() | Multiply():
+                return emit("Elementwise", a=x, b=inputs[1], multiply=isinstance(op, Multiply))
+            case ScaleColumns():
+                return emit("ScaleColumns", x=x, weight=vector(op.weight))
+            case ScaleByPosition():
+                return emit(
+                    "ScaleByPosition", x=x, period=op.period, offset=op.offset, strength=op.strength
+                )
             case Pick():
-                return emit(Opcode.PICK, out, *inputs)
-            case AllReduce() | AllGather() | Receive():
-                return emit(EXCHANGES[type(op)], out, *inputs)
+                return emit("Pick", x=x)
+            case AllReduce() | AllGather() | Receive() | Send():
+                return emit("Exchange", x=x, kind=op.name)
         raise AssertionError(f"{op.name} is not among the ops that this plugin declares")
 
     def _gain(self, op: RmsNorm) -> int:
@@ -222,6 +294,6 @@ class Lowering:
         """Computed once a step for all layers, so there is no table as long as the context."""
         if op not in self._angles:
             out = self._builder.value(2 * len(op.frequencies), picked=False)
-            weight = self._builder.vector(op.frequencies)
-            self._angles[op] = self._builder.emit(Opcode.ANGLES, out, weight=weight, scale=op.scale)
+            vector = self._builder.vector(op.frequencies)
+            self._angles[op] = self._builder.emit("Angles", out, frequencies=vector, scale=op.scale)
         return self._angles[op]

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from core.plugin import Rank
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 LIBRARY_NAME = "libcore_cpu.so"
 NONE = -1
 BROKEN_LINK = -2
@@ -26,29 +26,13 @@ STRIP = 64
 """Outputs are packed in strips of this many, and a view of a buffer starts at a multiple of it."""
 
 FORMATS = {"float32": 0, "bfloat16": 1, "float16": 2}
-ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "scale": 5, "soft_cap": 6}
 
 
-class Opcode(enum.IntEnum):
-    EMBED_TOKENS = 0
-    EMBED_POSITIONS = enum.auto()
-    LINEAR = enum.auto()
-    GATED_LINEAR = enum.auto()
-    RMS_NORM = enum.auto()
-    LAYER_NORM = enum.auto()
-    ANGLES = enum.auto()
-    ROPE = enum.auto()
-    ATTENTION = enum.auto()
-    ACTIVATE = enum.auto()
-    ADD = enum.auto()
-    MULTIPLY = enum.auto()
-    PICK = enum.auto()
-    ALL_REDUCE = enum.auto()
+class Collective(enum.IntEnum):
+    ALL_REDUCE = 0
     ALL_GATHER = enum.auto()
     SEND = enum.auto()
     RECEIVE = enum.auto()
-    HEAD_RMS_NORM = enum.auto()
-    EXPERTS = enum.auto()
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -56,23 +40,14 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Coding(ctypes.Structure):
-    _fields_ = _fields(c_int32, "bits group rotated minimums factored shared")
-
-
-class Columns(ctypes.Structure):
-    _fields_ = _fields(c_int32, "buffer first width")
-
-
-class Instruction(ctypes.Structure):
     _fields_ = (
-        ("opcode", c_int32),
-        *_fields(Columns, "out a b c d e"),
-        *_fields(c_int32, "matrix weight bias activation offset partial"),
-        *_fields(c_int32, "heads kv_heads head_size window only_picked byte_cache"),
-        *_fields(c_int32, "q_norm k_norm down chosen normalise"),
-        *_fields(c_float, "epsilon scale amount"),
-        ("cache_offset", c_int64),
+        *_fields(c_int32, "bits group rotated minimums factored shared looked_up"),
+        ("levels", ctypes.c_int8 * 16),
     )
+
+
+class CacheGroup(ctypes.Structure):
+    _fields_ = (*_fields(c_int32, "blocks table"), ("block_bytes", c_int64))
 
 
 class Peer(ctypes.Structure):
@@ -81,11 +56,13 @@ class Peer(ctypes.Structure):
 
 Remote = ctypes.CFUNCTYPE(c_bool, c_int32, POINTER(c_float), POINTER(c_float), c_int32, c_int32)
 
-pack_sizes = struct.Struct("16q").pack
+PLAN_ARRAYS, RESULT_ARRAYS = 13, 7
+SIZES = struct.Struct(f"{PLAN_ARRAYS + RESULT_ARRAYS}q")
 
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "error": (c_char_p, []),
     "instruction_sets": (c_char_p, []),
+    "declarations": (c_char_p, []),
     "create": (c_void_p, [c_char_p, c_int32, c_int32, c_int32, c_int32]),
     "destroy": (None, [c_void_p]),
     "operand_format": (c_int32, [c_void_p]),
@@ -96,8 +73,8 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "pack": (c_int32, [c_void_p, c_int32, c_void_p, c_int64, c_int32]),
     "save": (c_int32, [c_void_p, c_int32, c_char_p, c_int32]),
     "restore": (c_int64, [c_void_p, c_int32, c_uint64, c_void_p, c_int64]),
-    "emit": (c_int32, [c_void_p, POINTER(Instruction)]),
-    "start": (c_int32, [c_void_p, c_int32, c_int64]),
+    "emit": (c_int32, [c_void_p, c_int32, c_char_p, c_int64]),
+    "start": (c_int32, [c_void_p, POINTER(CacheGroup), c_int32, c_int32]),
     "step": (c_int32, [c_void_p, c_char_p, c_char_p, c_void_p]),
     "profile": (c_int64, [c_void_p, c_void_p, c_int32]),
     "mailbox_bytes": (c_int64, []),
@@ -189,7 +166,7 @@ class Links(_Handle):
 
 
 class Engine(_Handle):
-    """A native program, with its KV cache and thread pool."""
+    """A native program, with its caches and thread pool."""
 
     def __init__(
         self, isa: str, dtype: str, threads: int, max_tokens: int, block_size: int

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from core.plugin import (
     Capabilities,
     Footprint,
     Graph,
+    GroupSizes,
     Memory,
     Parts,
     PhiloxGenerator,
@@ -31,13 +31,20 @@ from core.plugin import (
 from core_plugin_cpu import native, options
 from core_plugin_cpu.attention import PAGE
 from core_plugin_cpu.builder import Builder
+from core_plugin_cpu.caches import CacheLayout
 from core_plugin_cpu.codings import choose_codings
 from core_plugin_cpu.communicator import CpuCommunicator
 from core_plugin_cpu.lowering import Lowering
+from core_plugin_cpu.named import NamedValues
 from core_plugin_cpu.packed import PackedCache
 from core_plugin_cpu.placement import Pinning
 
 MAX_HEAD_SIZE = 1024
+NEWER_OPS = frozenset({
+    "causal_conv", "gated_delta", "ssm_scan", "sink_attention", "chunked_attention",
+    "latent_attention", "route", "routed_experts", "sigmoid", "scale_columns",
+    "scale_by_position", "input", "output",
+})  # fmt: skip
 
 
 class CpuWorker:
@@ -47,6 +54,7 @@ class CpuWorker:
         self._threads = options.thread_count(parts.rank.local_size)
         self._pinning = Pinning(parts.rank)
         self._engine: native.Engine | None = None
+        self._sizes = GroupSizes()
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
@@ -55,7 +63,7 @@ class CpuWorker:
             quantizations=("int8", "int4"),
             kv_cache_dtypes=("int8",),
             keeps_quantized=True,
-            ops=OPS - {"transformers"},
+            ops=OPS - {"transformers"} | NEWER_OPS,
             head_sizes=tuple(range(1, MAX_HEAD_SIZE + 1)),
             block_sizes=tuple(range(PAGE, 8192 + 1, PAGE)),
             default_block_size=32,
@@ -82,39 +90,54 @@ class CpuWorker:
                 raise TypeError(f"The CPU worker needs a CpuCommunicator, not {communicator!r}")
             communicator.check_links()
             engine.join(communicator.links)
-        # A block holds every layer's share of it, so memory is committed as blocks are used.
-        offsets, self._block_bytes = {}, 0
-        for node, op in graph.attentions.items():
-            offsets[node] = self._block_bytes
-            for shape, dtype in self._parts.attention.cache(op, 1, settings):
-                self._block_bytes += math.prod(shape) * (4 if dtype == "float32" else 2)
-        codings = choose_codings(graph, settings.quantization)
+        self._layout = layout = CacheLayout(graph, self._parts.attention, settings)
+        codings, named = choose_codings(graph, settings.quantization), NamedValues(graph)
         with PackedCache(engine, codings, self._isa, settings.dtype) as cache:
-            builder, byte_cache = Builder(engine, codings, cache), settings.kv_cache_dtype == "int8"
-            Lowering(graph, builder, self._parts.attention, offsets, byte_cache).run()
+            builder = Builder(engine, codings, cache)
+            Lowering(graph, builder, self._parts.attention, layout.places, named).run()
         self._names = [*builder.names[False], *builder.names[True], "sample"]
         self._engine, self._vocabulary = engine, graph.output.width
-        return Footprint(fixed=engine.call("cpu_allocated_bytes"), per_block=self._block_bytes)
+        self._named = named if graph.inputs or graph.outputs else None
+        return Footprint(
+            fixed=engine.call("cpu_allocated_bytes"),
+            per_block=sum(layout.block_bytes.values()),
+            windows={window: size for window, size in layout.block_bytes.items() if window},
+        )
+
+    def size_groups(self, sizes: GroupSizes) -> None:
+        self._sizes = sizes
 
     def start(self, blocks: int) -> None:
         assert self._engine is not None, "start comes after load"
-        self._engine.call("cpu_start", blocks, self._block_bytes)
+        groups = self._layout.groups(blocks, self._sizes)
+        self._engine.call("cpu_start", groups, len(groups), max(self._sizes.state_slots, 1))
+        self._pooled = self._layout.pooled(self._sizes)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
         assert self._engine is not None, "step comes after start, and before close"
         batch, draws = plan.batch, plan.draws if self._samples else plan.draws[:0]
         meta = self._parts.attention.prepare(batch)
         arrays = batch.tokens, *meta, plan.rows, draws, plan.history, plan.biases, plan.masks
-        inputs = [*map(np.ndarray.tobytes, arrays), self._noise(draws)]
+        named, tables = self._named, b""
+        for window in self._pooled:
+            tables += batch.for_window(window).block_table.tobytes()
+        inputs = [
+            *map(np.ndarray.tobytes, arrays),
+            self._noise(draws),
+            tables,
+            b"" if batch.state_slots is None else batch.state_slots.tobytes(),
+            named.pack_inputs(plan) if named else b"",
+        ]
 
         rows, top = len(draws), max(draws["logprobs"].tolist(), default=-1)
         scored, tops = (rows, rows * top) if top >= 0 else (0, 0)
         logits = rows * self._vocabulary if plan.return_logits else 0
-        sizes = 4 * rows, 4 * scored, 4 * scored, 4 * tops, 4 * tops, 4 * logits
+        outputs = named.output_bytes(plan) if named else 0
+        sizes = 4 * rows, 4 * scored, 4 * scored, 4 * tops, 4 * tops, 4 * logits, outputs
         out = bytearray(sum(sizes) or 1)
         start = ctypes.byref(ctypes.c_char.from_buffer(out))
         self._engine.call(
-            "cpu_step", native.pack_sizes(*map(len, inputs), *sizes), b"".join(inputs), start
+            "cpu_step", native.SIZES.pack(*map(len, inputs), *sizes), b"".join(inputs), start
         )
 
         result = StepResult(np.ndarray(rows, np.int32, out))
@@ -127,7 +150,9 @@ class CpuWorker:
                 np.ndarray((rows, top), np.float32, out, at[3]),
             )
         if plan.return_logits:
-            result.logits = np.ndarray((rows, self._vocabulary), np.float32, out, sum(sizes[:-1]))
+            result.logits = np.ndarray((rows, self._vocabulary), np.float32, out, sum(sizes[:-2]))
+        if named:
+            result.outputs = named.unpack_outputs(plan, out, sum(sizes[:-1]))
         return lambda: result
 
     def profile(self) -> Profile:

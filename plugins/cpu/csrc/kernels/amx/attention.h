@@ -19,7 +19,7 @@ class UnitAttention {
       : span_(op, memory, tokens, kv_head, room + bytes(op.head_size)),
         room_(*reinterpret_cast<Room*>(room)),
         values_(room + sizeof(Room)),
-        floats_(partial_floats(op.head_size)),
+        floats_(partial_floats(op.value_size)),
         scale_(op.scale * kLog2E) {}
 
   // Merges the span into each row's partial.

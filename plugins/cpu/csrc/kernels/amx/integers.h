@@ -80,7 +80,7 @@ class IntegerTask {
           open_slab(coding_, slab, least(size, kSlabInputs), i, scratch_);
       char* to = scratch_.expanded + i * kSlabInputs * kPanel;
       for_coding(coding_, [&]<class, int kBits>() {
-        expand_codes<kBits, kLine, kPanelBytes>(own.codes, own.quads, to, prefetcher);
+        expand_codes<kLine, kPanelBytes>(PlainCodes<kBits>{}, own.codes, own.quads, to, prefetcher);
       });
     }
   }

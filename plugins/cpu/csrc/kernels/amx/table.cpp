@@ -24,7 +24,8 @@ void float_product(const Linear& op, Range rows, Range strips, LinearScratch& sc
 
 void attend_heads(const Attention& op, const AttentionMemory& memory, const Tokens& tokens,
                   int kv_head, Range spans, float* partials, char* room) {
-  const auto own = op.head_size % kBlockOutputs ? vectors().attend : attend<UnitAttention>;
+  const bool fits = op.head_size % kBlockOutputs == 0 && op.value_size % kBlockOutputs == 0;
+  const auto own = fits ? attend<UnitAttention> : vectors().attend;
   own(op, memory, tokens, kv_head, spans, partials, room);
 }
 

@@ -2,7 +2,7 @@
 //
 // A *step* is four inputs of the strip, and a *quad* four steps. With under 8 bits, two steps share
 // a stored step for their low four bits. The other bits follow: of one quad for 6 bits, and of two
-// for 5.
+// for 5. A code that is looked up is stored as the four bits of its index.
 #pragma once
 
 #include "dot.h"
@@ -35,6 +35,47 @@ ALWAYS_INLINE Words read_codes(int bits, const char* codes, int quad, int step) 
   const Words high = load<Words>(codes + place.high) >> place.high_shift << 4;
   return low | (high & (bits == 5 ? 0x10 : 0x30) * kEachByte);
 }
+
+// The 16 codes that an index may stand for, repeated to fill a vector.
+ALWAYS_INLINE Words code_table(const Coding& coding, int offset) {
+  uint8_t codes[sizeof(Words)];
+  for (size_t i = 0; i < sizeof(Words); ++i) codes[i] = coding.levels[i % 16] + offset;
+  return load<Words>(codes);
+}
+
+// Replaces each byte, which is under 16, by that entry of a `code_table`.
+ALWAYS_INLINE Words look_up(Words table, Words indices) {
+#if defined(ISA_AVX512)
+  return bits<Words>(_mm512_shuffle_epi8(bits<__m512i>(table), bits<__m512i>(indices)));
+#elif defined(ISA_AVX2)
+  return bits<Words>(_mm256_shuffle_epi8(bits<__m256i>(table), bits<__m256i>(indices)));
+#elif defined(__aarch64__)
+  return bits<Words>(vqtbl1q_u8(bits<uint8x16_t>(table), bits<uint8x16_t>(indices)));
+#else
+  uint8_t entries[16], codes[16];
+  store(entries, table), store(codes, indices);
+  UNROLL_BY(1)
+  for (uint8_t& code : codes) code = entries[code];
+  return load<Words>(codes);
+#endif
+}
+
+// How a kernel reads codes, a vector at a time.
+template <int kBits>
+struct PlainCodes {
+  static constexpr int kStoredBits = kBits;
+  ALWAYS_INLINE Words read(const char* codes, int quad, int step) const {
+    return read_codes(kBits, codes, quad, step);
+  }
+};
+
+struct IndexedCodes {
+  static constexpr int kStoredBits = 4;
+  Words table;
+  ALWAYS_INLINE Words read(const char* codes, int quad, int step) const {
+    return look_up(table, read_codes(4, codes, quad, step));
+  }
+};
 
 // The destination must start as zeros.
 ALWAYS_INLINE void write_codes(int bits, char* codes, int quad, int step, Words values) {

@@ -27,8 +27,8 @@ struct IntegerProduct {
 alignas(kLine) constexpr float kNoSums[kMaxTileRows * kStrip] = {};
 
 // `codes` are those of the tile's first panel, from the start of the slab.
-template <class Dot, int kBits, int kRows, int kVectors>
-ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], const char* codes, int quad,
+template <class Dot, class Codes, int kRows, int kVectors>
+ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], Codes reader, const char* codes, int quad,
                             const char* inputs, int64_t stride) {
   UNROLL
   for (int step = 0; step < 4; ++step) {
@@ -38,7 +38,7 @@ ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], const char* codes, i
       const Words x = load<uint32_t>(inputs + r * stride + 4 * step) + Words{};
       UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (r == 0) four[v] = read_codes(kBits, codes + v * sizeof(Words), quad, step);
+        if (r == 0) four[v] = reader.read(codes + v * sizeof(Words), quad, step);
         sums[r][v] = Dot::add(four[v], x, sums[r][v]);
       }
     }
@@ -47,11 +47,11 @@ ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], const char* codes, i
   }
 }
 
-template <class Dot, int kBits, int kRows, int kVectors>
+template <class Dot, class Codes, int kRows, int kVectors>
   requires(Dot::kWeighted)
-ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], const char* codes, int quad,
+ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], Codes, const char* codes, int quad,
                             const char* inputs, int64_t stride) {
-  static_assert(kBits == 8);
+  static_assert(Codes::kStoredBits == 8);
   codes += int64_t{quad} * 4 * Matrix::kStep;
   UNROLL
   for (int half = 0; half < 2; ++half, codes += 2 * Matrix::kStep, inputs += Dot::kQuadBytes / 2) {
@@ -68,8 +68,8 @@ ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], const char* codes, i
   }
 }
 
-template <class Dot, int kBits, int kRows>
-__attribute__((noinline)) void integer_tile(const IntegerProduct& product, Prefetcher& prefetcher,
+template <class Dot, int kRows, class Codes>
+__attribute__((noinline)) void integer_tile(Codes reader, const IntegerProduct& product, Prefetcher& prefetcher,
                                             int first_panel) {
   constexpr int kVectors = panels_for(kRows) * kPanelVectors;
   const int64_t stride = product.stride;
@@ -93,7 +93,7 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& product, Prefe
       const int end = quad + least(group_quads, Dot::kStretch / kQuad);
       do {
         ahead.step(bypass);
-        add_quad<Dot, kBits>(sums, codes, quad, inputs, stride);
+        add_quad<Dot>(sums, reader, codes, quad, inputs, stride);
         inputs += Dot::kQuadBytes;
       } while (++quad < end);
 
@@ -124,19 +124,19 @@ __attribute__((noinline)) void integer_tile(const IntegerProduct& product, Prefe
   prefetcher = ahead;
 }
 
-template <class Dot, int kBits, int kRows = Dot::kRows>
-ALWAYS_INLINE void multiply_integers(int rows, const IntegerProduct& product,
+template <class Dot, int kRows = Dot::kRows, class Codes>
+ALWAYS_INLINE void multiply_integers(Codes reader, int rows, const IntegerProduct& product,
                                      Prefetcher& prefetcher) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_integers<Dot, kBits, kRows - 1>(rows, product, prefetcher);
+    if (rows < kRows) return multiply_integers<Dot, kRows - 1>(reader, rows, product, prefetcher);
   }
   for (int panel = 0; panel < kStripPanels; panel += panels_for(kRows))
-    integer_tile<Dot, kBits, kRows>(product, prefetcher, panel);
+    integer_tile<Dot, kRows>(reader, product, prefetcher, panel);
 }
 
 // Gives each code a byte of its own. A panel's lines go kLines bytes apart, and the panels kPanels.
-template <int kBits, int kLines = Matrix::kStep, int kPanels = kLine>
-ALWAYS_INLINE void expand_codes(const char* codes, int quads, char* to, Prefetcher& prefetcher) {
+template <int kLines = Matrix::kStep, int kPanels = kLine, class Codes>
+ALWAYS_INLINE void expand_codes(Codes reader, const char* codes, int quads, char* to, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
   for (int quad = 0; quad < quads; ++quad, to += 4 * kLines) {
     ahead.step();
@@ -144,7 +144,7 @@ ALWAYS_INLINE void expand_codes(const char* codes, int quads, char* to, Prefetch
     for (int at = 0; at < Matrix::kStep; at += sizeof(Words)) {
       Words four[4];
       UNROLL
-      for (int step = 0; step < 4; ++step) four[step] = read_codes(kBits, codes + at, quad, step);
+      for (int step = 0; step < 4; ++step) four[step] = reader.read(codes + at, quad, step);
       char* const place = to + at / kLine * kPanels + at % kLine;
       UNROLL
       for (int step = 0; step < 4; ++step) store(place + step * kLines, four[step]);
@@ -175,11 +175,11 @@ ALWAYS_INLINE Weights open_slab(const Coding& coding, const char* slab, int size
 }
 
 // A single row reads the packed codes directly. Several rows share the work of expanding them.
-template <class Dot, int kBits>
-void integer_strip(const Linear& op, Range rows, int strip, LinearScratch& scratch) {
+template <class Dot, class Codes>
+void integer_strip(Codes reader, const Linear& op, Range rows, int strip, LinearScratch& scratch) {
   const Coding coding = op.matrix.coding;
   const int count = rows.end - rows.begin, total = padded_inputs(coding, op.matrix.inputs);
-  const bool expands = kBits < 8 && count > 1;
+  const bool expands = Codes::kStoredBits < 8 && count > 1;
   const Tiles tiles(count, Dot::kRows);
   const int passes = tiles.count * kStripPanels / panels_for(tiles.thin) + expands;
   const bool streams = passes < kStripPanels;
@@ -201,7 +201,7 @@ void integer_strip(const Linear& op, Range rows, int strip, LinearScratch& scrat
       stretch_count += own.quads / least(own.group_quads, Dot::kStretch / kQuad);
       if (!expands) continue;
       char* expanded = scratch.expanded + opened * kSlabInputs * kStrip;
-      expand_codes<kBits>(own.codes, own.quads, expanded, prefetcher);
+      expand_codes(reader, own.codes, own.quads, expanded, prefetcher);
       own.codes = expanded;
     }
     for (int t = 0; t < tiles.count; ++t) {
@@ -219,8 +219,8 @@ void integer_strip(const Linear& op, Range rows, int strip, LinearScratch& scrat
                                    op.fetch == Fetch::kBypass && count == 1};
       const Range own{rows.begin + begin, rows.begin + end};
       if (done >= total) epilogue.prepare(own);
-      count == 1 ? multiply_integers<Dot, kBits, 1>(1, product, prefetcher)
-                 : multiply_integers<Dot, 8>(end - begin, product, prefetcher);
+      count == 1 ? multiply_integers<Dot, 1>(reader, 1, product, prefetcher)
+                 : multiply_integers<Dot>(PlainCodes<8>{}, end - begin, product, prefetcher);
       if (done >= total) epilogue.run(own, sums);
     }
     stretches += stretch_count * sizeof(Stretch);

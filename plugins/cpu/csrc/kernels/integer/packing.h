@@ -73,20 +73,40 @@ void round_slab(const Coding& coding, const char* rows, int64_t stride, Format f
   }
 }
 
+// For each integer, its index among a coding's levels; or kMissing.
+struct LevelIndices {
+  static constexpr uint8_t kMissing = 16;
+  uint8_t of[256];
+
+  explicit LevelIndices(const Coding& coding) {
+    std::memset(of, kMissing, sizeof(of));
+    of[0] = 0;  // Padding, whose scale is zero, need not be a level.
+    for (int i = 0; i < 16; ++i) of[uint8_t(coding.levels[i])] = i;
+  }
+  ALWAYS_INLINE uint32_t of_four(uint32_t x) const {
+    return of[x & 255] | of[x >> 8 & 255] << 8 | of[x >> 16 & 255] << 16 | of[x >> 24] << 24;
+  }
+};
+
 // Copies a slab of kLanes rows that are quantised already, from `output` and input `done` on.
-inline void copy_slab(const Matrix& matrix, const char* rows, int output, int done, int inputs,
+// Returns false if an integer is not one of the coding's levels.
+inline bool copy_slab(const Matrix& matrix, const LevelIndices& indices, const char* rows, int output, int done, int inputs,
                       char* slab) {
   const Coding& coding = matrix.coding;
   const int64_t stride = given_row_bytes(matrix), groups = matrix.inputs / coding.group;
   char* codes = slab + header_bytes(coding, inputs) + 4 * output;
-  const Words mask = ((1 << coding.bits) - 1) * kEachByte + Words{};
-  const uint32_t offsets = offset_of(coding) * kEachByte;
+  const Words mask = ((1 << stored_bits(coding)) - 1) * kEachByte + Words{};
+  const uint32_t offsets = coding.looked_up ? 0 : offset_of(coding) * kEachByte;
+  uint32_t seen = 0;
   for (int k = 0; k < inputs; k += 4) {
     Words four;
-    for (int lane = 0; lane < kLanes; ++lane)
-      four[lane] = load<uint32_t>(rows + lane * stride + done + k);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      uint32_t own = load<uint32_t>(rows + lane * stride + done + k);
+      if (coding.looked_up) seen |= own = indices.of_four(own);
+      four[lane] = own;
+    }
     // The offset is the top bit, so flipping that adds it.
-    write_codes(coding.bits, codes, k / kQuad, k / 4 % 4, (four ^ offsets) & mask);
+    write_codes(stored_bits(coding), codes, k / kQuad, k / 4 % 4, (four ^ offsets) & mask);
   }
   for (int kind = 0; kind < (coding.minimums ? 2 : 1); ++kind) {
     char* to = slab + kind * scale_bytes(coding, inputs);
@@ -101,12 +121,14 @@ inline void copy_slab(const Matrix& matrix, const char* rows, int output, int do
       }
     }
   }
+  return !(seen & LevelIndices::kMissing * kEachByte);
 }
 
 inline int64_t pack_integers(const Matrix& matrix, const char* rows, Format format, char* strip) {
   const Coding& coding = matrix.coding;
   const int padded = padded_inputs(coding, matrix.inputs);
   const int64_t stride = coding.rotated ? matrix.inputs * size_of(format) : given_row_bytes(matrix);
+  const LevelIndices indices(coding);
   std::memset(strip, 0, strip_bytes(matrix));
   for (int done = 0; done < padded; done += kSlabInputs) {
     const int inputs = least(padded - done, kSlabInputs);
@@ -117,8 +139,8 @@ inline int64_t pack_integers(const Matrix& matrix, const char* rows, Format form
         round(coding, own + done * size_of(format), stride, format,
               least(matrix.inputs - done, inputs), strip + 2 * output,
               strip + header_bytes(coding, inputs) + 4 * output);
-      } else {
-        copy_slab(matrix, own, output, done, inputs, strip);
+      } else if (!copy_slab(matrix, indices, own, output, done, inputs, strip)) {
+        return 0;
       }
     }
     strip += slab_bytes(coding, inputs);
@@ -151,9 +173,12 @@ inline void embed_integers(const Embed& op, int row, int index) {
       const float minimum = coding.minimums ? scale_in(slab + scale_bytes(coding, inputs)) : 0;
       float values[kSlabInputs];
       for (int k = 0; k < group; k += 4) {
-        const uint32_t four = read_codes(coding.bits, codes, (first + k) / kQuad, k / 4 % 4)[lane];
-        for (int i = 0; i < 4; ++i)
-          values[k + i] = scale * int8_t((four >> 8 * i) - offset) + minimum;
+        const uint32_t four = read_codes(stored_bits(coding), codes, (first + k) / kQuad, k / 4 % 4)[lane];
+        for (int i = 0; i < 4; ++i) {
+          const uint8_t code = four >> 8 * i;
+          const int8_t whole = coding.looked_up ? coding.levels[code] : code - offset;
+          values[k + i] = scale * whole + minimum;
+        }
       }
       if (group == kSlabInputs) rotate_back<kSlabInputs>(values);
       if (group == kTailGroup) rotate_back<kTailGroup>(values);

@@ -6,8 +6,16 @@
 namespace cpu::ISA {
 
 static void integer_linear(const Linear& op, Range rows, int strip, LinearScratch& scratch) {
-  for_coding(op.matrix.coding,
-             [&]<class Dot, int kBits>() { integer_strip<Dot, kBits>(op, rows, strip, scratch); });
+  const Coding& coding = op.matrix.coding;
+  for_coding(coding, [&]<class Dot, int kBits>() {
+    if constexpr ((kBits == 5 || kBits == 8) && !Dot::kWeighted) {
+      if (coding.looked_up) {
+        const IndexedCodes reader{code_table(coding, offset_of(coding))};
+        return integer_strip<Dot>(reader, op, rows, strip, scratch);
+      }
+    }
+    integer_strip<Dot>(PlainCodes<kBits>{}, op, rows, strip, scratch);
+  });
 }
 
 static double multiply_integers_only(int bits_each, int64_t turns) {

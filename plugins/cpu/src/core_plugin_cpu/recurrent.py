@@ -1,0 +1,59 @@
+"""The instructions of the recurrent ops. Their weights are small, and stay in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from core.plugin import CausalConv, GatedDelta, SsmScan
+from core_plugin_cpu.builder import Value, padded
+from core_plugin_cpu.native import PANEL
+
+
+def emit_convs(ops: Sequence[CausalConv], out: Value, inputs: Sequence[Value]) -> Value:
+    """One instruction for convolutions of one kind, whose inputs lie side by side in a buffer."""
+    builder, start, taps = out.builder, inputs[0].first, ops[0].weight.shape[1]
+    weights = np.zeros((taps, padded(out.width, PANEL)), np.float32)
+    biases = np.zeros(out.width, np.float32)
+    for op, x in zip(ops, inputs, strict=True):
+        columns = slice(x.first - start, x.first - start + x.width)
+        weights[:, columns] = op.weight.read_float32().T
+        if op.bias:
+            biases[columns] = op.bias.read_float32()
+    return builder.emit(
+        "CausalConv",
+        out,
+        x=replace(inputs[0], width=out.width),
+        weights=builder.vector(weights),
+        bias=builder.vector(biases) if any(op.bias for op in ops) else None,
+        taps=taps,
+        silu=ops[0].silu,
+    )
+
+
+def emit_scan(op: GatedDelta | SsmScan, out: Value, inputs: Sequence[Value]) -> Value:
+    builder = out.builder
+    rates = builder.vector(-np.exp(op.a_log.read_float32()))
+    common = {"rates": rates, "dt_bias": builder.vector(op.dt_bias.read_float32())}
+    if isinstance(op, GatedDelta):
+        q, k, v, a, b = inputs
+        shape = {"heads": op.heads, "key_heads": op.key_heads, "key_size": op.key_size}
+        return builder.emit("GatedDelta", out, q=q, k=k, v=v, a=a, b=b, **shape, **common)
+    x, dt, b, c = inputs
+    return builder.emit(
+        "SsmScan",
+        out,
+        x=x,
+        dt=dt,
+        b=b,
+        c=c,
+        skip=builder.vector(op.skip.read_float32()),
+        heads=op.heads,
+        groups=op.groups,
+        state_size=op.state_size,
+        least_step=op.step_limit[0],
+        most_step=op.step_limit[1],
+        **common,
+    )
