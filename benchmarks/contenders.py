@@ -70,6 +70,7 @@ class LlamaEngine:
     model: Path
     threads: int
     setting: str
+    rehearses: bool = True
 
     def time(self, workload: Workload) -> float:
         requests, prompt, output = workload
@@ -77,7 +78,7 @@ class LlamaEngine:
         slots = min(requests, int(limit or requests))
         groups = requests // slots
         # The tool warms up on 16 tokens; a short workload also gets a whole pass, which is dropped.
-        passes = 1 + (requests * prompt <= WARM_UP_TOKENS)
+        passes = 1 + (self.rehearses and requests * prompt <= WARM_UP_TOKENS)
         context = slots * -(-(prompt + output) // 256) * 256
         command = [
             *(self.tool, "-m", self.model, "-t", self.threads, "-tb", self.threads, "-c", context),

@@ -1,7 +1,5 @@
 """GGUF files for tests, written by the gguf library."""
 
-import re
-
 import gguf
 import numpy as np
 
@@ -58,68 +56,3 @@ def smallest_llama(path, metadata=None, tensors=None, vocabulary=32, **options):
         for merged in (keys | (metadata or {}), weights | (tensors or {}))
     )
     return write(path, options.pop("architecture", "llama"), keys, weights, **options)
-
-
-def convert(model, path, architecture, keys, kinds=("F32",), extra=None, fuse=False):
-    """Lays a model out as llama.cpp's converter does, under the gguf library's names.
-
-    Its matrices take `kinds` in turn, and are set in `model` to what the library reads back.
-    """
-    config, tensors = model.config, dict(extra or {})
-    arch = next(a for a, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
-    for index, (name, parameter) in enumerate(model.named_parameters()):
-        values = parameter.detach().numpy()
-        if architecture == "gpt2" and ".h." in name:
-            values = values.T
-        kind = kinds[index % len(kinds)] if values.ndim > 1 else "F32"
-        data = _encode(values, kind, index)
-        values[...] = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
-        if "gemma" in architecture and name.endswith("norm.weight"):
-            data = data + 1
-        if architecture in ("llama", "smollm3") and re.search("[qk]_proj", name):
-            size = model.model.layers[0].self_attn.head_dim
-            order = np.arange(len(data)).reshape(-1, 2, size // 2).transpose(0, 2, 1)
-            data = data[order.ravel()]
-        if found := re.search(r"(\d+)\.\w+\.experts\.(?:(\d+)\.)?(\w+)", name):
-            _add_experts(tensors, *found.groups(), data, kind)
-        else:
-            tensors[names.get_name(name, (".weight", ".bias"))] = data, kind
-    for name in [name for name in tensors if fuse and ".attn_q." in name]:
-        parts = [tensors.pop(name.replace("_q.", f"_{x}."))[0] for x in "qkv"]
-        tensors[name.replace("_q.", "_qkv.")] = np.concatenate(parts), "F32"
-
-    heads = config.num_attention_heads
-    shared = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": getattr(config, "intermediate_size", 4 * config.hidden_size),
-        "attention.head_count": heads,
-        "attention.head_count_kv": getattr(config, "num_key_value_heads", heads),
-        "attention.key_length": getattr(config, "head_dim", None),
-        "attention.layer_norm_rms_epsilon": getattr(config, "rms_norm_eps", None),
-        "attention.layer_norm_epsilon": getattr(config, "layer_norm_epsilon", None),
-    }
-    metadata = {f"{architecture}.{k}": v for k, v in (shared | keys).items() if v is not None}
-    return write(path, architecture, metadata, tensors)
-
-
-def _encode(values, kind, seed):
-    try:
-        return gguf.quantize(np.ascontiguousarray(values), gguf.GGMLQuantizationType[kind])
-    except NotImplementedError:
-        unit = random_blocks(kind, values.shape, 1, seed)
-        spread = gguf.dequantize(unit, gguf.GGMLQuantizationType[kind]).std()
-        return random_blocks(kind, values.shape, values.std() / spread, seed)
-
-
-def _add_experts(tensors, layer, expert, role, data, kind):
-    """transformers holds a layer's experts either as stacks already, or one by one."""
-    role = {"w1": "gate", "w3": "up", "w2": "down"}.get(role, role.removesuffix("_proj"))
-    pieces = np.split(data, 2, axis=1) if role == "gate_up" else [data]
-    for part, piece in zip(role.split("_"), pieces, strict=True):
-        name = f"blk.{layer}.ffn_{part}_exps.weight"
-        if expert is not None:
-            piece = np.concatenate([*tensors.get(name, ())[:1], piece[None]])
-        tensors[name] = np.ascontiguousarray(piece), kind

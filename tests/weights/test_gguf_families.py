@@ -8,7 +8,8 @@ from core.testing.models import tiny_model
 from core.weights.quantized import ENCODINGS
 from tests.models.oracle import assert_agrees, random_prompts
 from tests.support import write_plugin
-from tests.weights.gguf_files import convert
+from tests.weights.gguf_cases import NEWER
+from tests.weights.gguf_conversion import convert
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
 EVERY_FORMAT = [*ENCODINGS, "BF16", "F16"]
@@ -59,6 +60,7 @@ CASES = {
         {"extra": {"rope_factors_short.weight": SHORT, "rope_factors_long.weight": LONG}},
     ),
     "gpt2": ("gpt2", {"n_inner": 96}, "gpt2", {}, {"kinds": ["Q8_0", "F16", "Q4_0"]}),
+    **NEWER,
 }  # fmt: skip
 
 
@@ -88,6 +90,9 @@ def check(path, model, lengths=(5, 30), **options):
 def test_architectures(case, tmp_path):
     family, config, architecture, keys, options = CASES[case]
     model = tiny_model(family, tmp_path, **config)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.fill_(0.7)
     path = convert(model, tmp_path / "model.gguf", architecture, keys, **options)
     check(path, model)
     if case == "phi3":
