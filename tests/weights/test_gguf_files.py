@@ -253,3 +253,42 @@ def test_a_chat_has_one_bos_token_and_another_tokenizer_can_be_named(tmp_path):
 def test_a_file_without_a_vocabulary_has_no_end_token(tmp_path):
     model = opened(smallest_llama(tmp_path / "m.gguf"))
     assert (model.tokenizer, model.eos_token_ids) == (None, set())
+
+
+def test_gemma_4_follows_its_merges_and_always_starts_with_bos(tmp_path):
+    controls, pieces = ["<bos>", "<eos>", "<turn|>"], ["▁", "a", "b", "▁a", "ab", "\n", "\n\n"]
+    keys = under_tokenizer(
+        model="gemma4",
+        tokens=[*controls, "<|tool_response>", "<0xC3>", "<0xA9>", "</s>", *pieces],
+        token_type=[*[CONTROL] * 3, USER_DEFINED, BYTE, BYTE, *[NORMAL] * 8],
+        merges=["▁ a", "a b", "\n \n"],
+        scores=[-1000.0] * 11 + [0.0] * 3,  # By these, "ab" would merge first.
+        bos_token_id=0,
+        add_bos_token=False,
+        suppress_tokens=[5],
+    )
+    model, text = opened(smallest_llama(tmp_path / "m.gguf", keys)), "ab abé\n\n"
+    tokens = model.tokenizer.encode(text, add_special_tokens=True)
+    assert tokens == [0, 11, 10, 9, 4, 5, 13]
+    assert model.tokenizer.decode(tokens[1:]) == text
+    assert model.eos_token_ids == {1, 2, 3}
+    assert model.generation_defaults["suppress_tokens"] == [5]
+
+
+def byte_level(path, pre, added=(), merges=()):
+    tokens = [*added, *(merge.replace(" ", "") for merge in merges), "a", "b", "ab", "à", "¤", "¾"]
+    keys = under_tokenizer(model="gpt2", pre=pre, tokens=tokens, merges=["a b", *merges])
+    return opened(smallest_llama(path, keys))
+
+
+def test_qwen35_keeps_a_mark_with_its_letter(tmp_path):
+    """The bytes of the vowel sign U+093E print as à¤¾. A merge cannot cross a split."""
+    for pre, count in ("qwen35", 3), ("qwen2", 4):
+        tokenizer = byte_level(tmp_path / f"{pre}.gguf", pre, merges=["a à"]).tokenizer
+        assert len(tokenizer.encode("a\u093e", add_special_tokens=False)) == count
+
+
+def test_harmony_ends_at_a_reply_or_a_call_but_not_after_a_message(tmp_path):
+    harmony = byte_level(tmp_path / "a.gguf", "gpt-4o", ["<|end|>", "<|return|>", "<|call|>"])
+    assert harmony.eos_token_ids == {1, 2}
+    assert byte_level(tmp_path / "b.gguf", "gpt-4o", ["<|end|>"]).eos_token_ids == {0}

@@ -17,7 +17,7 @@ from core.weights.weight import Stored
 
 log = logging.getLogger(__name__)
 
-NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?((?:shortconv\.)?\w+)(?:\.(\d{1,9}))?(\.[a-z]+)?")
+NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?((?:shortconv\.|nextn\.)?\w+)(?:\.(\d{1,9}))?(\.[a-z]+)?")
 """A layer, a role, an expert (in early files, which kept them apart) and a suffix."""
 
 
