@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
@@ -31,7 +31,7 @@ class DeepseekMoe(GroupedRouter, Llama):
     moe_intermediate_size: PositiveInt
     n_shared_experts: NonNegativeInt
 
-    optional_biases = ("attention_bias",)
+    optional_biases: ClassVar[tuple[str, ...]] = ("attention_bias",)
 
     def forward(self, w: Checkpoint) -> Node:
         layers = w.under("model") / "layers"

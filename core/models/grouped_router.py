@@ -62,7 +62,7 @@ class GroupedRouter(BaseModel):
             self.routed_scaling_factor,
             bias=w.tensor("e_score_correction_bias", count) if is_balanced else None,
             groups=groups,
-            chosen_groups=self.topk_group or groups if groups > 1 else 1,
+            chosen_groups=(self.topk_group or groups) if groups > 1 else 1,
             group_top=2 if is_balanced and groups > 1 else 1,
         )
         return route(dense(x, w, count, bias=False), op)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -68,7 +69,7 @@ class NemotronH(GroupedRouter, Model):
         w.skip("mtp")
         model = w.under("backbone").under("model")
         table, head = self.embedding_and_head(model / "embeddings", w / "lm_head", self.hidden_size)
-        mixers = {
+        mixers: dict[str, Callable[[Node, Checkpoint], Node]] = {
             "linear_attention": self.mamba,
             "full_attention": self.attend,
             "mlp": lambda x, w: self.mlp(x, w, self.intermediate_size),

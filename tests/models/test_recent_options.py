@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -202,6 +203,15 @@ def test_a_published_config_with_remote_code_needs_none(tmp_path):
     else:
         with pytest.raises(ValueError, match="upgrade transformers"):
             described(tmp_path, config)
+
+
+@pytest.mark.parametrize("name", ["Nemotron-H", "gemma-4-E2B", "LFM2.5"])
+def test_a_second_start_does_without_transformers(name, tmp_path, monkeypatch):
+    if is_known(RECENT[name]["model_type"], tmp_path):
+        first = described(tmp_path, RECENT[name]).graph
+        monkeypatch.setitem(sys.modules, "transformers", None)  # Importing it now fails.
+        second = described(tmp_path, RECENT[name]).graph
+        assert [node.op for node in second.nodes] == [node.op for node in first.nodes]
 
 
 def test_a_text_config_gives_the_eos_the_dtype_and_the_context(tmp_path):
