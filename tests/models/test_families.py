@@ -103,7 +103,7 @@ def test_an_override_in_the_older_spelling_changes_only_what_it_names(override, 
     ("change", "message"),
     [
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"rope_scaling": {"rope_type": "proportional"}}, "proportional"),
+        ({"rope_scaling": {"rope_type": "ntk"}}, "ntk"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "low_freq_factor"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
