@@ -25,18 +25,29 @@ def test_the_default_parts_pass_with_every_kernel_offered(results):
     }
 
 
-@pytest.mark.parametrize("worker", ["Unmixed", "Static"])
-def test_a_narrow_worker_is_given_only_what_it_declares(results, worker):
-    found = results(*IN_PROCESS, worker=f"tests.conformance.sound:{worker}")
+def test_a_narrow_worker_is_given_only_what_it_declares(results):
+    groups = IN_PROCESS - {"generator"}  # Which runs no worker.
+    found = results(*groups, worker="tests.conformance.sound:Static")
     assert having("fail", found) == {}
     skipped = having("skip", found)
     assert skipped["attention/windows[bfloat16]"] == "the declared ops lack window_attention"
     assert skipped["models/against_transformers[opt-bfloat16]"] == "the declared ops lack relu"
     assert skipped["attention/chunked_attention[bfloat16]"].startswith("the declined ops include")
     assert "mixed_batches is not declared" in skipped["attention/mixed_batches[bfloat16]"]
-    assert ("capabilities/buckets[captured]" in skipped) == (worker == "Unmixed")
-    lacking = {"overlap", "windows"}
-    assert {name.partition("/")[0] for name in having("pass", found)} == IN_PROCESS - lacking
+    assert "capabilities/buckets[captured]" not in skipped
+    passed = {name.partition("/")[0] for name in having("pass", found)}
+    assert passed == groups - {"overlap", "windows"}
+
+
+def test_a_worker_without_mixed_batches_is_given_none(results):
+    """Steps are split as for static shapes, so the checks that could mix them are enough."""
+    starts = "attention", "state", "named", "capabilities", "models/against_transformers[llama"
+    found = results(*starts, worker="tests.conformance.sound:Unmixed")
+    assert having("fail", found) == {}
+    skipped = having("skip", found)
+    assert "mixed_batches is not declared" in skipped["attention/mixed_batches[bfloat16]"]
+    assert skipped["capabilities/buckets[captured]"] == "buckets are not declared"
+    assert len({name.partition("/")[0] for name in having("pass", found)}) == len(starts)
 
 
 def test_a_worker_of_the_first_release_is_skipped_for_what_it_cannot_know(results):

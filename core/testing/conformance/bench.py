@@ -45,7 +45,7 @@ class Bench(Harness):
     """A `Harness` that checks each step. Its limits are small, as each bucket costs a compile.
 
     `about` names the case in failures, and `room` is how many whole contexts the KV cache holds.
-    With `few_shapes`, a worker with static shapes is given only a few of its buckets.
+    Unless `all_shapes` is set, a worker with static shapes is given only a few of its buckets.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Bench(Harness):
         tokens: int = 64,
         room: int = 8,
         block_size: int | None = None,
-        few_shapes: bool = False,
+        all_shapes: bool = False,
         **options: Any,
     ) -> None:
         dtype = dtype or device.dtype
@@ -75,7 +75,7 @@ class Bench(Harness):
         self.worker, self._mixed = device.worker(), device.mixes_batches
         limited = (context, limits["max_num_seqs"], limits["max_num_batched_tokens"])
         proxy = WorkerProxy(
-            self.worker, options.get("windows", ()), limited if few_shapes else None
+            self.worker, options.get("windows", ()), None if all_shapes else limited
         )
         with as_failure(f"Loading {self.about}, which the capabilities allow,"):
             super().__init__(cast(Worker, proxy), output, context=context, blocks=blocks, **options)

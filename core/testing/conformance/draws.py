@@ -80,15 +80,7 @@ class Sampler(Bench):
 
     def __init__(self, device: Device, logits: Array) -> None:
         self.logits = np.atleast_2d(logits).astype(np.float32)
-        super().__init__(
-            device,
-            table(self.logits),
-            "sampling",
-            context=16,
-            sequences=32,
-            room=32,
-            few_shapes=True,
-        )
+        super().__init__(device, table(self.logits), "sampling", context=16, sequences=32, room=32)
 
     def batches(
         self, draws: Sequence[Draw]

@@ -196,7 +196,7 @@ VariesWithBatch = untried(
 
 
 class SharesCacheByKeys(TorchWorker):
-    """Also writes each cache only once a step, as a worker that shares them would."""
+    """As if it looked a cache up by its keys alone, and so read the first layer's values."""
 
     def load(self, graph, settings):
         values, moved = {}, {}

@@ -136,7 +136,8 @@ def soft_cap(device: Device, dtype: DType) -> None:
 def long_context(device: Device, window: str, dtype: DType) -> None:
     """Kernels split long contexts into parts, commonly of 256 or 512 positions."""
     about, reach = f"over a long context ({window})", 530 if window == "window" else None
-    with _bench(device, about, dtype, window=reach, context=LONG_CONTEXT, tokens=256) as bench:
+    limits: dict[str, Any] = {"context": LONG_CONTEXT, "tokens": 256, "all_shapes": True}
+    with _bench(device, about, dtype, window=reach, **limits) as bench:
         if (longest := bench.settings.max_model_len) <= 512:
             raise Skip(f"the declared buckets end at a context of {longest}")
         bench.finish(*map(bench.sequence, (LONG_CONTEXT, 514, 4)), decoded=3)
@@ -180,7 +181,7 @@ def shared_cache(device: Device) -> None:
     for values in v, v, other:
         x = x + f.attention(x, k, values, op)
     about = "attention in layers that are given the same keys, and may share a cache,"
-    with Bench(device, x, about, context=48, sequences=2, tokens=32, few_shapes=True) as bench:
+    with Bench(device, x, about, context=48, sequences=2, tokens=32) as bench:
         bench.finish(bench.sequence(37), bench.sequence(5), decoded=1)
 
 
@@ -188,7 +189,7 @@ def shared_cache(device: Device) -> None:
 def newer_op(device: Device, name: str, dtype: DType) -> None:
     """Chunks, mixed batches and decoding, on shuffled blocks whose unwritten slots hold NaN."""
     about = f"{name}, on a cache whose unwritten slots hold NaN,"
-    limits: dict[str, Any] = {"context": 80, "sequences": 4, "room": 3, "few_shapes": True}
+    limits: dict[str, Any] = {"context": 80, "sequences": 4, "room": 3}
     with Bench(device, PAGED[name](device), about, dtype, **limits) as bench:
         sequences = [bench.sequence(length) for length in (80, 40, 3)]
         bench.poison([block for sequence in sequences for block in sequence.blocks])

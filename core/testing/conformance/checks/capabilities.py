@@ -72,7 +72,7 @@ def default_limits(device: Device) -> None:
     about = "a step as large as the declared defaults"
     length = -(-tokens // sequences) + 1
     limits = {"context": length, "sequences": sequences, "tokens": tokens, "room": sequences}
-    with Bench(device, output, about, None, **limits) as bench:
+    with Bench(device, output, about, None, all_shapes=True, **limits) as bench:
         running = [bench.sequence(length) for _ in range(bench.settings.max_num_seqs)]
         if device.mixes_batches:  # Only last rows get logits, to stay within max_scored_rows.
             shares = np.array_split(np.arange(bench.settings.max_num_batched_tokens), len(running))
@@ -117,9 +117,8 @@ def batch_invariant_kernels(device: Device, dtype: DType) -> None:
 
 
 def _check_invariance(device: Device, output: Node, about: str, dtype: DType, context: int) -> None:
-    with Bench(
-        device, output, about, dtype, context=context, tokens=256, batch_invariant=True
-    ) as bench:
+    options: dict[str, Any] = {"context": context, "tokens": 256, "batch_invariant": True}
+    with Bench(device, output, about, dtype, all_shapes=True, **options) as bench:
         first = bench.sequence(context)
         whole = bench.advance({first: first.left})[first]
         ways = {
@@ -198,7 +197,8 @@ def buckets(device: Device, mode: str) -> None:
     if device.capabilities.buckets is None:
         raise Skip("buckets are not declared")
     output = Graphs().layers(device.head_size())
-    with Bench(device, output, "", context=256, enforce_eager=mode == "eager") as bench:
+    eager = mode == "eager"
+    with Bench(device, output, "", context=256, all_shapes=True, enforce_eager=eager) as bench:
         for shape in bench.settings.shapes:
             bench.about = f"a model, {mode} and padded to {shape},"
             for slack in 0, 1:

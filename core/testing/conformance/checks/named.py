@@ -52,7 +52,7 @@ def inputs(device: Device, dtype: DType) -> None:
     rows = graphs.values(TOKENS, WIDTH)
     b = f.named_input("b", WIDTH)
     output = table(rows) + f.named_input("a", WIDTH) + (b + b)
-    with Bench(device, output, "named inputs", dtype, sequences=4, few_shapes=True) as bench:
+    with Bench(device, output, "named inputs", dtype, sequences=4) as bench:
         prefill, decodes, decode = _plans(bench)
         for plan, labels in (prefill, "ba"), (decodes, "ab"), (decodes, "b"), (decode, ""):
             plain = rows[plan.batch.tokens]
@@ -78,7 +78,7 @@ def outputs(device: Device, dtype: DType) -> None:
     every = f.named_output(x + x, "every")
     picked = f.named_output(f.pick(every + x), "picked")
     output = picked + picked
-    with Bench(device, output, "named outputs", dtype, sequences=4, few_shapes=True) as bench:
+    with Bench(device, output, "named outputs", dtype, sequences=4) as bench:
         plans = _plans(bench)
         results = [bench.run(plan) for plan in plans]  # A later step must not overwrite a result.
         if not any(each.outputs for each in results) and _inherits_the_ops(device, bench.worker):

@@ -21,7 +21,7 @@ WIDTHS = (7, 64, 203)
 
 def _verify(device: Device, output: Node, about: str, dtype: DType) -> None:
     """Check with many rows, a few and one, since backends choose kernels by the row count."""
-    with Bench(device, output, about, dtype, sequences=4, few_shapes=True) as bench:
+    with Bench(device, output, about, dtype, sequences=4) as bench:
         bench.finish(bench.sequence(45), bench.sequence(6), bench.sequence(2), decoded=1)
         bench.finish(bench.sequence(4), decoded=1)
 

@@ -81,9 +81,7 @@ def recurrent_op(device: Device, name: str, dtype: DType) -> None:
     """State is float32 in any model, so one dtype is enough for all but the first scenario."""
     scenarios = list(SCENARIOS.items())[: None if dtype == device.dtype else 1]
     output = RECURRENT[name](device)
-    with Bench(
-        device, output, name, dtype, sequences=4, tokens=TOKENS, room=SLOTS, few_shapes=True
-    ) as bench:
+    with Bench(device, output, name, dtype, sequences=4, tokens=TOKENS, room=SLOTS) as bench:
         for about, scenario in scenarios:
             bench.about = f"{name} in {dtype}, {about},"
             try:

@@ -36,7 +36,6 @@ class PooledBench(Bench):
             tokens=2 * size,
             room=2,
             block_size=size,
-            few_shapes=True,
             windows=dict.fromkeys(windows, POOL),
         )
         self.pools = {window: (1 + self._rng.permutation(POOL)).tolist() for window in windows}
