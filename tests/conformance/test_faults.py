@@ -117,7 +117,7 @@ NEWER_OPS = {
     "ClearsWriteSlotFirst": (SCAN, "the same slot.* at position 5 "),
     "UpdatesReadSlot": (SCAN, "run twice.* at position 4 "),
     "MovesState": (SCAN, "two sequences read.* at position 4 "),
-    "HasNoSlots": ("state/causal_conv[float32]", "no size_groups"),
+    "HasNoSlots": ("state/causal_conv[float32]", "op is declared, but .* no size_groups"),
     "KeepsStaleInputs": ("named/inputs[float32]", "that gives b. .* zeros if the plan lacks it"),
     "ReturnsPadding": ("named/outputs[float32]", r"'every'\] \(float32 \(64, 37\)\) is wrong"),
     "VariesWithBatch": ("capabilities/batch_invariant_kernels[float32]", "causal_conv .* bitwise"),

@@ -11,7 +11,7 @@ import numpy as np
 from core.plugin import DType, Graph, Node, StepPlan, StepResult, Worker
 from core.testing.conformance import maths
 from core.testing.conformance.check import Failure, as_failure, expect
-from core.testing.conformance.device import Device
+from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.graphs import POISON, TOKENS
 from core.testing.conformance.maths import Array
 from core.testing.conformance.mistakes import diagnose
@@ -67,6 +67,14 @@ class Bench(Harness):
         self.graph, self.about = Graph.ending_at(output), f"{about} in {dtype}"
         device.require_dtype(dtype)
         device.require_ops(self.graph)
+        windows = options.get("windows", ())
+        if (self.graph.state_bytes or windows) and not device.has_groups:
+            # A wrapper passes on the capabilities of its TorchWorker, which grow with core.
+            expect(
+                not self.graph.state_bytes or device.capabilities.runs_references,
+                "A recurrent op is declared, but the worker has no size_groups to make its slots",
+            )
+            raise Skip("the worker has no size_groups")
         size = block_size or device.capabilities.default_block_size
         limits = device.limits(context, sequences, tokens)
         context = limits.pop("max_model_len")
@@ -74,9 +82,7 @@ class Bench(Harness):
         blocks = room * -(-context // size)
         self.worker, self._mixed = device.worker(), device.mixes_batches
         limited = (context, limits["max_num_seqs"], limits["max_num_batched_tokens"])
-        proxy = WorkerProxy(
-            self.worker, options.get("windows", ()), None if all_shapes else limited
-        )
+        proxy = WorkerProxy(self.worker, windows, None if all_shapes else limited)
         with as_failure(f"Loading {self.about}, which the capabilities allow,"):
             super().__init__(cast(Worker, proxy), output, context=context, blocks=blocks, **options)
         self._rng = np.random.default_rng(0)

@@ -27,6 +27,7 @@ class Device:
         self.count = self.plugin.count_devices(self.backend)
         with contextlib.closing(self.worker()) as worker:
             self.capabilities = worker.capabilities()
+            self.has_groups = hasattr(worker, "size_groups")
         self.mixes_batches = allows_mixed_batches(self.capabilities)
         self.shared: dict[str, Any] = {}
         """Costly results that several checks read."""

@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from core.plugin import Buckets, Capabilities, Footprint, Graph, Settings, Worker
-from core.testing.conformance.check import expect
 from core.testing.conformance.device import Skip
 
 
 class WorkerProxy:
-    """Skips a check whose cache groups the worker lacks, and can hide most of its buckets.
+    """Skips a check whose window pools the worker lacks, and can hide most of its buckets.
 
     `windows` need pools of their own. With `limits`, a context and the most sequences and tokens
     of a step, only the buckets that reach them remain, and the smallest for decoding.
@@ -33,13 +32,6 @@ class WorkerProxy:
         return replace(declared, buckets=_few(declared.buckets, *self._limits))
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
-        if (graph.state_bytes or self._windows) and not hasattr(self._worker, "size_groups"):
-            # A wrapper passes on the capabilities of its TorchWorker, which grow with core.
-            expect(
-                not graph.state_bytes or self._worker.capabilities().runs_references,
-                "A recurrent op is declared, but the worker has no size_groups to make its slots",
-            )
-            raise Skip("the worker has no size_groups")
         footprint = self._worker.load(graph, settings)
         if not all(window in footprint.windows for window in self._windows):
             raise Skip("Footprint.windows does not list the windows, so they share one pool")
