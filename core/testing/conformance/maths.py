@@ -141,11 +141,11 @@ def _softmax(x: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    return np.exp(-_softplus(-x))  # type: ignore[no-any-return]
+    return np.exp(-_softplus(-x))
 
 
 def _softplus(x: Array) -> Array:
-    return np.logaddexp(0, x)  # type: ignore[no-any-return]
+    return np.logaddexp(0, x)
 
 
 def _heads(x: Array, own: int, heads: int) -> Array:

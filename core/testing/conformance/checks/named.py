@@ -32,7 +32,7 @@ def _plans(bench: Bench) -> list[StepPlan]:
 
 
 def _matches(bench: Bench, actual: Array | None, expected: Array) -> bool:
-    if actual is None or (actual.shape, actual.dtype) != (expected.shape, np.float32):
+    if actual is None or actual.shape != expected.shape or actual.dtype != np.float32:
         return False
     return bool(maths.errors(actual, expected).max() <= maths.TOLERANCES[bench.settings.dtype])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from core.graph import functions as f
+from core.graph.ops import GroupedQuery
 from core.plugin import SPARE_BLOCK, Attention, ChunkedAttention, Graph, Node, Paged, SinkAttention
 from core.testing.conformance.bench import Bench, BenchSeq
 from core.testing.conformance.check import CheckGroup, expect
@@ -63,7 +64,7 @@ def _layers(device: Device, block_size: int) -> Node:
     graphs, size = Graphs(), device.head_size()
     common = 4, 2, size, 1.5 * size**-0.5
 
-    def layer(op: Attention | SinkAttention | ChunkedAttention) -> Node:
+    def layer(op: GroupedQuery) -> Node:
         q, k, v = (graphs.input(heads * size) for heads in (4, 2, 2))
         return f.attention(q, k, v, op)
 
@@ -73,7 +74,7 @@ def _layers(device: Device, block_size: int) -> Node:
         SinkAttention(*common, graphs.weight(4), window),
         ChunkedAttention(*common, 2 * block_size + 3),
     )
-    return sum(filter(device.runs, map(layer, newer)), output)
+    return sum((each for each in map(layer, newer) if device.runs(each)), output)
 
 
 @group.check()
