@@ -134,8 +134,8 @@ int32_t cpu_join(Engine* engine, Links* links) {
   return status(engine, [&] { engine->program().join(links); });
 }
 
-int32_t cpu_exchange(Links* links, Collective kind, int32_t rows, float* x, int32_t width, float* out,
-                     int32_t out_width) {
+int32_t cpu_exchange(Links* links, Collective kind, int32_t rows, float* x, int32_t width,
+                     float* out, int32_t out_width) {
   return status(links, [&] {
     require(width > 0 && (out_width > 0) == (kind != Collective::kSend), "a width is out of range");
     const auto view = [](float* data, int64_t stride, int width) {

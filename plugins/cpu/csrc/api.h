@@ -27,12 +27,12 @@ DECLARED_ENUM(Collective, kAllReduce, kAllGather, kSend, kReceive);
 
 // How a matrix is quantised: a weight is an integer times its group's scale, plus its minimum.
 struct Coding {
-  int32_t bits;      // 4, 5, 6 or 8. With 0, the matrix is in the engine's format.
-  int32_t group;     // Inputs per scale: 256 if rotated, or else 16 or 32.
-  int32_t rotated;   // Whether the rows come as floats, to be rotated and rounded.
-  int32_t minimums;  // Whether groups have minimums. The integers are then unsigned.
-  int32_t factored;  // Whether a scale, and a minimum, is a float16 times a signed byte.
-  int32_t shared;    // Whether that float16 is the same for each 256 inputs.
+  int32_t bits;       // 4, 5, 6 or 8. With 0, the matrix is in the engine's format.
+  int32_t group;      // Inputs per scale: 256 if rotated, or else 16 or 32.
+  int32_t rotated;    // Whether the rows come as floats, to be rotated and rounded.
+  int32_t minimums;   // Whether groups have minimums. The integers are then unsigned.
+  int32_t factored;   // Whether a scale, and a minimum, is a float16 times a signed byte.
+  int32_t shared;     // Whether that float16 is the same for each 256 inputs.
   int32_t looked_up;  // Whether every integer is one of `levels`, and is stored as its index.
   int8_t levels[16];
 };
@@ -63,7 +63,7 @@ struct Bias {
 // end in one buffer, because taking an array's address costs microseconds in Python.
 struct Sizes {
   int64_t tokens, starts, cached, block_table, rows, draws, history, biases, masks;
-  int64_t noise;  // A row for each draw that samples; or nothing, for Philox.
+  int64_t noise;          // A row for each draw that samples; or nothing, for Philox.
   int64_t window_tables;  // End to end, each of the shape of `block_table`.
   int64_t state_slots;
   int64_t inputs;  // A row for each token, with the named inputs side by side.

@@ -8,11 +8,11 @@
 
 #include "api.h"
 
-#define ARGUMENTS(Name, ...)                                   \
-  struct Name {                                                \
-    __VA_ARGS__                                                \
-    static constexpr char kName[] = #Name;                     \
-    static constexpr char kFields[] = #__VA_ARGS__;            \
+#define ARGUMENTS(Name, ...)                        \
+  struct Name {                                     \
+    __VA_ARGS__                                     \
+    static constexpr char kName[] = #Name;          \
+    static constexpr char kFields[] = #__VA_ARGS__; \
   }
 
 namespace cpu::arguments {
@@ -170,9 +170,10 @@ ARGUMENTS(Exchange,
 // clang-format on
 
 // An instruction's opcode is its index here.
-using All = std::tuple<Embed, Input, Output, Linear, HeadLinear, Experts, Route, RoutedExperts, Norm,
-                       HeadNorm, Angles, Rope, Attention, LatentAttention, CausalConv, GatedDelta,
-                       SsmScan, Elementwise, ScaleColumns, ScaleByPosition, Pick, Exchange>;
+using All =
+    std::tuple<Embed, Input, Output, Linear, HeadLinear, Experts, Route, RoutedExperts, Norm,
+               HeadNorm, Angles, Rope, Attention, LatentAttention, CausalConv, GatedDelta, SsmScan,
+               Elementwise, ScaleColumns, ScaleByPosition, Pick, Exchange>;
 
 }  // namespace cpu::arguments
 

@@ -13,7 +13,8 @@ constexpr int kPieceTokens = 2 * kPage;
 constexpr int kTasksPerThread = 8;
 
 Range visible_spans(const Attention& op, const Tokens& tokens) {
-  return {op.first_visible(tokens.position) / kSpan, ceil_div(tokens.position + tokens.count, kSpan)};
+  return {op.first_visible(tokens.position) / kSpan,
+          ceil_div(tokens.position + tokens.count, kSpan)};
 }
 
 }  // namespace
@@ -80,7 +81,7 @@ void PagedAttention::begin_step(const Batch& batch) {
 void PagedAttention::run(Pool& pool, const Attention& op) {
   const auto [blocks, block_bytes, table] = groups_[op.cache_group];
   const AttentionMemory memory{blocks + op.cache_offset, block_bytes, table_offsets_[table],
-                               pages_per_block_, queries_, tokens_};
+                               pages_per_block_,         queries_,    tokens_};
   pool.run(pieces_.size(),
            [&](int task, int) { kernels_.store(op, memory, pieces_[task].tokens); });
   const int pieces = pieces_.size();
@@ -93,9 +94,7 @@ void PagedAttention::run(Pool& pool, const Attention& op) {
 }
 
 Work PagedAttention::work(const Attention& op) const {
-  const auto seen = [&](int position) {
-    return position + 1 - op.first_visible(position);
-  };
+  const auto seen = [&](int position) { return position + 1 - op.first_visible(position); };
   double pairs = 0, positions = 0;
   for (size_t i = 0; i < pieces_.size(); ++i) {
     const auto& [tokens, picked] = pieces_[i];

@@ -90,8 +90,10 @@ void Engine::reserve(const Op& op, int max_rows) {
 
 void Engine::step(const Step& step) {
   require(started_, "the engine has not started");
-  batch_.read(step, {program_.max_tokens(), block_size_, attention_.table_blocks(), recurrence_.slots(),
-    program_.named_width(Program::kInputs), program_.named_width(Program::kOutputs), program_.named_width(Program::kPickedOutputs)});
+  batch_.read(step,
+              {program_.max_tokens(), block_size_, attention_.table_blocks(), recurrence_.slots(),
+               program_.named_width(Program::kInputs), program_.named_width(Program::kOutputs),
+               program_.named_width(Program::kPickedOutputs)});
   const int picked = batch_.rows.size();
   if (!samplers_.empty()) sampling_.read(step, picked, program_.logits().width);
 

@@ -319,7 +319,8 @@ class Resolver {
   }
 
   Scan resolve(const arguments::SsmScan& in) const {
-    Scan op = scan(in.c, in.b, in.x, in.dt, in.rates, in.dt_bias, in.heads, in.groups, in.state_size);
+    Scan op =
+        scan(in.c, in.b, in.x, in.dt, in.rates, in.dt_bias, in.heads, in.groups, in.state_size);
     require(in.least_step <= in.most_step, "ssm_scan's step has no range");
     op.skip = program_.vector(in.skip, in.heads);
     op.least_step = in.least_step, op.most_step = in.most_step;

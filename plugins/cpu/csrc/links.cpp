@@ -93,7 +93,8 @@ void Links::check(const Exchange& op) const {
   switch (op.kind) {
     case Collective::kAllReduce: return require(op.out.width == width, "a sum has the wrong width");
     case Collective::kAllGather: return require(op.out.width <= width * count_, "too few columns");
-    case Collective::kSend: return require(first_ + count_ < std::ssize(peers_), "no stage follows");
+    case Collective::kSend:
+      return require(first_ + count_ < std::ssize(peers_), "no stage follows");
     case Collective::kReceive: return require(first_ > 0, "no stage comes before");
     default: require(false, "unknown exchange");
   }

@@ -39,7 +39,7 @@ struct Linear {
   const float* bias = nullptr;
   Activation activation = Activation::kIdentity;
   float amount = 0;
-  float limit = 0;  // For kClampedSwiglu, whose `amount` is its alpha.
+  float limit = 0;                    // For kClampedSwiglu, whose `amount` is its alpha.
   const float* row_scales = nullptr;  // If present, they multiply each row's x W.
   bool gated = false;
   Fetch fetch = Fetch::kInOrder;
@@ -83,7 +83,7 @@ struct Experts {
 // A row's use of an expert.
 struct Choice {
   int expert;  // Or kNone, as are all that follow in its row.
-  int place;  // Its row of `inner` and of `results`.
+  int place;   // Its row of `inner` and of `results`.
   float share;
 };
 
@@ -170,7 +170,7 @@ struct CausalConv {
 
 constexpr int kStateColumns = 32;  // A head's state is padded to a multiple of this.
 
-// `core.plugin.GatedDelta` if there is a `beta`. Otherwise `SsmScan`, with c, b and x as q, k and v.
+// `core.plugin.GatedDelta` if there is a `beta`, or else `SsmScan` with c, b and x as q, k and v.
 struct Scan {
   View out, q, k, v, dt, beta = {};
   const float* rates;  // -exp(a_log).

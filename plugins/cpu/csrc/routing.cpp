@@ -82,7 +82,7 @@ void choose(const Experts& op, int row, Choice* choices) {
   const float* scores = op.scores.floats(row);
   const int count = op.scores.width;
   int chosen[kMaxChosen];
-  chosen[0] = 0;  // The compiler cannot see that there is always an expert.
+  chosen[0] = 0;  // Or gcc warns, since it cannot see that there is always an expert.
   if (op.routing == Routing::kGiven) {
     Best(chosen, op.chosen, [=](int i) { return std::abs(scores[i]); }).offer(0, count);
     for (int i = 0; i < op.chosen; ++i) {
@@ -95,7 +95,8 @@ void choose(const Experts& op, int row, Choice* choices) {
   const auto weight = [&](int expert) { return std::exp(scores[expert] - scores[chosen[0]]); };
   const bool of_chosen = op.routing == Routing::kSoftmaxOfChosen;
   float total = 0;
-  for (int i = 0; i < (of_chosen ? op.chosen : count); ++i) total += weight(of_chosen ? chosen[i] : i);
+  for (int i = 0; i < (of_chosen ? op.chosen : count); ++i)
+    total += weight(of_chosen ? chosen[i] : i);
   for (int i = 0; i < op.chosen; ++i) choices[i] = {chosen[i], 0, weight(chosen[i]) / total};
 }
 

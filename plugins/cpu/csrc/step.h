@@ -30,8 +30,8 @@ struct Batch {
 
   std::span<const int32_t> tokens, rows;
   std::vector<int32_t> positions;
-  std::vector<Tokens> sequences;  // Those that have tokens.
-  std::vector<Slots> slots;       // For each of them, if the program keeps state.
+  std::vector<Tokens> sequences;       // Those that have tokens.
+  std::vector<Slots> slots;            // For each of them, if the program keeps state.
   std::vector<int64_t> table_offsets;  // From the first table to each.
   std::span<const float> inputs;
   std::span<float> outputs, picked_outputs;

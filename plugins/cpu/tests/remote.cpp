@@ -53,7 +53,8 @@ int main() {
     if (name == "pack") result = cpu_pack(engine(), number(2), in[3].data(), number(4), format(5));
     if (name == "emit") result = cpu_emit(engine(), number(2), in[3].data(), number(4));
     if (name == "start") {
-      result = cpu_start(engine(), reinterpret_cast<cpu::CacheGroup*>(in[2].data()), number(3), number(4));
+      result = cpu_start(engine(), reinterpret_cast<cpu::CacheGroup*>(in[2].data()), number(3),
+                         number(4));
     }
     if (name == "step") {
       result = cpu_step(engine(), reinterpret_cast<cpu::Sizes*>(in[2].data()), in[3].data(),

@@ -38,13 +38,15 @@ void values_from_keys(const PageLayout layout, int live, char* page) {
     alignas(kLine) float values[kPage][kPanel];
     UNROLL_BY(1)
     for (int square = 0; square < kPage / kLanes * (kPanel / kLanes); ++square) {
-      const int slot = square % (kPage / kLanes) * kLanes, lane = square / (kPage / kLanes) * kLanes;
+      const int slot = square % (kPage / kLanes) * kLanes,
+                lane = square / (kPage / kLanes) * kLanes;
       Floats rows[kLanes];
       UNROLL
       for (int i = 0; i < kLanes; ++i) {
         // Past the last dimension any will do, since no output comes from there.
         const int line = least((panel * kPanel + lane) / kDepth + i / kDepth, layout.key_lines - 1);
-        const Floats keys = Widened<kFormat>::weights(page + line * kLine, slot / kLanes, i % kDepth);
+        const Floats keys =
+            Widened<kFormat>::weights(page + line * kLine, slot / kLanes, i % kDepth);
         rows[i] = lane_numbers() < live - slot ? keys : Floats{};
       }
       transpose(rows);

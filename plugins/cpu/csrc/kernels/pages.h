@@ -19,7 +19,8 @@ class Head {
         query_bytes(round_up(op.head_size, kPanel) * size_of(Dot::kOperand)),
         queries(memory.queries +
                 (int64_t{kv_head} * memory.tokens + tokens.row) * group * query_bytes),
-        first_page_(memory.cache + int64_t{op.latent() ? 0 : kv_head} * memory.pages_per_block * page_bytes),
+        first_page_(memory.cache +
+                    int64_t{op.latent() ? 0 : kv_head} * memory.pages_per_block * page_bytes),
         memory_(memory),
         blocks_(tokens.blocks + memory.table_offset) {}
 

@@ -116,7 +116,7 @@ class HeadScan {
     Floats recalled[kVectors] = {};  // k S, for the coming token.
     if constexpr (kDelta) {
       const float* const k = keys(rows.begin);
-      for (int i = 0; i < size; ++i) {
+      for (int64_t i = 0; i < size; ++i) {
         UNROLL
         for (int v = 0; v < kVectors; ++v)
           recalled[v] = fma(load(from + i * kColumns + v * kLanes), splat(k[i]), recalled[v]);
@@ -155,7 +155,8 @@ class HeadScan {
       UNROLL
       for (int v = 0; v < kVectors; ++v) {
         float* const own = values + v * kLanes;
-        store(own, kDelta ? read[v] * gates.q_scale : fma(load(own), splat(op_.skip[head_]), read[v]));
+        store(own,
+              kDelta ? read[v] * gates.q_scale : fma(load(own), splat(op_.skip[head_]), read[v]));
       }
       copy(op_.out.floats(row) + first, values);
     }

@@ -28,8 +28,8 @@ alignas(kLine) constexpr float kNoSums[kMaxTileRows * kStrip] = {};
 
 // `codes` are those of the tile's first panel, from the start of the slab.
 template <class Dot, class Codes, int kRows, int kVectors>
-ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], Codes reader, const char* codes, int quad,
-                            const char* inputs, int64_t stride) {
+ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], Codes reader, const char* codes,
+                            int quad, const char* inputs, int64_t stride) {
   UNROLL
   for (int step = 0; step < 4; ++step) {
     Words four[kVectors];
@@ -69,8 +69,8 @@ ALWAYS_INLINE void add_quad(Words (&sums)[kRows][kVectors], Codes, const char* c
 }
 
 template <class Dot, int kRows, class Codes>
-__attribute__((noinline)) void integer_tile(Codes reader, const IntegerProduct& product, Prefetcher& prefetcher,
-                                            int first_panel) {
+__attribute__((noinline)) void integer_tile(Codes reader, const IntegerProduct& product,
+                                            Prefetcher& prefetcher, int first_panel) {
   constexpr int kVectors = panels_for(kRows) * kPanelVectors;
   const int64_t stride = product.stride;
   const bool bypass = kRows == 1 && product.bypass;
@@ -136,7 +136,8 @@ ALWAYS_INLINE void multiply_integers(Codes reader, int rows, const IntegerProduc
 
 // Gives each code a byte of its own. A panel's lines go kLines bytes apart, and the panels kPanels.
 template <int kLines = Matrix::kStep, int kPanels = kLine, class Codes>
-ALWAYS_INLINE void expand_codes(Codes reader, const char* codes, int quads, char* to, Prefetcher& prefetcher) {
+ALWAYS_INLINE void expand_codes(Codes reader, const char* codes, int quads, char* to,
+                                Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
   for (int quad = 0; quad < quads; ++quad, to += 4 * kLines) {
     ahead.step();

@@ -90,8 +90,8 @@ struct LevelIndices {
 
 // Copies a slab of kLanes rows that are quantised already, from `output` and input `done` on.
 // Returns false if an integer is not one of the coding's levels.
-inline bool copy_slab(const Matrix& matrix, const LevelIndices& indices, const char* rows, int output, int done, int inputs,
-                      char* slab) {
+inline bool copy_slab(const Matrix& matrix, const LevelIndices& indices, const char* rows,
+                      int output, int done, int inputs, char* slab) {
   const Coding& coding = matrix.coding;
   const int64_t stride = given_row_bytes(matrix), groups = matrix.inputs / coding.group;
   char* codes = slab + header_bytes(coding, inputs) + 4 * output;
@@ -173,7 +173,8 @@ inline void embed_integers(const Embed& op, int row, int index) {
       const float minimum = coding.minimums ? scale_in(slab + scale_bytes(coding, inputs)) : 0;
       float values[kSlabInputs];
       for (int k = 0; k < group; k += 4) {
-        const uint32_t four = read_codes(stored_bits(coding), codes, (first + k) / kQuad, k / 4 % 4)[lane];
+        const uint32_t four =
+            read_codes(stored_bits(coding), codes, (first + k) / kQuad, k / 4 % 4)[lane];
         for (int i = 0; i < 4; ++i) {
           const uint8_t code = four >> 8 * i;
           const int8_t whole = coding.looked_up ? coding.levels[code] : code - offset;
