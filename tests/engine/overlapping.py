@@ -19,6 +19,7 @@ class Overlapping:
         self.inner = worker
         self.memory, self.load = worker.memory, worker.load
         self.start, self.close = worker.start, worker.close
+        self.size_groups = worker.size_groups
         self.drawn = np.zeros(0, np.int32)
         self.events = []
 

@@ -17,7 +17,7 @@ LONGEST = 640
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
-    for family in "llama", "opt", "gpt2":
+    for family in "llama", "opt", "gpt2", "mistral":
         context = "n_positions" if family == "gpt2" else "max_position_embeddings"
         tiny_model(family, root / family, vocab_size=VOCABULARY, **{context: LONGEST})
     return root
@@ -205,6 +205,37 @@ def test_the_same_with_speculation(folders, draft, monkeypatch):
             seed, folders / "llama", "float32", monkeypatch, speculative_config=wanted
         )
     assert seen["preemptions"] and seen["prefix_hits"] and seen["right"] and seen["wrong"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"overlap": True}, {"speculative_config": {"model": "ngram", "prompt_lookup_min": 1}}],
+)
+def test_the_same_with_windows_that_free_their_blocks(folders, options, monkeypatch):
+    monkeypatch.setattr("core.engine.spec_decode.ngram.MARGIN", 0.1)
+    seen = run_mixture(2, folders / "mistral", "float32", monkeypatch, **options)
+    assert seen["preemptions"] and seen["prefix_hits"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "granitemoehybrid", "gpt_oss"])
+def test_the_same_with_cache_groups(family, tmp_path):
+    folder, seen = tmp_path / family, Counter()
+    tiny_model(family, folder, vocab_size=VOCABULARY, max_position_embeddings=LONGEST)
+    for seed, dtype in enumerate(["float32", "bfloat16", "float32"]):
+        with pytest.MonkeyPatch.context() as patch:
+            seen += run_mixture(seed, folder, dtype, patch, overlap=seed == 2)
+    assert seen["preemptions"] and seen["prefix_hits"] and seen["aborts"]
+
+
+@pytest.mark.slow
+def test_speculation_is_declined_for_a_recurrent_model(folders, tmp_path):
+    tiny_model("lfm2", tmp_path, vocab_size=VOCABULARY)
+    for model, draft in (tmp_path, "ngram"), (folders / "llama", tmp_path):
+        with pytest.raises(
+            ValueError, match=r"speculative_config .* recurrent layers \(causal_conv"
+        ):
+            LLM(model, device="cpu", speculative_config={"model": draft})
 
 
 def test_a_real_model_under_pressure(smol_folder, monkeypatch):
