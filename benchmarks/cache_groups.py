@@ -34,6 +34,10 @@ NARROW = {
     "torch_dtype": "bfloat16",
 }
 GEMMA = NARROW | {"model_type": "gemma3_text", "num_hidden_layers": 6, "sliding_window": 1024}
+TOKEN_BYTES = 6 * 2 * 256 * 2
+"""Of cache, in all of its layers: a key and a value, in 16 bits."""
+STEP = 1024
+"""The tokens of one step on the CPU, which is no more than a window."""
 QWEN = NARROW | {
     "model_type": "qwen3_5_text",
     "num_hidden_layers": 4,
@@ -64,9 +68,15 @@ def committed_bytes() -> int:
 
 
 def growth(layer_types: list[str]) -> int:
-    """All the memory that one long request commits: its cache, but its tokens and scratch too."""
+    """The memory that the process commits for one long request, but for a step's activations.
+
+    One step of a short request commits those first. The long one takes over its cache, which
+    therefore counts too.
+    """
     llm, prompt = load(GEMMA | {"layer_types": layer_types}), random_tokens(CONTEXT - 1)
-    before = committed_bytes()
+    generate(llm, random_tokens(STEP), 1)
+    llm.reset_prefix_cache()
+    before = committed_bytes() - STEP * TOKEN_BYTES
     generate(llm, prompt, 2)
     return committed_bytes() - before
 

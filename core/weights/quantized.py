@@ -96,7 +96,8 @@ def _iq4_nl(blocks: Bytes) -> Quantized:
 
 def _mxfp4(blocks: Bytes) -> Quantized:
     """The integers are twice the FP4 levels, so a scale is half of its E8M0 byte's value."""
-    integers = _FP4_DOUBLED[_fields(blocks[:, 1:], 4, 16)]
+    packed = np.ascontiguousarray(blocks[:, 1:])
+    integers = np.hstack([_FP4_DOUBLED.take(packed & 15), _FP4_DOUBLED.take(packed >> 4)])
     exponents = blocks[:, :1].astype(np.int32) - 128
     too_small, too_large = exponents < -24, exponents > 15  # For float16, subnormals included.
     if integers[too_large[:, 0]].any():
