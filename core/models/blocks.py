@@ -17,6 +17,8 @@ from core.weights.weight import Weight
 GATED = "gate_proj", "up_proj", "down_proj"
 
 Rows = Sequence[int]
+MAX_ROWS = 1 << 21
+"""Of a matrix whose rows are reordered. They are listed before its shape has been checked."""
 
 
 def gated_mlp(
@@ -39,6 +41,7 @@ def runs(*widths: int) -> list[range]:
 
 def runs_by_head(heads: int, *widths: int) -> list[list[int]]:
     """The rows of each part of a matrix in which every head has parts of these widths in turn."""
+    _check_rows(heads * sum(widths))
     starts = range(0, heads * sum(widths), sum(widths))
     return [[start + row for start in starts for row in run] for run in runs(*widths)]
 
@@ -48,8 +51,17 @@ def unpaired(rows: Rows, head_size: int) -> list[int]:
 
     A score is a sum over the head, so it stays the same if Q and K are reordered alike.
     """
+    _check_rows(len(rows))
     heads = (rows[start : start + head_size] for start in range(0, len(rows), head_size))
     return [row for head in heads for row in (*head[::2], *head[1::2])]
+
+
+def _check_rows(count: int) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(
+            f"config.json calls for a matrix of {count:,} rows, beyond the limit of {MAX_ROWS:,}; "
+            "correct its counts and sizes of heads"
+        )
 
 
 def fused(x: Node, w: Checkpoint, parts: Collection[Rows], bias: bool = False) -> list[Node]:

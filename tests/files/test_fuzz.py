@@ -16,6 +16,7 @@ from core.loader import hf_config
 from core.loader.hub import ModelSource
 from core.loader.model_info import load_model_info
 from core.models import FAMILIES
+from core.models.multimodal import WRAPPERS
 from core.testing.models import tiny_config
 from core.weights import gguf
 from core.weights.checkpoint import Checkpoint
@@ -103,15 +104,18 @@ def test_gguf_metadata_and_vocabulary(model, tmp_path):
 
 
 ROPE = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64, "beta_fast": 8}
+WRAPPED = {"gemma3": "gemma3_text", "mistral3": "ministral3"}
+"""Two stand for all, which are unwrapped by the same code."""
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*sorted(FAMILIES.keys() - WRAPPERS), *WRAPPED])
 def test_a_config(family, tmp_path):
-    config = {"model_type": family} | tiny_config("gemma3_text" if family == "gemma3" else family)
-    if family not in ("gpt2", "opt", "phi3"):
+    decoder = WRAPPED.get(family, family)
+    config = {"model_type": decoder} | tiny_config(decoder)
+    if decoder not in ("gpt2", "opt", "phi3", "gemma4_text"):
         config |= {"rope_theta": 1e4, "rope_scaling": ROPE, "rms_norm_eps": 1e-5, "head_dim": 16}
-    if family == "gemma3":
-        config = {"model_type": family, "text_config": config | {"model_type": "gemma3_text"}}
+    if family in WRAPPED:
+        config = {"model_type": family, "text_config": config}
     options = EngineConfig(model=tmp_path, load_format="dummy", model_impl="vllm")
 
     def read(given):

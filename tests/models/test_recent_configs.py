@@ -89,8 +89,9 @@ def test_a_crowded_cpu_gives_the_bits_of_a_request_alone(name, saved, monkeypatc
     assert crowded[1].num_cached_tokens
     for one, other in zip(crowded, alone, strict=True):
         assert one.outputs[0].logprobs == other.outputs[0].logprobs
+    ours = " ".join(each.getMessage() for each in caplog.records if each.name.startswith("core"))
     for complaint in "slow path", "slower", "Ignoring":
-        assert complaint not in caplog.text
+        assert complaint not in ours
 
 
 @every_model

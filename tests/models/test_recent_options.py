@@ -123,6 +123,8 @@ REFUSED = [
     ("qwen3_5_text", {"hidden_act": "mish"}, "hidden_act='mish'"),
     ("qwen3_5_text", {"linear_num_value_heads": 5}, "5 heads cannot share 2"),
     ("qwen3_5_text", {"linear_key_head_dim": 1 << 30}, "linear_key_head_dim.*limit"),
+    ("qwen3_5_text", {"head_dim": 1 << 16, "num_attention_heads": 1 << 16}, "rows, beyond the"),
+    ("llama4_text", {"head_dim": 1 << 16, "num_attention_heads": 1 << 16}, "rows, beyond the"),
     ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob=False"),
     ("qwen3_next", {"use_sliding_window": True}, "use_sliding_window=True"),
     ("lfm2", {"block_use_swiglu": False}, "block_use_swiglu=False"),
