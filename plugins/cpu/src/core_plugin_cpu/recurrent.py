@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -35,12 +36,15 @@ def emit_convs(ops: Sequence[CausalConv], out: Value, inputs: Sequence[Value]) -
 
 def emit_scan(op: GatedDelta | SsmScan, out: Value, inputs: Sequence[Value]) -> Value:
     builder = out.builder
-    rates = builder.vector(-np.exp(op.a_log.read_float32()))
-    common = {"rates": rates, "dt_bias": builder.vector(op.dt_bias.read_float32())}
+    fields: dict[str, Any] = {
+        "rates": builder.vector(-np.exp(op.a_log.read_float32())),
+        "dt_bias": builder.vector(op.dt_bias.read_float32()),
+        "heads": op.heads,
+    }
     if isinstance(op, GatedDelta):
         q, k, v, a, b = inputs
-        shape = {"heads": op.heads, "key_heads": op.key_heads, "key_size": op.key_size}
-        return builder.emit("GatedDelta", out, q=q, k=k, v=v, a=a, b=b, **shape, **common)
+        fields |= {"key_heads": op.key_heads, "key_size": op.key_size}
+        return builder.emit("GatedDelta", out, q=q, k=k, v=v, a=a, b=b, **fields)
     x, dt, b, c = inputs
     return builder.emit(
         "SsmScan",
@@ -50,10 +54,9 @@ def emit_scan(op: GatedDelta | SsmScan, out: Value, inputs: Sequence[Value]) -> 
         b=b,
         c=c,
         skip=builder.vector(op.skip.read_float32()),
-        heads=op.heads,
         groups=op.groups,
         state_size=op.state_size,
         least_step=op.step_limit[0],
         most_step=op.step_limit[1],
-        **common,
+        **fields,
     )
