@@ -13,7 +13,7 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
 SPARE_BLOCK = 0
-"""No sequence owns this block. Padding points at it, and may write finite values to it."""
+"""No sequence owns this block. Padding and freed entries point at it. Treat it as unwritten."""
 
 SPARE_SLOT = 0
 """No sequence owns this slot of recurrent state. Padding may write finite values to it."""

@@ -67,6 +67,7 @@ WORKERS = {
     "LeavesHistoryUnresolved": ("overlap/references_in_history", "In plan.history too"),
     "ResolvesToNoToken": ("overlap/reference_to_no_token", "raised IndexError"),
     "HasTwoBuffers": ("overlap/abandoned_steps", "no free buffer"),
+    "MisspellsAnOp": ("capabilities/declaration", "no op 'gated_detla' .did you mean"),
     "DeclaresNothing": ("capabilities/declaration", "ops lacks .* no model runs"),
     "FreezesBlockTable": ("capabilities/buckets[captured]", "captured and padded to Shape"),
     "IgnoresTopP": ("sampling/filters[top_p]", "With {'top_p'"),

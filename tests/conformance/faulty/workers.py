@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from core.plugin import NO_TOKEN, Buckets, Capabilities
+from core.plugin import NO_TOKEN, OPS, Buckets, Capabilities
 from core.reference import KERNELS, TorchWorker
 from tests.conformance.sound import Overlapping
 
@@ -116,6 +116,7 @@ BreaksInvarianceOnRequest = partial(
     ),
 )
 IgnoresQuantization = partial(TorchWorker, capabilities=Capabilities(quantizations=("int8",)))
+MisspellsAnOp = partial(TorchWorker, capabilities=Capabilities(ops=OPS | {"gated_detla"}))
 DeclaresNothing = partial(TorchWorker, capabilities=Capabilities(ops=frozenset()))
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from core.errors import suggestion
 from core.graph import functions as f
+from core.graph import ops
 from core.graph.ops import ActivationKind
 from core.plugin import OPS, DType, Node, Shape
 from core.testing.conformance.bench import Bench
@@ -39,6 +41,11 @@ def declaration(device: Device) -> None:
         capabilities.dtypes and set(capabilities.dtypes) <= set(DTYPES),
         f"dtypes is {capabilities.dtypes}; it must be one or more of {DTYPES}",
     )
+    for name in sorted((capabilities.ops | capabilities.declined_ops) - ops.OPS):
+        # An unknown name may be a model plugin's op, but a near miss is a typing mistake.
+        expect(
+            not (hint := suggestion(name, ops.OPS, cutoff=0.85)), f"There is no op {name!r}{hint}"
+        )
     expect(
         not (first := sorted(capabilities.declined_ops & OPS)),
         f"declined_ops has {first}, which never run by a reference; leave them out of ops instead",
