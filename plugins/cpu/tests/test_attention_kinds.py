@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from core.graph import functions as f
+import core.models as f
 from core.plugin import (
     Attention,
     ChunkedAttention,

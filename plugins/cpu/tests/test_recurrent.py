@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from core.graph import functions as f
+import core.models as f
 from core.plugin import GatedDelta, SsmScan, Weight
 from core.testing import Chunk, Harness, table
 

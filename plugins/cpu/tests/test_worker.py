@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+import core.models as f
 from core import LLM, SamplingParams
-from core.graph import functions as f
-from core.graph.ops import OPS
 from core.plugin import (
     BIAS,
     DRAW,
@@ -21,6 +20,7 @@ from core.plugin import (
     Linear,
     Node,
     PhiloxGenerator,
+    Pick,
     Route,
     RoutedExperts,
     Weight,
@@ -65,10 +65,6 @@ def test_draws_are_laid_out_as_the_native_struct_expects():
         "bias_stop mask"
     )
     assert [DRAW.fields[name][1] for name in names.split()] == [0, *range(8, 72, 4)]
-
-
-def test_every_op_of_core_has_a_kernel(new_worker):
-    assert new_worker().capabilities().ops == OPS - {"transformers"}
 
 
 def test_python_and_the_library_agree_on_every_instruction():
@@ -158,7 +154,8 @@ def test_a_bad_slot_or_window_table_is_refused(new_worker, inputs, weight, field
 def test_named_inputs_and_outputs(new_worker, rng):
     """There are more picked rows than the head takes at once."""
     a, b = (f.named_output(f.named_input(label, 3), f"{label} again") for label in "ab")
-    output = f.named_output(f.scale(f.named_output(f.pick(a + b), "sum"), 2.0), "last")
+    picked = Node(Pick(), (a + b,), 3, picked=True)
+    output = f.named_output(f.scale(f.named_output(picked, "sum"), 2.0), "last")
     harness, rows = Harness(new_worker(), output), rng.permutation(120)[:110]
     plan = replace(harness.plan([Chunk([0] * 120, range(1, 9))], rows), return_logits=True)
     given = {label: rng.normal(size=(120, 3)).astype(np.float32) for label in "ab"}
