@@ -77,7 +77,7 @@ from core.plugin.step import (
 )
 from core.utils.disk_cache import cache_folder
 from core.weights.quantized import Encoding, Quantized
-from core.weights.weight import DType, Weight
+from core.weights.weight import DType, Weight, fingerprints
 
 __all__ = [
     "API_VERSION",
@@ -152,6 +152,7 @@ __all__ = [
     "Weight",
     "Worker",
     "cache_folder",
+    "fingerprints",
     "hookimpl",
     "host_cores",
     "host_memory",

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
@@ -30,6 +31,29 @@ def digest(path: Path, start: int = 0, length: int | None = None) -> str:
     for piece in pieces(path, start, length):
         state.update(piece)
     return state.hexdigest()
+
+
+class Extent(NamedTuple):
+    path: Path
+    start: int
+    length: int
+
+
+def covering_digests(extents: Iterable[Extent], threads: int) -> dict[Extent, str]:
+    """For each extent, the digest of a stretch that covers it and all those that overlap it."""
+    stretches: list[Extent] = []
+    covered_by: dict[Extent, int] = {}
+    for extent in sorted(set(extents)):
+        last = stretches[-1] if stretches else None
+        if last and last.path == extent.path and extent.start < last.start + last.length:
+            length = max(last.length, extent.start + extent.length - last.start)
+            stretches[-1] = last._replace(length=length)
+        else:
+            stretches.append(extent)
+        covered_by[extent] = len(stretches) - 1
+    with ThreadPoolExecutor(threads) as pool:
+        digests = list(pool.map(lambda stretch: digest(*stretch), stretches))
+    return {extent: digests[index] for extent, index in covered_by.items()}
 
 
 def stamp(path: Path) -> tuple[int, int, int]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.version import __version__
-from core.weights.digests import digest, stamp
+from core.weights.digests import Extent, covering_digests, stamp
 from core.weights.gguf_blocks import Blocks
 from core.weights.progress import count_read
 from core.weights.quantized import Encoding, Quantized, each_field
@@ -111,16 +111,17 @@ class Weight:
 
         It reads all of the weight's bytes, with the GIL released.
         """
+        return fingerprints([self])[self]
+
+    @property
+    def _extent(self) -> Extent | None:
         source = self._stored.source
         if isinstance(source, bytes):
             return None
-        if isinstance(source, Blocks):  # Hash whole rows, even for a shard or a transpose.
+        if isinstance(source, Blocks):  # Whole rows, even for a shard or a transpose.
             rows = self._window(source)[0] if len(self.shape) == 2 else range(1)
-            path, extent = source.path, source.extent(rows)
-        else:
-            path, extent = source, (self._stored.offset, self._stored.span * itemsize(self.dtype))
-        version = stamp(path), digest(path, *extent)
-        return repr((__version__, version, self.dtype, self._stored, self._padded, self._order))
+            return Extent(source.path, *source.extent(rows))
+        return Extent(source, self._stored.offset, self._stored.span * itemsize(self.dtype))
 
     def __repr__(self) -> str:
         return f"Weight({self.name!r}, {self.dtype}, {self.shape})"
@@ -216,6 +217,27 @@ class Weight:
         step = max(1, STRIP_ELEMENTS // math.prod(self.shape[1:]) // 64) * 64
         for start in range(0, self.shape[0], step):
             yield start, self.rows(start, start + step)
+
+
+def fingerprints(weights: Iterable[Weight], threads: int = 1) -> dict[Weight, str | None]:
+    """Keys like `Weight.fingerprint`, which read only once the bytes that views have in common."""
+    extents = {weight: weight._extent for weight in weights}
+    digests = covering_digests(filter(None, extents.values()), threads)
+    return {
+        w: extent
+        and repr(
+            (
+                __version__,
+                stamp(extent.path),
+                digests[extent],
+                w.dtype,
+                w._stored,
+                w._padded,
+                w._order,
+            )
+        )
+        for w, extent in extents.items()
+    }
 
 
 def _pad(values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

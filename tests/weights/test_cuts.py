@@ -1,9 +1,12 @@
 """Parts of a weight, against numpy's slices."""
 
+import os
+
 import numpy as np
+import psutil
 import pytest
 
-from core.weights.weight import Stored, Weight, cut
+from core.weights.weight import Stored, Weight, cut, fingerprints
 
 
 @pytest.mark.parametrize("strides", [(11, 1), (1, 7), (30, 2), (1, 1), (0, 1)], ids=str)
@@ -32,3 +35,21 @@ def test_a_file_that_ends_inside_some_columns_is_named(tmp_path):
     weight = Weight("w", "float32", Stored(tmp_path / "weights", 0, "float32", (4, 4), (4, 1)))
     with pytest.raises(ValueError, match="ends inside w; download it again"):
         cut(weight, 1, range(1, 3)).read()
+
+
+def test_column_slices_are_hashed_once_and_a_change_in_one_is_noticed(tmp_path):
+    path = tmp_path / "table"
+    np.arange(512 * 64, dtype=np.float32).tofile(path)
+    table = Weight("table", "float32", Stored(path, 0, "float32", (512, 64), (64, 1)))
+    slices = [cut(table, 1, range(start, start + 8)) for start in range(0, 64, 8)]
+    fingerprints(slices)  # Imports what it needs.
+    before = psutil.Process().io_counters().read_chars
+    keys = fingerprints(slices)
+    assert psutil.Process().io_counters().read_chars - before < 1.5 * path.stat().st_size
+    assert len(set(keys.values())) == 8
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(status.st_size - 1)
+        file.write(b"\1")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert fingerprints(slices)[slices[-1]] != keys[slices[-1]]

@@ -10,18 +10,16 @@ import contextlib
 import hashlib
 import logging
 import mmap
-import operator
 import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from core.plugin import Weight, cache_folder, host_cores
+from core.plugin import Weight, cache_folder, fingerprints, host_cores
 from core_plugin_cpu import native, options
 from core_plugin_cpu.codings import Coding
 
@@ -48,9 +46,7 @@ class PackedCache:
         self._path: Path | None = None
         self._fingerprints: dict[Weight, str | None] = {}
         if self._limit and sum(weight.size for weight in codings) >= MIN_PARAMETERS:
-            with ThreadPoolExecutor(host_cores()) as pool:
-                fingerprints = pool.map(operator.attrgetter("fingerprint"), codings)
-                self._fingerprints = dict(zip(codings, fingerprints, strict=True))
+            self._fingerprints = fingerprints(codings, host_cores())
         if self._fingerprints and all(self._fingerprints.values()):
             build = os.stat(native.library()._name)
             matrices = [(self._fingerprints[weight], coding) for weight, coding in codings.items()]
