@@ -50,9 +50,9 @@ class CacheLayout:
         """For `cpu_start`, if the full layers have `blocks` blocks."""
         pooled = self.pooled(sizes)
         groups = [
-            (sizes.windows[window], 1 + pooled.index(window), size)
+            native.CacheGroup(sizes.windows[window], 1 + pooled.index(window), size)
             if window and window in pooled
-            else (blocks, 0, size)
+            else native.CacheGroup(blocks, 0, size)
             for window, size in self.block_bytes.items()
         ]
         return (native.CacheGroup * len(groups))(*groups)
