@@ -132,10 +132,7 @@ def _attend(
         if chunk is not None:
             visible = visible & (ages <= positions[..., None] % chunk)
         # Slots that are not yet written may hold NaN, which a weight of zero would not cancel.
-        live, reach = visible.any(1), window or chunk
-        if reach is not None:  # So may freed ones, which padding sees from its position of 0.
-            live = live & (ages[:, 0] < reach)
-        v = torch.where(live[..., None, None], v, torch.zeros_like(v))
+        v = torch.where(visible.any(1)[..., None, None], v, torch.zeros_like(v))
 
         scores = torch.einsum("sqhgd,skhd->shgqk", q, k)
         scores = torch.where(visible[:, None, None], scores, torch.full_like(scores, MASKED))

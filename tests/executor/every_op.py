@@ -114,20 +114,19 @@ def check_every_op(worker, output=None, steps=STEPS, overlap=False, **options):
 
 
 def check_after_an_overflow(worker, op=None, **options):
-    """Padding attends to its step's sequence, so that one's NaN reaches the spare block.
+    """Expects no harm from NaN in the spare block, at which the entries of freed blocks point.
 
-    The freed blocks of every other sequence point there.
+    Padding attends to its step's sequence, and so carries that one's overflow there.
     """
     op, values = op or ops.Attention(4, 4, 3, 0.5, WINDOW), weights()(TOKENS, WIDTH).read().copy()
     values[-1] = np.nan
-    output = table(values)
-    for _ in range(3):  # In the last layer, the spare block stays NaN for the most steps.
-        output = functions.attention(output, output, output, op)
+    x = table(values)
+    output = functions.attention(x, x, x, op)
     with Harness(TorchWorker(default_parts()), output, dtype="float32") as host:
         expected = host.values([Chunk(SEQUENCE, [1, 2, 3])])
     with loaded(worker, output, **LIMITS | options) as harness:
         assert WINDOW in harness.footprint.windows
-        for start, stop in (0, 27), (27, 28), (28, 43):
-            harness.run(planned(harness, [Chunk([TOKENS - 1] * 2, [4])]))
+        for start, stop in (0, 27), (27, 28), (28, 44):
+            harness.run(planned(harness, [Chunk([TOKENS - 1] * BLOCK, [SPARE_BLOCK])]))
             found = harness.run(planned(harness, [chunk(start, stop)])).logits
             np.testing.assert_allclose(found[0], expected[stop - 1], atol=1e-4, equal_nan=False)
