@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from core.weights.digests import PIECE
 from core.weights.quantized import ENCODINGS, UNPACK, Encoding, Quantized, each_field
 
 FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -96,19 +98,28 @@ class Blocks:
 
     def _read(self, rows: range, columns: range) -> tuple[NDArray[np.uint8], int]:
         """The [rows, blocks, bytes] that cover `columns`, and the file's column of the first."""
-        offset, size = self.extent(rows)
-        data = np.empty(size, np.uint8)
-        with self.path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(data.data) < size:
-                raise ValueError(f"{self.path} ends inside a tensor; download it again")
-        span = _span(columns, self.column_shuffle)
+        span, whole = _span(columns, self.column_shuffle), self.columns // self.block_size
         first, last = span.start // self.block_size, -(-span.stop // self.block_size)
-        blocks = data.reshape(-1, self.columns // self.block_size, self.block_bytes)[:, first:last]
+        count = len(_span(rows, self.row_shuffle))
+        blocks = np.empty((count, last - first, self.block_bytes), np.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.extent(rows)[0])
+            if last - first == whole:
+                self._fill(file, blocks)
+            else:  # The other columns pass through a buffer that stays in the processor's cache.
+                step = max(1, PIECE // (whole * self.block_bytes))
+                buffer = np.empty((step, whole, self.block_bytes), np.uint8)
+                for start in range(0, count, step):
+                    self._fill(file, piece := buffer[: count - start])
+                    blocks[start : start + step] = piece[:, first:last]
         if self.row_shuffle:
             places = self.row_shuffle.places(rows)
             blocks = blocks[places - places.min()]
-        return np.ascontiguousarray(blocks), first * self.block_size
+        return blocks, first * self.block_size
+
+    def _fill(self, file: BufferedReader, blocks: NDArray[np.uint8]) -> None:
+        if file.readinto(blocks.reshape(-1).data) < blocks.size:
+            raise ValueError(f"{self.path} ends inside a tensor; download it again")
 
     def _wanted(
         self, field: NDArray[Any], columns: range, skipped: int, n: int = 1

@@ -27,6 +27,9 @@ STORAGE: dict[str, np.dtype[Any]] = {
 }
 
 STRIP_ELEMENTS = 1 << 20
+STRIPS_IN_BAND = 16
+"""A transposed matrix is read this many strips at a time, since each column takes a read."""
+TILE_ROWS = 128
 
 
 def itemsize(dtype: DType) -> int:
@@ -53,6 +56,11 @@ class Stored:
     def from_array(cls, values: NDArray[Any]) -> Stored:
         data = values.astype("<f4").tobytes()
         return cls(data, 0, "float32", values.shape, packed_strides(values.shape))
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it is a matrix that lies column by column."""
+        return len(self.shape) == 2 and self.strides[0] == 1 < self.strides[1]
 
     @property
     def span(self) -> int:
@@ -184,7 +192,8 @@ class Weight:
             return values if stored.strides[1] == 1 else values.T
         strides = [step * storage.itemsize for step in stored.strides]
         if isinstance(stored.source, bytes):
-            return np.ndarray(stored.shape, storage, stored.source, stored.offset, strides).copy()
+            view = np.ndarray(stored.shape, storage, stored.source, stored.offset, strides)
+            return _transposed_copy(view.T) if stored.is_transposed else view.copy()
         if len(strides) == 2 and stored.span > math.prod(stored.shape) and 1 in stored.strides:
             # Some columns of the file's matrix: skip the others, which may be another rank's.
             order = 1 if stored.strides[1] == 1 else -1
@@ -215,8 +224,18 @@ class Weight:
     def strips(self) -> Iterator[tuple[int, Weight]]:
         """(first row, rows) in pieces of a few megabytes; all but the last have 64n rows."""
         step = max(1, STRIP_ELEMENTS // math.prod(self.shape[1:]) // 64) * 64
-        for start in range(0, self.shape[0], step):
-            yield start, self.rows(start, start + step)
+        in_bands = self._stored.is_transposed and isinstance(self._stored.source, Path)
+        for first in range(0, self.shape[0], step * STRIPS_IN_BAND):
+            band = self.rows(first, first + step * STRIPS_IN_BAND)
+            if in_bands and band.shape[0] > step:
+                band = band._in_memory()
+            for start in range(0, band.shape[0], step):
+                yield first + start, band.rows(start, start + step)
+
+    def _in_memory(self) -> Weight:
+        """The same transposed matrix, in the order that it has in its file."""
+        shape, data = self._stored.shape, self._read_stored().tobytes("F")
+        return replace(self, _stored=Stored(data, 0, self.dtype, shape, (1, shape[0])))
 
 
 def fingerprints(weights: Iterable[Weight], threads: int = 1) -> dict[Weight, str | None]:
@@ -238,6 +257,14 @@ def fingerprints(weights: Iterable[Weight], threads: int = 1) -> dict[Weight, st
         )
         for w, extent in extents.items()
     }
+
+
+def _transposed_copy(values: NDArray[Any]) -> NDArray[Any]:
+    """A few rows at a time, so that they stay in the processor's cache."""
+    copy = np.empty(values.shape[::-1], values.dtype)
+    for start in range(0, len(values), TILE_ROWS):
+        copy[:, start : start + TILE_ROWS] = values[start : start + TILE_ROWS].copy().T
+    return copy
 
 
 def _pad(values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
+from core.weights.gguf_blocks import Blocks
 from core.weights.weight import Stored, Weight, cut, fingerprints
 
 
@@ -28,6 +29,31 @@ def test_any_chain_of_cuts_gives_those_values_and_zeros_beyond_them(strides, in_
             np.testing.assert_array_equal(values, expected)
             assert weight.shape == expected.shape
             assert values.flags.c_contiguous and values.flags.writeable
+
+
+@pytest.mark.parametrize("rows", [range(1300), range(1, 1300, 2), range(1299, 100, -1)], ids=str)
+def test_strips_of_a_transposed_matrix_take_few_reads(rows, tmp_path, monkeypatch):
+    """Experts are stacked so in Llama 4 and gpt-oss, where a read for each strip took minutes."""
+    monkeypatch.setattr("core.weights.weight.STRIP_ELEMENTS", 1)
+    values, path = np.arange(300 * 1300, dtype="<f4").reshape(300, 1300), tmp_path / "weights"
+    values.tofile(path)
+    weight = Weight("w", "float32", Stored(path, 0, "float32", values.shape, (1300, 1)))
+    weight = cut(weight.transposed().take(rows), 0, range(len(rows) + 200))
+    before = psutil.Process().io_counters().read_count
+    starts, strips = zip(*((start, strip.read()) for start, strip in weight.strips()), strict=True)
+    assert psutil.Process().io_counters().read_count - before < 3 * 300
+    assert starts == tuple(range(0, len(rows) + 200, 64))
+    expected = np.pad(values.T[rows], [(0, 200), (0, 0)])
+    np.testing.assert_array_equal(np.concatenate(strips), expected)
+
+
+def test_some_columns_of_a_gguf_matrix_that_is_read_in_pieces(tmp_path):
+    values, path = np.arange(300 * 1300, dtype="<f4").reshape(300, 1300), tmp_path / "weights"
+    values.tofile(path)
+    blocks = Blocks(path, 0, "F32", 1, 4, 1300)
+    np.testing.assert_array_equal(blocks.values(range(7, 298), range(5, 9)), values[7:298, 5:9])
+    with pytest.raises(ValueError, match="ends inside a tensor"):
+        blocks.values(range(7, 301), range(5, 9))
 
 
 def test_a_file_that_ends_inside_some_columns_is_named(tmp_path):
