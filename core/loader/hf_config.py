@@ -163,7 +163,7 @@ def refuse_quantised(config: dict[str, Any], path: Path) -> None:
         method = details.get("quant_method") if isinstance(details, dict) else None
         raise ValueError(
             f"{path.parent} is a quantised checkpoint ({method or f'see its {where}'}), which core "
-            "cannot read; use the 16-bit original"
+            "cannot read; use the 16-bit original, or a GGUF file"
         )
 
 
@@ -205,7 +205,7 @@ def has_class(name: str) -> bool:
 
 def resolve(given: dict[str, Any], overrides: dict[str, Any], path: Path) -> dict[str, Any]:
     """config.json and its overrides, with the defaults that transformers gives them."""
-    config = overridden(given, overrides)
+    config = _as_meant(overridden(given, overrides), given)
     family = config["model_type"]
     if not is_known(family):
         if family not in FAMILIES:  # A plugin's model class supplies its own defaults.
@@ -217,9 +217,6 @@ def resolve(given: dict[str, Any], overrides: dict[str, Any], path: Path) -> dic
 
     # `Rotary` checks this. Older versions of transformers reject what newer ones save.
     scaling = {"rope_scaling": config.pop("rope_scaling", None)}
-    has_rope = scaling["rope_scaling"] or given.get("rope_parameters")
-    if has_rope and family in SCALED_BY_DEFAULT:  # Or the default's settings would join its own.
-        config["rope_parameters"] = config.get("rope_parameters") or {}
 
     def answer() -> dict[str, Any]:
         from transformers import AutoConfig
@@ -232,6 +229,21 @@ def resolve(given: dict[str, Any], overrides: dict[str, Any], path: Path) -> dic
         return {"tie_word_embeddings": made.tie_word_embeddings, **made.to_dict()}
 
     return {**_ask_transformers(config, dict, answer), **scaling}
+
+
+def _as_meant(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Respell what transformers would misread in a decoder's config. `given` has no overrides."""
+    text, given_text = config.get("text_config"), given.get("text_config")
+    if isinstance(text, dict) and isinstance(given_text, dict):
+        return config | {"text_config": _as_meant(text, given_text)}
+    has_rope = (
+        config.get("rope_scaling") or given.get("rope_scaling") or given.get("rope_parameters")
+    )
+    if has_rope and config.get("model_type") in SCALED_BY_DEFAULT:  # Keep the default's YaRN out.
+        config = config | {"rope_parameters": config.get("rope_parameters") or {}}
+    if config.get("attn_temperature_tuning") == 4:  # Llama 4's switch, as it was first saved.
+        config = config | {"attn_temperature_tuning": True}
+    return config
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class GroupedRouter(BaseModel):
     """The keys of config.json that choose a token's experts, as DeepSeek's own code reads them."""
 
     n_routed_experts: NonNegativeInt
-    num_experts_per_tok: PositiveInt | None
+    num_experts_per_tok: NonNegativeInt | None
     scoring_func: Literal["softmax", "sigmoid"] = "sigmoid"
     topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "noaux_tc"
     n_group: PositiveInt | None
@@ -48,7 +48,7 @@ class GroupedRouter(BaseModel):
 
     @property
     def chosen(self) -> int:
-        if self.num_experts_per_tok is None:
+        if not self.num_experts_per_tok:
             raise ValueError("config.json has layers of experts, so it needs num_experts_per_tok")
         return self.num_experts_per_tok
 

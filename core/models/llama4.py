@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from core.graph.functions import attention, experts, route, scale_by_position
 from core.graph.nodes import Node
@@ -26,8 +26,8 @@ class Llama4(Llama):
     floor_scale: PositiveInt
     attn_scale: float
     moe_layers: tuple[int, ...]
-    num_local_experts: PositiveInt
-    num_experts_per_tok: PositiveInt
+    num_local_experts: NonNegativeInt
+    num_experts_per_tok: NonNegativeInt
     intermediate_size_mlp: PositiveInt
     """Of the dense layers. `intermediate_size` is that of an expert."""
 
@@ -35,9 +35,11 @@ class Llama4(Llama):
     per_layer = ("layer_types", "no_rope_layers")
 
     @model_validator(mode="after")
-    def _check_chunks(self) -> Llama4:
+    def _check_layers(self) -> Llama4:
         if "chunked_attention" in self.layer_types and not self.attention_chunk_size:
             raise ValueError("some layers are chunked, so attention_chunk_size must be set")
+        if self.moe_layers and not (self.num_local_experts and self.num_experts_per_tok):
+            raise ValueError("moe_layers need num_local_experts and num_experts_per_tok")
         return self
 
     def attend(self, x: Node, w: Checkpoint, index: int) -> Node:

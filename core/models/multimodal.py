@@ -34,7 +34,10 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     if config["model_type"] != "llama4":  # Its LM head lies inside the decoder.
         keys.append("tie_word_embeddings")
     outer = {key: config[key] for key in keys if config.get(key) is not None}
-    return {**config["text_config"], **outer}
+    text = config["text_config"]
+    if config["model_type"] in ("qwen3_5", "qwen3_5_moe") and text.get("tie_word_embeddings"):
+        return {**text, **outer, "tie_word_embeddings": True}  # As `AutoModelForCausalLM` has it.
+    return {**text, **outer}
 
 
 def locate_text(w: Checkpoint) -> tuple[Checkpoint, Checkpoint]:

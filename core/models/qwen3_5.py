@@ -74,7 +74,7 @@ class Qwen35Moe(Qwen35):
 
     intermediate_size: PositiveInt = 1  # Its config has none, as it has no dense MLP.
     num_experts: NonNegativeInt
-    num_experts_per_tok: PositiveInt
+    num_experts_per_tok: NonNegativeInt
     moe_intermediate_size: PositiveInt
     shared_expert_intermediate_size: PositiveInt
     norm_topk_prob: bool = True

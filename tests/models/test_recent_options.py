@@ -28,7 +28,7 @@ OPTIONS = {
     "qwen3_5_text-others": OTHERS | {"linear_conv_kernel_dim": 2, "linear_num_value_heads": 2},
     "qwen3_5_text-yarn": {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}},
     "qwen3_next-others": OTHERS | {"norm_topk_prob": False, "decoder_sparse_step": 3},
-    "qwen3_next-dense": {"num_experts": 0},
+    "qwen3_next-dense": {"num_experts": 0, "num_experts_per_tok": 0},
     "lfm2-others": OTHERS | {"conv_bias": True, "conv_L_cache": 5, "head_dim": 10, "norm_eps": 0.1},
     "lfm2-multiplied": {"block_ff_dim": 50, "block_ffn_dim_multiplier": 1.3},
     "lfm2-no-attention": {"block_auto_adjust_ff_dim": False, "full_attn_idxs": []},
@@ -53,6 +53,7 @@ OPTIONS = {
         "use_qk_norm": False, "moe_layers": None, "interleave_moe_layer_step": 2,
         "attn_temperature_tuning": False,
     },
+    "llama4_text-dense": {"moe_layers": [], "num_local_experts": 0, "num_experts_per_tok": 0},
     "llama4_text-no-chunks": {"attention_chunk_size": None, "rope_scaling": YARN},
     "llama4_text-chunks-without-rope": {"layer_types": ["chunked_attention"] * 3},
     "ministral3-others": OTHERS | {"sliding_window": 11},
@@ -148,6 +149,9 @@ REFUSED = [
         "attention_chunk_size",
     ),
     ("llama4_text", {"no_rope_layers": [1], "layer_types": ["full_attention"] * 3}, "covers 1 of"),
+    ("llama4_text", {"num_local_experts": 0}, "num_local_experts"),
+    ("qwen3_next", {"num_experts_per_tok": 0}, "choose 0"),
+    ("nemotron_h", {"num_experts_per_tok": 0}, "num_experts_per_tok"),
     ("deepseek_v2", {"norm_topk_prob": True}, "disagree on norm_topk_prob"),
     ("deepseek_v2", {"num_experts_per_tok": None}, "num_experts_per_tok"),
     ("deepseek_v3", {"scoring_func": "sqrtsoftplus"}, "scoring_func='sqrtsoftplus'"),
@@ -232,6 +236,30 @@ def test_a_text_config_gives_the_eos_the_dtype_and_the_context(tmp_path):
     info = described(tmp_path, config, hf_overrides=overrides, max_model_len=384)
     assert info.eos_token_ids == {7}
     assert {len(n.op.frequencies) for n in info.graph.nodes if n.op.name == "scaled_rope"} == {3}
+
+
+def with_text(name, **keys):
+    return RECENT[name] | {"text_config": RECENT[name]["text_config"] | keys}
+
+
+def test_qwen3_5_is_tied_if_only_its_text_config_says_so(tmp_path):
+    if is_known("qwen3_5", tmp_path):
+        config = with_text("Qwen3.5-27B", tie_word_embeddings=True)
+        del config["tie_word_embeddings"]
+        assert "embed_tokens" in described(tmp_path, config).graph.output.op.weight.name
+
+
+def test_llama_4_as_it_was_first_saved(tmp_path):
+    if is_known("llama4", tmp_path):
+        graph = described(tmp_path, with_text("Llama-4-Scout", attn_temperature_tuning=4)).graph
+        assert "scale_by_position" in {node.op.name for node in graph.nodes}
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "Ministral-3"])
+def test_removing_the_scaling_does_not_bring_the_default_yarn(name, tmp_path):
+    if is_known(RECENT[name].get("text_config", RECENT[name])["model_type"], tmp_path):
+        info = described(tmp_path, RECENT[name], hf_overrides={"rope_scaling": None})
+        assert info.max_model_len == 96
 
 
 def test_overrides_of_gemma_4(tmp_path):
