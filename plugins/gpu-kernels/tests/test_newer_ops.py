@@ -5,8 +5,8 @@ import importlib
 import numpy as np
 import pytest
 
-from core.graph import functions, ops
-from core.plugin import Parts, Rank
+from core.models import attention, causal_conv, experts, linear, named_input, route
+from core.plugin import Attention, Parts, Rank, Route, RoutedExperts, SinkAttention
 from core.testing import Chunk, Harness, table
 from tests.executor import every_op
 from tests.executor.every_op import TOKENS, WIDTH, WINDOW, weights
@@ -64,11 +64,11 @@ def test_a_short_chunk_is_unrolled_with_its_tables_and_inputs_unless_it_is_recur
     recurrent, shapes
 ):
     w = weights()
-    x = table(w(TOKENS, WIDTH).read()) + functions.named_input("extra", WIDTH)
+    x = table(w(TOKENS, WIDTH).read()) + named_input("extra", WIDTH)
     if recurrent:
-        x = functions.causal_conv(x, w(WIDTH, 3))
+        x = causal_conv(x, w(WIDTH, 3))
     steps = [[every_op.chunk(0, 31)], [every_op.chunk(31, 32)], [every_op.chunk(32, 35)]]
-    output = functions.attention(x, x, x, ops.Attention(4, 4, 3, 0.5, WINDOW))
+    output = attention(x, x, x, Attention(4, 4, 3, 0.5, WINDOW))
     every_op.check_every_op(worker(), output, steps, max_num_seqs=4)
     assert [shape and shape.tokens for shape in shapes[-3:]] == [None, 1, None if recurrent else 4]
 
@@ -78,14 +78,14 @@ def test_no_step_of_a_reference_outgrows_the_measured_peak(case, device, monkeyp
     monkeypatch.setattr("core_gpu_kernels.profiling.SLACK", 0)
     w = weights()
     x = table(w(TOKENS, WIDTH).read())
-    sinks = functions.attention(x, x, x, ops.SinkAttention(4, 4, 3, 0.5, w(4)))
+    sinks = attention(x, x, x, SinkAttention(4, 4, 3, 0.5, w(4)))
     up, down = (tuple(w(*shape) for _ in range(8)) for shape in [(999, WIDTH), (WIDTH, 999)])
-    routing = functions.route(functions.linear(x, w(8, WIDTH)), ops.Route("softmax", 2, True))
-    experts = functions.experts(x, routing, ops.RoutedExperts(None, up, down, 2, "relu"))
+    routing = route(linear(x, w(8, WIDTH)), Route("softmax", 2, True))
+    mixed = experts(x, routing, RoutedExperts(None, up, down, 2, "relu"))
     output, tokens, chunks = {
         "a long context": (sinks, 4, [Chunk([1], range(1, 33), 511)] * 4),
         "a long chunk": (sinks, 256, [Chunk([1] * 256, range(1, 33), 256)]),
-        "a few tokens": (experts, 4, [Chunk([1, 2, 3], [1])]),
+        "a few tokens": (mixed, 4, [Chunk([1, 2, 3], [1])]),
     }[case]
     limits = {"context": 512, "max_num_seqs": 4, "max_num_batched_tokens": tokens, "blocks": 32}
     with Harness(worker(), output, dtype="float32", enforce_eager=True, **limits) as harness:
@@ -97,4 +97,4 @@ def test_no_step_of_a_reference_outgrows_the_measured_peak(case, device, monkeyp
 def test_a_head_that_no_tile_holds_is_refused(device):
     x = table(np.zeros((1, 513)))
     with pytest.raises(ValueError, match=r"heads of size 513.*some from 1 to 512"):
-        Harness(worker(), functions.attention(x, x, x, ops.Attention(1, 1, 513, 1.0)))
+        Harness(worker(), attention(x, x, x, Attention(1, 1, 513, 1.0)))

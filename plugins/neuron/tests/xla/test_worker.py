@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from core import LLM, SamplingParams
-from core.graph.functions import causal_conv, named_input, named_output
+from core.models import causal_conv, named_input, named_output
 from core.plugin import Attention, BackendError, Node, Parts, PhiloxGenerator, Rank, Weight
 from core.reference import TorchWorker
 from core.testing import Chunk, Harness, table, tiny_model
