@@ -73,12 +73,14 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def cache(self, block: int, digest: bytes) -> bool:
-        """Add a block to the prefix cache. False if another already has this prefix."""
-        if self._block_of.setdefault(digest, block) != block:
-            return False
-        self._hash_of[block] = digest
-        return True
+    def cache(self, block: int, digest: bytes) -> None:
+        """Add a block to the prefix cache, unless another that is in use has this prefix.
+
+        An unused one gives way, since it would be evicted before the blocks that follow this one.
+        """
+        if self._block_of.get(digest) not in self._ref_counts:
+            self.uncache(digest)
+            self._block_of[digest], self._hash_of[block] = block, digest
 
     def uncache(self, digest: bytes) -> None:
         """Remove a prefix's block, if any, from the cache. Sequences that use it keep it."""

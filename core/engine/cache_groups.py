@@ -127,10 +127,11 @@ class StateGroup:
         """Cache the state just written, which lies on a block's edge."""
         length = state.written_length
         digest = table.hashes[length // self._block_size - 1]
-        if state.passing and state.passing != digest:
+        if state.passing:
             self.pool.uncache(state.passing)
         stays = length in table.forks or length - state.kept_length >= SNAPSHOT_SPACING
-        state.passing = digest if self.pool.cache(state.write, digest) and not stays else b""
+        state.passing = b"" if stays or self.pool.find(digest) else digest
+        self.pool.cache(state.write, digest)
         if stays:
             state.kept_length = length
 

@@ -170,8 +170,9 @@ class Scheduler:
     def _allocate_or_preempt(self, may_preempt: bool) -> bool:
         """Give every running sequence room for its next token."""
         for sequence in [s for s in self.running if s.cached >= s.blocks.capacity]:
+            length = len(sequence.tokens)  # All are cached if its last step is still in flight.
             while sequence in self.running and not self.cache.grow(
-                sequence.blocks, len(sequence.tokens), sequence.cached + 1
+                sequence.blocks, length, min(sequence.cached + 1, length)
             ):
                 if not may_preempt:
                     return False

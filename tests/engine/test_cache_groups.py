@@ -146,6 +146,22 @@ def test_a_system_prompt_hits_once_two_prompts_have_shown_where_it_ends(groups):
     assert hits[2] == 300 // 32 * 32
 
 
+def test_a_prefix_that_is_computed_again_is_evicted_after_what_follows_it():
+    device, stem = Device(40, slots=20), list(range(100, 140))
+    assert [device.serve([*stem, *[user] * 40]) for user in (1, 2)] == [0, 0]
+    device.serve([3] * 88)  # Evicts all of the first suffix, and two more blocks.
+    assert device.serve([*stem, *[2] * 40]) == 72
+
+
+@pytest.mark.parametrize("groups", [{}, {"windows": {4: 9}, "slots": 4}])
+def test_a_sequence_that_ends_on_a_blocks_edge_does_not_stall_an_overlapped_step(groups):
+    device = Device(9, **groups)
+    [_], [going_on] = device.add([1] * 4), device.add([2] * 2, new=9)
+    device.scheduler.advance(device.scheduler.schedule())
+    going_on.tokens.append(-2)
+    assert device.scheduler.schedule(may_preempt=False) == [(going_on, 1)]
+
+
 def test_a_long_answer_keeps_few_snapshots():
     device = Device(400, slots=100, size=32)
     device.serve([1], new=700)
