@@ -78,6 +78,7 @@ class _Layout:
         return 3 * sequences + 1 if self._recurrent else 0
 
     def full_bytes(self, cost: Cost) -> int:
+        """At least 1, since the engine counts these blocks even if no layer keeps every token."""
         pooled = sum(cost.footprint.windows.get(window, 0) for window in self._windows)
         return max(cost.footprint.per_block - pooled, 1)
 
@@ -104,7 +105,9 @@ def size_cache(
         sequences = _largest(min(most_sequences, blocks), lambda n: fits(blocks, n)) or 1
     else:
         # More blocks would only hold old prefixes, and a tiny model would get millions.
-        most = config.kv_cache_memory_bytes or most_sequences * layout.context
+        most = most_sequences * layout.context
+        if any(layout.full_bytes(cost) > 1 for cost in costs):
+            most = config.kv_cache_memory_bytes or most
         longest = _largest(most, lambda blocks: fits(blocks, 1))
         least = layout.context if longest >= layout.context else int(FULL_SHARE * longest)
         sequences = _largest(most_sequences, lambda n: fits(max(n * layout.typical, least), n)) or 1

@@ -73,6 +73,17 @@ def test_a_window_as_long_as_the_context_needs_no_pool():
     assert (sizes.full.size, sizes.windows) == (100, {})
 
 
+@pytest.mark.parametrize(
+    "cost",
+    [
+        Cost(Footprint(fixed=0, per_block=5000, windows={1024: 5000})),
+        Cost(Footprint(fixed=0, per_block=0), per_state=100_000),
+    ],
+)
+def test_blocks_that_no_layer_fills_are_not_counted_by_the_byte(cost):
+    assert sized(cost, kv_cache_memory_bytes=10**10).full.size == 128 * 32_000 // 16
+
+
 def test_a_cache_too_small_for_the_states_says_so():
     with pytest.raises(ValueError, match=r"recurrent states 0\.4 MiB; raise kv_cache_memory_bytes"):
         sized(HYBRID, kv_cache_memory_bytes=300_000)
