@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 
 from core.config import EngineConfig
 from core.executor.discovery import create_parts
-from core.executor.lowering import has_reference, missing_ops
+from core.executor.lowering import missing_ops, simplify
 from core.graph.ops import Transformers
-from core.graph.rewrites import decompose
 from core.models.transformers_config import fallback_op
 from core.plugin import API_VERSION, Backend, Capabilities, Graph, Rank, Worker
 
@@ -25,11 +25,10 @@ def worker_for(graph: Graph, worker: Worker, config: EngineConfig) -> Worker:
         )
         slower = "a model that core defines"
     else:
-        missing = missing_ops(decompose(graph, capabilities.ops), capabilities)
-        declined = capabilities.runs_references or any(
-            op.name in capabilities.declined_ops for op in missing
-        )
-        if not missing or declined or not all(map(has_reference, missing)):
+        on_torch = replace(capabilities, runs_references=True)
+        graph = simplify(graph, on_torch)
+        missing = missing_ops(graph, capabilities)
+        if not missing or missing_ops(graph, on_torch):
             return worker  # If it lacks an op, the model is refused as it is loaded.
         names = ", ".join(op.name for op in missing)
         lead, hosts = f"{config.model} runs through the reference of {names}", False

@@ -11,8 +11,18 @@ from core.executor.distributed_worker import total_footprint
 from core.executor.lowering import lower
 from core.executor.model_runner import warm_up
 from core.executor.negotiate import check_graph
+from core.executor.optional_methods import size_groups
 from core.graph.nodes import Graph
-from core.plugin import Capabilities, Footprint, Memory, Settings, StepPlan, StepResult, Worker
+from core.plugin import (
+    Capabilities,
+    Footprint,
+    GroupSizes,
+    Memory,
+    Settings,
+    StepPlan,
+    StepResult,
+    Worker,
+)
 
 
 class WorkerWithDraft(Worker):
@@ -40,8 +50,9 @@ class WorkerWithDraft(Worker):
         return total_footprint([target, self._drafter.load(self._draft, settings)])
 
     def start(self, blocks: int) -> None:
-        self._worker.start(blocks)
-        self._drafter.start(blocks)
+        for worker in self._worker, self._drafter:
+            size_groups(worker, GroupSizes())
+            worker.start(blocks)
         warm_up(self._drafter, self._settings)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:

@@ -18,22 +18,26 @@ def has_reference(op: ops.Op) -> bool:
     return op.name not in OPS and (op.name in ops.OPS or op.reference is not None)
 
 
+def _runs(op: ops.Op, capabilities: Capabilities) -> bool:
+    by_reference = capabilities.runs_references and op.name not in capabilities.declined_ops
+    return op.name in capabilities.ops or (by_reference and has_reference(op))
+
+
+def simplify(graph: Graph, capabilities: Capabilities) -> Graph:
+    """Decompose ops into the worker's kernels. One that it still cannot run may use references."""
+    graph = decompose(graph, lambda op: op.name in capabilities.ops)
+    return decompose(graph, lambda op: _runs(op, capabilities))
+
+
 def missing_ops(graph: Graph, capabilities: Capabilities) -> list[ops.Op]:
     """An op of each name that the worker has no way to run as it stands."""
-    lacking = {
-        node.op.name: node.op for node in graph.nodes if node.op.name not in capabilities.ops
-    }
-    return [
-        op
-        for name, op in sorted(lacking.items())
-        if not (capabilities.runs_references and has_reference(op))
-        or name in capabilities.declined_ops
-    ]
+    lacking = {node.op.name: node.op for node in graph.nodes if not _runs(node.op, capabilities)}
+    return [lacking[name] for name in sorted(lacking)]
 
 
 def lower(graph: Graph, capabilities: Capabilities, config: EngineConfig) -> Graph:
     """The graph to give the worker. Logs the ops that have no kernel of the worker's."""
-    lowered = decompose(graph, capabilities.ops)
+    lowered = simplify(graph, capabilities)
     if missing_ops(lowered, capabilities):
         return lowered  # `check_graph` refuses it.
     before, after = ({node.op.name for node in each.nodes} for each in (graph, lowered))

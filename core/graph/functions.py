@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from dataclasses import is_dataclass
+
 from core.graph import ops
 from core.graph.nodes import Node
 from core.weights.weight import Weight
@@ -20,6 +23,8 @@ def apply(op: ops.Op, *inputs: Node, width: int | None = None) -> Node:
         raise TypeError(f"{type(op).__name__} is named {op.name}, as an op of core's is; rename it")
     if isinstance(op, ops.Attention) and type(op) is not ops.Attention:
         raise TypeError(f"{op.name} cannot subclass Attention: backends would ignore what it adds")
+    if not (is_dataclass(type(op)) and isinstance(op, Hashable)):
+        raise TypeError(f"{op.name} must be a frozen dataclass; add @dataclass(frozen=True)")
     picked = {x.picked for x in inputs}
     if len(picked) != 1:
         raise TypeError(f"{op.name} takes one input or more, all of the same rows")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import replace
 
 from core.graph import ops
@@ -28,22 +28,24 @@ def pick_early(graph: Graph) -> Graph:
     return Graph.ending_at(moved[graph.output])
 
 
-def decompose(graph: Graph, names: Container[str]) -> Graph:
-    """Replace each op that is not among `names`, if it decomposes into ops that all are."""
-    if not any(node.op.decompose and node.op.name not in names for node in graph.nodes):
+def decompose(graph: Graph, runs: Callable[[ops.Op], bool]) -> Graph:
+    """Replace each op that `runs` rejects, if it decomposes into ops that it all accepts."""
+    if not any(node.op.decompose and not runs(node.op) for node in graph.nodes):
         return graph
     moved: dict[Node, Node] = {}
     for node in graph.nodes:
         same = replace(node, inputs=tuple(moved[source] for source in node.inputs))
-        simpler = _in_terms_of(names, same, ())
+        simpler = _in_terms_of(runs, same, ())
         moved[node] = same if simpler is None else simpler
     return Graph.ending_at(moved[graph.output])
 
 
-def _in_terms_of(names: Container[str], node: Node, within: tuple[str, ...]) -> Node | None:
-    """`node`, or an equal one of ops among `names`. `within` are the ops being decomposed."""
+def _in_terms_of(
+    runs: Callable[[ops.Op], bool], node: Node, within: tuple[str, ...]
+) -> Node | None:
+    """`node`, or an equal one of ops that `runs` accepts. `within` are being decomposed."""
     op = node.op
-    if op.name in names:
+    if runs(op):
         return node
     if op.decompose is None or op.name in within:
         return None
@@ -57,7 +59,7 @@ def _in_terms_of(names: Container[str], node: Node, within: tuple[str, ...]) -> 
             inputs = tuple(x for x in map(move, part.inputs) if x is not None)
             whole = len(inputs) == len(part.inputs)
             new = replace(part, inputs=inputs)
-            moved[part] = _in_terms_of(names, new, (*within, op.name)) if whole else None
+            moved[part] = _in_terms_of(runs, new, (*within, op.name)) if whole else None
         return moved[part]
 
     return move(result)

@@ -9,6 +9,7 @@ ranks have equal work whichever are chosen.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -93,11 +94,21 @@ def _columns_by_rank(graph: Graph, ranks: int) -> list[Columns]:
         border = [n for node in region for n in (node, *graph.users[node])]
         linears = [node for node in border if isinstance(node.op, ops.Linear)]
         parts = [_columns(graph, region, index, ranks) for index in range(ranks)]
-        if taken.isdisjoint(linears) and all(parts):
+        if taken.isdisjoint(linears) and all(parts) and _sums_once(graph, parts):
             taken.update(linears)
             for columns, part in zip(chosen, parts, strict=True):
                 columns |= part
     return chosen
+
+
+def _sums_once(graph: Graph, parts: list[Columns]) -> bool:
+    """Whether no two ranks share a column of a value that leaves the region, as they may a head."""
+    return all(
+        a[node].stop <= b[node].start
+        for node in parts[0]
+        if node is graph.output or any(isinstance(u.op, ops.Linear) for u in graph.users[node])
+        for a, b in itertools.pairwise(parts)
+    )
 
 
 def _sharded_inputs(node: Node) -> Iterable[Node]:

@@ -1,5 +1,6 @@
 """An op that core has never seen, on workers that have and have not heard of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -9,12 +10,25 @@ import torch
 
 from core.config import EngineConfig
 from core.engine.fallback import worker_for
+from core.engine.spec_decode.setup import with_draft_model
 from core.executor import microbatches
 from core.executor.discovery import create_parts, open_device
+from core.executor.draft_worker import WorkerWithDraft
 from core.executor.lowering import lower
+from core.graph.functions import attention, causal_conv, sigmoid
 from core.graph.sharding import shard
 from core.models import ByColumn, Op, activate, apply, linear, named_input, named_output
-from core.plugin import OPS, Attention, Backend, Capabilities, Graph, Rank, State, Weight
+from core.plugin import (
+    OPS,
+    Attention,
+    Backend,
+    Capabilities,
+    Graph,
+    GroupSizes,
+    Rank,
+    State,
+    Weight,
+)
 from core.reference import TorchWorker
 from core.testing import Chunk, Harness, table
 from tests.graph.ranks import logits_of
@@ -42,7 +56,7 @@ class SquaredRelu(Op):
         return x.relu().square()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Shift(Op):
     unused: Weight | None
     by: Weight
@@ -71,6 +85,17 @@ class RunningSum(Op):
         return torch.cat([each.flatten(0, 1) for each in sums])[order]
 
 
+@dataclass(frozen=True)
+class Composite(Op):
+    """It has no reference."""
+
+    build: Callable
+    name = "composite"
+
+    def decompose(self, x):
+        return self.build(x)
+
+
 def on_torch(**options):
     return TorchWorker(create_parts(Backend(name="any", api=1), Rank()), **options)
 
@@ -90,6 +115,36 @@ def test_the_reference_serves_when_the_decomposition_needs_an_op_that_is_missing
     with Harness(worker, apply(SquaredRelu(), table(VALUES))) as run:
         np.testing.assert_allclose(run.values(EVERY), VALUES.clip(0) ** 2)
     assert "slow path, in plain torch: squared_relu" in caplog.text
+
+
+@pytest.mark.parametrize("device", ["torch", "cpu"])
+def test_an_op_may_decompose_into_ops_that_run_by_their_references(device, caplog):
+    output = apply(Composite(lambda x: shifted(sigmoid(x))), table(VALUES))
+    worker = on_torch() if device == "torch" else open_device(device)[1]
+    worker = worker_for(Graph.ending_at(output), worker, EngineConfig(model="m", device="cpu"))
+    with Harness(worker, output) as run:
+        expected = 1 / (1 + np.exp(-VALUES)) + np.arange(6)
+        np.testing.assert_allclose(run.values(EVERY), expected, atol=1e-6)
+    assert "simpler ops: composite" in caplog.text and "torch: shift, sigmoid" in caplog.text
+
+
+def test_speculation_is_refused_with_a_state_that_a_decomposition_brings():
+    op = Composite(lambda x: causal_conv(x, Weight.from_array("taps", VALUES[:6])))
+    model = mock.Mock(graph=Graph.ending_at(apply(op, table(VALUES))))
+    speculation = {"method": "ngram", "num_speculative_tokens": 2}
+    with pytest.raises(ValueError, match=r"recurrent layers \(causal_conv\)"):
+        with_draft_model(on_torch(), model, EngineConfig(model="m", speculative_config=speculation))
+
+
+def test_a_model_and_its_draft_model_are_told_that_they_have_no_groups():
+    workers, output = [on_torch(), on_torch()], table(VALUES)
+    for worker in workers:
+        worker.size_groups = mock.Mock()
+    pair = WorkerWithDraft(*workers, Graph.ending_at(output), EngineConfig(model="m"))
+    with Harness(pair, output):
+        assert [worker.size_groups.mock_calls for worker in workers] == [
+            [mock.call(GroupSizes())]
+        ] * 2
 
 
 def test_a_backends_kernel_comes_first_and_is_no_slow_path(caplog):
@@ -129,6 +184,19 @@ def test_an_op_that_splits_by_column_is_sharded_with_its_weights():
     np.testing.assert_allclose(logits_of(graph, 2, 1, list(range(9))), expected[2:], atol=1e-4)
 
 
+def test_a_head_that_ranks_share_is_not_summed_once_for_each():
+    def dense(x, name, width):
+        values = np.random.default_rng(ord(name)).normal(size=(width, x.width))
+        return linear(x, Weight.from_array(name, values))
+
+    x, tokens = table(VALUES), list(range(9))
+    q, k, v = dense(x, "q", 4), dense(x, "k", 2), dense(x, "v", 2)
+    mixed = attention(q, k, v, Attention(2, 1, 2, 0.1))
+    graph = Graph.ending_at(x + dense(mixed, "o", 6) + dense(v, "r", 6))
+    whole, split = (logits_of(graph, ranks, 1, tokens) for ranks in (1, 2))
+    np.testing.assert_allclose(split, whole, atol=1e-4)
+
+
 def test_an_op_may_keep_a_state():
     with Harness(on_torch(), apply(RunningSum(), table(VALUES))) as run:
         run.values([Chunk(range(4), [1], slots=(1, 2)), Chunk([8, 8], [3])])
@@ -161,5 +229,7 @@ def test_ops_that_a_backend_could_mistake_for_its_own_are_refused():
         apply(type("Mine", (Op,), {"name": "relu"})(), x)
     with pytest.raises(TypeError, match="cannot subclass Attention"):
         apply(type("Mine", (Attention,), {"name": "mine"})(1, 1, 6, 1.0), x, x, x)
+    with pytest.raises(TypeError, match="must be a frozen dataclass"):
+        apply(type("Mine", (Op,), {"name": "mine"})(), x)
     with pytest.raises(TypeError, match="decompose of square must give"):
         lower(Graph.ending_at(apply(Square(), x, width=5)), Capabilities(), EngineConfig(model="m"))

@@ -9,6 +9,7 @@ from core.engine.spec_decode.speculator import Proposer, Speculator
 from core.executor.discovery import open_device
 from core.executor.distributed_worker import DistributedWorker
 from core.executor.draft_worker import WorkerWithDraft
+from core.executor.lowering import simplify
 from core.executor.model_runner import ModelRunner, allows_mixed_batches
 from core.loader.model_info import ModelInfo, load_model_info
 from core.plugin import State, Worker
@@ -20,7 +21,7 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
     """`worker`, paired with one for the draft model if there is any. Loads nothing yet."""
     if (speculation := config.speculation) is None:
         return worker
-    _refuse_recurrent(model, config.model)
+    _refuse_recurrent(model, config.model, worker)
     if not allows_mixed_batches(worker.capabilities()):
         raise ValueError(
             f"speculative_config needs steps with several tokens of several sequences, which the "
@@ -36,7 +37,7 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
     options = config.model_dump(include=SHARED_OPTIONS)
     options |= {"model": speculation.model, "revision": speculation.revision}
     draft = load_model_info(EngineConfig(**options, skip_tokenizer_init=True))
-    _refuse_recurrent(draft, speculation.model)
+    _refuse_recurrent(draft, speculation.model, worker)
     if draft.vocab_size != model.vocab_size:
         raise ValueError(
             f"The draft model has {draft.vocab_size} tokens and the model {model.vocab_size}; "
@@ -50,8 +51,8 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
     return WorkerWithDraft(worker, open_device(config.device)[1], draft.graph, config)
 
 
-def _refuse_recurrent(model: ModelInfo, name: str) -> None:
-    caches = model.graph.caches.items()
+def _refuse_recurrent(model: ModelInfo, name: str, worker: Worker) -> None:
+    caches = simplify(model.graph, worker.capabilities()).caches.items()
     if ops := sorted({node.op.name for node, cache in caches if isinstance(cache, State)}):
         raise ValueError(
             f"speculative_config cannot be used with {name}: its recurrent layers "

@@ -109,15 +109,14 @@ class Op:
 
 
 @functools.cache
-def _annotated_as_weights(op_class: type) -> frozenset[str]:
+def _annotated_as_weights(op_class: type) -> tuple[str, ...]:
     fields = dataclasses.fields(op_class)
-    return frozenset(f.name for f in fields if re.search(r"\bWeights?\b", str(f.type)))
+    return tuple(f.name for f in fields if re.search(r"\bWeights?\b", str(f.type)))
 
 
 def weight_fields(op: Op) -> dict[str, Weights | None]:
     """The fields that are annotated as weights, in order. A kernel takes them after its inputs."""
-    names = _annotated_as_weights(type(op))
-    return {name: value for name, value in vars(op).items() if name in names}
+    return {name: getattr(op, name) for name in _annotated_as_weights(type(op))}
 
 
 def weights_of(op: Op) -> list[Weight]:
