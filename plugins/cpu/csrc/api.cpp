@@ -75,7 +75,7 @@ int32_t cpu_operand_format(Engine* engine) {
   return status(engine, [&] { return engine->program().kernels().operand; });
 }
 
-int64_t cpu_allocated_bytes(Engine* engine) { return engine ? engine->program().bytes() : -1; }
+int64_t cpu_allocated_bytes(Engine* engine) { return engine ? engine->bytes() : -1; }
 
 int32_t cpu_buffer(Engine* engine, int32_t width, Format format, int32_t picked, int32_t depth) {
   return status(engine, [&] { return engine->program().add_buffer(width, format, picked, depth); });
@@ -105,7 +105,7 @@ int64_t cpu_restore(Engine* engine, int32_t matrix, uint64_t key, const char* da
 }
 
 int32_t cpu_emit(Engine* engine, int32_t opcode, const char* arguments, int64_t size) {
-  return status(engine, [&] { emit(engine->program(), opcode, span_of(arguments, size)); });
+  return status(engine, [&] { engine->emit(opcode, span_of(arguments, size)); });
 }
 
 int32_t cpu_start(Engine* engine, const CacheGroup* groups, int32_t count, int32_t state_slots) {

@@ -40,24 +40,27 @@ void PagedAttention::allocate(std::span<const CacheGroup> groups) {
   }
 }
 
-void PagedAttention::reserve(const Attention& op, int max_tokens, int threads) {
+void PagedAttention::check_place(const Attention& op) const {
   const int64_t page = op.page_bytes(kernels_.weights);
   require(op.cache_group < std::ssize(groups_) &&
               op.cache_offset <=
                   groups_[op.cache_group].block_bytes - page * pages_per_block_ * op.stored_heads(),
           "a layer does not fit in a block");
+}
+
+void PagedAttention::reserve(const Attention& op, int max_tokens, int threads) {
   const size_t query = round_up(op.head_size, kPanel) * size_of(kernels_.operand);
   if (const size_t bytes = query * op.heads * max_tokens; bytes > query_bytes_) {
-    queries_ = arena_.allocate(query_bytes_ = bytes);
+    queries_ = scratch_arena_.allocate(query_bytes_ = bytes);
   }
   const size_t rows = size_t{kPieceTokens} * (op.heads / op.kv_heads);
   if (const size_t floats = rows * partial_floats(op.value_size); floats > scratch_floats_) {
     scratch_floats_ = floats;
-    scratch_ = reinterpret_cast<float*>(arena_.allocate(threads * floats * sizeof(float)));
+    scratch_ = scratch_arena_.array<float>(threads * floats).data();
   }
   const size_t span = kSpan / kPage * op.layout(kernels_.weights).bytes();
   const size_t room = op.expands() * span + kernels_.attention_bytes(op.head_size);
-  if (room > room_bytes_) room_ = arena_.allocate(threads * (room_bytes_ = room));
+  if (room > room_bytes_) room_ = scratch_arena_.allocate(threads * (room_bytes_ = room));
 }
 
 void PagedAttention::begin_step(const Batch& batch) {
@@ -121,22 +124,24 @@ void PagedAttention::attend_whole(Pool& pool, const Attention& op, const Attenti
 
 void PagedAttention::attend_by_span(Pool& pool, const Attention& op,
                                     const AttentionMemory& memory) {
-  const int pieces = pieces_.size(), heads = op.kv_heads * pieces;
+  visible_.clear();
+  for (int piece = 0; piece < std::ssize(pieces_); ++piece) {
+    const auto [begin, end] = visible_spans(op, pieces_[piece].tokens);
+    for (int span = begin; span < end; ++span) visible_.push_back({piece, span});
+  }
+  const int each = visible_.size(), tasks = op.kv_heads * each;
   const int64_t floats = op.heads / op.kv_heads * partial_floats(op.value_size);
-  partials_.resize(std::max<size_t>(partials_.size(), floats * heads * spans_));
-  pool.run(heads * spans_, [&](int task, int thread) {
-    const int head = task / spans_, span = task % spans_;
-    const Tokens& tokens = pieces_[head % pieces].tokens;
-    const Range spans = visible_spans(op, tokens);
-    if (span < spans.begin || span >= spans.end) return;
-    kernels_.attend(op, memory, tokens, head / pieces, {span, span + 1}, &partials_[task * floats],
-                    room_ + thread * room_bytes_);
+  partials_.resize(std::max<size_t>(partials_.size(), floats * tasks));
+  pool.run(tasks, [&](int task, int thread) {
+    const auto [piece, span] = visible_[task % each];
+    kernels_.attend(op, memory, pieces_[piece].tokens, task / each, {span, span + 1},
+                    &partials_[task * floats], room_ + thread * room_bytes_);
   });
-  for (int head = 0; head < heads; ++head) {  // Too little work to share.
-    const Tokens& tokens = pieces_[head % pieces].tokens;
-    const Range spans = visible_spans(op, tokens);
-    float* first = &partials_[(int64_t{head} * spans_ + spans.begin) * floats];
-    kernels_.finish(op, tokens, head / pieces, first, spans.end - spans.begin, floats);
+  for (int task = 0; task < tasks;) {  // Too little work to share.
+    const Tokens& tokens = pieces_[visible_[task % each].piece].tokens;
+    const auto [begin, end] = visible_spans(op, tokens);
+    kernels_.finish(op, tokens, task / each, &partials_[task * floats], end - begin, floats);
+    task += end - begin;
   }
 }
 

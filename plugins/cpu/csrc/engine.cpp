@@ -7,6 +7,7 @@
 #include <map>
 #include <utility>
 
+#include "instructions.h"
 #include "routing.h"
 
 namespace cpu {
@@ -64,6 +65,16 @@ Program& Engine::program() {
   return program_;
 }
 
+void Engine::emit(int opcode, std::span<const char> arguments) {
+  if (cpu::emit(program(), opcode, arguments)) return reserve(program_.head().back(), kPickedRows);
+  reserve(program_.body().back(), program_.max_tokens());
+}
+
+int64_t Engine::bytes() const {
+  return program_.bytes() + attention_.scratch_bytes() + mixture_.scratch_bytes() +
+         quantizer_.scratch_bytes() + head_products_.scratch_bytes();
+}
+
 void Engine::start(std::span<const CacheGroup> groups, int state_slots) {
   const View& logits = program().logits();
   const bool samples = !program_.links() || program_.links()->samples();
@@ -72,8 +83,9 @@ void Engine::start(std::span<const CacheGroup> groups, int state_slots) {
   trim_heap();
   attention_.allocate(groups);
   recurrence_.allocate(state_slots, program_.state_floats());
-  for (const Op& op : program_.body()) reserve(op, program_.max_tokens());
-  for (const Op& op : program_.head()) reserve(op, kPickedRows);
+  for (const Op& op : program_.body()) {
+    if (auto* layer = std::get_if<Attention>(&op)) attention_.check_place(*layer);
+  }
   std::vector<Sampler> samplers;
   for (int thread = 0; samples && thread < threads_; ++thread)
     samplers.emplace_back(kernels_, logits.width, sampler_arena_);

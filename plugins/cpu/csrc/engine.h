@@ -26,6 +26,10 @@ class Engine {
 
   Program& program();
   Pool& pool();
+  // Appends an instruction, and allocates the scratch memory that it needs.
+  void emit(int opcode, std::span<const char> arguments);
+  // The program's memory and its instructions' scratch memory, but not the caches.
+  int64_t bytes() const;
   void start(std::span<const CacheGroup> groups, int state_slots);
   void step(const Step& step);
   double profile(std::span<Usage> usage);

@@ -21,6 +21,7 @@ class Mixture {
       : kernels_(kernels), quantizer_(quantizer) {}
 
   void reserve(const Experts& op, int max_rows, int threads);
+  int64_t scratch_bytes() const { return gathered_bytes_ * std::ssize(gathered_); }
   // `next` is the linear layer that follows, if one does. There is a `scratch` for each thread.
   void run(Pool& pool, const Experts& op, int rows, const Linear* next, LinearScratch* scratch);
   // The work done by the last `run`.

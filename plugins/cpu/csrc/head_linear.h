@@ -16,6 +16,7 @@ class HeadProducts {
   explicit HeadProducts(const Kernels& kernels) : kernels_(kernels) {}
 
   void reserve(const HeadLinear& op, int threads);
+  int64_t scratch_bytes() const { return arena_.allocated(); }
   // There is a `scratch` for each thread.
   void run(Pool& pool, const HeadLinear& op, int rows, LinearScratch* scratch);
 

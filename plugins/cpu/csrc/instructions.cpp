@@ -382,14 +382,17 @@ void for_each_opcode(Visit visit) {
 
 }  // namespace
 
-void emit(Program& program, int opcode, std::span<const char> given) {
+bool emit(Program& program, int opcode, std::span<const char> given) {
   require(opcode >= 0 && opcode < int{std::tuple_size_v<arguments::All>}, "unknown opcode");
+  bool picked = false;
   for_each_opcode([&](int own, auto in) {
     if (own != opcode) return;
     require(given.size() == sizeof(in), "an instruction's arguments have the wrong size");
     std::memcpy(&in, given.data(), sizeof(in));
     Resolver(program, in.out).append(in);
+    picked = program.buffer(in.out.buffer).picked;
   });
+  return picked;
 }
 
 std::string declarations() {

@@ -8,8 +8,8 @@
 
 namespace cpu {
 
-// Checks the instruction, and appends it to the program.
-void emit(Program& program, int opcode, std::span<const char> arguments);
+// Checks the instruction, and appends it to the program. Returns whether it is on the picked rows.
+bool emit(Program& program, int opcode, std::span<const char> arguments);
 
 // A line for each enumeration, "enum Name: its members", and then one for each opcode in order,
 // "size Name: its fields".

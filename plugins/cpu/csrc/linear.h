@@ -13,6 +13,7 @@ class Quantizer {
   explicit Quantizer(const Kernels& kernels) : kernels_(kernels) {}
 
   void reserve(const Matrix& matrix, int64_t rows);
+  int64_t scratch_bytes() const { return bytes_; }
   // `x` in the format that `matrix` multiplies: unchanged if the matrix is not quantised.
   View inputs_for(Pool& pool, const Matrix& matrix, const View& x, int rows);
 

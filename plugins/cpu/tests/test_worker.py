@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -191,6 +192,36 @@ def test_latent_attention_caches_only_the_latent_and_k_rope(
     output = f.latent_attention(*map(inputs, (2, 128, 64, 64)), op)
     harness = Harness(new_worker(), output, dtype="bfloat16", block_size=16, kv_cache_dtype=cache)
     assert harness.footprint.per_block * 8 == bits * 128 * 16
+
+
+def test_the_footprint_counts_the_scratch_memory_of_a_step(new_worker, inputs, weight):
+    def per_token(output, **options):
+        small, large = (
+            Harness(new_worker(), output, max_num_batched_tokens=n, **options).footprint.fixed
+            for n in (1024, 2048)
+        )
+        return (large - small) / 1024
+
+    x, kv = inputs(1024), inputs(64)
+    attended = f.attention(x, kv, kv, Attention(16, 1, 64, 1.0))
+    # The queries lie in their own buffer, and again in the order of tiles. Then comes the output.
+    assert per_token(attended, dtype="float32") >= 3 * 4 * 1024
+    product = f.linear(f.causal_conv(f.linear(x, weight(8, 1024)), weight(8, 2)), weight(8, 8))
+    assert per_token(product, quantization="int8") - per_token(product, dtype="float32") >= 1024
+
+
+def test_decoding_takes_memory_only_for_the_spans_that_each_sequence_sees(new_worker, inputs):
+    """Partials for every span of the longest sequence, in each of the 15, would take 377 MB."""
+    output = f.attention(inputs(1024), inputs(16), inputs(16), Attention(64, 1, 16, 1.0, 600))
+    shared, alone = (
+        Harness(new_worker(threads), output, context=2**20, blocks=142, block_size=8192)
+        for threads in (2, 1)
+    )
+    chunks = [Chunk([1], range(1, 129), 2**20 - 1), *(Chunk([2], [129 + i]) for i in range(14))]
+    before = psutil.Process().memory_info().rss
+    values = shared.values(chunks)
+    assert psutil.Process().memory_info().rss - before < 100e6
+    np.testing.assert_array_equal(values, alone.values(chunks))
 
 
 def test_another_generators_noise_is_used(new_worker):
