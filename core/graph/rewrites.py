@@ -29,7 +29,7 @@ def pick_early(graph: Graph) -> Graph:
 
 
 def decompose(graph: Graph, runs: Callable[[ops.Op], bool]) -> Graph:
-    """Replace each op that `runs` rejects, if it decomposes into ops that it all accepts."""
+    """Replace each op that `runs` rejects, if it decomposes wholly into accepted ops."""
     if not any(node.op.decompose and not runs(node.op) for node in graph.nodes):
         return graph
     moved: dict[Node, Node] = {}
