@@ -27,7 +27,7 @@ SCORED = range(WINDOW // 2, WINDOW - 1)
 
 def load(model: str, device: str, **options: Any) -> Harness:
     graph = load_model_info(EngineConfig(model=model, skip_tokenizer_init=True)).graph
-    limits = {"max_num_batched_tokens": WINDOW, "blocks": WINDOW, "context": WINDOW}
+    limits: dict[str, Any] = {"max_num_batched_tokens": WINDOW, "blocks": WINDOW, "context": WINDOW}
     return Harness(open_device(device)[1], graph.output, **limits, **options)
 
 

@@ -55,7 +55,7 @@ class KvCacheManager:
         """
         size, shareable = self.block_size, self._shareable(table, reusable)
         hashes, blocks = table.hash_blocks(tokens, shareable, size), -(-len(tokens) // size)
-        found = []
+        found: list[int] = []
         while len(found) < shareable and (block := self._full.find(hashes[len(found)])):
             found.append(block)
         hits = matched = len(found)

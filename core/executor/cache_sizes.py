@@ -134,7 +134,7 @@ def size_cache(
             *(blocks * settings.block_size, settings.max_model_len, remedy),
         )
     if layout.grouped and sequences < min(settings.max_num_seqs, blocks // layout.typical // 4):
-        log.info(
+        log.warning(
             "To hold one context of %d tokens, the cache has windows or states for only about %d "
             "sequences; lower max_model_len to run more at once",
             *(settings.max_model_len, sequences),

@@ -64,8 +64,8 @@ class Capabilities:
     declined_ops: frozenset[str] = frozenset()
     """The newer ops whose references the device cannot run. A model that needs one is refused."""
     captures_caches: bool = False
-    """Whether `TorchWorker`'s `capture` keeps every write to its `caches`, not only those of the
-    attention backend. If not, other ops with a cache run between the captured pieces.
+    """Whether `TorchWorker`'s `capture` keeps every write to its `cache_tensors`, not only the
+    attention backend's. If not, other ops with a cache run between the captured pieces.
     """
     window_tables: bool = False
     """For a `TorchWorker` with its own `step`, `inputs`, `prepare` or `attend`: whether it passes

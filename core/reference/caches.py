@@ -29,7 +29,7 @@ from core.reference.recurrent import prepare_states
 from core.weights.weight import itemsize
 
 
-def cache_tensors(
+def layer_cache(
     op: Op, backend: AttentionBackend[Any], blocks: int, sizes: GroupSizes, settings: Settings
 ) -> tuple[CacheTensor, ...]:
     """One layer's cache, if the full layers have `blocks` blocks."""
@@ -53,7 +53,7 @@ def block_bytes(
     sizes: Counter[int | None] = Counter()
     for node in dict.fromkeys(owners.values()):
         if isinstance(cache := node.op.cache, Paged):
-            for shape, dtype in cache_tensors(node.op, backend, 1, GroupSizes(), settings):
+            for shape, dtype in layer_cache(node.op, backend, 1, GroupSizes(), settings):
                 sizes[cache.window] += math.prod(shape) * itemsize(dtype)
     return sizes
 
@@ -103,7 +103,7 @@ class Sections:
             if not isinstance(op, Attention):
                 return Section("pages", cache.window)
             return Section("backend", cache.window if (cache.window or 0) in self._pooled else None)
-        return cache and Section("states")
+        return Section("states") if cache else None
 
     def _prepare(self, section: Section, plan: StepPlan) -> tuple[NDArray[Any], ...]:
         batch = plan.batch.for_window(section.window)

@@ -41,7 +41,7 @@ from core.plugin import (
 )
 from core.plugin.step import Floats
 from core.reference.attention import TorchAttention
-from core.reference.caches import Sections, block_bytes, cache_tensors
+from core.reference.caches import Sections, block_bytes, layer_cache
 from core.reference.communicator import TorchCommunicator, self_test
 from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR
@@ -64,6 +64,10 @@ if TYPE_CHECKING:
 def _use_one_thread_in_forks() -> None:
     """OpenMP's threads do not survive a fork, and torch would wait for them for ever."""
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+def _inherits(part: object, base: type, *methods: str) -> bool:
+    return all(getattr(type(part), name, None) is getattr(base, name) for name in methods)
 
 
 def _reference_scratch(node: Node, tokens: int, settings: Settings) -> int:
@@ -110,8 +114,8 @@ class TorchWorker:
         ops = given.ops | {Input.name, Output.name} | (self._offered.keys() & KERNELS.keys() - OPS)
         self._capabilities = replace(given, ops=ops, runs_references=True)
         self._captures_caches = given.captures_caches or capture is None
-        self._sizes = GroupSizes()
-        self.caches: list[Tensor] = []
+        self._group_sizes = GroupSizes()
+        self.cache_tensors: list[Tensor] = []
         """Every tensor that a step may write to, once `start` has made them."""
         self._program: Program | FallbackModel | None = None
         self._fallback: FallbackModel | None = None
@@ -170,23 +174,23 @@ class TorchWorker:
         )
 
     def size_groups(self, sizes: GroupSizes) -> None:
-        self._sizes = sizes
+        self._group_sizes = sizes
 
     def start(self, blocks: int) -> None:
         """Allocate the KV cache. A second call replaces it, so a subclass can profile at load."""
         assert self._constants is not None, "Call load() before start()"
-        self._program, self.caches = None, []
+        self._program, self.cache_tensors = None, []
         self._captured.clear()
         attention, owners = self._parts.attention, self._cache_owners()
         layouts = {
-            node: cache_tensors(node.op, attention, blocks, self._sizes, self._settings)
+            node: layer_cache(node.op, attention, blocks, self._group_sizes, self._settings)
             for node in dict.fromkeys(owners.values())
         }
         with self._on_device():
             own = {node: tuple(self._zeros(*x) for x in each) for node, each in layouts.items()}
-        self.caches = [tensor for tensors in own.values() for tensor in tensors]
+        self.cache_tensors = [tensor for tensors in own.values() for tensor in tensors]
         caches = {node: own[owner] for node, owner in owners.items()}
-        self._sections = Sections(self._graph, attention, self._sizes.windows)
+        self._sections = Sections(self._graph, attention, self._group_sizes.windows)
         self._program = (
             self._fallback.attach(attention, caches)
             if self._fallback
@@ -205,7 +209,7 @@ class TorchWorker:
         known = len(self._captured)
         with self._on_device():
             output = self.forward(self.upload(plan), plan.batch.shape)
-        compilations, named = len(self._captured) - known, self.outputs(plan)
+        compilations, named = len(self._captured) - known, self.named_outputs(plan)
 
         def collect() -> StepResult:
             samples = self._parts.rank.samples
@@ -239,7 +243,7 @@ class TorchWorker:
         assert self._program is not None, "A step must run between start() and close()"
         return self._program.run(inputs, functools.partial(self._call, shape))
 
-    def outputs(
+    def named_outputs(
         self, plan: StepPlan, download: Callable[[Tensor], Tensor] | None = None
     ) -> Callable[[], dict[str, Floats] | None]:
         """Call this after `forward`. Returns a function that waits for `StepResult.outputs`.
@@ -275,7 +279,7 @@ class TorchWorker:
 
     def close(self) -> None:
         self._program = self._constants = self._fallback = None
-        self.caches = []
+        self.cache_tensors = []
         self._captured.clear()
         if self._parts.communicator is not None:
             self._parts.communicator.close()
@@ -292,9 +296,10 @@ class TorchWorker:
 
     def _takes_window_tables(self) -> bool:
         """A plugin that handles batches itself may count on one table, unless it says otherwise."""
-        methods = [(self, TorchWorker, name) for name in ("step", "inputs")]
-        methods += [(self._parts.attention, TorchAttention, name) for name in ("prepare", "attend")]
-        is_plain = all(getattr(type(own), n, None) is getattr(base, n) for own, base, n in methods)
+        attention = self._parts.attention
+        is_plain = _inherits(self, TorchWorker, "step", "inputs") and _inherits(
+            attention, TorchAttention, "prepare", "attend"
+        )
         return not self._fallback and (is_plain or self._capabilities.window_tables)
 
     def _call(self, shape: Shape | None, forward: Forward, inputs: Values) -> Values:

@@ -55,7 +55,7 @@ def test_a_capture_of_the_first_release_never_holds_a_reference_with_a_cache(dev
 
     def capture(forward, inputs):
         def replay(*given):
-            before = [(cache, cache.clone()) for cache in worker.caches]
+            before = [(cache, cache.clone()) for cache in worker.cache_tensors]
             written.clear()
             outputs = forward(*given)
             assert len(set(map(id, written))) == len(written), "Two layers write one tensor"

@@ -116,7 +116,8 @@ def _annotated_as_weights(op_class: type) -> tuple[str, ...]:
 
 def weight_fields(op: Op) -> dict[str, Weights | None]:
     """The fields that are annotated as weights, in order. A kernel takes them after its inputs."""
-    return {name: getattr(op, name) for name in _annotated_as_weights(type(op))}
+    op_class: type = type(op)
+    return {name: getattr(op, name) for name in _annotated_as_weights(op_class)}
 
 
 def weights_of(op: Op) -> list[Weight]:

@@ -223,7 +223,7 @@ class ReturnsPadding(TorchWorker):
     def __init__(self, parts):
         super().__init__(parts, Capabilities(buckets=Buckets()))
 
-    def outputs(self, plan):
+    def named_outputs(self, plan):
         return lambda: {label: x.float().numpy() for label, x in self._program.outputs.items()}
 
 

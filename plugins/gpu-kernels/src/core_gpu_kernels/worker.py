@@ -174,7 +174,7 @@ class GpuWorker(TorchWorker):
             tensors = staging.upload([*arrays, *draws])
             output = self._run_model(tensors[: len(arrays)], shape)
             if self._returns_results:
-                named = self.outputs(plan, staging.download)
+                named = self.named_outputs(plan, staging.download)
             if sampler and count:  # On every rank, since each needs the tokens for the next step.
                 graphs = self._graphs if shape and self._logits else None
                 drawn = sampler.draw(needs, output, tensors[len(arrays) :], graphs, shape)

@@ -38,7 +38,7 @@ class NeuronWorker(TorchWorker):
         xla, communicator = Xla(), parts.communicator
 
         def capture(forward: Forward, example: Values) -> Forward:
-            replay = Replay(xla, self.caches, forward, example)
+            replay = Replay(xla, self.cache_tensors, forward, example)
             if isinstance(communicator, NeuronCommunicator):  # Others may compile for longer.
                 communicator.barrier()
             return replay
@@ -62,7 +62,9 @@ class NeuronWorker(TorchWorker):
         with compiler.explained():
             super().start(blocks)
             self._xla.launch()  # Or the zeros would be part of the first graph, and not its input.
-        _held[self] = self._cost.fixed + sum(x.numel() * x.element_size() for x in self.caches)
+        _held[self] = self._cost.fixed + sum(
+            x.numel() * x.element_size() for x in self.cache_tensors
+        )
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
         before = self._xla.compilations()

@@ -57,7 +57,7 @@ class HpuWorker(TorchWorker):
             with torch.no_grad(), self.scope():
                 logits = self.forward(self.upload(plan), plan.batch.shape)
                 bridge.flush()  # The card works while the host makes the noise.
-                drawn, named = self._sampler.begin(logits, plan), self.outputs(plan)
+                drawn, named = self._sampler.begin(logits, plan), self.named_outputs(plan)
 
             def collect() -> StepResult:
                 return replace(drawn(), outputs=named())
