@@ -17,35 +17,38 @@ log = logging.getLogger(__name__)
 
 def worker_for(graph: Graph, worker: Worker, config: EngineConfig) -> Worker:
     """`worker` if it can run the model. A native worker on the host is replaced by torch's."""
-    capabilities = worker.capabilities()
     if fallback_op(graph):
-        lead, hosts = (
-            f"{config.model} runs through transformers",
-            Transformers.name in capabilities.ops,
-        )
-        slower = "a model that core defines"
+        lead, faster = f"{config.model} runs through transformers", "a model that core defines"
+    elif names := _ops_that_need_torch(graph, worker, config):
+        lead = f"{config.model} runs through the reference of {', '.join(names)}"
+        faster = "a model whose ops all have kernels"
     else:
-        on_torch = replace(capabilities, runs_references=True)
-        graph = simplify(graph, on_torch)
-        missing = missing_ops(graph, capabilities)
-        if not missing or missing_ops(graph, on_torch):
-            return worker  # If it lacks an op, the model is refused as it is loaded.
-        names = ", ".join(op.name for op in missing)
-        lead, hosts = f"{config.model} runs through the reference of {names}", False
-        slower = "a model whose ops all have kernels"
+        return worker  # If it lacks an op, the model is refused as it is loaded.
     _refuse_options(lead, config)
-    where = ""
-    if not hosts:
+    capabilities, where = worker.capabilities(), ""
+    if not (fallback_op(graph) and Transformers.name in capabilities.ops):
         on_this_host = config.distributed_executor_backend != "ray" and worker.memory().shared
         if capabilities.device != "cpu" or not on_this_host:
             raise ValueError(
                 f"{lead}, which the {config.device} plugin's worker cannot host here; use another "
-                f"device or executor, or {slower}"
+                f"device or executor, or {faster}"
             )
         worker.close()
         worker, where = _on_plain_torch(config), f" and plain torch, not {config.device} kernels"
-    log.warning("%s%s: that is slower than %s", lead, where, slower)
+    log.warning("%s%s: that is slower than %s", lead, where, faster)
     return worker
+
+
+def _ops_that_need_torch(graph: Graph, worker: Worker, config: EngineConfig) -> list[str]:
+    """The ops that the worker lacks, if plain torch could take its place and run all of them."""
+    if config.tensor_parallel_size * config.pipeline_parallel_size > 1:
+        return []
+    capabilities = worker.capabilities()
+    on_torch = replace(capabilities, runs_references=True)
+    graph = simplify(graph, on_torch)
+    return (
+        [] if missing_ops(graph, on_torch) else [op.name for op in missing_ops(graph, capabilities)]
+    )
 
 
 def _refuse_options(lead: str, config: EngineConfig) -> None:

@@ -41,9 +41,12 @@ class ModelRunner:
         self._distributed = worker if isinstance(worker, DistributedWorker) else None
         self._stages = config.pipeline_parallel_size if self._distributed else 1
         try:
+            shard_graph = self._distributed.shard_graph if self._distributed else lambda g: [g]
+            # Unless the worker may change the graph, refuse a bad split before any rank starts.
+            shards = [] if any(n.op.decompose for n in graph.nodes) else shard_graph(graph)
             self.capabilities = worker.capabilities()
             graph = lower(graph, self.capabilities, config)
-            shards = self._distributed.shard_graph(graph) if self._distributed else [graph]
+            shards = shards or shard_graph(graph)
             self.settings = resolve_settings(config, graph, context, self.capabilities)
             for shard in shards:
                 check_graph(shard, self.capabilities, config.device)
