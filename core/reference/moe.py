@@ -93,7 +93,8 @@ def _mix(
     weighs_input: bool,
 ) -> Tensor:
     """The weighted sum of each row's experts. `ids` and `shares` are [rows, chosen]."""
-    count, (inner, width), rows = len(op.up), op.up[0].shape, x.shape[0]
+    assert stacks[1] is not None
+    (count, inner, width), rows = stacks[1].shape, x.shape[0]
     if rows * op.chosen < count:  # Few tokens: gather only the routed experts' weights.
         wanted = ids.reshape(-1).to(torch.int32)
         copies = x[:, None].expand(rows, op.chosen, width).reshape(rows * op.chosen, 1, width)
