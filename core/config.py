@@ -129,6 +129,9 @@ class EngineConfig(Arguments):
     quantization: Literal["int8", "int4"] | None = Field(
         default=None, description="quantise the weights at load: faster, smaller, less exact"
     )
+    dequantize: bool = Field(
+        default=False, description="hold quantised weights as floats: larger, and may be faster"
+    )
     kv_cache_dtype: Literal["auto", "int8"] = Field(
         default="auto", description="int8 about halves a 16-bit KV cache, but is less exact"
     )
@@ -204,6 +207,11 @@ class EngineConfig(Arguments):
         if given.keys() - SCHEMA_SWITCHES or not all(type(each) is bool for each in given.values()):
             raise ValueError(f"it takes backend, and booleans for {' and '.join(SCHEMA_SWITCHES)}")
         return {name: True for name in given if given[name]}
+
+    @property
+    def rounding(self) -> Literal["int8", "int4"] | None:
+        """The precision to which weights are quantised at load, if any."""
+        return self.quantization
 
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:

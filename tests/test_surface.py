@@ -162,10 +162,20 @@ def updated(pinned, present, release):
     return marks | stable
 
 
+def gone(pinned, present):
+    """The stable lines that no longer hold. An argument may gain a default, but not lose one."""
+    held = present | {re.sub(r"\?(?=( at \d+)?\)$)", "", line) for line in present}
+    return sorted(line for line, mark in pinned.items() if not mark and line not in held)
+
+
+def test_an_argument_may_gain_a_default_but_not_lose_one():
+    pinned = dict.fromkeys(["f(a at 0)", "f(b? at 1)", "f(c)"], "")
+    assert gone(pinned, {"f(a? at 0)", "f(b at 1)", "f(c?)"}) == ["f(b? at 1)"]
+
+
 def test_the_surface_is_what_was_promised():
     pinned, present = read_pinned(), surface()
-    gone = sorted(line for line, mark in pinned.items() if not mark and line not in present)
-    assert not gone, "These are stable, and must keep working"
+    assert not gone(pinned, present), "These are stable, and must keep working"
     advice = "Make new names private, or run `python -m tests.test_surface`"
     assert pinned == updated(pinned, present, RELEASE), advice
 
@@ -218,5 +228,5 @@ if __name__ == "__main__":
     assert pinned, "surface.txt is empty; restore it, and run this without redirecting its output"
     lines = sorted(updated(pinned, present, RELEASE).items())
     PINNED.write_text("".join(f"{line}{mark and MARK + mark}\n" for line, mark in lines))
-    for line in sorted(dict(lines).keys() - present):
+    for line in gone(pinned, present):
         print(f"Stable, but gone: {line}")

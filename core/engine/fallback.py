@@ -61,7 +61,7 @@ def _refuse_options(lead: str, config: EngineConfig) -> None:
         raise ValueError(
             f"{lead}, which cannot promise the same bits in any batch; leave out batch_invariant"
         )
-    if config.quantization:
+    if config.rounding:
         raise ValueError(f"{lead}, whose weights core does not quantise; leave out quantization")
     if config.kv_cache_dtype != "auto":
         raise ValueError(f"{lead}, whose cache core does not quantise; leave out kv_cache_dtype")

@@ -65,6 +65,7 @@ def common_capabilities(ranks: Sequence[Capabilities]) -> Capabilities:
         dtypes=dtypes,
         quantizations=_common(rank.quantizations for rank in ranks) or (),
         kv_cache_dtypes=_common(rank.kv_cache_dtypes for rank in ranks) or (),
+        encodings=first.encodings.intersection(*(rank.encodings for rank in ranks)),
         keeps_quantized=all(rank.keeps_quantized for rank in ranks),
         ops=first.ops.intersection(*(rank.ops for rank in ranks)),
         runs_references=all(rank.runs_references for rank in ranks),

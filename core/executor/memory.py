@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from core.config import EngineConfig
 from core.graph.nodes import Graph
 from core.plugin import Capabilities, Memory, Settings
-from core.weights.weight import Weight, itemsize, quantized_bytes
+from core.weights.dtypes import itemsize
+from core.weights.weight import Weight, quantized_bytes
 
 DEFAULT_UTILIZATION = 0.9
 SHARED_HEADROOM = 0.1
@@ -55,12 +56,12 @@ def check_weights_fit(
 
     def as_stored(weight: Weight) -> int:
         """The size in the file's format. Zero if it is dequantised, or requantised smaller."""
-        size = (capabilities.keeps_quantized and quantized_bytes(weight)) or 0
+        size = (capabilities.keeps_quantized and weight.encoding and quantized_bytes(weight)) or 0
         return 0 if settings.quantization and size > weight.size * each else size
 
     kept = [as_stored(weight) for weight in weights]
     needed = sum(size or weight.size * each for size, weight in zip(kept, weights, strict=True))
-    precision = "their file's formats" if any(kept) else settings.quantization or settings.dtype
+    precision = "their quantised formats" if any(kept) else settings.quantization or settings.dtype
     room, remedy = budget(config, pool)
     if needed > room:
         raise ValueError(

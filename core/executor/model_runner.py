@@ -15,6 +15,7 @@ from core.executor.distributed_worker import DistributedWorker, total_footprint
 from core.executor.lowering import lower
 from core.executor.negotiate import check_graph, resolve_settings
 from core.executor.optional_methods import load_graph, size_groups
+from core.executor.quantization import prepare_weights, report_expanded
 from core.graph.nodes import Graph
 from core.plugin import Capabilities, GroupSizes, Settings, Worker
 from core.plugin.step import SPARE_BLOCK, Batch, Shape, StepPlan, StepResult, greedy_plan
@@ -45,9 +46,11 @@ class ModelRunner:
             # Unless the worker may change the graph, refuse a bad split before any rank starts.
             shards = [] if any(n.op.decompose for n in graph.nodes) else shard_graph(graph)
             self.capabilities = worker.capabilities()
-            graph = lower(graph, self.capabilities, config)
-            shards = shards or shard_graph(graph)
-            self.settings = resolve_settings(config, graph, context, self.capabilities)
+            lowered = lower(graph, self.capabilities, config)
+            self.settings = resolve_settings(config, lowered, context, self.capabilities)
+            lowered = prepare_weights(lowered, self.capabilities, config)
+            shards = shards if shards and lowered is graph else shard_graph(lowered)
+            report_expanded(shards, self.settings, self.capabilities, config)
             for shard in shards:
                 check_graph(shard, self.capabilities, config.device)
             if self._distributed:
@@ -56,7 +59,7 @@ class ModelRunner:
                 pools = [memory.Pool(worker.memory(), replicas=config.data_parallel_size)]
             for pool in pools:
                 memory.check_weights_fit(config, shards, self.settings, self.capabilities, pool)
-            self.footprint = load_graph(worker, graph, self.settings)
+            self.footprint = load_graph(worker, lowered, self.settings)
             self.capabilities = worker.capabilities()  # Loading may have rejected some kernels.
             each = self._distributed.footprints if self._distributed else [self.footprint]
             costs = [

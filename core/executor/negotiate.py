@@ -28,12 +28,6 @@ def resolve_settings(
             f"The {config.device} plugin cannot promise the same bits in any batch; leave out "
             "batch_invariant, or use another device"
         )
-    if config.quantization and config.quantization not in capabilities.quantizations:
-        others = "".join(f"use {name!r}, " for name in capabilities.quantizations)
-        raise ValueError(
-            f"The {config.device} plugin cannot run quantization={config.quantization!r}; "
-            f"{others}leave it out, or use another device"
-        )
     if config.kv_cache_dtype not in ("auto", *capabilities.kv_cache_dtypes):
         raise ValueError(
             f"The {config.device} plugin cannot run kv_cache_dtype={config.kv_cache_dtype!r}; "
@@ -61,7 +55,7 @@ def resolve_settings(
         max_num_seqs=sequences,
         max_num_batched_tokens=min(tokens, sequences * context),
         max_scored_rows=capabilities.max_scored_rows,
-        quantization=config.quantization,
+        quantization=config.rounding if config.rounding in capabilities.quantizations else None,
         kv_cache_dtype=config.kv_cache_dtype,
         enforce_eager=config.enforce_eager,
         batch_invariant=config.batch_invariant,
@@ -102,9 +96,9 @@ def _dtype(config: EngineConfig, graph: Graph, capabilities: Capabilities) -> DT
                 f"use one of {', '.join(capabilities.dtypes)}"
             )
         return config.dtype
-    if any(weight.encoding for weight in graph.weights):  # A quantised file has no dtype.
+    if (stored := graph.stored_dtype) is None:
         return capabilities.dtypes[0]
-    if (stored := graph.stored_dtype) in capabilities.dtypes:
+    if stored in capabilities.dtypes:
         return stored
     log.warning(
         "The %s plugin cannot run %s; using %s", config.device, stored, capabilities.dtypes[0]

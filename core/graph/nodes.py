@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from core.graph import ops
-from core.weights.weight import DType, Weight
+from core.weights.dtypes import DType
+from core.weights.weight import Weight, quantized_bytes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -139,12 +140,15 @@ class Graph:
         return {n.op.label: n for n in self.nodes if isinstance(n.op, ops.Output)}
 
     @property
-    def stored_dtype(self) -> DType:
-        """The precision in which most of the checkpoint is stored."""
+    def stored_dtype(self) -> DType | None:
+        """The precision of most of the checkpoint's floats. A quantised GGUF file has none."""
         sizes: Counter[DType] = Counter()
         for weight in self.weights:
-            sizes[weight.dtype] += weight.size
-        return max(sizes, key=sizes.__getitem__, default="float32")
+            if weight.encoding and weight.encoding.kind == "gguf":
+                return None
+            if not quantized_bytes(weight):
+                sizes[weight.dtype] += weight.size
+        return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def _unflatten(flat: list[tuple[ops.Op, list[int], int, bool]], body: int) -> Graph:

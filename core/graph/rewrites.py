@@ -8,6 +8,7 @@ from dataclasses import replace
 from core.graph import ops
 from core.graph.functions import pick
 from core.graph.nodes import Graph, Node
+from core.weights.weight import Weight
 
 
 def pick_early(graph: Graph) -> Graph:
@@ -25,6 +26,18 @@ def pick_early(graph: Graph) -> Graph:
             inputs = tuple(moved[source] for source in node.inputs)
             is_pick = isinstance(node.op, ops.Pick)
             moved[node] = inputs[0] if is_pick else replace(node, inputs=inputs, picked=True)
+    return Graph.ending_at(moved[graph.output])
+
+
+def with_weights(graph: Graph, change: Callable[[Weight], Weight]) -> Graph:
+    """The same graph with each weight changed; `graph` itself if none is."""
+    changed = {weight: change(weight) for weight in graph.weights}
+    if all(new is old for old, new in changed.items()):
+        return graph
+    moved: dict[Node, Node] = {}
+    for node in graph.nodes:
+        op = ops.change_weights(node.op, changed.__getitem__, ops.weight_fields(node.op))
+        moved[node] = replace(node, op=op, inputs=tuple(moved[x] for x in node.inputs))
     return Graph.ending_at(moved[graph.output])
 
 

@@ -10,15 +10,18 @@ ranks have equal work whichever are chosen.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 from core.graph import ops
 from core.graph.nodes import Graph, Node
 from core.graph.ops import ByColumn, ByHead, ByInner
 from core.weights.weight import Weight, cut
+
+MAX_UNIT = 128
+"""A larger group, such as a whole row, may be cut inside, where its scale is repeated."""
 
 Columns = dict[Node, range]
 """For each sharded value, the columns that one rank has."""
@@ -63,10 +66,16 @@ def _divides(counts: tuple[int, ...], ranks: int) -> bool:
     return heads % ranks == 0 and all(len(set(each.values())) == 1 for each in readers)
 
 
-def _part(count: int, index: int, ranks: int) -> range:
-    """Parts are equal, so the last ones may reach beyond `count`, into padding."""
-    each = -(-count // ranks)
+def _part(count: int, index: int, ranks: int, unit: int = 1) -> range:
+    """Parts are equal and whole units, so the last ones may reach beyond `count`, into padding."""
+    each = -(-count // (ranks * unit)) * unit
     return range(index * each, (index + 1) * each)
+
+
+def _unit(matrices: Iterable[Weight]) -> int:
+    """Cutting their columns at multiples of this keeps the groups of the quantised ones whole."""
+    groups = (encoding.group for matrix in matrices if (encoding := matrix.encoding))
+    return math.lcm(*(g if g <= MAX_UNIT else math.gcd(g, MAX_UNIT) for g in groups))
 
 
 def _own_heads(op: ops.Op, index: int, ranks: int) -> dict[str, range]:
@@ -158,7 +167,10 @@ def _columns(graph: Graph, region: list[Node], index: int, ranks: int) -> Column
             values = zip((node, *node.inputs), ("heads", *split.inputs), strict=True)
             wanted += [(x, _widened(own[n], x.width // counts[n])) for x, n in values if n]
     has_heads = bool(wanted)
-    wanted = wanted or [(region[0], _part(region[0].width, index, ranks))]
+    if not has_heads:
+        readers = (user.op for node in region for user in graph.users[node])
+        unit = _unit(op.weight for op in readers if isinstance(op, ops.Linear))
+        wanted = [(region[0], _part(region[0].width, index, ranks, unit))]
 
     columns: Columns = {}
     while wanted:
@@ -176,22 +188,6 @@ def _columns(graph: Graph, region: list[Node], index: int, ranks: int) -> Column
             wanted += [(source, part) for source in node.inputs]
         wanted += [(u, part) for u in graph.users[node] if isinstance(u.op.split, ByColumn)]
     return columns
-
-
-def _cut_fields(
-    op: ops.Op, change: Callable[[Weight], Weight], names: Iterable[str]
-) -> dict[str, Any]:
-    fields = {name: getattr(op, name) for name in names}
-    return {
-        name: tuple(map(change, value)) if isinstance(value, tuple) else change(value)
-        for name, value in fields.items()
-        if value
-    }
-
-
-def _changed(op: Any, fields: dict[str, Any]) -> ops.Op:
-    changed: ops.Op = replace(op, **fields) if fields else op
-    return changed
 
 
 class _Sharder:
@@ -232,19 +228,25 @@ class _Sharder:
         names = ops.weight_fields(op)
         if isinstance(op.split, ByHead):
             heads, total = _own_heads(op, self._index, self._ranks), _head_counts(op)["heads"]
-            weights = _cut_fields(
+            op = ops.change_weights(
                 op, lambda w: cut(w, 0, _widened(heads["heads"], w.shape[0] // total)), names
             )
-            return _changed(op, weights | {name: len(part) for name, part in heads.items()})
+            return ops.change_fields(op, {name: len(part) for name, part in heads.items()})
         if isinstance(op.split, ByColumn) and op.split.size > 1:
             return op
-        return _changed(op, _cut_fields(op, lambda w: cut(w, 0, own), names))
+        return ops.change_weights(op, lambda w: cut(w, 0, own), names)
 
     def _term_of(self, op: ops.Op, split: ByInner) -> ops.Op:
         """The op that computes this rank's term of the sum."""
+        unit = _unit(w for name in split.columns for w in _as_tuple(getattr(op, name)))
 
         def along(axis: int) -> Callable[[Weight], Weight]:
-            return lambda w: cut(w, axis, _part(w.shape[axis], self._index, self._ranks))
+            return lambda w: cut(w, axis, _part(w.shape[axis], self._index, self._ranks, unit))
 
-        fields = _cut_fields(op, along(0), split.rows) | _cut_fields(op, along(1), split.columns)
-        return _changed(op, fields | dict.fromkeys(split.once if self._index else ()))
+        op = ops.change_weights(op, along(0), split.rows)
+        op = ops.change_weights(op, along(1), split.columns)
+        return ops.change_fields(op, dict.fromkeys(split.once if self._index else ()))
+
+
+def _as_tuple(weights: ops.Weights | None) -> tuple[Weight, ...]:
+    return (weights,) if isinstance(weights, Weight) else weights or ()

@@ -19,8 +19,8 @@ from core.models.base import Model
 from core.models.transformers_config import Fallback
 from core.weights.checkpoint import Checkpoint
 from core.weights.digests import ModelFiles
+from core.weights.dtypes import DType
 from core.weights.dummy import DummyCheckpoint
-from core.weights.weight import DType
 
 if TYPE_CHECKING:
     from core.loader.gguf.model import GgufModel

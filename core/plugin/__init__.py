@@ -41,6 +41,7 @@ from core.graph.ops import (
     SsmScan,
     State,
 )
+from core.graph.roles import matrix_roles
 from core.plugin.backend import API_VERSION, Backend, hookimpl
 from core.plugin.capabilities import (
     OPS,
@@ -76,8 +77,9 @@ from core.plugin.step import (
     StepResult,
 )
 from core.utils.disk_cache import cache_folder
+from core.weights.dtypes import DType
 from core.weights.quantized import Encoding, Quantized
-from core.weights.weight import DType, Weight, fingerprints
+from core.weights.weight import Weight, fingerprints
 
 __all__ = [
     "API_VERSION",
@@ -156,5 +158,6 @@ __all__ = [
     "hookimpl",
     "host_cores",
     "host_memory",
+    "matrix_roles",
     "noise_count",
 ]

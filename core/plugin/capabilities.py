@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from core.plugin.step import Shape
-from core.weights.weight import DType
+from core.weights.dtypes import DType
+from core.weights.quantized import EncodingKind
 
 Quantization = Literal["int8", "int4"]
 
@@ -52,9 +53,13 @@ class Capabilities:
     dtypes: tuple[DType, ...] = ("float32", "bfloat16")
     """The supported dtypes. The first is used if the checkpoint's own is not among them."""
     quantizations: tuple[Quantization, ...] = ()
-    """The precisions to which the worker can quantise weights at load, in a format of its own."""
+    """The precisions to which the worker can quantise weights at load, in a format of its own.
+    Core rounds to any other itself, and gives the worker matrices of the kind "int".
+    """
     kv_cache_dtypes: tuple[Literal["int8"], ...] = ()
     """The precisions to which the worker can quantise the KV cache, besides `Settings.dtype`."""
+    encodings: frozenset[EncodingKind] = frozenset({"gguf"})
+    """The kinds of `Encoding` that it knows. A weight of any other kind comes with none."""
     keeps_quantized: bool = False
     """Whether a quantised `Weight` (one with an `encoding`) stays about its size in the file."""
     ops: frozenset[str] = OPS

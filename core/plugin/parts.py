@@ -13,7 +13,7 @@ from core.graph.nodes import Graph
 from core.graph.ops import Attention
 from core.plugin.capabilities import Capabilities, Footprint, Memory, Settings
 from core.plugin.step import Batch, Floats, Ints, StepPlan, StepResult
-from core.weights.weight import DType
+from core.weights.dtypes import DType
 
 T = TypeVar("T")
 

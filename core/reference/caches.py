@@ -26,7 +26,7 @@ from core.plugin import (
 )
 from core.reference.paged import prepare_pages
 from core.reference.recurrent import prepare_states
-from core.weights.weight import itemsize
+from core.weights.dtypes import itemsize
 
 
 def layer_cache(

@@ -54,7 +54,7 @@ from core.reference.program import Forward, Program, Values
 from core.reference.recurrent import states_working_bytes
 from core.reference.sampler import sample
 from core.utils.locks import TRANSFORMERS
-from core.weights.weight import itemsize
+from core.weights.dtypes import itemsize
 
 if TYPE_CHECKING:
     from core.reference.transformers.model import FallbackModel

@@ -12,7 +12,9 @@ from typing import cast
 import numpy as np
 
 from core.weights import safetensors, torch_bin
-from core.weights.weight import STORAGE, DType, Stored, Weight, squeeze, unstack
+from core.weights.dtypes import STORAGE, DType
+from core.weights.stored import Stored
+from core.weights.weight import Weight, squeeze, unstack
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from core.weights.checkpoint import Checkpoint
-from core.weights.weight import STORAGE, DType, Stored, Weight
+from core.weights.dtypes import STORAGE, DType
+from core.weights.stored import Stored
+from core.weights.weight import Weight
 
 INIT_STD = 0.02
 """The standard deviation that transformers initialises with. It keeps float16 logits finite."""

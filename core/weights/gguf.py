@@ -23,7 +23,7 @@ from gguf import (
 )
 
 from core.weights.gguf_blocks import Blocks
-from core.weights.weight import Stored, packed_strides
+from core.weights.stored import Stored, packed_strides
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_ENTRIES = 1 << 16

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from core.weights.digests import PIECE
-from core.weights.quantized import ENCODINGS, UNPACK, Encoding, Quantized, each_field
+from core.weights.digests import PIECE, Extent
+from core.weights.gguf_formats import ENCODINGS, UNPACK
+from core.weights.quantized import Encoding, Quantized, each_field
 
 FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
@@ -40,7 +41,7 @@ class Shuffle(NamedTuple):
 
 @dataclass(frozen=True)
 class Blocks:
-    """A matrix of a GGUF file. A stack of matrices counts as one tall one."""
+    """A matrix of a GGUF file, as a `Source`."""
 
     path: Path
     offset: int
@@ -53,10 +54,15 @@ class Blocks:
     column_shuffle: Shuffle | None = None
 
     @property
-    def encoding(self) -> Encoding | None:
-        """None for floats, for formats with no unpacker, and if a shuffle breaks up groups."""
+    def bits_per_weight(self) -> float | None:
+        return None if self.kind in FLOATS else 8 * self.block_bytes / self.block_size
+
+    def encoding_of(self, columns: range, width: int) -> Encoding | None:
+        """None for floats, for formats with no unpacker, and if a cut or shuffle splits groups."""
         encoding, shuffle = ENCODINGS.get(self.kind), self.column_shuffle
-        if encoding is None or shuffle is None:
+        if encoding is None or math.gcd(columns.start, columns.stop, width) % encoding.group:
+            return None
+        if shuffle is None:
             return encoding
         together = math.gcd(shuffle.run, shuffle.start)
         if together % encoding.group:
@@ -75,26 +81,23 @@ class Blocks:
             values = gguf.dequantize(flat, gguf.GGMLQuantizationType[self.kind])
         return self._wanted(values, columns, skipped)
 
-    def quantized(self, rows: range, columns: range) -> Quantized:
+    def quantized(self, rows: range, columns: range, group: int) -> Quantized:
         """`columns` must be whole groups, which need not be whole blocks."""
         encoding = ENCODINGS[self.kind]
         if not rows or not columns:  # The shard is all padding: return empty fields.
             numbers = UNPACK[encoding](np.zeros((1, self.block_bytes), np.uint8))
-            return each_field(numbers, encoding.group, lambda field, _: field[:0, :0])
+            return each_field(numbers, group, lambda field, _: field[:0, :0])
         blocks, skipped = self._read(rows, columns)
         return each_field(
             UNPACK[encoding](blocks.reshape(-1, self.block_bytes)),
-            encoding.group,
+            group,
             lambda field, n: self._wanted(field.reshape(len(rows), -1), columns, skipped, n),
         )
 
-    def extent(self, rows: range) -> tuple[int, int]:
-        """The offset and the length of the bytes among which these rows lie."""
-        size, span = (
-            self.columns // self.block_size * self.block_bytes,
-            _span(rows, self.row_shuffle),
-        )
-        return self.offset + span.start * size, len(span) * size
+    def extents(self, rows: range) -> tuple[Extent]:
+        size = self.columns // self.block_size * self.block_bytes
+        span = _span(rows, self.row_shuffle)
+        return (Extent(self.path, self.offset + span.start * size, len(span) * size),)
 
     def _read(self, rows: range, columns: range) -> tuple[NDArray[np.uint8], int]:
         """The [rows, blocks, bytes] that cover `columns`, and the file's column of the first."""
@@ -103,7 +106,7 @@ class Blocks:
         count = len(_span(rows, self.row_shuffle))
         blocks = np.empty((count, last - first, self.block_bytes), np.uint8)
         with self.path.open("rb") as file:
-            file.seek(self.extent(rows)[0])
+            file.seek(self.extents(rows)[0].start)
             if last - first == whole:
                 self._fill(file, blocks)
             else:  # The other columns pass through a buffer that stays in the processor's cache.

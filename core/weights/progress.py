@@ -49,6 +49,16 @@ def loading(elements: int) -> Iterator[None]:
             _meter.reset(token)
 
 
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For reads on behalf of another weight, which counts itself."""
+    token = _meter.set(None)
+    try:
+        yield
+    finally:
+        _meter.reset(token)
+
+
 def count_read(elements: int) -> None:
     if (meter := _meter.get()) is not None:
         meter.add(elements)

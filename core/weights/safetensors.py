@@ -14,7 +14,8 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from core.utils.json_files import MAX_BYTES, parse_object
 from core.utils.validation import FailFastDict, explain
-from core.weights.weight import STORAGE, Stored, packed_strides
+from core.weights.dtypes import STORAGE
+from core.weights.stored import Stored, packed_strides
 
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 MAX_AXES = 16

@@ -18,8 +18,9 @@ from core.utils import disk_cache
 from core.utils.json_files import MAX_BYTES
 from core.weights import unpickler
 from core.weights.digests import pieces, stamp
+from core.weights.dtypes import STORAGE
 from core.weights.safetensors import MAX_AXES
-from core.weights.weight import STORAGE, Stored
+from core.weights.stored import Stored
 
 FLAT_MAGIC = 0x1950A86A20F9469CFC6C
 

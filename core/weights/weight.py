@@ -2,72 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from core.version import __version__
 from core.weights.digests import Extent, covering_digests, stamp
-from core.weights.gguf_blocks import Blocks
+from core.weights.dtypes import STORAGE, DType, itemsize, to_float32
 from core.weights.progress import count_read
 from core.weights.quantized import Encoding, Quantized, each_field
-
-DType = Literal["float32", "bfloat16", "float16"]
-
-# numpy has no bfloat16, so its bits travel as uint16.
-STORAGE: dict[str, np.dtype[Any]] = {
-    "float32": np.dtype("<f4"),
-    "bfloat16": np.dtype("<u2"),
-    "float16": np.dtype("<f2"),
-}
+from core.weights.stored import Source, Stored
 
 STRIP_ELEMENTS = 1 << 20
 STRIPS_IN_BAND = 16
 """A transposed matrix is read this many strips at a time, since each column takes a read."""
-TILE_ROWS = 128
-
-
-def itemsize(dtype: DType) -> int:
-    return STORAGE[dtype].itemsize
-
-
-def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor in a file, in a format that core may or may not be able to compute with."""
-
-    source: Path | bytes | Blocks
-    offset: int
-    """In bytes. `Blocks` are addressed as the matrix of `dtype` that they decode to."""
-    dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    """In elements."""
-
-    @classmethod
-    def from_array(cls, values: NDArray[Any]) -> Stored:
-        data = values.astype("<f4").tobytes()
-        return cls(data, 0, "float32", values.shape, packed_strides(values.shape))
-
-    @property
-    def is_transposed(self) -> bool:
-        """Whether it is a matrix that lies column by column."""
-        return len(self.shape) == 2 and self.strides[0] == 1 < self.strides[1]
-
-    @property
-    def span(self) -> int:
-        """Elements from the first to the last, gaps included."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +35,8 @@ class Weight:
     """The shape, if it is padded with zeros beyond what is stored."""
     _order: tuple[int, bytes] | None = None
     """If set, an axis, and as int32 the stored rows (0) or columns (1) that it has, in order."""
+    _as_floats: bool = False
+    """Whether its encoding is hidden, from a worker that does not know the kind."""
 
     @classmethod
     def from_array(cls, name: str, values: NDArray[Any]) -> Weight:
@@ -103,33 +59,35 @@ class Weight:
 
     @property
     def encoding(self) -> Encoding | None:
-        """The quantisation format, if `read_quantized` works: the columns must be whole groups."""
-        source = self._stored.source
-        if not isinstance(source, Blocks) or self._stored.strides != (source.columns, 1):
+        """The quantisation format, if `read_quantized` works."""
+        source = self._source
+        if source is None or self._as_floats or self._stored.strides != (source.columns, 1):
             return None
         if self._order and self._order[0] == 1:
             return None
-        encoding, columns = source.encoding, self._window(source)[1]
-        edges = columns.start, columns.stop, self.shape[1]
-        return None if encoding is None or any(n % encoding.group for n in edges) else encoding
+        return source.encoding_of(self._window(source)[1], self.shape[1])
+
+    @property
+    def _source(self) -> Source | None:
+        source = self._stored.source
+        return None if isinstance(source, Path | bytes) else source
 
     @property
     def fingerprint(self) -> str | None:
-        """A disk cache key that changes with the file and core's version. None if held in memory.
+        """A disk cache key that changes with the file and core's version. None if it is in no file.
 
         It reads all of the weight's bytes, with the GIL released.
         """
         return fingerprints([self])[self]
 
     @property
-    def _extent(self) -> Extent | None:
-        source = self._stored.source
-        if isinstance(source, bytes):
-            return None
-        if isinstance(source, Blocks):  # Whole rows, even for a shard or a transpose.
-            rows = self._window(source)[0] if len(self.shape) == 2 else range(1)
-            return Extent(source.path, *source.extent(rows))
-        return Extent(source, self._stored.offset, self._stored.span * itemsize(self.dtype))
+    def _extents(self) -> tuple[Extent, ...]:
+        stored = self._stored
+        if source := self._source:  # Whole rows, even for a shard or a transpose.
+            return source.extents(self._window(source)[0] if len(self.shape) == 2 else range(1))
+        if not isinstance(stored.source, Path):
+            return ()
+        return (Extent(stored.source, stored.offset, stored.span * itemsize(self.dtype)),)
 
     def __repr__(self) -> str:
         return f"Weight({self.name!r}, {self.dtype}, {self.shape})"
@@ -162,21 +120,23 @@ class Weight:
 
     def read_quantized(self) -> Quantized:
         """The integers and scales, not dequantised, in fresh C-ordered arrays. See `encoding`."""
-        source, encoding = self._stored.source, self.encoding
-        if encoding is None or not isinstance(source, Blocks):
+        source, encoding, (rows, columns) = self._source, self.encoding, self.shape
+        if encoding is None or source is None:
             raise ValueError(f"{self.name} has no encoding; use read()")
-        numbers, (rows, columns) = source.quantized(*self._window(source)), self.shape
+        numbers = source.quantized(*self._window(source), encoding.group)
         count_read(self.size)
-        return each_field(
-            numbers,
-            encoding.group,
-            lambda field, n: _pad(self._in_order(field), (rows, columns // n)),
-        )
+
+        def fitted(field: NDArray[Any], n: int) -> NDArray[Any]:
+            return _pad(self._in_order(field) if field.size else field, (rows, columns // n))
+
+        if numbers.row_scales is not None:
+            numbers = numbers._replace(row_scales=fitted(numbers.row_scales, columns))
+        return each_field(numbers, encoding.group, fitted)
 
     def _in_order(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.take(_indices(self._order[1]), self._order[0]) if self._order else values
 
-    def _window(self, source: Blocks) -> tuple[range, range]:
+    def _window(self, source: Source) -> tuple[range, range]:
         """The rows and columns of the source matrix that this weight covers."""
         stored = self._stored
         row, column = divmod(stored.offset // itemsize(self.dtype), source.columns)
@@ -184,42 +144,14 @@ class Weight:
         return range(row, row + rows), range(column, column + columns)
 
     def _read_stored(self) -> NDArray[Any]:
-        stored, storage = self._stored, STORAGE[self.dtype]
-        if not stored.span:
-            return np.zeros(stored.shape, storage)
-        if isinstance(stored.source, Blocks):
-            values = stored.source.values(*self._window(stored.source))
-            return values if stored.strides[1] == 1 else values.T
-        strides = [step * storage.itemsize for step in stored.strides]
-        if isinstance(stored.source, bytes):
-            view = np.ndarray(stored.shape, storage, stored.source, stored.offset, strides)
-            return _transposed_copy(view.T) if stored.is_transposed else view.copy()
-        if len(strides) == 2 and stored.span > math.prod(stored.shape) and 1 in stored.strides:
-            # Some columns of the file's matrix: skip the others, which may be another rank's.
-            order = 1 if stored.strides[1] == 1 else -1
-            runs = np.empty(stored.shape[::order], storage)
-            self._fill(stored.source, runs, strides[::order][0])
-            return runs if order == 1 else runs.T
-        flat = np.empty((1, stored.span), storage)
-        self._fill(stored.source, flat, 0)
-        return np.ndarray(stored.shape, storage, flat, 0, strides)
-
-    def _fill(self, path: Path, runs: NDArray[Any], stride: int) -> None:
-        """Read into `runs`. With mmap, the pages would stay resident beside the worker's copy."""
-        with path.open("rb", buffering=0) as file:
-            for index, run in enumerate(runs.view(np.uint8)):
-                file.seek(self._stored.offset + index * stride)
-                rest = run.data
-                while rest:
-                    if not (count := file.readinto(rest)):
-                        raise ValueError(f"{path} ends inside {self.name}; download it again")
-                    rest = rest[count:]
+        stored, source = self._stored, self._source
+        if source is None or not stored.span:
+            return stored.read(STORAGE[self.dtype], self.name)
+        values = source.values(*self._window(source))
+        return values if stored.strides[1] == 1 else values.T
 
     def read_float32(self) -> NDArray[np.float32]:
-        values = self.read()
-        if self.dtype == "bfloat16":
-            return (values.astype(np.uint32) << 16).view(np.float32)
-        return values.astype(np.float32, copy=False)
+        return to_float32(self.read(), self.dtype)
 
     def strips(self) -> Iterator[tuple[int, Weight]]:
         """(first row, rows) in pieces of a few megabytes; all but the last have 64n rows."""
@@ -240,31 +172,15 @@ class Weight:
 
 def fingerprints(weights: Iterable[Weight], threads: int = 1) -> dict[Weight, str | None]:
     """Keys like `Weight.fingerprint`, which read only once the bytes that views have in common."""
-    extents = {weight: weight._extent for weight in weights}
-    digests = covering_digests(filter(None, extents.values()), threads)
-    return {
-        w: extent
-        and repr(
-            (
-                __version__,
-                stamp(extent.path),
-                digests[extent],
-                w.dtype,
-                w._stored,
-                w._padded,
-                w._order,
-            )
-        )
-        for w, extent in extents.items()
-    }
+    extents = {weight: weight._extents for weight in weights}
+    digests = covering_digests(itertools.chain(*extents.values()), threads)
 
+    def key(weight: Weight) -> str:
+        files = [(stamp(extent.path), digests[extent]) for extent in extents[weight]]
+        view = weight._stored, weight._padded, weight._order, weight._as_floats
+        return repr((__version__, files, weight.dtype, view))
 
-def _transposed_copy(values: NDArray[Any]) -> NDArray[Any]:
-    """A few rows at a time, so that they stay in the processor's cache."""
-    copy = np.empty(values.shape[::-1], values.dtype)
-    for start in range(0, len(values), TILE_ROWS):
-        copy[:, start : start + TILE_ROWS] = values[start : start + TILE_ROWS].copy().T
-    return copy
+    return {weight: key(weight) if found else None for weight, found in extents.items()}
 
 
 def _pad(values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
@@ -276,11 +192,14 @@ def _pad(values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
 
 
 def quantized_bytes(weight: Weight) -> int | None:
-    """The bytes that a weight takes in its quantised format; None if it has no `encoding`."""
-    source = weight._stored.source
-    if weight.encoding is None or not isinstance(source, Blocks):
-        return None
-    return weight.size * source.block_bytes // source.block_size
+    """The bytes that a weight takes in its quantised format; None if it is stored as floats."""
+    bits = weight._source and weight._source.bits_per_weight
+    return round(weight.size * bits / 8) if bits else None
+
+
+def as_floats(weight: Weight) -> Weight:
+    """The same values, with no `encoding`."""
+    return replace(weight, _as_floats=True)
 
 
 def cut(weight: Weight, axis: int, part: range) -> Weight:

@@ -28,7 +28,7 @@ def test_it_need_fit_only_as_the_worker_holds_it(tmp_path):
         )
 
     check(keeps, 2 << 20)
-    with pytest.raises(ValueError, match=r"take 1\.7 MiB in their file's formats"):
+    with pytest.raises(ValueError, match=r"take 1\.7 MiB in their quantised formats"):
         check(keeps, 1 << 20)
     with pytest.raises(ValueError, match=r"take 6\.1 MiB in bfloat16"):
         check(expands, 2 << 20)

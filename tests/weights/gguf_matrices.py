@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from core.weights.gguf import read_contents
-from core.weights.quantized import ENCODINGS
+from core.weights.gguf_formats import ENCODINGS
 from core.weights.weight import Weight, cut
 from tests.weights.gguf_files import random_blocks, write
 

@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from core.weights.gguf_blocks import Blocks
-from core.weights.weight import Stored, Weight, cut, fingerprints
+from core.weights.stored import Stored
+from core.weights.weight import Weight, cut, fingerprints
 
 
 @pytest.mark.parametrize("strides", [(11, 1), (1, 7), (30, 2), (1, 1), (0, 1)], ids=str)

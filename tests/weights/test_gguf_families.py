@@ -5,7 +5,7 @@ import pytest
 
 from core import LLM
 from core.testing.models import tiny_model
-from core.weights.quantized import ENCODINGS
+from core.weights.gguf_formats import ENCODINGS
 from tests.models.oracle import assert_agrees, random_prompts
 from tests.support import write_plugin
 from tests.weights.gguf_cases import NEWER

@@ -8,7 +8,7 @@ import pytest
 
 from core.weights.gguf import read_contents
 from core.weights.gguf_blocks import Shuffle
-from core.weights.quantized import ENCODINGS
+from core.weights.gguf_formats import ENCODINGS
 from core.weights.weight import Weight, cut, quantized_bytes, unstack
 from tests.weights.gguf_files import random_blocks, write
 
@@ -33,7 +33,7 @@ def multiplied_out(weight):
     assert lowest <= integers.min() <= integers.max() < lowest + (1 << encoding.bits)
     scales, minimums, factors, minimum_factors = (
         absent if field is None else field.astype(np.float32).repeat(encoding.group, 1)
-        for field, absent in zip(numbers[1:], (None, 0, 1, 1), strict=True)
+        for field, absent in zip(numbers[1:5], (None, 0, 1, 1), strict=True)
     )
     return scales * factors * integers + minimums * minimum_factors
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -118,6 +118,21 @@ def weight_fields(op: Op) -> dict[str, Weights | None]:
     """The fields that are annotated as weights, in order. A kernel takes them after its inputs."""
     op_class: type = type(op)
     return {name: getattr(op, name) for name in _annotated_as_weights(op_class)}
+
+
+def change_weights(op: Op, change: Callable[[Weight], Weight], names: Iterable[str]) -> Op:
+    """A copy of `op`, with `change` applied to each weight in the fields `names`."""
+    fields = {
+        name: tuple(map(change, value)) if isinstance(value, tuple) else change(value)
+        for name in names
+        if (value := getattr(op, name))
+    }
+    return change_fields(op, fields)
+
+
+def change_fields(op: Any, fields: dict[str, Any]) -> Op:
+    changed: Op = dataclasses.replace(op, **fields) if fields else op
+    return changed
 
 
 def weights_of(op: Op) -> list[Weight]:

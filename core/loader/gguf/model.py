@@ -16,8 +16,8 @@ from core.loader.tokenizer import Tokenizer
 from core.loader.tokenizer_cache import tokenizer_from_files
 from core.models.base import Model
 from core.models.transformers_config import Fallback
+from core.weights.dtypes import DType
 from core.weights.gguf import read_contents
-from core.weights.weight import DType
 
 
 class GgufModel:

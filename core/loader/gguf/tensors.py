@@ -12,8 +12,8 @@ from core.loader.gguf.views import blocks_of, entry, rows, simplest
 from core.weights.checkpoint import Checkpoint
 from core.weights.gguf import Contents, can_decode
 from core.weights.gguf_blocks import FLOATS
-from core.weights.quantized import ENCODINGS
-from core.weights.weight import Stored
+from core.weights.gguf_formats import ENCODINGS
+from core.weights.stored import Stored
 
 log = logging.getLogger(__name__)
 

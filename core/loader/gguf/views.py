@@ -8,8 +8,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from core.weights.dtypes import DType, itemsize
 from core.weights.gguf_blocks import FLOATS, Blocks
-from core.weights.weight import DType, Stored, Weight, itemsize, packed_strides
+from core.weights.stored import Stored, packed_strides
+from core.weights.weight import Weight
 
 
 def blocks_of(stored: Stored) -> Blocks:

@@ -13,7 +13,7 @@ from core.loader.gguf.rope import rope_scaling, rotary_share
 from core.loader.gguf.views import blocks_of, floats
 from core.weights.gguf import Contents
 from core.weights.gguf_blocks import Shuffle
-from core.weights.weight import Stored
+from core.weights.stored import Stored
 
 Names = dict[str, str]
 

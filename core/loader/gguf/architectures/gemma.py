@@ -20,7 +20,7 @@ from core.loader.gguf.architectures.base import (
 from core.loader.gguf.metadata import Config, Hyperparameters, key
 from core.loader.gguf.rope import read_vector, rotary_share
 from core.loader.gguf.views import less_one, rows
-from core.weights.weight import Stored
+from core.weights.stored import Stored
 
 SANDWICH = (LAYER | POST_NORM) | {
     "ffn_norm": "pre_feedforward_layernorm",

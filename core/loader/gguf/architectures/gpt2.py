@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from core.loader.gguf.architectures.base import TOP_LEVEL, Architecture, Tensor
 from core.loader.gguf.metadata import Config
-from core.weights.weight import Stored
+from core.weights.stored import Stored
 
 LAYER = {
     "attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj",

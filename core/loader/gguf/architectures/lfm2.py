@@ -15,7 +15,7 @@ from core.loader.gguf.architectures.base import (
 )
 from core.loader.gguf.metadata import Config, Hyperparameters, key
 from core.loader.gguf.views import unsqueezed
-from core.weights.weight import Stored
+from core.weights.stored import Stored
 
 LAYER = ATTENTION | {
     "attn_norm": "operator_norm",

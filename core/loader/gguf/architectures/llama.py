@@ -12,7 +12,7 @@ from core.loader.gguf.architectures.base import (
 )
 from core.loader.gguf.metadata import Config
 from core.weights.gguf_blocks import Shuffle
-from core.weights.weight import Stored
+from core.weights.stored import Stored
 
 MIXTRAL_EXPERTS = {
     "ffn_gate": "mlp.experts.{}.w1",

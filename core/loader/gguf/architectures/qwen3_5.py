@@ -18,7 +18,7 @@ from core.loader.gguf.architectures.base import (
 from core.loader.gguf.metadata import Config, Hyperparameters, Many, key
 from core.loader.gguf.views import floats, less_one, unsqueezed
 from core.weights.gguf_blocks import Shuffle
-from core.weights.weight import Stored
+from core.weights.stored import Stored
 
 DELTA_NET = {
     "attn_qkv": "linear_attn.in_proj_qkv",

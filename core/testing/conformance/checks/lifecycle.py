@@ -17,7 +17,7 @@ from core.testing.conformance.check import CheckGroup, as_failure, expect
 from core.testing.conformance.device import Device
 from core.testing.conformance.draws import Draw, with_draws
 from core.testing.conformance.graphs import Graphs
-from core.weights.weight import itemsize
+from core.weights.dtypes import itemsize
 
 group = CheckGroup("lifecycle")
 

@@ -1,0 +1,58 @@
+"""Decides in which form a worker gets each matrix: quantised as it is, newly so, or as floats."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+from core.config import EngineConfig
+from core.executor.memory import size_text
+from core.graph.nodes import Graph
+from core.graph.rewrites import with_weights
+from core.graph.roles import Role, matrix_roles
+from core.plugin import Capabilities, Settings
+from core.weights.dtypes import itemsize
+from core.weights.quant.rounded import rounded
+from core.weights.weight import Weight, as_floats, quantized_bytes
+
+log = logging.getLogger(__name__)
+
+
+def prepare_weights(graph: Graph, capabilities: Capabilities, config: EngineConfig) -> Graph:
+    """Round the matrices unless the worker does that, and hide the encodings that it lacks."""
+    if (wanted := config.rounding) and wanted not in capabilities.quantizations:
+        roles = matrix_roles(graph)
+        graph = with_weights(graph, lambda weight: _rounded(weight, roles.get(weight), wanted))
+    kinds = frozenset() if config.dequantize else capabilities.encodings
+    return with_weights(
+        graph, lambda w: as_floats(w) if w.encoding and w.encoding.kind not in kinds else w
+    )
+
+
+def _rounded(weight: Weight, role: Role | None, wanted: str) -> Weight:
+    bits = 4 if wanted == "int4" and role != "vocabulary" else 8
+    given = weight.encoding
+    if role is None or (given and (4 if given.levels else given.bits) <= bits):
+        return weight
+    return rounded(weight, bits)
+
+
+def report_expanded(
+    graphs: Sequence[Graph], settings: Settings, capabilities: Capabilities, config: EngineConfig
+) -> None:
+    """Log what it costs that some quantised matrices will be held as floats."""
+    expanded = [
+        (weight, size)
+        for graph in graphs
+        for weight in graph.weights
+        if (size := quantized_bytes(weight))
+        if not (weight.encoding and capabilities.keeps_quantized)
+    ]
+    if not expanded or config.dequantize or settings.quantization:
+        return
+    floats = sum(weight.size for weight, _ in expanded) * itemsize(settings.dtype)
+    log.warning(
+        "The %s plugin cannot keep %d matrices quantised, such as %s: in %s they take %s, not %s",
+        *(config.device, len(expanded), expanded[0][0].name, settings.dtype),
+        *(size_text(floats), size_text(sum(size for _, size in expanded))),
+    )
