@@ -132,8 +132,8 @@ class EngineConfig(Arguments):
     dequantize: bool = Field(
         default=False, description="hold quantised weights as floats: larger, and may be faster"
     )
-    kv_cache_dtype: Literal["auto", "int8"] = Field(
-        default="auto", description="int8 about halves a 16-bit KV cache, but is less exact"
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = Field(
+        default="auto", description="8 bits about halve a 16-bit KV cache, but are less exact"
     )
     enforce_eager: bool = Field(default=False, description="do not capture or compile steps")
     batch_invariant: bool = Field(
@@ -229,6 +229,11 @@ class EngineConfig(Arguments):
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("kv_cache_dtype", mode="before")
+    @classmethod
+    def _fp8_is_e4m3(cls, value: Any) -> Any:
+        return "fp8" if value == "fp8_e4m3" else value
 
     @field_validator("device", "dtype", mode="before")
     @classmethod

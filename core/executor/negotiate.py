@@ -28,10 +28,10 @@ def resolve_settings(
             f"The {config.device} plugin cannot promise the same bits in any batch; leave out "
             "batch_invariant, or use another device"
         )
-    if config.kv_cache_dtype not in ("auto", *capabilities.kv_cache_dtypes):
+    if config.kv_cache_dtype not in (caches := ("auto", *capabilities.kv_cache_dtypes)):
         raise ValueError(
             f"The {config.device} plugin cannot run kv_cache_dtype={config.kv_cache_dtype!r}; "
-            "leave it out, or use another device"
+            f"use {' or '.join(map(repr, caches))}, or another device"
         )
     tokens = config.max_num_batched_tokens or capabilities.default_max_num_batched_tokens
     sequences = config.max_num_seqs or capabilities.default_max_num_seqs
