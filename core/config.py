@@ -41,6 +41,13 @@ SAME_AS_DEFAULT: dict[str, tuple[Any, ...]] = {
     "tokenizer_mode": ("hf",),
 }
 
+QuantizationName = Literal[
+    "int8", "int4", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq",
+    "moe_wna16", "auto-round", "inc", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4",
+    "gpt_oss_mxfp4", "modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed",
+]  # fmt: skip
+"""Two precisions to round to at load, and vLLM's names for what a checkpoint may already be."""
+
 SCHEMA_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -126,8 +133,10 @@ class EngineConfig(Arguments):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="auto keeps the checkpoint's precision"
     )
-    quantization: Literal["int8", "int4"] | None = Field(
-        default=None, description="quantise the weights at load: faster, smaller, less exact"
+    quantization: QuantizationName | None = Field(
+        default=None,
+        description="int8 or int4 quantises the weights at load: faster, smaller, less exact. "
+        "A quantised checkpoint needs no value",
     )
     dequantize: bool = Field(
         default=False, description="hold quantised weights as floats: larger, and may be faster"
@@ -211,7 +220,8 @@ class EngineConfig(Arguments):
     @property
     def rounding(self) -> Literal["int8", "int4"] | None:
         """The precision to which weights are quantised at load, if any."""
-        return self.quantization
+        name = self.quantization
+        return name if name == "int8" or name == "int4" else None
 
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -155,18 +155,6 @@ def _magnitude(value: Any) -> float:
         return 0
 
 
-def refuse_quantised(config: dict[str, Any], path: Path) -> None:
-    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
-    found = [(key, part[key]) for part in parts for key in QUANTISATION_KEYS if part.get(key)]
-    files = [name for name in QUANTISATION_FILES if path.with_name(name).is_file()]
-    for where, details in found or [(name, read_object(path.with_name(name))) for name in files]:
-        method = details.get("quant_method") if isinstance(details, dict) else None
-        raise ValueError(
-            f"{path.parent} is a quantised checkpoint ({method or f'see its {where}'}), which core "
-            "cannot read; use the 16-bit original, or a GGUF file"
-        )
-
-
 @functools.cache
 def transformers_version() -> str:
     return importlib_metadata.version("transformers")

@@ -12,6 +12,7 @@ from core.graph.nodes import Graph
 from core.loader import hf_config
 from core.loader.gguf.locate import find_gguf
 from core.loader.hub import ModelSource
+from core.loader.quantization.methods import check_option, read_quantization
 from core.loader.registry import open_model
 from core.loader.tokenizer import Tokenizer, has_tokenizer
 from core.loader.tokenizer_cache import open_tokenizer, tokenizer_paths
@@ -21,6 +22,7 @@ from core.weights.checkpoint import Checkpoint
 from core.weights.digests import ModelFiles
 from core.weights.dtypes import DType
 from core.weights.dummy import DummyCheckpoint
+from core.weights.quant.scheme import Quantization
 
 if TYPE_CHECKING:
     from core.loader.gguf.model import GgufModel
@@ -55,6 +57,8 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     )
     tracked = ModelFiles()
     files = _open_files(source, tracked)
+    quantization = files.quantization(config) if isinstance(files, _Folder) else None
+    check_option(config, quantization)
     model, settings = files.model(config)
     settings = _with_text_config(settings)
     if config.max_model_len and config.max_model_len > model.context_length:
@@ -66,6 +70,8 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     commits = {"revision": source.commit_of(files.path), "tokenizer_revision": tokenizer_commit}
     if config.load_format == "dummy":
         graph = model.trace(DummyCheckpoint({}, dtype=files.stored_dtype(settings)))
+    elif isinstance(files, _Folder):
+        graph = files.trace(model, quantization)
     else:
         graph = files.trace(model)
 
@@ -101,11 +107,28 @@ def _with_text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Folder:
-    """A model as transformers saves it. `GgufModel` has the same methods."""
+    """A model as transformers saves it. `GgufModel` is its counterpart."""
 
     def __init__(self, source: ModelSource, tracked: ModelFiles) -> None:
         self._source, self._tracked, self.path = source, tracked, source.folder()
         tracked.track([self.path / "config.json", self.path / "generation_config.json"])
+
+    def quantization(self, config: EngineConfig) -> Quantization | None:
+        self._tracked.track(self.path / name for name in hf_config.QUANTISATION_FILES)
+        found = read_quantization(hf_config.read_config(self.path) | config.hf_overrides, self.path)
+        if found and found.schemes and config.load_format == "dummy":
+            log.warning(
+                'load_format="dummy" makes floats, not %s weights, so its speed and memory are not '
+                'those of the checkpoint; quantization="int4" or "int8" comes closer',
+                found.method,
+            )
+        elif found and found.quantizes_activations:
+            log.info(
+                "Only the weights of this %s checkpoint are quantised: its settings and scales for "
+                "activations and the KV cache are not used",
+                found.method,
+            )
+        return found
 
     def model(self, config: EngineConfig) -> tuple[Model | Fallback, dict[str, Any]]:
         return open_model(self.path, config)
@@ -114,9 +137,9 @@ class _Folder:
         name = settings.get("dtype") or settings.get("torch_dtype")
         return "bfloat16" if name == "bfloat16" else "float16" if name == "float16" else "float32"
 
-    def trace(self, model: Model | Fallback) -> Graph:
+    def trace(self, model: Model | Fallback, quantization: Quantization | None) -> Graph:
         self._tracked.track(paths := self._source.weight_files(self.path))
-        return model.trace(Checkpoint.open(paths))
+        return model.trace(Checkpoint.open(paths, quantization))
 
     def generation_config(self) -> dict[str, Any]:
         return hf_config.read_generation_config(self.path)

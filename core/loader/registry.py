@@ -34,7 +34,6 @@ def open_model(folder: Path, config: EngineConfig) -> tuple[Model | Fallback, di
     """The model, and its config with the defaults filled in."""
     path, given = folder / "config.json", hf_config.read_config(folder)
     merged = given | config.hf_overrides
-    hf_config.refuse_quantised(merged, path)
     hf_config.refuse_huge(merged, path)
     name = merged.get("model_type")
     if not isinstance(name, str) or not name:

@@ -7,12 +7,16 @@ import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from core.weights import safetensors, torch_bin
-from core.weights.dtypes import STORAGE, DType
+from core.weights.dtypes import ELEMENTS, STORAGE, DType
+from core.weights.quant.layouts import refuse_undeclared, spare_biases, with_plain_weights
+from core.weights.quant.module import REMEDY
+from core.weights.quant.scheme import Quantization
 from core.weights.stored import Stored
 from core.weights.weight import Weight, squeeze, unstack
 
@@ -23,7 +27,6 @@ STRAY = re.compile(
     r"(\.attn\.bias|masked_bias|inv_freq|_cached|position_ids|attn\.(?:[qkv]|kv)_scale|_extra_state)$"
 )
 LAYER = re.compile(r".*?\.\d+\.")
-REMEDY = "check that the config and the weights belong together"
 
 
 @dataclass(frozen=True)
@@ -35,20 +38,23 @@ class Checkpoint:
     used: set[str] = field(default_factory=set)
 
     @classmethod
-    def open(cls, files: Iterable[Path]) -> Checkpoint:
+    def open(cls, files: Iterable[Path], quantization: Quantization | None = None) -> Checkpoint:
+        """Each quantised module comes as the plain weight that it stands for."""
         tensors: dict[str, Stored] = {}
         for path in files:
             reader = safetensors if path.suffix == ".safetensors" else torch_bin
             more = reader.read_contents(path)
             for name in more.keys() & tensors.keys():
-                one, other = (_readable(name, each[name]) for each in (tensors, more))
-                if not np.array_equal(one.read_float32(), other.read_float32()):
+                if not np.array_equal(_values(name, tensors[name]), _values(name, more[name])):
                     raise ValueError(
                         f"{path} and another shard hold different tensors named {name}; "
                         "download the checkpoint again, into an empty folder"
                     )
             tensors |= more
-        return cls(tensors)
+        if quantization is None:
+            refuse_undeclared(tensors)
+            return cls(tensors)
+        return cls(with_plain_weights(tensors, quantization), used=spare_biases(tensors))
 
     def __truediv__(self, name: str | int) -> Checkpoint:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -107,6 +113,12 @@ def _readable(name: str, stored: Stored) -> Weight:
             f"use a checkpoint in one of {', '.join(STORAGE)}"
         )
     return Weight(name, cast(DType, stored.dtype), stored)
+
+
+def _values(name: str, stored: Stored) -> NDArray[Any]:
+    if stored.dtype in ELEMENTS.keys() - STORAGE.keys():
+        return stored.read(ELEMENTS[stored.dtype], name)
+    return _readable(name, stored).read_float32()
 
 
 def all_weights(checkpoint: Checkpoint) -> list[Weight]:

@@ -16,6 +16,12 @@ STORAGE: dict[str, np.dtype[Any]] = {
     "float16": np.dtype("<f2"),
 }
 
+ELEMENTS: dict[str, np.dtype[Any]] = STORAGE | {
+    **{name: np.dtype(name).newbyteorder("<") for name in ("int8", "uint8", "int32", "int64")},
+    **dict.fromkeys(["float8_e4m3fn", "float8_e8m0fnu"], np.dtype("u1")),
+}
+"""Also the types that quantised formats are made of."""
+
 
 def itemsize(dtype: DType) -> int:
     return STORAGE[dtype].itemsize

@@ -94,6 +94,9 @@ class Blocks:
             lambda field, n: self._wanted(field.reshape(len(rows), -1), columns, skipped, n),
         )
 
+    def band(self, rows: range, columns: range) -> Blocks:
+        return self
+
     def extents(self, rows: range) -> tuple[Extent]:
         size = self.columns // self.block_size * self.block_bytes
         span = _span(rows, self.row_shuffle)

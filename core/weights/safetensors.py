@@ -14,10 +14,13 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from core.utils.json_files import MAX_BYTES, parse_object
 from core.utils.validation import FailFastDict, explain
-from core.weights.dtypes import STORAGE
+from core.weights.dtypes import ELEMENTS
 from core.weights.stored import Stored, packed_strides
 
-DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+DTYPES = {
+    "F32": "float32", "BF16": "bfloat16", "F16": "float16", "I8": "int8", "U8": "uint8",
+    "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu",
+}  # fmt: skip
 MAX_AXES = 16
 AGAIN = "download it again"
 
@@ -54,7 +57,7 @@ def read_contents(path: Path) -> dict[str, Stored]:
                 f"{path} is truncated: it has {size:,} bytes, but {name} ends at {end:,}; {AGAIN}"
             )
         dtype = DTYPES.get(entry.dtype, entry.dtype)
-        if dtype in STORAGE and end - begin != math.prod(entry.shape) * STORAGE[dtype].itemsize:
+        if dtype in ELEMENTS and end - begin != math.prod(entry.shape) * ELEMENTS[dtype].itemsize:
             raise ValueError(f"{path} is damaged: {name} has the wrong size; download it again")
         tensors[name] = Stored(path, begin, dtype, entry.shape, packed_strides(entry.shape))
     end = 0

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from core.weights.digests import Extent
+from core.weights.digests import PIECE, Extent
 from core.weights.quantized import Encoding, Quantized
 
 TILE_ROWS = 128
+SHORT_GAP = 1 << 13
+"""Reading this many bytes that are not wanted takes about as long as a call to skip them."""
 
 
 class Source(Protocol):
@@ -37,6 +39,9 @@ class Source(Protocol):
 
     def quantized(self, rows: range, columns: range, group: int) -> Quantized:
         """Fresh arrays. `group` is the one that `encoding_of` gave for these columns."""
+
+    def band(self, rows: range, columns: range) -> Source:
+        """A source from which a few of these rows at a time are quick to read."""
 
     def extents(self, rows: range) -> tuple[Extent, ...]:
         """The parts of files that decide these rows. There are none if it is not read from any."""
@@ -87,11 +92,23 @@ class Stored:
             # Some columns of the file's matrix: skip the others, which may be another rank's.
             order = 1 if self.strides[1] == 1 else -1
             runs = np.empty(self.shape[::order], storage)
-            self._fill(runs, strides[::order][0], name)
+            stride = strides[::order][0]
+            is_dense = 0 < stride - runs[0].nbytes <= SHORT_GAP
+            (self._sift if is_dense else self._fill)(runs, stride, name)
             return runs if order == 1 else runs.T
         flat = np.empty((1, self.span), storage)
         self._fill(flat, 0, name)
         return np.ndarray(self.shape, storage, flat, 0, strides)
+
+    def _sift(self, runs: NDArray[Any], stride: int, name: str) -> None:
+        """Like `_fill`, but the gaps are read too, into a buffer that stays in the cache."""
+        step = max(1, PIECE // stride)
+        buffer = np.empty((1, step * stride), np.uint8)
+        for start in range(0, len(runs), step):
+            some = runs[start : start + step]
+            piece = replace(self, offset=self.offset + start * stride)
+            piece._fill(buffer[:, : (len(some) - 1) * stride + some[0].nbytes], 0, name)
+            some[:] = np.ndarray(some.shape, some.dtype, buffer, 0, (stride, some.itemsize))
 
     def _fill(self, runs: NDArray[Any], stride: int, name: str) -> None:
         """Read into `runs`. With mmap, the pages would stay resident beside the worker's copy."""

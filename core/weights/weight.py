@@ -161,6 +161,9 @@ class Weight:
             band = self.rows(first, first + step * STRIPS_IN_BAND)
             if in_bands and band.shape[0] > step:
                 band = band._in_memory()
+            elif (source := band._source) and len(self.shape) == 2 and band.shape[0] > step:
+                held = source.band(*band._window(source))
+                band = replace(band, _stored=replace(band._stored, source=held))
             for start in range(0, band.shape[0], step):
                 yield first + start, band.rows(start, start + step)
 

@@ -31,6 +31,9 @@ class QuantizedMatrix(ABC):
     def read(self, rows: range, columns: range) -> Quantized:
         """`columns` are whole groups, except that the matrix's last one may be short."""
 
+    def band(self, rows: range, columns: range) -> QuantizedMatrix:
+        return self
+
     def extents(self, rows: range) -> tuple[Extent, ...]:
         return ()
 
@@ -51,14 +54,20 @@ class QuantizedMatrix(ABC):
             group = math.gcd(group, columns.start, self.encoding.group)
         return replace(self.encoding, group=group) if group >= MIN_GROUP else None
 
+    def whole_groups(self, columns: range) -> range:
+        size = self.encoding.group
+        return range(
+            columns.start // size * size, min(-(-columns.stop // size) * size, self.columns)
+        )
+
     def quantized(self, rows: range, columns: range, group: int) -> Quantized:
         size = self.encoding.group
         if not rows or not columns:  # The shard is all padding.
             one = self.read(range(1), range(min(size, self.columns)))
             return Quantized._make(None if field is None else field[:0, :0] for field in one)
-        first = columns.start // size * size
-        numbers = self.read(rows, range(first, min(-(-columns.stop // size) * size, self.columns)))
-        start, stop = columns.start - first, columns.stop - first
+        whole = self.whole_groups(columns)
+        numbers = self.read(rows, whole)
+        start, stop = columns.start - whole.start, columns.stop - whole.start
 
         def wanted(field: NDArray[Any], n: int) -> NDArray[Any]:
             if field is numbers.integers:
