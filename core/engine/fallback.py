@@ -33,6 +33,11 @@ def worker_for(graph: Graph, worker: Worker, config: EngineConfig) -> Worker:
                 f"{lead}, which the {config.device} plugin's worker cannot host here; use another "
                 f"device or executor, or {faster}"
             )
+        if config.kv_cache_dtype != "auto":
+            raise ValueError(
+                f"{lead} and plain torch, in place of the {config.device} plugin's worker and its "
+                "quantised caches; leave out kv_cache_dtype"
+            )
         worker.close()
         worker, where = _on_plain_torch(config), f" and plain torch, not {config.device} kernels"
     log.warning("%s%s: that is slower than %s", lead, where, faster)
@@ -63,8 +68,6 @@ def _refuse_options(lead: str, config: EngineConfig) -> None:
         )
     if config.rounding:
         raise ValueError(f"{lead}, whose weights core does not quantise; leave out quantization")
-    if config.kv_cache_dtype != "auto":
-        raise ValueError(f"{lead}, whose cache core does not quantise; leave out kv_cache_dtype")
 
 
 def _on_plain_torch(config: EngineConfig) -> Worker:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +46,7 @@ class Worker(Protocol):
 
 class CacheTensor(NamedTuple):
     shape: tuple[int, ...]
-    dtype: DType
+    dtype: DType | Literal["uint8"]
 
 
 class AttentionBackend(Protocol[T]):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from core.plugin import Attention, Batch, CacheTensor, Settings
+from core.reference import kv_storage
 from core.reference.rectangles import rectangles, token_order
 
 Tensors = tuple[Tensor, ...]
@@ -24,13 +25,17 @@ MAX_GATHERED = 1 << 16  # Keys gathered from the cache.
 class TorchAttention:
     """The KV cache is two tensors, each [blocks, block_size, kv_heads, head_size].
 
+    With `kv_cache_dtype="fp8"` they hold E4M3 codes as uint8, and two more hold their float32
+    scales, each [blocks, block_size, kv_heads]. A step reads its own keys and values as rounded.
+
     Sequences are attended in rectangular groups. `meta` holds each token's block and offset, the
     permutation that restores token order, and then each group's rows, positions and block table.
     """
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
         shape = (blocks, settings.block_size, op.kv_heads, op.head_size)
-        return (CacheTensor(shape, settings.dtype),) * 2
+        plain = (CacheTensor(shape, settings.dtype),) * 2
+        return kv_storage.in_fp8(plain, op.kv_heads) if settings.kv_cache_dtype == "fp8" else plain
 
     def prepare(self, batch: Batch) -> tuple[NDArray[Any], ...]:
         positions, slots = batch.positions(), np.divmod(batch.slots(), batch.block_size)
@@ -54,8 +59,8 @@ class TorchAttention:
         self, op: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Tensors, meta: Tensors
     ) -> Tensor:
         block, offset, order, *groups = meta
-        for store, new in (cache[0], k), (cache[1], v):
-            store.index_put_((block, offset), new.reshape(-1, op.kv_heads, op.head_size))
+        for i, new in enumerate((k, v)):
+            kv_storage.write(cache, i, block, offset, new.reshape(-1, op.kv_heads, op.head_size))
         outputs = [_attend(op, q, cache, *groups[i : i + 3]) for i in range(0, len(groups), 3)]
         return torch.cat(outputs).index_select(0, order).to(q.dtype)
 
@@ -78,9 +83,8 @@ def _attend(
     sequences, count = rows.shape
     heads = (op.kv_heads, op.heads // op.kv_heads, op.head_size)
     q = q.index_select(0, rows.reshape(-1)).reshape(sequences, count, *heads).float()
-    blocks, shape = table.reshape(-1), (sequences, -1, op.kv_heads, op.head_size)
-    k = cache[0].index_select(0, blocks).reshape(shape).float()
-    v = cache[1].index_select(0, blocks).reshape(shape).float()
+    k = kv_storage.read(cache, 0, table, op.kv_heads)
+    v = kv_storage.read(cache, 1, table, op.kv_heads)
     keys = torch.arange(k.shape[1], dtype=positions.dtype, device=q.device)
     visible = keys <= positions[..., None]  # [sequences, count, keys]
     # Slots that are not yet written may hold NaN, which a weight of zero would not cancel.

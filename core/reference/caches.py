@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from core.plugin import (
     Attention,
     AttentionBackend,
     CacheTensor,
+    ChunkedAttention,
     Graph,
     GroupSizes,
     Input,
+    LatentAttention,
     Node,
     Op,
     Paged,
     Settings,
+    SinkAttention,
     State,
     StepPlan,
 )
+from core.reference.kv_storage import in_fp8
 from core.reference.paged import prepare_pages
 from core.reference.recurrent import prepare_states
-from core.weights.dtypes import itemsize
+
+log = logging.getLogger(__name__)
 
 
 def layer_cache(
@@ -41,9 +48,35 @@ def layer_cache(
     blocks = sizes.windows.get(cache.window or 0, blocks)
     if isinstance(op, Attention):
         return backend.cache(op, blocks, settings)
-    return tuple(
-        CacheTensor((blocks, settings.block_size, n), settings.dtype) for n in cache.widths
-    )
+    return reference_cache(op, blocks, settings)
+
+
+def reference_cache(op: Op, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
+    """The `Paged` cache of an op that no attention backend sees."""
+    assert isinstance(op.cache, Paged)
+    shapes = [(blocks, settings.block_size, width) for width in op.cache.widths]
+    plain = tuple(CacheTensor(shape, settings.dtype) for shape in shapes)
+    return in_fp8(plain, getattr(op, "kv_heads", 1)) if _holds_fp8(op, settings) else plain
+
+
+def warn_of_unquantized_caches(graph: Graph, settings: Settings) -> None:
+    names = {
+        node.op.name
+        for node, cache in graph.caches.items()
+        if isinstance(cache, Paged) and node not in graph.attentions
+        if not _holds_fp8(node.op, settings)
+    }
+    if names and settings.kv_cache_dtype != "auto":
+        log.warning(
+            "The cache of %s stays in %s, since its reference cannot read kv_cache_dtype=%r",
+            *(", ".join(sorted(names)), settings.dtype, settings.kv_cache_dtype),
+        )
+
+
+def _holds_fp8(op: Op, settings: Settings) -> bool:
+    """The reference of a model plugin's op expects plain tensors."""
+    is_ours = type(op) in (SinkAttention, ChunkedAttention, LatentAttention)
+    return is_ours and settings.kv_cache_dtype == "fp8"
 
 
 def block_bytes(
@@ -54,7 +87,7 @@ def block_bytes(
     for node in dict.fromkeys(owners.values()):
         if isinstance(cache := node.op.cache, Paged):
             for shape, dtype in layer_cache(node.op, backend, 1, GroupSizes(), settings):
-                sizes[cache.window] += math.prod(shape) * itemsize(dtype)
+                sizes[cache.window] += math.prod(shape) * getattr(torch, dtype).itemsize
     return sizes
 
 

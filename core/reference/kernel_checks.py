@@ -102,7 +102,8 @@ def _rejection_reason(
     device = (capabilities.device, capabilities.description, torch.__version__)
     limits = (settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
     op = calls[0].outputs[0].op
-    steps = op.cache and (settings.block_size, capabilities.mixed_batches, capabilities.buckets)
+    layout = settings.block_size, settings.kv_cache_dtype
+    steps = op.cache and (layout, capabilities.mixed_batches, capabilities.buckets)
     code = fingerprint(kernel), fingerprint(type(op).reference)  # A model plugin's may change.
     key = (code, device, settings.dtype, limits, steps, list(cases))
     match disk_cache.get("kernels", key):

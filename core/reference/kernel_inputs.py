@@ -11,10 +11,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from core.graph import ops
-from core.plugin import SPARE_BLOCK, SPARE_SLOT, Batch, Capabilities, Node, Settings, Shape
+from core.plugin import (
+    SPARE_BLOCK,
+    SPARE_SLOT,
+    Batch,
+    CacheTensor,
+    Capabilities,
+    Node,
+    Settings,
+    Shape,
+)
+from core.reference.caches import reference_cache
 from core.reference.device_weights import Constants
 from core.reference.fusion import KernelCall
 from core.reference.kernel_trials import MAX_CONTEXT, as_slice, random_values
+from core.reference.kv_storage import spoiled
 from core.reference.paged import prepare_pages
 from core.reference.recurrent import prepare_states
 
@@ -64,12 +75,11 @@ class TrialInputs:
     def new_cache(self) -> tuple[Tensor, ...]:
         """The op's cache tensors, if it has any: NaN but for the spare block or slot."""
         if isinstance(cache := self._cache, ops.State):
-            shapes, dtype = [(5, *shape) for shape in cache.shapes], torch.float32
+            layout = tuple(CacheTensor((5, *shape), "float32") for shape in cache.shapes)
         else:
-            blocks = 1 + 2 * self._width, self._settings.block_size
-            shapes = [(*blocks, width) for width in (cache.widths if cache else ())]
-            dtype = self._constants.dtype
-        tensors = [torch.full(shape, float("nan"), dtype=dtype) for shape in shapes]
+            op, blocks = self._call.outputs[0].op, 1 + 2 * self._width
+            layout = reference_cache(op, blocks, self._settings) if cache else ()
+        tensors = spoiled(layout, "cpu")
         for tensor in tensors:
             tensor[SPARE_SLOT if isinstance(cache, ops.State) else SPARE_BLOCK] = 0
         return tuple(tensor.to(self._device) for tensor in tensors)

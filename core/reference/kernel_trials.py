@@ -13,9 +13,12 @@ from torch import Tensor
 from core.plugin import SPARE_BLOCK, Attention, AttentionBackend, Batch, Rope, Settings, Shape
 from core.reference.attention import TorchAttention
 from core.reference.kernels import KERNELS
+from core.reference.kv_storage import spoiled
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 """The largest error allowed, relative to the largest expected value."""
+FP8_TOLERANCE = 0.1
+"""The same with an FP8 cache, where a key's last bit can decide between two codes."""
 
 ARGUMENT_ERRORS = (AssertionError, IndexError, NotImplementedError, TypeError, ValueError)
 """Errors that the arguments cause. Any other, notably `RuntimeError`, may be an out-of-memory."""
@@ -43,9 +46,12 @@ def as_slice(x: Tensor) -> Tensor:
 
 
 def find_fault(
-    run: Callable[[], Any], reference: Any, settings: Settings, case: str
+    run: Callable[[], Any], reference: Any, settings: Settings, case: str, slack: float = 0
 ) -> Fault | None:
-    """How the tensor or tuple that `run` returns differs from `reference`, if it does."""
+    """How the tensor or tuple that `run` returns differs from `reference`, if it does.
+
+    `slack` is a tolerance to use if the dtype's is less.
+    """
     try:
         result = run()
         # An asynchronous device reports its errors only here.
@@ -62,7 +68,7 @@ def find_fault(
         finite = wanted.isfinite()
         wanted, found = (torch.where(finite, x, torch.zeros_like(x)) for x in (wanted, found))
         worst = float((found - wanted).abs().max())
-        if not worst <= TOLERANCES[settings.dtype] * float(wanted.abs().max()):
+        if not worst <= max(TOLERANCES[settings.dtype], slack) * float(wanted.abs().max()):
             return Fault(f"is off by {worst:.3g} {case}", repeatable=True)
     return None
 
@@ -94,7 +100,8 @@ def check_attention(
     rng, reference = np.random.default_rng(0), TorchAttention()
     batches = list(_batches(rng, settings))
     blocks = 1 + max(int(batch.block_table.max()) for batch in batches)
-    caches = [_nan_cache(each, op, blocks, settings, device) for each in (reference, backend)]
+    caches = [spoiled(each.cache(op, blocks, settings), device) for each in (reference, backend)]
+    slack = FP8_TOLERANCE if settings.kv_cache_dtype == "fp8" else 0
 
     def attend(which: int, batch: Batch, inputs: list[Tensor], angles: list[Tensor]) -> Tensor:
         attention: Any = (reference, backend)[which]
@@ -114,18 +121,9 @@ def check_attention(
         expected = attend(0, batch, [q, k, v], [])
         case = f"on {spans(batch)} in {settings.dtype}"
         run = functools.partial(attend, 1, batch, given, angles)
-        if fault := find_fault(run, expected, settings, case):
+        if fault := find_fault(run, expected, settings, case, slack):
             return fault.reason
     return None
-
-
-def _nan_cache(
-    backend: AttentionBackend[Tensor], op: Attention, blocks: int, settings: Settings, device: str
-) -> tuple[Tensor, ...]:
-    return tuple(
-        torch.full(shape, float("nan"), dtype=getattr(torch, dtype), device=device)
-        for shape, dtype in backend.cache(op, blocks, settings)
-    )
 
 
 def _batches(rng: np.random.Generator, settings: Settings) -> Iterator[Batch]:

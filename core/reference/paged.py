@@ -1,6 +1,6 @@
 """The references of the attention ops that no attention backend sees, on a cache of core's own.
 
-Each of an op's cache tensors is [blocks, block_size, width].
+Each of an op's cache tensors is [blocks, block_size, width]. `kv_storage` says what FP8 adds.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from core.plugin import Batch, ChunkedAttention, LatentAttention, Paged, Settings, SinkAttention
+from core.reference import kv_storage
 from core.reference.attention import MASKED, MAX_GATHERED, MAX_PAIRS, in_runs
 from core.reference.rectangles import rectangles, token_order
 
@@ -64,7 +65,7 @@ def sink_attention(
     _store(cache, (k, v), meta)
     queries = q.reshape(q.shape[0], op.kv_heads, -1, op.head_size).float() * op.scale
     sinks = sinks.reshape(op.kv_heads, -1, 1, 1)
-    return _attend(queries, cache[:1], cache[1], meta, op.window, None, sinks).to(q.dtype)
+    return _attend(queries, cache, (0,), 1, meta, op.window, None, sinks).to(q.dtype)
 
 
 def chunked_attention(
@@ -72,7 +73,7 @@ def chunked_attention(
 ) -> Tensor:
     _store(cache, (k, v), meta)
     queries = q.reshape(q.shape[0], op.kv_heads, -1, op.head_size).float() * op.scale
-    return _attend(queries, cache[:1], cache[1], meta, None, op.chunk, None).to(q.dtype)
+    return _attend(queries, cache, (0,), 1, meta, None, op.chunk, None).to(q.dtype)
 
 
 def latent_attention(
@@ -92,38 +93,36 @@ def latent_attention(
     q = q.reshape(rows, op.heads, -1)
     absorbed = torch.einsum("thk,hkl->thl", q, key_up.reshape(op.heads, -1, size))
     queries = torch.cat([absorbed, q_rope.reshape(rows, op.heads, -1)], -1).float() * op.scale
-    mixed = _attend(queries[:, None], cache, cache[0], meta, None, None, None).to(q.dtype)
+    mixed = _attend(queries[:, None], cache, (0, 1), 0, meta, None, None, None).to(q.dtype)
     mixed, value_up = mixed.reshape(rows, op.heads, size), value_up.reshape(op.heads, -1, size)
     return torch.einsum("thl,hvl->thv", mixed, value_up).reshape(rows, -1)
 
 
 def _store(cache: Tensors, values: Tensors, meta: Tensors) -> None:
     for i, new in enumerate(values):
-        cache[i].index_put_((meta[0], meta[1]), new)
-
-
-def _gather(store: Tensor, table: Tensor, kv_heads: int) -> Tensor:
-    """Float32 [sequences, keys, kv_heads, head_size]."""
-    blocks = store.index_select(0, table.reshape(-1))
-    return blocks.reshape(table.shape[0], -1, kv_heads, store.shape[2] // kv_heads).float()
+        kv_storage.write(cache, i, meta[0], meta[1], new)
 
 
 def _attend(
     queries: Tensor,
-    key_stores: Tensors,
-    value_store: Tensor,
+    cache: Tensors,
+    key_stores: tuple[int, ...],
+    value_store: int,
     meta: Tensors,
     window: int | None,
     chunk: int | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """`queries` are scaled, and [tokens, kv_heads, group, size]. A key spans all `key_stores`."""
+    """`queries` are scaled, and [tokens, kv_heads, group, size].
+
+    The stores are indices into `cache`. A key spans all of `key_stores`.
+    """
     kv_heads, outputs = queries.shape[1], []
     for i in range(3, len(meta), 4):
         rows, positions, table, first = meta[i : i + 4]
         q = queries.index_select(0, rows.reshape(-1)).reshape(*rows.shape, *queries.shape[1:])
-        k = torch.cat([_gather(store, table, kv_heads) for store in key_stores], -1)
-        v = _gather(value_store, table, kv_heads)
+        k = torch.cat([kv_storage.read(cache, store, table, kv_heads) for store in key_stores], -1)
+        v = kv_storage.read(cache, value_store, table, kv_heads)
         keys = first[:, None] + torch.arange(k.shape[1], dtype=first.dtype, device=q.device)
         ages = positions[..., None] - keys[:, None]  # [sequences, count, keys]
         visible = ages >= 0

@@ -41,7 +41,7 @@ from core.plugin import (
 )
 from core.plugin.step import Floats
 from core.reference.attention import TorchAttention
-from core.reference.caches import Sections, block_bytes, layer_cache
+from core.reference.caches import Sections, block_bytes, layer_cache, warn_of_unquantized_caches
 from core.reference.communicator import TorchCommunicator, self_test
 from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR
@@ -166,6 +166,7 @@ class TorchWorker:
                     self._offered, graph, self._constants, settings, self._capabilities, attention
                 )
         self._sections = Sections(graph, attention, ())
+        warn_of_unquantized_caches(graph, settings)
         sizes = block_bytes(self._cache_owners(), attention, settings)
         return Footprint(
             fixed=(self._fallback or self._constants).nbytes + self._working_bytes(),
