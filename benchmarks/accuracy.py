@@ -61,7 +61,8 @@ def main() -> int:
     models = {"float32": load(arguments.model, arguments.device, dtype="float32")}
     for name in limits:
         options = {"quantization" if name.startswith("int") else "dtype": name}
-        options = {"kv_cache_dtype": "int8"} if name == "int8-cache" else options
+        if name.endswith("-cache"):
+            options = {"kv_cache_dtype": name.removesuffix("-cache")}
         models[name] = load(arguments.model, arguments.device, **options)
     scores: dict[str, list[tuple[float, float, float]]] = {name: [] for name in models}
     for start in range(0, arguments.windows * WINDOW, WINDOW):

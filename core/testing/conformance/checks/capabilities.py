@@ -16,6 +16,7 @@ from core.testing.conformance.bench import Bench
 from core.testing.conformance.cases import PAGED, RECURRENT, UNCACHED
 from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import DTYPES, Device, Skip
+from core.testing.conformance.fp8_cache import check_range, check_rounding, check_size
 from core.testing.conformance.graphs import Graphs, rotary
 from core.testing.conformance.maths import Array
 
@@ -161,6 +162,15 @@ def int8_cache(device: Device) -> None:
     if "int8" not in device.capabilities.kv_cache_dtypes:
         raise Skip("the quantization is not declared")
     _check_quantization(device, "kv_cache_dtype", "int8", "keys and values")
+
+
+@group.check()
+def fp8_cache(device: Device) -> None:
+    if "fp8" not in device.capabilities.kv_cache_dtypes:
+        raise Skip("the quantization is not declared")
+    check_size(device)
+    check_range(device)
+    check_rounding(device)
 
 
 def _check_quantization(device: Device, option: str, name: str, what: str) -> None:
