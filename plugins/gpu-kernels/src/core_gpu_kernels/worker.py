@@ -68,6 +68,7 @@ class GpuWorker(TorchWorker):
             description=f"{gpu.description}, {versions}",
             device=gpu.device,
             dtypes=gpu.dtypes,
+            kv_cache_dtypes=("fp8",),
             captures_caches=True,
             window_tables=True,
             head_sizes=tuple(range(1, LARGEST_HEAD + 1)),

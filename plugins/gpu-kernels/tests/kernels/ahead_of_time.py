@@ -36,8 +36,12 @@ def ints(*shape):
     return empty(*shape, dtype=torch.int32)
 
 
-def attention(tuning, op, steps, dtype=torch.bfloat16, pairs=0, block=16, invariant=False):
-    cache = (empty(100_000, block, op.kv_heads, op.head_size, dtype=dtype),) * 2
+def attention(
+    tuning, op, steps, dtype=torch.bfloat16, pairs=0, block=16, invariant=False, fp8=False
+):
+    heads = 100_000, block, op.kv_heads
+    cache = (empty(*heads, op.head_size, dtype=torch.uint8 if fp8 else dtype),) * 2
+    cache += (empty(*heads, dtype=torch.float32),) * 2 * fp8
     for count, tokens in steps:
         widths = [heads * op.head_size for heads in (op.heads, op.kv_heads, op.kv_heads)]
         q, k, v = empty(tokens, sum(widths), dtype=dtype).split(widths, 1)
@@ -65,6 +69,8 @@ def launches(tuning):
     attention(tuning, Attention(8, 2, 512, 1.0), [prompt])
     yield "odd sizes"
     attention(tuning, Attention(9, 3, 7, 0.1, window=1), [one, prompt], pairs=3, block=5)
+    yield "an FP8 cache"
+    attention(tuning, Attention(32, 8, 128, 0.1), [one, prompt], pairs=64, fp8=True)
     yield "float32 attention"
     attention(tuning, Attention(32, 8, 128, 0.1), [one, prompt], torch.float32, pairs=64)
 

@@ -152,6 +152,13 @@ def test_a_library_that_does_not_suit_is_not_tried(change, install, select, capl
     assert not calls and not caplog.messages
 
 
+def test_no_library_is_given_an_fp8_cache(install, select, caplog):
+    calls = install("flash_attn_interface")
+    assert select(kv_cache_dtype="fp8").description == "Triton attention"
+    [warning] = caplog.messages
+    assert not calls and "FlashAttention 3: it cannot read an FP8 cache" in warning
+
+
 def test_a_broken_installation_is_named(select, tmp_path, monkeypatch, caplog):
     (tmp_path / "flash_attn_interface.py").write_text("import flash_attn_3._C")
     monkeypatch.syspath_prepend(tmp_path)

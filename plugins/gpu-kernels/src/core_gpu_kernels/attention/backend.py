@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from core.plugin import Attention, Batch, CacheTensor, Graph, Settings
-from core.reference import check_attention
+from core.reference import TorchAttention, check_attention
 from core_gpu_kernels.attention.libraries import Library
 from core_gpu_kernels.kernels.attention import attend
 from core_gpu_kernels.kernels.paging import Sequences, write
@@ -25,7 +25,7 @@ CHECKED_WINDOW = 7
 
 
 class PagedAttention:
-    """The cache is K and V, each [blocks, block_size, kv_heads, head_size].
+    """The cache is that of `TorchAttention`: K and V, and in FP8 their scales.
 
     Args:
         tuning: The launch settings, or a function that gives them once the device has started.
@@ -65,6 +65,9 @@ class PagedAttention:
                 continue
             if function is None:
                 continue
+            if settings.kv_cache_dtype != "auto":
+                log.warning("Not using %s: it cannot read an FP8 cache's scales", library.name)
+                continue
             self._adapter = functools.partial(library.adapter, function)
             faults = (check_attention(self, op, settings, device) for op in ops)
             if not (fault := next(filter(None, faults), None)):
@@ -74,8 +77,7 @@ class PagedAttention:
             log.warning("Not using %s: it %s", library.name, fault)
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
-        shape = (blocks, settings.block_size, op.kv_heads, op.head_size)
-        return (CacheTensor(shape, settings.dtype),) * 2
+        return TorchAttention().cache(op, blocks, settings)
 
     def prepare(self, batch: Batch) -> tuple[NDArray[Any], ...]:
         starts = batch.starts

@@ -17,8 +17,9 @@ import triton.language as tl
 from torch import Tensor
 
 from core.plugin import Attention
+from core_gpu_kernels.kernels.fp8_cache import load_codes
 from core_gpu_kernels.kernels.functions import tanh
-from core_gpu_kernels.kernels.paging import SEARCH, Sequences
+from core_gpu_kernels.kernels.paging import SEARCH, Cache, Sequences
 from core_gpu_kernels.tuning import SMALLEST_DOT, Tile, Tuning, padded, tiles
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -32,7 +33,8 @@ LARGEST_HEAD = 512
 
 @triton.jit(do_not_specialize=["starts", "lengths", "table", "sequences", "table_stride"])
 def _attend(
-    out, masses, q, keys, values, starts, lengths, table, sequences, table_stride, q_stride, scale,
+    out, masses, q, keys, values, key_scales, value_scales, starts, lengths, table,
+    sequences, table_stride, q_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     WINDOW: tl.constexpr, CAP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -79,11 +81,20 @@ def _attend(
         # Other slots may hold NaN, which a weight of zero would not cancel.
         written = (key >= low) & (key < high)
         slot = tl.load(blocks + key // BLOCK, written, 0).to(tl.int64) * BLOCK + key % BLOCK
-        place = ((slot * KV_HEADS + kv_head) * SIZE)[:, None] + column
+        entry = slot * KV_HEADS + kv_head
+        place = (entry * SIZE)[:, None] + column
         wanted = written[:, None] & (column < SIZE)
-        k, v = tl.load(keys + place, wanted, 0.0), tl.load(values + place, wanted, 0.0)
+        if key_scales is None:
+            k, v = tl.load(keys + place, wanted, 0.0), tl.load(values + place, wanted, 0.0)
+        else:
+            k, k_factor = load_codes(keys + place, key_scales + entry, wanted, written)
+            v, v_factor = load_codes(values + place, value_scales + entry, wanted, written)
+            # A factor on the weights instead of the values could underflow in float16.
+            k, v = k.to(query.dtype), (v.to(tl.float32) * v_factor[:, None]).to(query.dtype)
 
         score = tl.dot(query, tl.trans(k), input_precision="ieee")
+        if key_scales is not None:
+            score *= k_factor[None, :]
         if CAP is not None:
             score = tanh(score * (scale / CAP)) * (CAP * LOG2_E)
         else:
@@ -132,7 +143,8 @@ def attend(
     out: Tensor,
 ) -> None:
     """Fill the rows of `out` that are not padding. Only shapes decide the launches."""
-    (keys, values), (starts, lengths, table) = cache, sequences
+    stores, (starts, lengths, table) = Cache(*cache), sequences
+    block_size = stores.keys.shape[1]
     tokens, count, group = q.shape[0], lengths.shape[0], op.heads // op.kv_heads
     columns = max(padded(op.head_size), SMALLEST_DOT)
     short = batch_invariant or tokens * group <= 2 * count * tuning.decode.rows
@@ -142,7 +154,7 @@ def attend(
     if batch_invariant:
         splits = most = tuning.fixed_splits
     else:
-        most, context = tuning.most_splits, op.window or table.shape[1] * keys.shape[1]
+        most, context = tuning.most_splits, op.window or table.shape[1] * block_size
         spare = PROGRAMS_A_PROCESSOR * tuning.processors // programs
         splits = max(min(spare, most, tiles(context, tile.columns)), 1)
     parts, masses = out, None
@@ -151,9 +163,9 @@ def attend(
         masses = q.new_empty((tokens, op.heads, splits), dtype=torch.float32)
 
     _attend[programs, splits](
-        parts, masses, q, keys, values, starts, lengths, table,
+        parts, masses, q, *stores, starts, lengths, table,
         count, table.stride(0), q.stride(0), float(op.scale),
-        op.kv_heads, group, op.head_size, keys.shape[1], op.window, op.soft_cap,
+        op.kv_heads, group, op.head_size, block_size, op.window, op.soft_cap,
         tile.rows, tile.columns, columns, **tile.options,
     )  # fmt: skip
     if splits > 1:

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from core.plugin import Attention
+from core_gpu_kernels.kernels.fp8_cache import store_codes
 from core_gpu_kernels.tuning import Tuning, padded, tiles
 
 SEARCH = tl.constexpr(256)
@@ -20,6 +21,15 @@ class Sequences(NamedTuple):
     lengths: Tensor
     """Each sequence's context length, this step's tokens included."""
     table: Tensor
+
+
+class Cache(NamedTuple):
+    """A layer's cache. With scales, its keys and values are FP8 codes."""
+
+    keys: Tensor
+    values: Tensor
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
 
 
 @triton.jit
@@ -39,7 +49,7 @@ def _rotated(heads, inside, cos, sin, token, real, PAIRS: tl.constexpr, COLUMNS:
 
 @triton.jit(do_not_specialize=["starts", "lengths", "table", "tokens", "sequences", "table_stride"])
 def _write(
-    out, rotated, keys, values, q, k, v, cos, sin, starts, lengths, table,
+    out, rotated, keys, values, key_scales, value_scales, q, k, v, cos, sin, starts, lengths, table,
     tokens, sequences, table_stride, q_stride, k_stride, v_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     BLOCK: tl.constexpr, TOKENS: tl.constexpr, SOME: tl.constexpr, SOME_KV: tl.constexpr,
@@ -64,9 +74,16 @@ def _write(
         k + token * k_stride + head * SIZE, inside, cos, sin, token, real, PAIRS, COLUMNS
     )
     value = tl.load(v + token * v_stride + head * SIZE + column, inside, 0.0)
-    place = (slot * KV_HEADS + head) * SIZE + column
-    tl.store(keys + place, key, inside)
-    tl.store(values + place, value, inside)
+    row = slot * KV_HEADS + head
+    place = row * SIZE + column
+    if key_scales is None:
+        tl.store(keys + place, key, inside)
+        tl.store(values + place, value, inside)
+    else:
+        kept = real & (head < KV_HEADS)
+        # The key is first rounded as RoPE alone would leave it, so that fusing changes no code.
+        store_codes(keys + place, key_scales + row, key.to(value.dtype), inside, kept)
+        store_codes(values + place, value_scales + row, value, inside, kept)
 
     head = (tl.program_id(1) * SOME + tl.arange(0, SOME))[None, :, None]
     inside = (token < tokens) & (head < HEADS) & (column < SIZE)
@@ -90,17 +107,17 @@ def write(
     sin: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Cache k and v. Returns q after RoPE, and an output buffer with its padding rows zeroed."""
-    (keys, values), (starts, lengths, table) = cache, sequences
+    stores, (starts, lengths, table) = Cache(*cache), sequences
     count, out = q.shape[0], q.new_empty(q.shape)
     rotated = None if cos is None else q.new_empty(q.shape)
     columns = padded(op.head_size)
     some = min(padded(op.heads), max(tuning.elements // 2 // columns, 1))
     tokens = tuning.rows(count, max(2 * some * columns, SEARCH.value))
     _write[tiles(count, tokens), tiles(op.heads, some)](
-        out, rotated, keys, values, q, k, v, cos, sin, starts, lengths, table,
+        out, rotated, *stores, q, k, v, cos, sin, starts, lengths, table,
         count, lengths.shape[0], table.stride(0), q.stride(0), k.stride(0), v.stride(0),
         op.heads, op.kv_heads, op.head_size, 0 if cos is None else cos.shape[1],
-        keys.shape[1], tokens, some, min(some, padded(op.kv_heads)), columns,
+        stores.keys.shape[1], tokens, some, min(some, padded(op.kv_heads)), columns,
         **tuning.options(tokens * some * columns),
     )  # fmt: skip
     return q if rotated is None else rotated, out
