@@ -95,7 +95,7 @@ def _add(
     if typing.get_origin(annotation) in (types.UnionType, typing.Union):
         annotation = typing.get_args(annotation)[0]
     if typing.get_origin(annotation) is typing.Literal:
-        choices = typing.get_args(annotation)
+        choices = choices or typing.get_args(annotation)
     metavar = "{" + ",".join(choices) + "}" if choices else name.rpartition("_")[2].upper()
     if default not in (None, "", [], {}) and "(default:" not in help:
         shown = ("on" if default else "off") if annotation is bool else default
@@ -142,7 +142,8 @@ def add_model_flags(parser: argparse.ArgumentParser, *, also_as_flag: bool = Fal
         parser.add_argument(
             "--model", dest="model_flag", metavar="MODEL", help="the model, as a flag"
         )
-    _add_fields(parser.add_argument_group("model and device"), EngineConfig)
+    group = parser.add_argument_group("model and device")
+    _add_fields(group, EngineConfig, quantization=("int8", "int4"))  # The others change nothing.
     add_unlisted(parser, [*WITHOUT_EFFECT, *UNSUPPORTED])
 
 

@@ -115,7 +115,7 @@ class _Folder:
 
     def quantization(self, config: EngineConfig) -> Quantization | None:
         self._tracked.track(self.path / name for name in hf_config.QUANTISATION_FILES)
-        found = read_quantization(hf_config.read_config(self.path) | config.hf_overrides, self.path)
+        found = read_quantization(self.path, config.hf_overrides)
         if found and found.schemes and config.load_format == "dummy":
             log.warning(
                 'load_format="dummy" makes floats, not %s weights, so its speed and memory are not '

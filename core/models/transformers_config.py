@@ -18,6 +18,7 @@ from core.models.overrides import ROPE_KEYS, Config, in_decoder, no_single_rope
 from core.utils.locks import TRANSFORMERS
 from core.weights.checkpoint import Checkpoint, all_weights
 from core.weights.dummy import DummyCheckpoint
+from core.weights.weight import as_floats
 
 OLDEST_TRANSFORMERS = 5
 """Older versions silently misread newer configs, and lack the hooks for attention and its mask."""
@@ -45,6 +46,9 @@ def make_config(folder: str, given: dict[str, Any], remote_code: bool) -> Any:
 
     given = {key: value for key, value in copy.deepcopy(given).items() if key not in IGNORED_KEYS}
     model_type = given.pop("model_type", None)
+    for part in given, given.get("text_config"):
+        if isinstance(part, dict):  # Core reads quantised weights itself, and hands over floats.
+            part.pop("quantization_config", None)
     try:
         if remote_code and "AutoConfig" in given["auto_map"]:
             return get_class_from_dynamic_module(given["auto_map"]["AutoConfig"], folder)(**given)
@@ -100,8 +104,8 @@ class Fallback:
     @TRANSFORMERS.held()
     def knows(self, key: str, original: dict[str, Any]) -> bool:
         """Whether the model may read a key, given config.json as it was before any override."""
-        if key in (*ROPE_KEYS, "head_dim", "model_type"):  # Optional, so a config may lack them.
-            return True
+        if key in (*ROPE_KEYS, "head_dim", "model_type", "quantization_config"):
+            return True  # These are optional, so a config may lack them.
         original = original | {"model_type": self.given["model_type"]}
         config = make_config(self.folder, original, remote_code=False)
         has_it = hasattr(config, key) or hasattr(config.get_text_config(decoder=True), key)
@@ -127,8 +131,8 @@ class Fallback:
     def trace(self, checkpoint: Checkpoint) -> Graph:
         dummy = isinstance(checkpoint, DummyCheckpoint)
         weights = [checkpoint.weight(self.vocab_size)] if dummy else all_weights(checkpoint)
-        config = json.dumps(self.given, default=str)
-        op = ops.Transformers(self.folder, config, self.remote_code, dummy, tuple(weights))
+        config, floats = json.dumps(self.given, default=str), tuple(map(as_floats, weights))
+        op = ops.Transformers(self.folder, config, self.remote_code, dummy, floats)
         return Graph((), (Node(op, (), self.vocab_size, picked=True),))
 
 

@@ -14,8 +14,6 @@ from core.weights.digests import PIECE, Extent
 from core.weights.quantized import Encoding, Quantized
 
 TILE_ROWS = 128
-SHORT_GAP = 1 << 13
-"""Reading this many bytes that are not wanted takes about as long as a call to skip them."""
 
 
 class Source(Protocol):
@@ -80,8 +78,11 @@ class Stored:
             return 0
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
-    def read(self, storage: np.dtype[Any], name: str) -> NDArray[Any]:
-        """The elements of a tensor in a file or in memory, as a fresh array in any order."""
+    def read(self, storage: np.dtype[Any], name: str, short_gap: int = 0) -> NDArray[Any]:
+        """The elements of a tensor in a file or in memory, as a fresh array in any order.
+
+        Gaps of up to `short_gap` bytes are read through, not skipped.
+        """
         if not self.span:
             return np.zeros(self.shape, storage)
         strides = [step * storage.itemsize for step in self.strides]
@@ -93,7 +94,7 @@ class Stored:
             order = 1 if self.strides[1] == 1 else -1
             runs = np.empty(self.shape[::order], storage)
             stride = strides[::order][0]
-            is_dense = 0 < stride - runs[0].nbytes <= SHORT_GAP
+            is_dense = 0 < stride - runs[0].nbytes <= short_gap
             (self._sift if is_dense else self._fill)(runs, stride, name)
             return runs if order == 1 else runs.T
         flat = np.empty((1, self.span), storage)

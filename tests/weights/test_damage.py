@@ -148,7 +148,7 @@ def test_weights_of_another_config(change, message, tiny_folder):
     ("name", "tensor", "message"),
     [
         ("model.layers.0.mlp.up_proj.bias", torch.ones(136), "no place for"),
-        ("model.norm.weight", torch.ones(96, dtype=torch.int8), "stored as I8"),
+        ("model.norm.weight", torch.ones(96, dtype=torch.int8), "stored as int8"),
     ],
 )
 def test_a_tensor_that_cannot_be_used(name, tensor, message, folder):

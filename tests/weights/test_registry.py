@@ -75,9 +75,9 @@ IS_OLD = transformers.__version__.startswith("4.")
         ({"model_type": "t5"}, "needs transformers 5 or later" if IS_OLD else "encoder-decoder"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Own"}}, "trust_remote_code=True"),
         ({"partial_rotary_factor": 0.5}, 'try model_impl="transformers"'),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised checkpoint \(awq\)"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, r"\(fp8\)"),
-        ({"quantization": {"bits": 4}}, r"quantised checkpoint \(see its quantization\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantised checkpoint \(hqq\)"),
+        ({"text_config": {"quantization_config": {"quant_method": "eetq"}}}, r"\(eetq\)"),
+        ({"quantization": {"bits": 4}}, r"quantised checkpoint \(MLX\)"),
     ],
     ids=str,
 )
@@ -96,7 +96,8 @@ def test_remote_code_that_transformers_has_adopted_is_not_needed(tiny_folder, ca
 def test_quantisation_described_beside_the_config(name, tiny_folder, edited):
     folder = edited(tiny_folder)
     (folder / name).write_text(json.dumps({"bits": 4}))
-    with pytest.raises(ValueError, match=f"quantised checkpoint .see its {name}"):
+    message = f"quantised checkpoint .see its {name}|is quantised .gptq., but none of its tensors"
+    with pytest.raises(ValueError, match=message):
         LLM(folder, device="cpu")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from core.config import EngineConfig
-from core.loader.hf_config import QUANTISATION_FILES, QUANTISATION_KEYS
+from core.loader.hf_config import QUANTISATION_FILES, QUANTISATION_KEYS, read_config
 from core.loader.quantization.compressed_tensors import CompressedTensors
 from core.loader.quantization.floats import Fp8, ModelOpt, Mxfp4
 from core.loader.quantization.integers import AutoRound, Awq, Gptq
@@ -29,7 +29,6 @@ METHODS: dict[str, type[Method]] = {
     "modelopt": ModelOpt,
 }
 SPELLINGS = {
-    "intel/auto-round": "auto-round",
     "compressed_tensors": "compressed-tensors",
     "sparseml": "compressed-tensors",
     "modelopt_fp4": "modelopt",
@@ -56,14 +55,19 @@ KERNELS = {
 CONV1D = "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"
 
 
-def read_quantization(config: dict[str, Any], folder: Path) -> Quantization | None:
-    """`config` is config.json with its overrides. A variant that core can't compute is refused."""
+def read_quantization(folder: Path, overrides: dict[str, Any]) -> Quantization | None:
+    """A variant that core cannot compute exactly is refused."""
+    given = read_config(folder)
+    config, texts = given | overrides, [each.get("text_config") for each in (given, overrides)]
+    config["text_config"] = {
+        k: v for text in texts if isinstance(text, dict) for k, v in text.items()
+    }
     if not (found := _descriptions(config, folder)):
         return None
     where, first = found[0]
     method = first["quant_method"]
     # A tool's own file may have keys that transformers left out of config.json.
-    same = [given for _, given in reversed(found) if given["quant_method"] == method]
+    same = [each for _, each in reversed(found) if each["quant_method"] == method]
     try:
         if method not in METHODS:
             raise Unsupported
@@ -82,7 +86,7 @@ def read_quantization(config: dict[str, Any], folder: Path) -> Quantization | No
 
 def _descriptions(config: dict[str, Any], folder: Path) -> list[tuple[str, dict[str, Any]]]:
     """Each with where it was found, and with its `quant_method` spelled as in `METHODS`."""
-    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
+    parts = config, config["text_config"]
     found = [(key, part[key]) for part in parts for key in QUANTISATION_KEYS if part.get(key)]
     files = [name for name in QUANTISATION_FILES if (folder / name).is_file()]
     found += [(name, read_object(folder / name)) for name in files]
@@ -93,15 +97,16 @@ def _descriptions(config: dict[str, Any], folder: Path) -> list[tuple[str, dict[
 def _with_method(where: str, given: Any) -> dict[str, Any]:
     if not isinstance(given, dict):
         return {"quant_method": None}
-    if isinstance(inner := given.get("quantization"), dict):  # As in hf_quant_config.json.
-        given = given | inner
-    name = given.get("quant_method") or given.get("method")
-    name = name or next((method for key, method in TELLTALES.items() if key in given), None)
-    if not name and "bits" in given:
+    inner = given.get("quantization")  # As in hf_quant_config.json.
+    keys: dict[str, Any] = given | inner if isinstance(inner, dict) else given
+    name = keys.get("quant_method") or keys.get("method")
+    name = name or next((method for key, method in TELLTALES.items() if key in keys), None)
+    if name:
+        name = str(name).strip().lower().rpartition("/")[2][:60]  # It may name its publisher.
+        name = SPELLINGS.get(name, name)
+    elif "bits" in keys:
         name = {"quantize_config.json": "gptq", "quantization": "MLX"}.get(where)
-        return given | {"quant_method": name}
-    name = name and str(name).strip().lower()[:60]
-    return given | {"quant_method": SPELLINGS.get(name, name)}
+    return keys | {"quant_method": name}
 
 
 def check_option(config: EngineConfig, found: Quantization | None) -> None:

@@ -12,6 +12,7 @@ from core.graph.ops import Transformers
 from core.models.transformers_config import make_config
 from core.reference.transformers import hooks
 from core.weights.checkpoint import check_unused, misshapen_tensor, missing_tensor
+from core.weights.weight import Weight, quantized_bytes, unstack
 
 
 def load(op: Transformers, dtype: torch.dtype) -> Any:
@@ -23,12 +24,21 @@ def load(op: Transformers, dtype: torch.dtype) -> Any:
         "attn_implementation": hooks.IMPLEMENTATION,
         "trust_remote_code": op.remote_code,
     }
+    is_quantized = any(map(quantized_bytes, op.weights))
+    floats = {w.name: _expanded(w, dtype) for w in op.weights} if is_quantized else None
     try:
-        if op.dummy:
+        maker: Any = AutoModelForCausalLM
+        if op.dummy or floats:
             config.name_or_path = op.folder
-            return AutoModelForCausalLM.from_config(config, **options).eval()
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            op.folder,
+        if op.dummy:
+            return maker.from_config(config, **options).eval()
+        if floats:  # Only a model's own class takes tensors in place of a folder.
+            with torch.device("meta"):
+                empty = maker.from_config(config, **options)
+            maker, config = type(empty), empty.config
+        loaded = maker.from_pretrained(
+            None if floats else op.folder,
+            state_dict=floats,
             config=config,
             generation_config=GenerationConfig(),  # Core has already read the model's own.
             use_kernels=False,  # Those kernels are code from the Hub.
@@ -48,5 +58,19 @@ def load(op: Transformers, dtype: torch.dtype) -> Any:
         raise missing_tensor(min(report["missing_keys"]))
     # Multi-token prediction (MTP) layers are stored after the others, and named like them.
     drafts = getattr(config, "num_nextn_predict_layers", None)
-    check_unused(sorted(report["unexpected_keys"]), used=() if drafts else model.state_dict())
+    unused = sorted(report["unexpected_keys"])
+    if floats:  # AutoGPTQ has saved a bias of zeros for each layer that has none.
+        unused = [name for name in unused if name not in floats or floats[name].any()]
+    check_unused(unused, used=() if drafts else model.state_dict())
     return model.eval()
+
+
+def _expanded(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.empty(weight.shape, dtype=dtype)
+    if not quantized_bytes(weight):
+        return tensor.copy_(torch.from_numpy(weight.read_float32()).view(weight.shape))
+    matrices = unstack(weight) if len(weight.shape) == 3 else [weight]
+    for matrix, target in zip(matrices, tensor.view(-1, *weight.shape[-2:]), strict=True):
+        for first, strip in matrix.strips():
+            target[first : first + strip.shape[0]] = torch.from_numpy(strip.read_float32())
+    return tensor

@@ -63,8 +63,10 @@ class QuantizedMatrix(ABC):
     def quantized(self, rows: range, columns: range, group: int) -> Quantized:
         size = self.encoding.group
         if not rows or not columns:  # The shard is all padding.
-            one = self.read(range(1), range(min(size, self.columns)))
-            return Quantized._make(None if field is None else field[:0, :0] for field in one)
+            integers, scales = np.empty((0, 0), np.int8), np.empty((0, 0), np.float32)
+            zeros = integers if self.encoding.has_zeros else None
+            row_scales = scales if self.encoding.has_row_scales else None
+            return Quantized(integers, scales, zeros=zeros, row_scales=row_scales)
         whole = self.whole_groups(columns)
         numbers = self.read(rows, whole)
         start, stop = columns.start - whole.start, columns.stop - whole.start

@@ -114,15 +114,17 @@ class PackedColumns(Field):
 
     def decode(self, elements: NDArray[Any]) -> NDArray[np.int8]:
         codes = elements.view(np.uint8)
-        decoded = codes ^ np.uint8(128) if self.bits == 8 else _pairs(self.levels).take(codes)
-        return decoded.view(np.int8)
+        if self.bits == 8:
+            return (codes ^ np.uint8(128)).view(np.int8)
+        indices = codes if codes.shape[1] % 2 else codes.view(np.uint16)
+        return _table(self.levels, indices.itemsize).take(indices, mode="wrap").view(np.int8)
 
 
 @functools.cache
-def _pairs(levels: tuple[int, ...]) -> NDArray[np.uint16]:
-    """The two integers that each byte stands for, side by side."""
-    pairs = [(low, high) for high in levels for low in levels]
-    return np.array(pairs, np.int8).view(np.uint16).ravel()
+def _table(levels: tuple[int, ...], size: int) -> NDArray[Any]:
+    """For each value of `size` bytes, the integers that it stands for, as one element."""
+    codes = np.arange(256**size)[:, None] >> np.arange(0, 8 * size, 4) & 15
+    return np.array(levels, np.int8).take(codes).view(f"u{2 * size}").ravel()
 
 
 @dataclass(frozen=True)

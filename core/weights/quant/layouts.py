@@ -16,8 +16,8 @@ from core.weights.quant.scheme import Quantization
 from core.weights.stored import Stored
 
 ACTIVATION_SCALES = re.compile(
-    r"[._]((input|output)_(scale|zero_point|global_scale|scale_ub)|activation_scale)$"
-    r"|\.([qkv]|kv)_(scale|zero_point)$|_proj\.[kv]_bias$"
+    r"(\.|_proj_)((input|output)_(scale|zero_point|global_scale|scale_ub)|activation_scale)$"
+    r"|\.([qkv]|kv|prob_output)_(scale|zero_point)$|_proj\.[kv]_bias$"
 )
 """What an engine needs in order to quantise activations or the KV cache as the checkpoint asks."""
 SCALES = "_scale_inv", "_weight_scale", "_scale"

@@ -70,7 +70,8 @@ class Module:
 
         Its block is cut to the matrix's size. It is symmetric unless the config rules that out.
         """
-        sides, found = shape[-2:], {}
+        sides = shape[-2:]
+        found: dict[tuple[int, int], Scheme] = {}
         for scheme in sorted(self.quantization.schemes):
             rows, columns = (
                 min(n or side, side) for n, side in zip(scheme.block, sides, strict=True)

@@ -12,6 +12,9 @@ from core.weights.digests import Extent
 from core.weights.dtypes import ELEMENTS
 from core.weights.stored import Stored, packed_strides, transposed_copy
 
+SHORT_GAP = 1 << 13
+"""Reading this many bytes that are not wanted takes about as long as a call to skip them."""
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -41,12 +44,12 @@ class Tensor:
 
     def read(self, index: int, rows: range, columns: range) -> NDArray[Any]:
         """A fresh C-ordered array."""
-        values = self._window(index, rows, columns).read(ELEMENTS[self.stored.dtype], self.name)
+        values = self._read(index, rows, columns)
         return values if values.flags.c_contiguous else transposed_copy(values.T)
 
     def band(self, index: int, rows: range, columns: range) -> Tensor:
         """This window of a transposed tensor, in memory as it lies in the file."""
-        values = self._window(index, rows, columns).read(ELEMENTS[self.stored.dtype], self.name)
+        values = self._read(index, rows, columns)
         shape, strides = (1, *values.shape), (0, 1, len(rows))
         held = Stored(values.tobytes("F"), 0, self.stored.dtype, shape, strides)
         return Tensor(self.name, held, (rows.start, columns.start))
@@ -56,6 +59,10 @@ class Tensor:
         if not isinstance(matrix.source, Path):
             return None
         return Extent(matrix.source, matrix.offset, matrix.span * ELEMENTS[matrix.dtype].itemsize)
+
+    def _read(self, index: int, rows: range, columns: range) -> NDArray[Any]:
+        window = self._window(index, rows, columns)
+        return window.read(ELEMENTS[window.dtype], self.name, SHORT_GAP)
 
     def _window(self, index: int, rows: range, columns: range) -> Stored:
         stored = self.stored
