@@ -2,56 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from core.graph.ops import Op, Weights, weight_fields
 from core.plugin import Graph, Linear, Rope, Weight
+from core.reference.compact import Compact
 from core.reference.fusion import MERGED_LINEAR, calls_of
+from core.reference.packed import Packed, pack
+
+Held = Tensor | Compact
 
 
-def to_tensor(stored: Weights, dtype: torch.dtype, device: str) -> Tensor:
-    if isinstance(stored, Weight):
-        return _joined([stored], dtype).to(device)
-    return _joined(stored, dtype).view(len(stored), *stored[0].shape).to(device)
-
-
-def _joined(weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
+def _joined(weights: Sequence[Weight], dtype: torch.dtype, device: str, stack: bool) -> Tensor:
     """Concatenate and cast on the host, strip by strip: peak memory is the result and a strip."""
     rows = [weight.shape[0] for weight in weights]
     whole = torch.empty((sum(rows), *weights[0].shape[1:]), dtype=dtype)
     for part, weight in zip(whole.split(rows), weights, strict=True):
         for start, strip in weight.strips():
             part[start : start + strip.shape[0]] = torch.from_numpy(strip.read_float32())
-    return whole
+    return (whole.view(len(weights), *weights[0].shape) if stack else whole).to(device)
 
 
 class Constants:
-    """A graph's weights and rope tables on the device. `merge` joins those of `merged_linear`."""
+    """A graph's weights and rope tables on the device.
+
+    `merge` joins the weights of `merged_linear`, and those in `small` stay as they are stored.
+    """
 
     def __init__(
-        self, graph: Graph, dtype: torch.dtype, device: str, context: int, merge: bool = False
+        self,
+        graph: Graph,
+        dtype: torch.dtype,
+        device: str,
+        context: int,
+        merge: bool = False,
+        small: Container[Weight] = (),
     ) -> None:
-        self.dtype = dtype
-        self.weights: dict[tuple[Weights, torch.dtype], Tensor] = {}
-        self._merged: dict[tuple[Linear, ...], list[Tensor | None]] = {}
+        self.dtype, self._device, self._small = dtype, device, small
+        self.weights: dict[tuple[Weights, torch.dtype], Held] = {}
+        self._merged: dict[tuple[Linear, ...], list[Held | None]] = {}
         for call in calls_of(graph, [MERGED_LINEAR] if merge else []):
             if call.name == MERGED_LINEAR:
                 groups = [op.weight for op in call.op], [op.bias for op in call.op if op.bias]
-                self._merged[call.op] = [self._merge(group, device) for group in groups]
+                self._merged[call.op] = [self._merge(group) for group in groups]
                 continue
-            for key in filter(None, self._keys(call.op)):
-                if key not in self.weights:
-                    self.weights[key] = to_tensor(*key, device)
+            for stored, own in filter(None, self._keys(call.op)):
+                if (stored, own) not in self.weights:
+                    each = stored if isinstance(stored, tuple) else (stored,)
+                    self.weights[stored, own] = self._load(each, own, stack=each is stored)
         self.tables = {
             op: [torch.from_numpy(table).to(device) for table in op.table(context)]
             for op in {node.op for node in graph.nodes}
             if isinstance(op, Rope)
         }
 
-    def of(self, op: Op | tuple[Linear, ...]) -> list[Tensor | None]:
+    def of(self, op: Op | tuple[Linear, ...]) -> list[Held | None]:
         """The weights that `op`'s kernel takes after its inputs, with None for any absent."""
         if isinstance(op, tuple):
             return self._merged[op]
@@ -66,15 +75,34 @@ class Constants:
             yield stored, torch.float32 if is_vector and op.float32_vectors else self.dtype
 
     @property
-    def nbytes(self) -> int:
-        tensors = [*self.weights.values(), *(t for pair in self.tables.values() for t in pair)]
-        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    def weight_bytes(self) -> int:
+        held = (w.tensors if isinstance(w, Compact) else [w] for w in self.weights.values())
+        return sum(x.numel() * x.element_size() for x in itertools.chain(*held))
 
-    def _merge(self, weights: list[Weight], device: str) -> Tensor | None:
+    @property
+    def nbytes(self) -> int:
+        tables = itertools.chain(*self.tables.values())
+        return self.weight_bytes + sum(x.numel() * x.element_size() for x in tables)
+
+    def _load(self, weights: Sequence[Weight], dtype: torch.dtype, stack: bool) -> Held:
+        if not any(weight in self._small for weight in weights):
+            return _joined(weights, dtype, self._device, stack)
+        parts: list[Packed | Tensor] = []
+        for form, run in itertools.groupby(
+            weights,
+            lambda w: (w.encoding or getattr(torch, w.dtype)) if w in self._small else dtype,
+        ):
+            if isinstance(form, torch.dtype):
+                parts.append(_joined(list(run), form, self._device, stack))
+            else:
+                parts.append(pack(list(run), stack).to(self._device))
+        return Compact(parts, dtype, self._device)
+
+    def _merge(self, weights: list[Weight]) -> Held | None:
         if not weights:
             return None
-        whole, start = _joined(weights, self.dtype).to(device), 0
+        whole, start = self._load(weights, self.dtype, stack=False), 0
         for weight in weights:
-            self.weights[weight, self.dtype] = whole[start : start + weight.shape[0]]
+            self.weights[weight, self.dtype] = whole.narrow(0, start, weight.shape[0])
             start += weight.shape[0]
         return whole

@@ -7,7 +7,7 @@ then `cos` and `sin`, and applies rope to q and k itself.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, get_args
@@ -21,6 +21,7 @@ from core.plugin import (
     AllGather,
     AllReduce,
     Attention,
+    Encoding,
     Graph,
     LayerNorm,
     Linear,
@@ -122,13 +123,13 @@ def _neighbour_fusions(graph: Graph, node: Node) -> Iterator[Fusion]:
 
 
 def _linear_merges(graph: Graph, node: Node, uses: Counter[Weight]) -> Iterator[Fusion]:
-    by_bias: dict[bool, tuple[Node, ...]] = {False: (), True: ()}
+    alike: dict[tuple[bool, Encoding | None], tuple[Node, ...]] = defaultdict(tuple)
     for user in graph.users[node]:
         # A tied weight cannot join two merged tensors, and a communicator is never given a slice.
         tied = any(uses[weight] > 1 for weight in weights_of(user.op))
         sent = any(isinstance(each.op, (AllReduce, AllGather, Send)) for each in graph.users[user])
         if isinstance(user.op, Linear) and not tied and not sent:
-            by_bias[user.op.bias is None] += (user,)
-    for group in by_bias.values():
+            alike[user.op.bias is None, user.op.weight.encoding] += (user,)
+    for group in alike.values():
         if len(group) > 1:
             yield group, KernelCall(MERGED_LINEAR, tuple(each.op for each in group), (node,), group)

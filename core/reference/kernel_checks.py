@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Container, Mapping
-from dataclasses import is_dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -14,34 +14,120 @@ from torch import Tensor
 from core.errors import suggestion
 from core.graph import ops
 from core.plugin import AttentionBackend, Batch, Capabilities, Graph, Node, Settings, Weight
-from core.reference.device_weights import Constants
+from core.reference.compact import Compact
+from core.reference.device_weights import Constants, Held
 from core.reference.fingerprint import fingerprint
 from core.reference.fusion import FUSED, MERGED_LINEAR, ROPE_ATTEND, KernelCall, calls_of
 from core.reference.kernel_inputs import TrialInputs
 from core.reference.kernel_trials import Fault, as_slice, check_attention, find_fault, spans
 from core.reference.kernels import KERNELS, references
 from core.reference.ops import Kernel
+from core.reference.slabs import in_slabs
 from core.utils import disk_cache
 
 log = logging.getLogger(__name__)
 
 REFERENCES: Mapping[str, Kernel] = {**FUSED, **KERNELS}
 """In checking order. Fused kernels come first, since they decide which plain calls remain."""
+QUANTIZED: Mapping[str, str] = {
+    "linear": "quantized_linear",
+    MERGED_LINEAR: "quantized_linear",
+    "experts": "quantized_experts",
+    "routed_experts": "quantized_routed_experts",
+}
+"""For a kernel, the name of its like that takes each matrix as a `Packed`."""
+
+
+@dataclass(frozen=True)
+class KernelChecker:
+    """Tries kernels on the weights of one loaded model."""
+
+    constants: Constants
+    settings: Settings
+    capabilities: Capabilities
+
+    def in_slabs(self, kernel: Kernel, call: KernelCall) -> Kernel:
+        """`kernel` as it serves `call`, whose weights may have to be expanded for it."""
+        invariant = self.settings.batch_invariant or self.capabilities.batch_invariant is True
+        return in_slabs(kernel, call.op, self.constants.of(call.op), invariant)
+
+    def rejection_reason(
+        self,
+        kernel: Kernel,
+        calls: Sequence[KernelCall],
+        every: Sequence[KernelCall],
+        adapted: Kernel | None = None,
+    ) -> str | None:
+        """Why `kernel` cannot serve `calls`, which are among `every`, or None if it can.
+
+        It is run as `adapted` if that is given, or else in slabs. The answer is cached on disk.
+        """
+        constants, settings, capabilities = self.constants, self.settings, self.capabilities
+        sliced = {node for call in every if call.name == MERGED_LINEAR for node in call.outputs}
+        cases = {f"{_signature(c, sliced)}{_forms(constants.of(c.op))}": c for c in calls}
+        device = (capabilities.device, capabilities.description, torch.__version__)
+        limits = (settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
+        op = calls[0].outputs[0].op
+        layout = settings.block_size, settings.kv_cache_dtype
+        steps = op.cache and (layout, capabilities.mixed_batches, capabilities.buckets)
+        code = fingerprint(kernel), fingerprint(type(op).reference)  # A model plugin's may change.
+        key = (code, device, settings.dtype, limits, steps, list(cases))
+        match disk_cache.get("kernels", key):
+            case {"passed": True}:
+                return None
+            case {"passed": False, "reason": str(reason)}:
+                folder = disk_cache.cache_folder() / "kernels"
+                return f"{reason} (cached; delete {folder} to try it again)"
+
+        for call in cases.values():
+            trials = TrialInputs(call, sliced, constants, settings, capabilities)
+            if fault := self._first_fault(adapted or self.in_slabs(kernel, call), call, trials):
+                if fault.repeatable:
+                    disk_cache.put("kernels", key, {"passed": False, "reason": fault.reason})
+                return fault.reason
+        disk_cache.put("kernels", key, {"passed": True})
+        return None
+
+    def _first_fault(self, kernel: Kernel, call: KernelCall, trials: TrialInputs) -> Fault | None:
+        """Only outputs are compared. Each side has its own cache, whose errors show later."""
+        reference = self.in_slabs(REFERENCES.get(call.name) or type(call.op).reference, call)
+        caches, settings = (trials.new_cache(), trials.new_cache()), self.settings
+
+        def run(function: Kernel, which: int, arguments: list[Any], batch: Batch | None) -> Any:
+            if batch is None:
+                return function(call.op, *arguments)
+            result = function(call.op, *arguments, caches[which], trials.meta(batch))
+            return result[: int(batch.starts[-1])] if len(result) == len(batch.tokens) else result
+
+        for inputs, batch in trials:
+            arguments = [*inputs, *self.constants.of(call.op)]
+            shapes = [list(x.shape) for x in inputs]
+            case = f"on {spans(batch) if batch else f'inputs of {shapes}'} in {settings.dtype}"
+            expected = run(reference, 0, arguments, batch)
+            # Copy the weights too: a kernel that wrote to them would corrupt the model.
+            copies = [None if x is None else _copy(x) for x in arguments]
+            if fault := find_fault(
+                partial(run, kernel, 1, copies, batch), expected, settings, case
+            ):
+                return fault
+            if any(map(_differ, _tensors(arguments), _tensors(copies))):
+                return Fault(f"overwrote an input {case}", repeatable=True)
+        return None
 
 
 def checked_kernels(
     offered: Mapping[str, Kernel],
     graph: Graph,
-    constants: Constants,
-    settings: Settings,
-    capabilities: Capabilities,
+    checker: KernelChecker,
     attention: AttentionBackend[Tensor],
 ) -> tuple[dict[str, Kernel], dict[str, str]]:
     """The kernels to run, fused ones included, and the reason for each that was rejected."""
+    settings, capabilities = checker.settings, checker.capabilities
+    known = [*REFERENCES, *QUANTIZED.values()]
     for name in offered:
-        if name not in REFERENCES and name not in capabilities.ops:  # A model plugin's op is named.
+        if name not in known and name not in capabilities.ops:  # A model plugin's op is named.
             raise ValueError(
-                f"There is no op {name!r} to give a kernel for{suggestion(name, REFERENCES)}"
+                f"There is no op {name!r} to give a kernel for{suggestion(name, known)}"
             )
     kernels, rejected = references(graph), {}
     trials = {name: offered[name] for name in {**FUSED, **kernels} if name in offered}
@@ -58,8 +144,7 @@ def checked_kernels(
             faults = (check_attention(attention, op, settings, device, rope) for op, rope in pairs)
             reason = next(filter(None, faults), None)
         else:
-            sliced = {node for call in every if call.name == MERGED_LINEAR for node in call.outputs}
-            reason = _rejection_reason(kernel, calls, sliced, constants, settings, capabilities)
+            reason = checker.rejection_reason(kernel, calls, every)
         if reason and settings.batch_invariant and name in kernels:
             raise ValueError(
                 f"The device's {name} kernel {reason}. The reference that would replace it is not "
@@ -67,13 +152,17 @@ def checked_kernels(
             )
         if reason:
             rejected[name] = reason
-            function = getattr(kernel, "func", kernel)  # Unwraps a functools.partial.
-            label = getattr(function, "__qualname__", repr(kernel))
-            # The conformance suite matches this record's prefix and reads its arguments.
-            log.warning("Using the reference for %s: the kernel %s %s", name, label, reason)
+            report_rejection(name, kernel, reason)
         else:
             kernels[name] = kernel
     return kernels | _without_references(offered, graph), rejected
+
+
+def report_rejection(name: str, kernel: Kernel, reason: str) -> None:
+    function = getattr(kernel, "func", kernel)  # Unwraps a functools.partial.
+    label = getattr(function, "__qualname__", repr(kernel))
+    # The conformance suite matches this record's prefix and reads its arguments.
+    log.warning("Using the reference for %s: the kernel %s %s", name, label, reason)
 
 
 def _without_references(offered: Mapping[str, Kernel], graph: Graph) -> dict[str, Kernel]:
@@ -87,40 +176,6 @@ def _without_references(offered: Mapping[str, Kernel], graph: Graph) -> dict[str
             )
         log.warning("The %s kernel runs unchecked, since its op has no reference", name)
     return {name: offered[name] for name in names}
-
-
-def _rejection_reason(
-    kernel: Kernel,
-    calls: list[KernelCall],
-    sliced: Container[Node],
-    constants: Constants,
-    settings: Settings,
-    capabilities: Capabilities,
-) -> str | None:
-    """Why `kernel` cannot serve `calls`, or None if it can. The answer is cached on disk."""
-    cases = {_signature(call, sliced): call for call in calls}
-    device = (capabilities.device, capabilities.description, torch.__version__)
-    limits = (settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
-    op = calls[0].outputs[0].op
-    layout = settings.block_size, settings.kv_cache_dtype
-    steps = op.cache and (layout, capabilities.mixed_batches, capabilities.buckets)
-    code = fingerprint(kernel), fingerprint(type(op).reference)  # A model plugin's may change.
-    key = (code, device, settings.dtype, limits, steps, list(cases))
-    match disk_cache.get("kernels", key):
-        case {"passed": True}:
-            return None
-        case {"passed": False, "reason": str(reason)}:
-            folder = disk_cache.cache_folder() / "kernels"
-            return f"{reason} (cached; delete {folder} to try it again)"
-
-    for call in cases.values():
-        trials = TrialInputs(call, sliced, constants, settings, capabilities)
-        if fault := _first_fault(kernel, call, trials, constants, settings):
-            if fault.repeatable:
-                disk_cache.put("kernels", key, {"passed": False, "reason": fault.reason})
-            return fault.reason
-    disk_cache.put("kernels", key, {"passed": True})
-    return None
 
 
 def _signature(call: KernelCall, sliced: Container[Node]) -> str:
@@ -137,37 +192,25 @@ def _shapes(value: Any) -> Any:
     return [_shapes(each) for each in value] if isinstance(value, tuple) else value
 
 
-def _first_fault(
-    kernel: Kernel, call: KernelCall, trials: TrialInputs, constants: Constants, settings: Settings
-) -> Fault | None:
-    """Only outputs are compared. Each side has its own cache, whose errors show in later steps."""
-    reference = REFERENCES.get(call.name) or type(call.op).reference
-    caches = trials.new_cache(), trials.new_cache()
-
-    def run(function: Kernel, which: int, arguments: list[Any], batch: Batch | None) -> Any:
-        if batch is None:
-            return function(call.op, *arguments)
-        result = function(call.op, *arguments, caches[which], trials.meta(batch))
-        return result[: int(batch.starts[-1])] if len(result) == len(batch.tokens) else result
-
-    for inputs, batch in trials:
-        arguments = [*inputs, *constants.of(call.op)]
-        where = f"inputs of {[list(x.shape) for x in inputs]}" if batch is None else spans(batch)
-        case = f"on {where} in {settings.dtype}"
-        expected = run(reference, 0, arguments, batch)
-        # Copy the weights too: a kernel that wrote to them would corrupt the model.
-        copies = [None if x is None else _copy(x) for x in arguments]
-        if fault := find_fault(partial(run, kernel, 1, copies, batch), expected, settings, case):
-            return fault
-        for original, copy in zip(arguments, copies, strict=True):
-            if original is not None and copy is not None and _differ(original, copy):
-                return Fault(f"overwrote an input {case}", repeatable=True)
-    return None
+def _forms(weights: Sequence[Held | None]) -> list[Any]:
+    """What else decides the code that runs: how the weights are held, and the size of a slab."""
+    return [
+        (w.step, w.packed and w.packed.encoding, [x.shape for x in w.tensors])
+        for w in weights
+        if isinstance(w, Compact)
+    ]
 
 
-def _copy(x: Tensor) -> Tensor:
+def _copy(x: Held) -> Held:
     """A copy of `x` that is still a non-contiguous column slice if `x` is one."""
-    return x.clone() if x.dim() != 2 or x.stride(0) == x.shape[1] else as_slice(x)
+    if isinstance(x, Compact) or x.dim() != 2 or x.stride(0) == x.shape[1]:
+        return x.clone()
+    return as_slice(x)
+
+
+def _tensors(arguments: Sequence[Held | None]) -> list[Tensor]:
+    held = (x.tensors if isinstance(x, Compact) else [x] for x in arguments if x is not None)
+    return [tensor for tensors in held for tensor in tensors]
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:

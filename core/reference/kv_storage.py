@@ -5,7 +5,7 @@ float32 tensor of scales for each, [blocks, block_size, heads]. A scale takes th
 one token's head to E4M3's largest. So nothing saturates, nothing is calibrated, and a token's codes
 depend on no other token.
 
-The codes are made by arithmetic, since many devices have no FP8 type.
+The codes are made by arithmetic, since many devices have no FP8 type, and XLA lacks even `exp2`.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def encode(values: Tensor) -> tuple[Tensor, Tensor]:
     sizes = values.abs() / scales[..., None]
     # Next to a power of two, log2 may round either way. Both exponents give the same code there.
     exponents = sizes.clamp(min=2.0**-6).log2().floor()
-    codes = 8 * (exponents + 6) + (sizes * torch.exp2(3 - exponents)).round()
+    codes = 8 * (exponents + 6) + (sizes * 2 ** (3 - exponents)).round()
     return torch.where(values < 0, codes + 128, codes).to(torch.uint8), scales
 
 
@@ -78,6 +78,6 @@ def decode(codes: Tensor, scales: Tensor) -> Tensor:
     # Looking codes up passes over them less often than the arithmetic would.
     magnitudes = torch.arange(128, dtype=torch.float32, device=codes.device)
     exponents = (magnitudes / 8).floor().clamp(min=1) - 7
-    sizes = (magnitudes - 8 * (exponents + 6)) * torch.exp2(exponents - 3)
+    sizes = (magnitudes - 8 * (exponents + 6)) * 2 ** (exponents - 3)
     values = torch.cat([sizes, -sizes]).index_select(0, codes.reshape(-1).int())
     return values.reshape(codes.shape) * scales[..., None]

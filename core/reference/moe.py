@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
 from core.plugin import ClampedSwiGlu, Experts, Route, RoutedExperts
+from core.reference.compact import Compact
 from core.reference.ops import ACTIVATIONS
 
 MAX_EXPERT_VALUES = 1 << 25
 """Experts are batched together as long as no activation or gathered matrix is larger."""
 EXCLUDED = -1e30  # Finite, since infinities turn into NaN on some devices.
 
-Stacks = list[Tensor | None]
+Stacks = Sequence[Tensor | Compact | None]
 """Gate, up and down, and then their biases, each stacked as [experts, ...]."""
+Mlps = Callable[[Experts | RoutedExperts, Tensor, Tensor, list[Tensor | None]], Tensor]
 
 
 def route(op: Route, logits: Tensor, bias: Tensor | None) -> Tensor:
@@ -37,18 +41,12 @@ def experts(
     op: Experts, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor
 ) -> Tensor:
     """The weights are stacked as [experts, ...]."""
-    ids, shares = _top(scores.float().softmax(-1), op.chosen)
-    if op.normalise:
-        shares = shares / shares.sum(-1, keepdim=True)
-    return _mix(op, x, ids, shares, [gate, up, down, None, None, None], weighs_input=False)
+    return mix(op, x, scores, [gate, up, down, None, None, None], run_mlps, len(op.up))
 
 
 def routed_experts(op: RoutedExperts, x: Tensor, routing: Tensor, *stacks: Tensor | None) -> Tensor:
     """`stacks` are the op's three matrices and three biases, each stacked as [experts, ...]."""
-    ids, _ = _top(routing.float().abs(), op.chosen)
-    every = _every(routing.shape[1], routing)
-    shares = ((ids[..., None] == every).float() * routing.float()[:, None]).sum(-1)
-    return _mix(op, x, ids, shares, list(stacks), op.weighs_input)
+    return mix(op, x, routing, list(stacks), run_mlps, len(op.up))
 
 
 def experts_working_bytes(op: Experts | RoutedExperts, rows: int, itemsize: int) -> int:
@@ -84,51 +82,67 @@ def _top(left: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return torch.cat(ids, -1), torch.cat(values, -1)
 
 
-def _mix(
+def _choose(op: Experts | RoutedExperts, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights, both [rows, chosen]."""
+    if isinstance(op, Experts):
+        ids, shares = _top(scores.float().softmax(-1), op.chosen)
+        return ids, shares / shares.sum(-1, keepdim=True) if op.normalise else shares
+    ids, _ = _top(scores.float().abs(), op.chosen)
+    every = _every(scores.shape[1], scores)
+    return ids, ((ids[..., None] == every).float() * scores.float()[:, None]).sum(-1)
+
+
+def mix(
     op: Experts | RoutedExperts,
     x: Tensor,
-    ids: Tensor,
-    shares: Tensor,
+    scores: Tensor,
     stacks: Stacks,
-    weighs_input: bool,
+    mlps: Mlps,
+    most: int,
+    gathers: bool = True,
 ) -> Tensor:
-    """The weighted sum of each row's experts. `ids` and `shares` are [rows, chosen]."""
+    """The weighted sum of each row's experts, of which `mlps` is given at `most` so many at once.
+
+    Unless it `gathers`, a row's experts are added in the same order whatever the batch.
+    """
     assert stacks[1] is not None
     (count, inner, width), rows = stacks[1].shape, x.shape[0]
-    if rows * op.chosen < count:  # Few tokens: gather only the routed experts' weights.
+    ids, shares = _choose(op, scores)
+    if gathers and rows * op.chosen < count:  # Few tokens: gather only the routed experts' weights.
         wanted = ids.reshape(-1).to(torch.int32)
         copies = x[:, None].expand(rows, op.chosen, width).reshape(rows * op.chosen, 1, width)
         shares, each = shares.reshape(rows * op.chosen, 1, 1), []
-        step = max(MAX_EXPERT_VALUES // (inner * width), 1)
+        step = min(max(MAX_EXPERT_VALUES // (inner * width), 1), most)
         for start in range(0, max(rows * op.chosen, 1), step):  # Once, even with no rows.
             part = slice(start, start + step)
-            each.append(
-                _mlps(op, copies[part], shares[part], _gather(stacks, wanted[part]), weighs_input)
-            )
+            each.append(mlps(op, copies[part], shares[part], _gather(stacks, wanted[part])))
         return torch.cat(each).reshape(rows, op.chosen, width).sum(1).to(x.dtype)
 
     # Most experts are chosen by some row, so all of them run on every row.
     spread = ((ids == _every(count, x)[:, None, None]).float() * shares).sum(-1, keepdim=True)
     total = torch.zeros_like(x, dtype=torch.float32)
-    step = max(MAX_EXPERT_VALUES // (rows * max(inner, width)), 1)
+    step = min(max(MAX_EXPERT_VALUES // (rows * max(inner, width)), 1), most)
     for start in range(0, count, step):
-        share = spread[start : start + step]
-        some = [None if w is None else w[start : start + step] for w in stacks]
-        total = total + _mlps(
-            op, x.expand(share.shape[0], rows, width), share, some, weighs_input
-        ).sum(0)
+        share, part = spread[start : start + step], slice(start, start + step)
+        copies = x.expand(share.shape[0], rows, width)
+        total = total + mlps(op, copies, share, _slice(stacks, part)).sum(0)
     return total.to(x.dtype)
 
 
-def _gather(stacks: Stacks, ids: Tensor) -> Stacks:
+def _gather(stacks: Stacks, ids: Tensor) -> list[Tensor | None]:
     return [None if w is None else w.index_select(0, ids) for w in stacks]
 
 
-def _mlps(
-    op: Experts | RoutedExperts, x: Tensor, share: Tensor, stacks: Stacks, weighs_input: bool
+def _slice(stacks: Stacks, part: slice) -> list[Tensor | None]:
+    return [None if w is None else w[part] for w in stacks]
+
+
+def run_mlps(
+    op: Experts | RoutedExperts, x: Tensor, share: Tensor, stacks: list[Tensor | None]
 ) -> Tensor:
     """Run n experts on `x` and weigh them. Both `x` and the float32 result are [n, rows, width]."""
     gate, up, down, gate_bias, up_bias, down_bias = stacks
+    weighs_input = isinstance(op, RoutedExperts) and op.weighs_input
     if weighs_input:
         x = (x.float() * share).to(x.dtype)
     h, activation = _product(x, up, up_bias), op.activation

@@ -27,7 +27,7 @@ from core.plugin import (
 )
 from core.reference.caches import Sections, split_sections
 from core.reference.device_weights import Constants
-from core.reference.fusion import MERGED_LINEAR, ROPE_ATTEND, KernelCall, calls_of
+from core.reference.fusion import MERGED_LINEAR, ROPE_ATTEND, KernelCall
 from core.reference.ops import Kernel
 
 Values = tuple[Tensor, ...]
@@ -46,7 +46,7 @@ class Segment:
         later: set[Node],
         graph: Graph,
         constants: Constants,
-        kernels: Mapping[str, Kernel],
+        kernels: Mapping[KernelCall, Kernel | None],
         parts: Parts,
         caches: Mapping[Node, tuple[Tensor, ...]],
         sections: Sections,
@@ -57,7 +57,8 @@ class Segment:
         self.inputs = [source for source in last_reader if source not in made]
         self.outputs = [node for node in made if node in later]
 
-        self._kernels, self._communicator = dict(kernels), parts.communicator
+        self._communicator = parts.communicator
+        self._kernels: list[Any] = [kernels[call] for call in calls]
         self._attention: Any = parts.attention  # Two of its methods are optional.
         self._markers, self._dtype = sections.markers, constants.dtype
         ropes = list(dict.fromkeys(call.rope for call in calls if call.rope))
@@ -94,7 +95,7 @@ class Segment:
         values = {i: rest[len(arrays) + i] for i in range(self._given)}
         metas = split_sections(arrays, self._markers)
         angles = [[table.index_select(0, positions) for table in pair] for pair in self._tables]
-        for step in self._steps:
+        for place, step in enumerate(self._steps):
             name, op, sources, targets, cache, section, by_position, weights, rope, last_uses = step
             inputs, meta = [values[source] for source in sources], metas[section]
             if name == ROPE_ATTEND:
@@ -120,7 +121,7 @@ class Segment:
                 elif isinstance(op, Rope):
                     inputs += angles[rope]
                 extra = (cache, meta) if section >= 0 else ()
-                value = self._kernels[name](op, *inputs, *weights, *extra)
+                value = self._kernels[place](op, *inputs, *weights, *extra)
 
             if name == MERGED_LINEAR:
                 start = 0
@@ -146,12 +147,13 @@ class Program:
         self,
         graph: Graph,
         constants: Constants,
-        kernels: Mapping[str, Kernel],
+        kernels: Mapping[KernelCall, Kernel | None],
         parts: Parts,
         caches: Mapping[Node, tuple[Tensor, ...]],
         sections: Sections,
         captures_caches: bool,
     ) -> None:
+        """`kernels` has every call, in order, with None for attention and the collectives."""
         self._graph, self._communicator, self._dtype = graph, parts.communicator, constants.dtype
         inline = getattr(parts.communicator, "capturable", False)
         uncapturable = (Send, Receive) if inline else (Send, Receive, *COLLECTIVES)
@@ -162,7 +164,7 @@ class Program:
             is_portable = call.outputs[0] in caches and not isinstance(call.op, Attention)
             return "eager" if is_portable and not captures_caches else "captured"
 
-        runs = itertools.groupby(calls_of(graph, kernels), way)
+        runs = itertools.groupby(kernels, way)
         self._work: list[Segment | Node] = []
         self._eager: set[Segment] = set()
         self._labels = {node: label for label, node in graph.outputs.items()}

@@ -43,18 +43,23 @@ from core.plugin.step import Floats
 from core.reference.attention import TorchAttention
 from core.reference.caches import Sections, block_bytes, layer_cache, warn_of_unquantized_caches
 from core.reference.communicator import TorchCommunicator, self_test
+from core.reference.compact import kept_small
 from core.reference.device_weights import Constants
-from core.reference.fusion import MERGED_LINEAR
-from core.reference.kernel_checks import checked_kernels
+from core.reference.fusion import MERGED_LINEAR, KernelCall, calls_of
+from core.reference.kernel_checks import KernelChecker, checked_kernels
 from core.reference.kernels import KERNELS
 from core.reference.moe import experts_working_bytes
 from core.reference.ops import Kernel
 from core.reference.paged import pages_working_bytes
 from core.reference.program import Forward, Program, Values
+from core.reference.quantized_kernels import checked_quantized_kernels, report_slabs
 from core.reference.recurrent import states_working_bytes
 from core.reference.sampler import sample
+from core.reference.slabs import slab_bytes
+from core.reference.unpacking import UNPACK
 from core.utils.locks import TRANSFORMERS
 from core.weights.dtypes import itemsize
+from core.weights.quantized import ENCODING_KINDS
 
 if TYPE_CHECKING:
     from core.reference.transformers.model import FallbackModel
@@ -113,6 +118,10 @@ class TorchWorker:
         given = capabilities or Capabilities()
         ops = given.ops | {Input.name, Output.name} | (self._offered.keys() & KERNELS.keys() - OPS)
         self._capabilities = replace(given, ops=ops, runs_references=True)
+        if UNPACK not in given.declined_ops:
+            self._capabilities = replace(
+                self._capabilities, encodings=ENCODING_KINDS, keeps_quantized=True
+            )
         self._captures_caches = given.captures_caches or capture is None
         self._group_sizes = GroupSizes()
         self.cache_tensors: list[Tensor] = []
@@ -120,9 +129,13 @@ class TorchWorker:
         self._program: Program | FallbackModel | None = None
         self._fallback: FallbackModel | None = None
         self._constants: Constants | None = None
+        self._call_kernels: dict[KernelCall, Kernel | None] = {}
+        self._packed_ops: set[Any] = set()
         self._captured: dict[tuple[Forward, Shape], Forward] = {}
         self.rejected_kernels: dict[str, str] = {}
         """By op name, why the plugin's kernel is not in use for this model."""
+        self.loaded_weight_bytes = 0
+        """What the weights take on the device, once `load` has put them there."""
         if parts.rank.local_size > 1:  # Threads that outnumber the cores wait for each other.
             share = max(host_cores() // parts.rank.local_size, 1)
             torch.set_num_threads(min(torch.get_num_threads(), share))
@@ -160,11 +173,14 @@ class TorchWorker:
             if self._fallback:  # The transformers model uses only the plugin's attention.
                 self._offered = {}
             merge = MERGED_LINEAR in self._offered
-            self._constants = Constants(graph, dtype, device, settings.max_model_len, merge)
+            packs = UNPACK not in self._capabilities.declined_ops
+            small = kept_small(graph, settings.dtype, device) if packs else set()
+            self._constants = Constants(graph, dtype, device, settings.max_model_len, merge, small)
             if not self._fallback:
-                self._kernels, self.rejected_kernels = checked_kernels(
-                    self._offered, graph, self._constants, settings, self._capabilities, attention
-                )
+                self._bind_kernels(KernelChecker(self._constants, settings, self._capabilities))
+        self.loaded_weight_bytes = (
+            self._fallback.nbytes if self._fallback else self._constants.weight_bytes
+        )
         self._sections = Sections(graph, attention, ())
         warn_of_unquantized_caches(graph, settings)
         sizes = block_bytes(self._cache_owners(), attention, settings)
@@ -198,7 +214,7 @@ class TorchWorker:
             else Program(
                 self._graph,
                 self._constants,
-                self._kernels,
+                self._call_kernels,
                 self._parts,
                 caches,
                 self._sections,
@@ -280,6 +296,7 @@ class TorchWorker:
 
     def close(self) -> None:
         self._program = self._constants = self._fallback = None
+        self._call_kernels, self._packed_ops = {}, set()
         self.cache_tensors = []
         self._captured.clear()
         if self._parts.communicator is not None:
@@ -289,6 +306,21 @@ class TorchWorker:
     def _on_device(self) -> Iterator[None]:
         with torch.no_grad(), self.scope():  # Not inference_mode, which XLA rejects.
             yield
+
+    def _bind_kernels(self, checker: KernelChecker) -> None:
+        """Check the plugin's kernels, and settle which function serves each call."""
+        offered, graph = self._offered, self._graph
+        kernels, rejected = checked_kernels(offered, graph, checker, self._parts.attention)
+        calls = calls_of(graph, kernels)
+        packed, also_rejected = checked_quantized_kernels(offered, calls, checker)
+        self.rejected_kernels, self._packed_ops = rejected | also_rejected, set(packed)
+        self._call_kernels = {
+            call: packed.get(call.op)
+            or (checker.in_slabs(kernels[call.name], call) if call.name in kernels else None)
+            for call in calls
+        }
+        if self._parts.rank.index == 0:
+            report_slabs([call for call in calls if call.op not in packed], checker.constants)
 
     def _cache_owners(self) -> dict[Node, Node]:
         """A capture that records each `attend` apart may not expect two to write one tensor."""
@@ -334,6 +366,11 @@ class TorchWorker:
             scratch = max((attention.working_bytes(op, settings) for op in ops), default=0)
         for node in graph.nodes:
             scratch = max(scratch, _reference_scratch(node, tokens, settings))
+        assert self._constants is not None
+        expanding = (call.op for call in self._call_kernels if call.op not in self._packed_ops)
+        scratch += max(
+            (slab_bytes(op, self._constants.of(op), tokens) for op in expanding), default=0
+        )
         activations = 6 * tokens * max(node.width for node in graph.body)
         logits = 2 * rows * graph.output.width if graph.head else 0
         return scratch + 4 * (activations + logits)

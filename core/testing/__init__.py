@@ -3,5 +3,16 @@
 from core.testing.conformance.for_pytest import conformance_tests
 from core.testing.harness import Chunk, Harness, table
 from core.testing.models import tiny_model
+from core.testing.quantized import ENCODINGS, random_quantized
+from core.weights.quant.in_memory import quantized_weight
 
-__all__ = ["Chunk", "Harness", "conformance_tests", "table", "tiny_model"]
+__all__ = [
+    "ENCODINGS",
+    "Chunk",
+    "Harness",
+    "conformance_tests",
+    "quantized_weight",
+    "random_quantized",
+    "table",
+    "tiny_model",
+]

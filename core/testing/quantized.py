@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from core.weights import gguf_formats
 from core.weights.quant.in_memory import quantized_weight
 from core.weights.quantized import E4M3, FP4_LEVELS, Encoding, Quantized, dequantize
 from core.weights.weight import Weight
@@ -22,9 +23,10 @@ ENCODINGS = {
         Encoding("fp8 by block", 8, 128, kind="fp8", scale_dtype="float32"),
         Encoding("mxfp4", 5, 32, kind="fp4", scale_dtype="bfloat16", levels=FP4_LEVELS),
         Encoding("nvfp4", 5, 16, kind="fp4", has_row_scales=True, levels=FP4_LEVELS),
+        *gguf_formats.ENCODINGS.values(),
     )
 }
-"""A group of 0 stands for the whole row."""
+"""By name. A group of 0 stands for the whole row. Factors need a multiple of 256 columns."""
 
 
 def random_quantized(name: str, encoding: Encoding, rows: int, columns: int, std: float) -> Weight:
@@ -35,12 +37,15 @@ def random_quantized(name: str, encoding: Encoding, rows: int, columns: int, std
     if encoding.kind == "fp8":
         codes = np.flatnonzero(np.isfinite(E4M3)).astype(np.uint8).view(np.int8)
     else:
-        codes = np.array(encoding.levels or range(-top, top), np.int8)
+        lowest = 0 if encoding.has_minimums else -top
+        codes = np.array(encoding.levels or range(lowest, lowest + 2 * top), np.int8)
     numbers = Quantized(
         generator.choice(codes, (rows, columns)),
         generator.uniform(0.5, 1.5, groups).astype(np.float32),
         zeros=generator.choice(codes, groups) if encoding.has_zeros else None,
     )
+    if encoding.kind == "gguf":
+        return quantized_weight(name, encoding, _as_gguf(numbers, encoding, generator, std))
     factor = np.float32(std / dequantize(numbers, encoding).std())
     if encoding.has_row_scales:
         by_row = generator.uniform(0.5, 1.5, (rows, 1)).astype(np.float32)
@@ -51,3 +56,23 @@ def random_quantized(name: str, encoding: Encoding, rows: int, columns: int, std
     elif encoding.scale_dtype == "float16":
         scales = scales.astype(np.float16).astype(np.float32)
     return quantized_weight(name, encoding, numbers._replace(scales=scales))
+
+
+def _as_gguf(
+    numbers: Quantized, encoding: Encoding, generator: np.random.Generator, std: float
+) -> Quantized:
+    """Add the fields that only GGUF has. Minimums roughly centre each group, as a file's do."""
+    scales, factors, minimums, minimum_factors = numbers.scales, None, None, None
+    if encoding.has_factors:
+        scales = scales[:, :: 256 // encoding.group].repeat(256 // encoding.group, 1)
+        lowest, stop = (0, 64) if encoding.has_minimums else (-128, 128)
+        factors = generator.integers(lowest, stop, scales.shape, np.int8)
+    if encoding.has_minimums:
+        minimums = -scales * (2**encoding.bits - 1) / 2.1
+        minimum_factors = None if factors is None else factors ^ 3
+    numbers = Quantized(numbers.integers, scales, minimums, factors, minimum_factors)
+    factor = std / dequantize(numbers, encoding).std()
+    return numbers._replace(
+        scales=(scales * factor).astype(np.float16),
+        minimums=None if minimums is None else (minimums * factor).astype(np.float16),
+    )

@@ -110,7 +110,7 @@ def test_the_footprint_counts_codes_and_scales(kind):
         assert held == 10 * harness.footprint.per_block
 
 
-def test_a_kernel_that_passed_on_a_plain_cache_is_tried_again(caplog):
+def test_a_kernel_that_passed_on_a_plain_cache_is_tried_again():
     def sink_attention(op, q, k, v, sinks, cache, meta):
         keys, values = cache
         return KERNELS["sink_attention"](op, q, k, v, sinks, (keys, values), meta)
@@ -156,30 +156,20 @@ PLUGIN = f"""
 """
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"model_impl": "transformers"},
-        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
-def test_a_model_gives_what_transformers_does_on_a_rounded_cache(
-    options, tiny_llama, tmp_path, monkeypatch
-):
+def check_against_transformers(folder, tmp_path, monkeypatch, **options):
+    """In chunks, and then from the prefix cache, the model gives what a rounded cache should."""
     write_plugin(tmp_path, "eight", PLUGIN)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     [prompt] = random_prompts(40)
-    tokens, model = prompt["prompt_token_ids"], AutoModelForCausalLM.from_pretrained(tiny_llama)
+    tokens, model = prompt["prompt_token_ids"], AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():
         logits = model(torch.tensor([tokens]), past_key_values=RoundingCache()).logits
     expected = logits[0, -1].log_softmax(-1).numpy()
     rounding = np.abs(logprobs_of(model, tokens)[-1] - expected).mean()
 
     limits = {"max_num_batched_tokens": 23, "max_logprobs": -1}
-    llm = LLM(tiny_llama, device="eight", kv_cache_dtype="fp8_e4m3", **limits | options)
+    llm = LLM(folder, device="eight", kv_cache_dtype="fp8_e4m3", **limits | options)
     try:
         for cached in 0, 32:
             [result] = llm.generate([prompt], SamplingParams(max_tokens=1, logprobs=-1))
@@ -191,11 +181,15 @@ def test_a_model_gives_what_transformers_does_on_a_rounded_cache(
         llm.close()
 
 
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_whole_model(ranks, tiny_llama, tmp_path, monkeypatch):
+    check_against_transformers(tiny_llama, tmp_path, monkeypatch, tensor_parallel_size=ranks)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({}, "cpu plugin cannot run kv_cache_dtype='fp8'; use 'auto' or 'int8'"),
-        ({"model_impl": "transformers"}, "plain torch.*leave out kv_cache_dtype"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2.*'auto', 'int8' or 'fp8'"),
     ],
     ids=str,

@@ -5,7 +5,7 @@ from core.models.transformers_config import OLDEST_TRANSFORMERS
 
 # An older transformers refuses every model, which tests/weights/test_registry.py covers.
 if int(transformers.__version__.partition(".")[0]) < OLDEST_TRANSFORMERS:
-    collect_ignore = ["test_fallback.py"]
+    collect_ignore = ["test_fallback.py", "test_fp8_fallback.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 CACHE_VARIABLE = "CORE_CACHE_DIR"
+SLOW_PATH_LOGS = ("core.executor.lowering", "core.reference.quantized_kernels")
 
 
 class Rejection(NamedTuple):
@@ -43,13 +44,11 @@ def _empty_cache() -> Iterator[None]:
 @contextlib.contextmanager
 def quiet_slow_paths() -> Iterator[None]:
     """Hide the warning that an op runs by its reference, since the suite loads such ops at will."""
-    log = logging.getLogger("core.executor.lowering")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
+    with contextlib.ExitStack() as stack:
+        for log in map(logging.getLogger, SLOW_PATH_LOGS):
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.ERROR)
         yield
-    finally:
-        log.setLevel(level)
 
 
 @contextlib.contextmanager

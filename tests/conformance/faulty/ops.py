@@ -19,7 +19,7 @@ def untried(name, kernel, capabilities=None):
             super().__init__(parts, capabilities)
 
         def start(self, blocks):
-            self._kernels[name] = kernel
+            self._call_kernels |= {call: kernel for call in self._call_kernels if call.name == name}
             super().start(blocks)
 
     return Worker

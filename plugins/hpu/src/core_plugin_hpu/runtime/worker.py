@@ -41,7 +41,7 @@ class HpuWorker(TorchWorker):
         itemsize, width = getattr(torch, settings.dtype).itemsize, graph.output.width
         rows = [shape.rows if graph.head else shape.tokens for shape in settings.shapes]
         # Only the card knows the allocator's rounding, and what the kernel checks left behind.
-        extra = max(taken - itemsize * sum(weight.size for weight in graph.weights), 0)
+        extra = max(taken - self.loaded_weight_bytes, 0)
         if self._sampler:
             extra += max(rows) * width * sampler.WORKING_BYTES
         if bridge.LAZY and not settings.enforce_eager:  # Each graph keeps its outputs.
