@@ -66,8 +66,8 @@ ARGUMENTS(HeadLinear,
 
 ARGUMENTS(Experts,
   Columns out, x, scores, residual, inner, results;
-  Id up, down;
-  int32_t chosen;
+  Id up, down, places;
+  int32_t held, chosen;
   Flag normalise;
   Activation activation;
 );
@@ -80,8 +80,8 @@ ARGUMENTS(Route,
 );
 ARGUMENTS(RoutedExperts,
   Columns out, x, scores, residual, inner, results;
-  Id up, down, up_bias, down_bias;
-  int32_t chosen;
+  Id up, down, up_bias, down_bias, places;
+  int32_t held, chosen;
   Flag gated, weighs_input;
   Activation activation;
   float amount, limit;

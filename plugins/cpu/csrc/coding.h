@@ -2,7 +2,8 @@
 //
 // It has the strips of `layout.h`. A line holds a *code* for each of four inputs of 16 outputs, so
 // again a lane is an output. A strip is cut into *slabs* of kSlabInputs inputs: first the slab's
-// scales, then its minimums, then its codes. Codes of under 8 bits share bytes (`codes.h`).
+// scales, then any minimums or zeros, then any scales of the rows, then its codes. Codes of under 8
+// bits share bytes (`codes.h`), and FP8 has an order of its own within a line (`fp8.h`).
 #pragma once
 
 #include "layout.h"
@@ -20,22 +21,39 @@ ALWAYS_INLINE constexpr int stored_bits(const Coding& coding) {
 
 // The inputs of a matrix, with the zeros that fill its last group.
 ALWAYS_INLINE constexpr int padded_inputs(const Coding& coding, int inputs) {
-  return round_up(inputs, coding.rotated ? kTailGroup : 32);
+  return round_up(inputs, coding.rotated ? kTailGroup : coding.fp8 ? kSmallestGroup : 32);
 }
 
-// The group size in a slab of `inputs` inputs.
+// The group size in a slab of `inputs` inputs. A row that ends within a group has smaller ones in
+// its last slab.
 ALWAYS_INLINE constexpr int group_of(const Coding& coding, int inputs) {
-  return coding.rotated && inputs < kSlabInputs ? kTailGroup : coding.group;
+  return coding.rotated && inputs < kSlabInputs ? kTailGroup
+                                                : least(coding.group, inputs & -inputs);
 }
 
-// The size of a slab's scales, or of its minimums: 16 bits per group or per slab, and any factors.
+ALWAYS_INLINE constexpr int stretch_of(const Coding& coding, int inputs) {
+  return least(coding.stretch, group_of(coding, inputs));
+}
+
+// The size of one group's scale, or of its minimum, with any factor.
+ALWAYS_INLINE constexpr int scale_size(const Coding& coding) {
+  return size_of(coding.scale_format) + (coding.factored ? 1 : 0);
+}
+
+// The size of a slab's scales, or of its minimums.
 ALWAYS_INLINE constexpr int scale_bytes(const Coding& coding, int inputs) {
   const int groups = inputs / group_of(coding, inputs);
-  return kStrip * (coding.shared ? 2 + groups : (coding.factored ? 3 : 2) * groups);
+  return kStrip * (coding.shared ? 2 + groups : scale_size(coding) * groups);
+}
+
+// Where a slab has the float32 scales of its rows.
+ALWAYS_INLINE constexpr int row_scales_at(const Coding& coding, int inputs) {
+  return scale_bytes(coding, inputs) * (coding.minimums ? 2 : 1) +
+         (coding.zeros ? inputs / group_of(coding, inputs) * kStrip : 0);
 }
 
 ALWAYS_INLINE constexpr int header_bytes(const Coding& coding, int inputs) {
-  return scale_bytes(coding, inputs) * (coding.minimums ? 2 : 1);
+  return row_scales_at(coding, inputs) + (coding.row_scales ? 4 * kStrip : 0);
 }
 
 ALWAYS_INLINE constexpr int slab_bytes(const Coding& coding, int inputs) {
@@ -49,19 +67,28 @@ ALWAYS_INLINE int64_t strip_bytes(const Matrix& matrix) {
          (rest ? slab_bytes(matrix.coding, rest) : 0);
 }
 
-// The size of a row that arrives quantised: a signed byte for each input; then for each group a
-// float16 scale, and then a factor if there are any; then minimums in the same way.
-ALWAYS_INLINE int64_t given_row_bytes(const Matrix& matrix) {
-  const Coding& coding = matrix.coding;
-  return matrix.inputs +
-         matrix.inputs / coding.group * (coding.factored ? 3 : 2) * (coding.minimums ? 2 : 1);
-}
+// A row that arrives quantised has a signed byte for each input, padded; then a scale for each
+// group, and then a factor if there are any; then minimums in the same way, or a byte for each
+// zero; then any float32 scale of the row. The last group may be short.
+struct GivenRow {
+  int groups;
+  int64_t scales, minimums, row_scale, bytes;  // Where each starts; zeros are where minimums are.
+
+  ALWAYS_INLINE explicit GivenRow(const Matrix& matrix) {
+    const Coding& coding = matrix.coding;
+    scales = padded_inputs(coding, matrix.inputs);
+    groups = ceil_div(scales, coding.group);
+    minimums = scales + groups * scale_size(coding);
+    row_scale = minimums + groups * (coding.minimums ? scale_size(coding) : coding.zeros ? 1 : 0);
+    bytes = row_scale + (coding.row_scales ? 4 : 0);
+  }
+};
 
 // A quantised row of inputs is a signed byte for each, with any multipliers among them, and then
-// this for each *stretch*: as much of a group as the instruction set can sum in integers.
+// this for each *stretch*: as much of a group as is summed in integers. A split row is two such.
 struct Stretch {
   float scale;
-  float total;     // The sum of the inputs, which a minimum multiplies.
+  float total;     // The sum of the group's inputs so far, which a minimum multiplies.
   uint32_t start;  // What the sum of products starts from, to cancel the codes' offset.
 };
 

@@ -96,7 +96,7 @@ void Engine::start(std::span<const CacheGroup> groups, int state_slots) {
 void Engine::reserve(const Op& op, int max_rows) {
   if (auto* layer = std::get_if<Attention>(&op)) attention_.reserve(*layer, max_rows, threads_);
   if (auto* layer = std::get_if<Experts>(&op)) mixture_.reserve(*layer, max_rows, threads_);
-  if (auto* layer = std::get_if<Linear>(&op)) quantizer_.reserve(layer->matrix, max_rows);
+  if (auto* layer = std::get_if<Linear>(&op)) quantizer_.reserve(layer->matrix, layer->x, max_rows);
   if (auto* layer = std::get_if<HeadLinear>(&op)) head_products_.reserve(*layer, threads_);
 }
 
@@ -178,7 +178,7 @@ void Engine::run(const Embed& op, Rows rows) {
   for (int row = 0; row < rows.count; ++row) {
     require(op.partial || inside(row), "a token or position is beyond its embedding table");
   }
-  const auto embed = op.table.quantized() ? kernels_.integers->embed : kernels_.embed;
+  const auto embed = kernels_.for_matrix(op.table).embed;
   pool_->for_each_row(rows.count, op.out.width, [&](int row) {
     if (inside(row)) return embed(op, row, indices[row] + op.offset);
     std::fill_n(op.out.row(row), round_up(op.out.width, kPanel) * size_of(op.out.format), 0);

@@ -17,14 +17,24 @@ const float* bias_of(const float* all, int expert, int strips) {
   return all ? all + int64_t{expert} * strips * kStrip : nullptr;
 }
 
+// Drops a row's choices of experts that the matrices lack, and numbers the others by their places.
+void keep_held(const Experts& op, Choice* choices) {
+  Choice* kept = choices;
+  for (const Choice* own = choices; own < choices + op.chosen && own->expert != kNone; ++own) {
+    const int place = op.places[own->expert];
+    if (place != kNone) *kept++ = {place, 0, own->share};
+  }
+  for (; kept < choices + op.chosen; ++kept) kept->expert = kNone;
+}
+
 }  // namespace
 
 void Mixture::reserve(const Experts& op, int max_rows, int threads) {
   choices_.resize(most<size_t>(choices_.size(), max_rows * op.chosen));
   rows_.resize(choices_.size());
   shares_.resize(choices_.size());
-  quantizer_.reserve(op.up, max_rows);
-  quantizer_.reserve(op.down, max_rows * op.chosen);
+  quantizer_.reserve(op.up, op.x, max_rows);
+  quantizer_.reserve(op.down, op.inner, max_rows * op.chosen);
   const int64_t bytes = least(max_rows, kLinearRows) * stride_for(op.up, op.x);
   if (bytes > gathered_bytes_) {
     gathered_bytes_ = bytes;
@@ -35,12 +45,14 @@ void Mixture::reserve(const Experts& op, int max_rows, int threads) {
 
 void Mixture::run(Pool& pool, const Experts& op, int rows, const Linear* next,
                   LinearScratch* scratch) {
-  pool.for_each_row(rows, 8 * op.scores.width,
-                    [&](int row) { choose(op, row, &choices_[row * op.chosen]); });
+  pool.for_each_row(rows, 8 * op.scores.width, [&](int row) {
+    choose(op, row, &choices_[row * op.chosen]);
+    if (op.places) keep_held(op, &choices_[row * op.chosen]);
+  });
   const int choices = group(op, rows);
   const View x = quantizer_.inputs_for(pool, op.up, op.x, rows);
 
-  const int experts = op.scores.width, strips = op.down.strips / experts;
+  const int experts = op.held, strips = op.down.strips / experts;
   if (choices) {
     expect_strips(pool, op.down, blocks_.size() * strips,
                   [&](int task) { return blocks_[task / strips].expert * strips + task % strips; });
@@ -55,10 +67,10 @@ void Mixture::run(Pool& pool, const Experts& op, int rows, const Linear* next,
 }
 
 Work Mixture::work(const Experts& op) const {
-  Work total{.bits = op.up.coding.bits};
+  Work total{.bits = work_of(op.up, 0).bits};
   for (const auto& [expert, choices] : blocks_) {
     for (const Matrix& matrix : {op.up, op.down}) {
-      const Work own = work_of(matrix.part(expert, op.scores.width), choices.end - choices.begin);
+      const Work own = work_of(matrix.part(expert, op.held), choices.end - choices.begin);
       total.bytes += own.bytes, total.operations += own.operations;
     }
   }
@@ -68,12 +80,12 @@ Work Mixture::work(const Experts& op) const {
 // A counting sort, which keeps each expert's rows in order. Returns the number of choices.
 int Mixture::group(const Experts& op, int rows) {
   const int count = rows * op.chosen, most_rows = least(block_rows(op.up), block_rows(op.down));
-  places_.assign(op.scores.width, 0);
+  places_.assign(op.held, 0);
   for (int i = 0; i < count; ++i) {
     if (choices_[i].expert != kNone) ++places_[choices_[i].expert];
   }
   blocks_.clear();
-  for (int expert = 0, first = 0; expert < op.scores.width; ++expert) {
+  for (int expert = 0, first = 0; expert < op.held; ++expert) {
     const int64_t own = std::exchange(places_[expert], first), blocks = ceil_div(own, most_rows);
     const auto start = [&](int block) { return first + static_cast<int>(own * block / blocks); };
     for (int block = 0; block < blocks; ++block)
@@ -105,7 +117,7 @@ View Mixture::inputs_of(const Block& block, const Matrix& matrix, const View& x,
 }
 
 void Mixture::run_up(Pool& pool, const Experts& op, const View& x, LinearScratch* scratch) {
-  const int experts = op.scores.width, strips = op.up.strips / experts;
+  const int experts = op.held, strips = op.up.strips / experts;
   pool.run(blocks_.size() * strips, [&](int task, int thread) {
     const Block& block = blocks_[task / strips];
     const auto [begin, end] = block.choices;
@@ -125,7 +137,7 @@ void Mixture::run_up(Pool& pool, const Experts& op, const View& x, LinearScratch
 }
 
 void Mixture::run_down(Pool& pool, const Experts& op, const View& inner, LinearScratch* scratch) {
-  const int experts = op.scores.width, strips = op.down.strips / experts;
+  const int experts = op.held, strips = op.down.strips / experts;
   pool.run(blocks_.size() * strips, [&](int task, int thread) {
     const Block& block = blocks_[task / strips];
     const Linear product{.out = op.results,

@@ -47,7 +47,7 @@ void HeadProducts::run_task(const HeadLinear& op, int head, Range rows, char* me
   const Elementwise convert{room.x, room.floats, {}, Activation::kIdentity, 0, false};
   for (int r = 0; r < count; ++r) {
     std::copy_n(op.x.floats(rows.begin + r) + head * inputs, inputs, floats);
-    if (op.matrix.quantized()) {
+    if (op.matrix.integer()) {
       kernels_.integers->quantize(op.matrix.coding, floats, inputs, room.x.row(r));
     } else {
       kernels_.elementwise(convert, r, 0);

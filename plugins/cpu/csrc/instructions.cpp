@@ -69,9 +69,9 @@ class Resolver {
     require(out_.format == Format::kF32, "this instruction gives float32");
     return out_;
   }
-  const View& out_of(const Matrix& matrix) const { return matrix.quantized() ? float_out() : out_; }
+  const View& out_of(const Matrix& matrix) const { return matrix.integer() ? float_out() : out_; }
   Format operand_of(const Matrix& matrix) const {
-    return matrix.quantized() ? Format::kF32 : program_.kernels().operand;
+    return matrix.integer() ? Format::kF32 : program_.kernels().operand;
   }
   void require_every_token() const { require(!picked_, "this instruction needs every token"); }
   // The size of each of the output's `heads`.
@@ -127,12 +127,14 @@ class Resolver {
   Experts experts(const Arguments& in, bool gated) const {
     const Matrix &up = program_.matrix(in.up), &down = program_.matrix(in.down);
     const View scores = any_input(in.scores);
-    const int64_t count = scores.width;
-    require(in.chosen > 0 && in.chosen <= count, "a token cannot choose so many experts");
+    const int64_t count = in.places == kNone ? scores.width : in.held;
+    require(in.chosen > 0 && in.chosen <= scores.width, "a token cannot choose so many experts");
     require(count * ceil_div(down.inputs, gated ? kStrip / 2 : kStrip) == up.strips &&
                 count * ceil_div(out_.width, kStrip) == down.strips,
             "the matrices do not match the experts");
-    require(up.quantized() == down.quantized(), "experts are quantised only in part");
+    const float* places = optional_vector(in.places, scores.width);
+    for (int expert = 0; places && expert < scores.width; ++expert)
+      require(places[expert] >= kNone && places[expert] < count, "an expert has no such place");
     for (const Columns& work : {in.inner, in.results}) {
       require(work.buffer != in.x.buffer && work.buffer != in.scores.buffer &&
                   work.buffer != in.residual.buffer && in.inner.buffer != in.results.buffer,
@@ -142,10 +144,13 @@ class Resolver {
             .x = input(in.x, up.inputs, operand_of(up)),
             .scores = scores,
             .residual = optional_input(in.residual, out_.width),
-            .inner = input(in.inner, down.inputs, operand_of(down), in.chosen),
+            .inner = input(in.inner, down.inputs, down.integer() ? Format::kF32 : operand_of(up),
+                           in.chosen),
             .results = input(in.results, out_.width, Format::kF32, in.chosen),
             .up = up,
             .down = down,
+            .places = places,
+            .held = static_cast<int>(count),
             .chosen = in.chosen,
             .gated = gated,
             .activation = in.activation};

@@ -61,8 +61,11 @@ struct View {
 
 // An odd number of lines, so that the rows of a tile fall in different sets of the CPU cache. That
 // also leaves a spare line after each row.
+ALWAYS_INLINE constexpr int64_t odd_lines(int64_t bytes) {
+  return (ceil_div(bytes, kLine) | 1) * kLine;
+}
 ALWAYS_INLINE constexpr int64_t row_stride(int width, Format format) {
-  return (round_up(width, kStrip) * size_of(format) / kLine | 1) * kLine;
+  return odd_lines(round_up(width, kStrip) * size_of(format));
 }
 
 // Weights, in *strips* of four panels whose lines are interleaved, so that a product reads memory
@@ -78,9 +81,11 @@ struct Matrix {
   int strips = 0, lines = 0;
   Coding coding = {};
   int64_t bytes = 0;
-  int input_bytes = 0;  // The size of a quantised row of activations.
+  int input_bytes = 0;  // The size of a quantised row of activations, or of half a split one.
 
   ALWAYS_INLINE bool quantized() const { return coding.bits; }  // Then see `coding.h`.
+  // Whether the integer kernels multiply it, and so take quantised activations.
+  ALWAYS_INLINE bool integer() const { return quantized() && !coding.fp8; }
   ALWAYS_INLINE int64_t largest_strip() const {
     return int64_t{lines} * kStep + ceil_div(lines, kSlabLines) * kLine;
   }

@@ -12,7 +12,7 @@ constexpr int kTasksPerThread = 4;
 constexpr int kBlockBytes = 640 << 10, kFewestBlockRows = 48;
 
 int64_t quantized_stride(const Matrix& matrix) {
-  return (ceil_div(matrix.input_bytes, kLine) | 1) * kLine;  // As for buffers.
+  return odd_lines(matrix.input_bytes) * (matrix.coding.split ? 2 : 1);
 }
 
 // A block's inputs stay in the second-level cache of a processor with AMX up to about this size.
@@ -26,8 +26,8 @@ struct TaskGrid {
 
 TaskGrid task_grid(const Pool& pool, const Kernels& kernels, const Linear& op, int rows) {
   const Matrix& matrix = op.matrix;
-  const bool banded = matrix.quantized() ? kernels.integers->takes_bands && matrix.coding.rotated
-                                         : kernels.takes_bands;
+  const bool banded = matrix.integer() ? kernels.integers->takes_bands && matrix.coding.rotated
+                                       : kernels.takes_bands && !matrix.quantized();
   // Threads that split the rows keep their activations to themselves, and always split evenly.
   const int splits = std::clamp(rows / kWorthABlock, 1, pool.threads());
   const int blocks = round_up(ceil_div(rows, banded ? kBandRows : block_rows(matrix)), splits);
@@ -44,32 +44,36 @@ Range part(int64_t total, int index, int parts) {
 
 }  // namespace
 
-void Quantizer::reserve(const Matrix& matrix, int64_t rows) {
-  if (!matrix.quantized() || rows * quantized_stride(matrix) <= bytes_) return;
-  bytes_ = rows * quantized_stride(matrix);
+void Quantizer::reserve(const Matrix& matrix, const View& x, int64_t rows) {
+  if (is_ready(matrix, x) || rows * stride_for(matrix, x) <= bytes_) return;
+  bytes_ = rows * stride_for(matrix, x);
   data_ = arena_.allocate(bytes_);
 }
 
 View Quantizer::inputs_for(Pool& pool, const Matrix& matrix, const View& x, int rows) {
-  if (!matrix.quantized()) return x;
-  const View out{data_, quantized_stride(matrix), x.width};
+  if (is_ready(matrix, x)) return x;
+  const View out{data_, stride_for(matrix, x), x.width, kernels_.operand};
   pool.for_each_row(rows, x.width, [&](int row) {
-    kernels_.integers->quantize(matrix.coding, x.floats(row), x.width, out.row(row));
+    if (matrix.integer()) {
+      kernels_.integers->quantize(matrix.coding, x.floats(row), x.width, out.row(row));
+    } else {
+      kernels_.elementwise({out, x, {}, Activation::kIdentity, 0, false}, row, row);
+    }
   });
   return out;
 }
 
 int64_t used_bytes(const Matrix& matrix, const View& x) {
-  return matrix.quantized() ? quantized_stride(matrix)
-                            : round_up(x.width, kPanel) * size_of(x.format);
+  return matrix.integer() ? quantized_stride(matrix)
+                          : round_up(x.width, kPanel) * size_of(x.format);
 }
 
 int64_t stride_for(const Matrix& matrix, const View& x) {
-  return matrix.quantized() ? quantized_stride(matrix) : x.stride;
+  return matrix.integer() ? quantized_stride(matrix) : x.stride;
 }
 
 int block_rows(const Matrix& matrix) {
-  if (!matrix.quantized()) return kLinearRows;
+  if (!matrix.integer()) return kLinearRows;
   return std::clamp<int>(kBlockBytes / quantized_stride(matrix), kFewestBlockRows, kLinearRows);
 }
 

@@ -12,12 +12,16 @@ class Quantizer {
  public:
   explicit Quantizer(const Kernels& kernels) : kernels_(kernels) {}
 
-  void reserve(const Matrix& matrix, int64_t rows);
+  void reserve(const Matrix& matrix, const View& x, int64_t rows);
   int64_t scratch_bytes() const { return bytes_; }
-  // `x` in the format that `matrix` multiplies: unchanged if the matrix is not quantised.
+  // `x` in the format that `matrix` multiplies. It is that already, or else float32.
   View inputs_for(Pool& pool, const Matrix& matrix, const View& x, int rows);
 
  private:
+  bool is_ready(const Matrix& matrix, const View& x) const {
+    return !matrix.integer() && x.format == kernels_.operand;
+  }
+
   const Kernels& kernels_;
   Arena arena_;
   char* data_ = nullptr;

@@ -71,6 +71,10 @@ struct Experts {
   View out, x, scores, residual;
   View inner, results;  // Each has a row for every choice.
   Matrix up, down;      // The experts end to end, each in whole strips.
+  // If present, each expert's place among the `held` that the matrices have, or kNone if another
+  // instruction has it.
+  const float* places;
+  int held;
   const float *up_bias = nullptr, *down_bias = nullptr;
   int chosen;
   Routing routing = Routing::kGiven;
@@ -260,14 +264,19 @@ struct Tokens {
 // Sampling works on rows padded with -inf to a multiple of kChunk: `core.plugin.DRAW_CHUNK`.
 constexpr int kChunk = 256;
 
-// For quantised matrices. `linear` takes rows from `quantize`, and all outputs are float32. `pack`
-// returns 0 if an integer is not one of its coding's levels.
-struct IntegerKernels {
+// What each kind of matrix needs.
+struct MatrixKernels {
+  // Packs kStrip rows into a strip, and returns its size; 0 if an integer is not one of its levels.
   int64_t (*pack)(const Matrix&, const char* rows, Format, char* strip);
   void (*embed)(const Embed&, int row, int index);
+  void (*linear)(const Linear&, Range rows, Range strips, LinearScratch&);
+};
+
+// For matrices of integers. `linear` takes rows from `quantize`, and all outputs are float32.
+struct IntegerKernels {
+  MatrixKernels matrix;
   int (*input_bytes)(const Coding&, int width);
   void (*quantize)(const Coding&, const float* x, int width, char* out);
-  void (*linear)(const Linear&, Range rows, Range strips, LinearScratch&);
   double (*multiply_only)(int bits, int64_t turns);
   bool takes_bands = false;  // As in `Kernels`, for rotated weights.
 };
@@ -276,10 +285,7 @@ struct Kernels {
   Format weights;  // Also the KV cache's format.
   Format operand;
 
-  // Packs kStrip rows into a strip, and returns its size.
-  int64_t (*pack)(const Matrix&, const char* rows, Format, char* strip);
-  void (*embed)(const Embed&, int row, int index);
-  void (*linear)(const Linear&, Range rows, Range strips, LinearScratch&);
+  MatrixKernels floats, fp8;
   // Writes a row's softmax or sigmoid, padded to a whole vector.
   void (*score_experts)(const Route&, int row, float* scores);
   void (*mix)(const Experts&, int row, const Choice*);
@@ -323,9 +329,12 @@ struct Kernels {
   const IntegerKernels* integers = nullptr;
   Fetch fetch = Fetch::kInOrder;  // The best that is known for the processor.
 
+  ALWAYS_INLINE const MatrixKernels& for_matrix(const Matrix& matrix) const {
+    return matrix.integer() ? integers->matrix : matrix.quantized() ? fp8 : floats;
+  }
   ALWAYS_INLINE void multiply(const Linear& op, Range rows, Range strips,
                               LinearScratch& own) const {
-    (op.matrix.quantized() ? integers->linear : linear)(op, rows, strips, own);
+    for_matrix(op.matrix).linear(op, rows, strips, own);
   }
 };
 

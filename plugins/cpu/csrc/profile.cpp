@@ -33,7 +33,8 @@ double now() {
 }
 
 Work work_of(const Matrix& matrix, int rows) {
-  return {1.0 * matrix.bytes, 2.0 * rows * matrix.outputs * matrix.inputs, matrix.coding.bits};
+  return {1.0 * matrix.bytes, 2.0 * rows * matrix.outputs * matrix.inputs,
+          matrix.integer() ? matrix.coding.bits : 0};
 }
 
 double measure_bandwidth(Pool& pool, const Kernels& kernels) {

@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <bit>
 #include <memory>
 #include <numeric>
 #include <utility>
@@ -20,12 +21,22 @@ const T& by_id(const std::vector<T>& items, int id) {
   return items[id];
 }
 
-void check(const Coding& coding, int inputs) {
-  const auto [bits, group, rotated, minimums, factored, shared, looked_up, levels] = coding;
+void check(const Coding& coding) {
+  const auto [bits, group, stretch, split, rotated, minimums, factored, shared, zeros, row_scales,
+              fp8, scale_format, looked_up, levels] = coding;
+  const auto is_size = [](int size, int largest) {
+    return size >= kSmallestGroup && size <= largest && std::has_single_bit(unsigned(size));
+  };
   require(bits == 4 || bits == 5 || bits == 6 || bits == 8, "a code has 4, 5, 6 or 8 bits");
-  require(rotated ? group == kSlabInputs && !minimums && !factored
-                  : (group == kSmallestGroup || group == 32) && inputs % 32 == 0,
-          "a matrix does not fit its groups");
+  require(is_size(group, kSlabInputs) && is_size(stretch, group), "a group has a bad size");
+  require(scale_format >= Format::kF32 && scale_format <= Format::kF16, "unknown format");
+  const bool plain = !minimums && !factored && !zeros && !row_scales && !split;
+  require(!rotated || (plain && stretch == kSlabInputs && scale_format == Format::kBf16),
+          "a rotated matrix has only a bfloat16 scale for each slab");
+  require(!fp8 || (plain && bits == 8 && !rotated && !looked_up && scale_format == Format::kF32),
+          "an FP8 matrix has only float32 scales");
+  require(!(minimums || factored) || (scale_format == Format::kF16 && stretch <= 32 && !zeros),
+          "minimums and factors need float16 scales of small groups");
   require(factored || !shared, "a shared scale needs factors");
   require(bits < 8 || !minimums, "codes of 8 bits have no minimums");
   if (!looked_up) return;
@@ -68,10 +79,8 @@ int Program::add_matrix(int outputs, int inputs, const Coding& coding) {
                 ceil_div(outputs, kStrip),
                 ceil_div(inputs, depth_of(kernels_.weights)),
                 coding};
-  if (matrix.quantized()) {
-    check(coding, inputs);
-    matrix.input_bytes = kernels_.integers->input_bytes(coding, inputs);
-  }
+  if (matrix.quantized()) check(coding);
+  if (matrix.integer()) matrix.input_bytes = kernels_.integers->input_bytes(coding, inputs);
   matrix.strip = reinterpret_cast<const char**>(arena_.allocate(matrix.strips * sizeof(char*)));
   packed_.emplace_back();
   matrices_.push_back(matrix);
@@ -83,14 +92,14 @@ void Program::pack(Pool& pool, int id, const char* rows, int64_t size, Format fo
   require(format >= Format::kF32 && format <= Format::kF16, "unknown format");
   const bool floats = !target.quantized() || target.coding.rotated;
   const int64_t given =
-                    kStrip * (floats ? target.inputs * size_of(format) : given_row_bytes(target)),
+                    kStrip * (floats ? target.inputs * size_of(format) : GivenRow(target).bytes),
                 strips = size / given;
   require(size > 0 && size % given == 0 && strips <= target.strips - std::ssize(packed_[id]),
           "the rows do not fit the matrix");
 
   // A strip's size is known only once it is packed, so it is then copied to its place.
   const int64_t room = strip_bytes(target);
-  const auto pack = target.quantized() ? kernels_.integers->pack : kernels_.pack;
+  const auto pack = kernels_.for_matrix(target).pack;
   const auto staged = std::make_unique_for_overwrite<char[]>(strips * room);
   std::vector<int64_t> sizes(strips);
   const FloatMode mode;

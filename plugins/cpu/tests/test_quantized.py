@@ -8,7 +8,6 @@ import pytest
 
 from core.plugin import Activation, Embed, Experts, Linear, Node, Weight
 from core.testing import Chunk, Harness
-from core_plugin_cpu import codings
 from tests.weights.gguf_matrices import KINDS, gguf_matrix
 
 pytestmark = pytest.mark.usefixtures("integer_isa")
@@ -94,12 +93,6 @@ def test_a_shard_that_splits_shared_scales_is_refused(load, from_gguf):
     weight = from_gguf("Q4_K", (3, 512), range(32, 288))[0]
     with pytest.raises(ValueError, match="cut inside its blocks"):
         load(tokens(weight))
-
-
-def test_an_integer_that_is_not_among_the_levels_is_refused(load, from_gguf, monkeypatch):
-    monkeypatch.setitem(codings.LEVELS, "MXFP4", tuple(range(-8, 8)))
-    with pytest.raises(ValueError, match="not one of its format's levels"):
-        load(tokens(from_gguf("MXFP4", (3, 64))[0]))
 
 
 def test_siblings_in_different_formats(load, from_gguf, rng):

@@ -179,7 +179,7 @@ def test_routers_and_the_gates_of_a_scan_are_not_quantised(inputs, weight):
     for routing in f.route(logits, Route("softmax", 1, True)), f.sigmoid(share):
         up, down = (tuple(weight(8, 8) for _ in range(routing.width)) for _ in range(2))
         h = f.experts(h, routing, RoutedExperts(None, up, down, 1, "relu2"))
-    codings = choose_codings(Graph.ending_at(h), "int4")
+    codings = choose_codings(Graph.ending_at(h), "int4", "float32")
     bits = [codings[node.op.weight].bits for node in (q, k, v, a, b, logits, share)]
     assert bits == [5, 5, 5, 0, 0, 0, 0]
 

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with ISA defined as its name.
 #include "attention.h"
+#include "fp8.h"
 #include "linear.h"
 #include "logits.h"
 #include "packing.h"
@@ -13,9 +14,8 @@ template <class Dot>
 constexpr Kernels kTable{
     .weights = Dot::kWeights,
     .operand = Dot::kOperand,
-    .pack = pack<Dot::kWeights>,
-    .embed = embed<Dot::kWeights>,
-    .linear = each_strip<linear<Dot>>,
+    .floats = {pack<Dot::kWeights>, embed<Dot::kWeights>, each_strip<linear<Dot>>},
+    .fp8 = kFp8Kernels<Dot::kOperand>,
     .score_experts = score_experts,
     .mix = mix_experts,
     .norm = norm,

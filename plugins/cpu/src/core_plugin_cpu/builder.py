@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from core.plugin import Weight
-from core_plugin_cpu.codings import Coding, given_rows
+from core_plugin_cpu.codings import Coding
+from core_plugin_cpu.given import given_rows
 from core_plugin_cpu.instructions import Columns, declarations, snake_case
 from core_plugin_cpu.native import FORMATS, NONE, STRIP, Engine
 from core_plugin_cpu.packed import PackedCache
@@ -69,7 +70,7 @@ class Builder:
 
     def operand_format(self, weight: Weight) -> int:
         """The activation format that a matmul with `weight` reads, and can write."""
-        return FLOAT32 if self.codings[weight].bits else self._operand_format
+        return FLOAT32 if self.codings[weight].integer else self._operand_format
 
     def value(self, width: int, picked: bool, format: int = FLOAT32, depth: int = 1) -> Value:
         kind = width, format, picked, depth

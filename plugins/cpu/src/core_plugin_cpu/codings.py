@@ -2,44 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+import logging
+import math
+from dataclasses import astuple, dataclass, replace
 
 from core.plugin import (
-    Activation,
-    Embed,
+    Encoding,
     Experts,
-    GatedDelta,
     Graph,
     LatentAttention,
-    Linear,
-    Multiply,
-    Node,
-    Paged,
     RoutedExperts,
-    SsmScan,
     Weight,
+    matrix_roles,
 )
 from core_plugin_cpu import native
 
+log = logging.getLogger(__name__)
+
 SLAB = 256
 """Inputs that may share a scale."""
+SMALLEST_GROUP = 16
+STRETCH, SPLIT_STRETCH = 32, 128
+"""The most activations that share a scale, if each takes one byte and if each takes two."""
 
 BITS = {
     "int8": {"vocabulary": 8, "qkv": 8, "down": 8, "other": 8},
     "int4": {"vocabulary": 6, "qkv": 5, "down": 5, "other": 4},
 }
 """Bits by the matrix's role. Roles whose errors move the logits most get more bits."""
-
-LEVELS = {
-    "MXFP4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),
-    "IQ4_NL": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
-}
-"""The only integers that these encodings have, so that each is stored as an index of 4 bits."""
 
 
 @dataclass(frozen=True)
@@ -48,34 +38,62 @@ class Coding:
 
     bits: int = 0
     group: int = 0
+    stretch: int = 0
+    split: bool = False
     rotated: bool = False
     minimums: bool = False
     factored: bool = False
     shared: bool = False
+    zeros: bool = False
+    row_scales: bool = False
+    fp8: bool = False
+    scale_dtype: str = "float16"
     levels: tuple[int, ...] = ()
 
+    @property
+    def integer(self) -> bool:
+        """Whether the integer kernels multiply it. They read and write only float32."""
+        return bool(self.bits) and not self.fp8
+
     def native(self) -> native.Coding:
-        *fields, levels = astuple(self)
-        return native.Coding(*fields, bool(levels), levels)
+        *fields, scale_dtype, levels = astuple(self)
+        return native.Coding(*fields, native.FORMATS[scale_dtype], bool(levels), levels)
 
 
 FLOATS = Coding()
 
 
-def choose_codings(graph: Graph, quantization: str | None) -> dict[Weight, Coding]:
+def choose_codings(graph: Graph, quantization: str | None, dtype: str) -> dict[Weight, Coding]:
     """The quantisation format of every matrix in the graph."""
-    codings = {
-        weight: _coding(weight, BITS[quantization][role] if quantization and role else None)
-        for weight, role in reversed([*_roles(graph)])  # A tied matrix keeps its first role.
-    }
-    for op in (node.op for node in graph.nodes if isinstance(node.op, Experts | RoutedExperts)):
-        # The experts of a layer are two matrices, and both take the same kind of input.
-        matrices = {"other": (op.gate or ()) + op.up, "down": op.down}
-        parts = [{codings[weight] for weight in part} for part in matrices.values()]
-        if any(len(part) > 1 or FLOATS in part for part in parts):
-            for role, part in matrices.items():
-                coding = _quantized(BITS[quantization][role]) if quantization else FLOATS
-                codings.update(dict.fromkeys(part, coding))
+    roles = matrix_roles(graph)
+    encodings = {weight: weight.encoding for weight in roles}
+    for node in graph.nodes:
+        if isinstance(op := node.op, LatentAttention):
+            for whole, heads in zip((op.key_up, op.value_up), head_matrices(op), strict=True):
+                encodings.pop(whole, None)
+                encodings |= {head: head.encoding for head in heads}
+                roles |= dict.fromkeys(heads, roles[whole])
+        elif isinstance(op, Experts | RoutedExperts) and op.gate:
+            for pair in zip(op.gate, op.up, strict=True):  # They share each strip.
+                encodings |= dict.fromkeys(pair, _common(*(encodings[weight] for weight in pair)))
+
+    codings = {}
+    for weight, given in encodings.items():
+        wanted = BITS[quantization][role] if quantization and (role := roles[weight]) else None
+        kept = given and _kept(given, weight.shape[1], exact=dtype == "float32")
+        if kept and (4 if kept.levels else kept.bits) <= (wanted or 8):
+            codings[weight] = kept
+        else:
+            codings[weight] = rotated(wanted) if wanted else FLOATS
+    if lost := [weight for weight in codings if codings[weight] is FLOATS and weight.encoding]:
+        log.warning(
+            "The cpu plugin holds %d quantised matrices, such as %s, in %s, where they take %.1f "
+            "MiB. It keeps only groups that are whole rows or multiples of %d, and only experts "
+            "whose gate and up matrices are of one kind",
+            *(len(lost), lost[0].name, dtype),
+            sum(weight.size for weight in lost) * (4 if dtype == "float32" else 2) / 2**20,
+            SMALLEST_GROUP,
+        )
     return codings
 
 
@@ -88,79 +106,47 @@ def head_matrices(op: LatentAttention) -> tuple[list[Weight], list[Weight]]:
     return [weight.transposed() for weight in keys], values
 
 
-def _roles(graph: Graph) -> Iterator[tuple[Weight, str | None]]:
-    """Each matrix's key in `BITS`; None for tables of positions, routers and a scan's gates.
-
-    Those are too small to gain from quantising, and an error in them changes a whole layer.
-    """
-    fed = {_linear_behind(x): role for node in graph.nodes for x, role in _input_roles(node)}
-    heads = [node for node in graph.nodes if node.picked and isinstance(node.op, Linear)][-1:]
-    for node in graph.nodes:
-        match op := node.op:
-            case Embed():
-                yield op.table, "vocabulary" if op.by == "token" else None
-            case Linear() if node in fed:
-                yield op.weight, fed[node]
-            case Linear() if node in heads:
-                yield op.weight, "vocabulary"
-            case Linear():
-                narrows = isinstance(node.inputs[0].op, Activation | Multiply)
-                yield op.weight, "down" if narrows else "other"
-            case Experts() | RoutedExperts():
-                yield from ((weight, "other") for weight in (op.gate or ()) + op.up)
-                yield from ((weight, "down") for weight in op.down)
-            case LatentAttention():
-                yield from ((weight, "qkv") for each in head_matrices(op) for weight in each)
+def rotated(bits: int) -> Coding:
+    return Coding(bits, SLAB, SLAB, rotated=True, scale_dtype="bfloat16")
 
 
-def _input_roles(node: Node) -> Iterator[tuple[Node, str | None]]:
-    """The inputs of `node` that give a role to the linear layer behind them."""
-    match node.op:
-        case Experts() | RoutedExperts():
-            yield node.inputs[1], None
-        case GatedDelta():
-            yield from zip(node.inputs, ("qkv", "qkv", "qkv", None, None), strict=True)
-        case SsmScan():
-            yield from zip(node.inputs, ("qkv", None, "qkv", "qkv"), strict=True)
-        case op if isinstance(op.cache, Paged):
-            yield from ((source, "qkv") for source in node.inputs)
+def _common(a: Encoding | None, b: Encoding | None) -> Encoding | None:
+    """An encoding that holds the numbers of both exactly, if there is one."""
+    if a is None or b is None or a == b:
+        return a and b
+    if {a.kind, b.kind} not in ({"int"}, {"fp4"}, {"int", "fp4"}, {"fp8"}):
+        return None
+    alike = (a.bits, a.levels) == (b.bits, b.levels)
+    return replace(
+        a if alike else replace(a, kind="int", bits=8, levels=()),
+        group=math.gcd(a.group, b.group),
+        has_zeros=a.has_zeros or b.has_zeros,
+        has_row_scales=a.has_row_scales or b.has_row_scales,
+        scale_dtype=a.scale_dtype if a.scale_dtype == b.scale_dtype else "float32",
+    )
 
 
-def _linear_behind(node: Node) -> Node:
-    while node.inputs and not isinstance(node.op, Linear):
-        node = node.inputs[0]
-    return node
-
-
-def _quantized(bits: int) -> Coding:
-    return Coding(bits, SLAB, rotated=True)
-
-
-def _coding(weight: Weight, wanted: int | None) -> Coding:
-    """Keep a checkpoint's own quantisation, unless fewer bits are wanted."""
-    given, inputs = weight.encoding, weight.shape[1]
-    levels = LEVELS.get(given.name, ()) if given else ()
-    if given is None or inputs % 32 or (4 if levels else given.bits) > (wanted or 8):
-        return _quantized(wanted) if wanted else FLOATS
-    shared = given.has_factors and not given.regrouped and inputs % SLAB == 0
+def _kept(given: Encoding, inputs: int, exact: bool) -> Coding | None:
+    """The coding that keeps a checkpoint's own numbers, if there is one."""
+    if given.kind == "gguf":
+        return Coding(
+            *(given.bits, given.group, given.group),
+            minimums=given.has_minimums,
+            factored=given.has_factors,
+            shared=given.has_factors and not given.regrouped and inputs % SLAB == 0,
+            levels=given.levels,
+        )
+    group = SLAB if given.group == inputs else math.gcd(given.group, SLAB)
+    if group < SMALLEST_GROUP:
+        return None
+    if given.kind == "fp8":
+        return Coding(8, group, group, fp8=True, scale_dtype="float32")
+    # Activations of one byte would err about as much as weights of one byte do.
+    split = exact or given.bits == 8
     return Coding(
-        given.bits, given.group, False, given.has_minimums, given.has_factors, shared, levels
+        *(given.bits, group, min(group, SPLIT_STRETCH if split and not exact else STRETCH), split),
+        zeros=given.has_zeros,
+        row_scales=given.has_row_scales,
+        scale_dtype=given.scale_dtype,
+        levels=given.levels,
     )
-
-
-def given_rows(weight: Weight, coding: Coding) -> NDArray[Any]:
-    """The rows of an already quantised weight, in the layout that `cpu_pack` takes."""
-    numbers = weight.read_quantized()
-    fields: Sequence[NDArray[Any] | None] = (
-        *(numbers.integers, numbers.scales, numbers.factors),
-        *(numbers.minimums, numbers.minimum_factors),
-    )
-    for halves in numbers.scales, numbers.minimums:
-        if coding.shared and halves is not None:
-            slabs = halves.view(np.uint16).reshape(len(halves), -1, SLAB // coding.group)
-            if (slabs != slabs[..., :1]).any():
-                raise ValueError(
-                    f"{weight.name} is cut inside its blocks of {SLAB} columns; "
-                    "use another tensor_parallel_size"
-                )
-    return np.hstack([field.view(np.uint8) for field in fields if field is not None])

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from core.plugin import ClampedSwiGlu, Experts, Route, RoutedExperts
-from core_plugin_cpu.builder import Value
+import numpy as np
+
+from core.plugin import ClampedSwiGlu, Experts, Route, RoutedExperts, Weight
+from core_plugin_cpu.builder import FLOAT32, Value
+from core_plugin_cpu.codings import Coding
+from core_plugin_cpu.native import NONE
 
 
 def emit_route(op: Route, out: Value, logits: Value) -> Value:
@@ -28,21 +33,52 @@ def emit_route(op: Route, out: Value, logits: Value) -> Value:
 def emit_experts(
     op: Experts | RoutedExperts, out: Value, x: Value, scores: Value, residual: Value | None
 ) -> Value:
+    """An instruction's experts share their formats. If they differ, each adds to the last's sum."""
+    builder = out.builder
+    alike: dict[tuple[Coding, Coding], list[int]] = {}
+    for expert, (up, down) in enumerate(zip(op.up, op.down, strict=True)):
+        alike.setdefault((builder.codings[up], builder.codings[down]), []).append(expert)
+    *others, last = alike.values()
+    sums = [builder.value(out.width, out.buffer.picked) for _ in others]
+    for held, own in zip([*others, last], [*sums, out], strict=True):
+        residual = _emit_held(op, held, own, x, scores, residual)
+    for own in sums:
+        builder.release(own.buffer)
+    return out
+
+
+def _emit_held(
+    op: Experts | RoutedExperts,
+    held: list[int],
+    out: Value,
+    x: Value,
+    scores: Value,
+    residual: Value | None,
+) -> Value:
+    def own(weights: Sequence[Weight] | None) -> list[Weight]:
+        return [weights[expert] for expert in held] if weights else []
+
     builder, picked = out.builder, out.buffer.picked
-    inner = builder.value(op.up[0].shape[0], picked, builder.operand_format(op.down[0]), op.chosen)
+    up, down = own(op.up), own(op.down)
+    formats = {builder.operand_format(up[0]), builder.operand_format(down[0])}
+    inner_format = formats.pop() if len(formats) == 1 else FLOAT32
+    inner = builder.value(up[0].shape[0], picked, inner_format, op.chosen)
     results = builder.value(out.width, picked, depth=op.chosen)
-    ups = (op.gate, op.up) if op.gate else (op.up,)
     fields: dict[str, Any] = {"activation": op.activation}
+    if len(held) < len(op.up):
+        places = np.full(len(op.up), NONE)
+        places[held] = range(len(held))
+        fields |= {"places": builder.vector(places), "held": len(held)}
     if isinstance(op, Experts):
         fields["normalise"] = op.normalise
     else:
         up_biases = (op.gate_bias, op.up_bias) if op.gate else (op.up_bias,)
-        fields["up_bias"] = builder.part_biases(*up_biases)
-        fields["down_bias"] = builder.part_biases(op.down_bias)
+        fields["up_bias"] = builder.part_biases(*map(own, up_biases))
+        fields["down_bias"] = builder.part_biases(own(op.down_bias))
         fields |= {"gated": bool(op.gate), "weighs_input": op.weighs_input}
         if isinstance(clamped := op.activation, ClampedSwiGlu):
             fields.update(activation="clamped_swiglu", amount=clamped.alpha, limit=clamped.limit)
-    with builder.operand(x, op.up[0]) as operand:
+    with builder.operand(x, up[0]) as operand:
         builder.emit(
             "Experts" if isinstance(op, Experts) else "RoutedExperts",
             out,
@@ -51,8 +87,8 @@ def emit_experts(
             residual=residual,
             inner=inner,
             results=results,
-            up=builder.parts(*ups),
-            down=builder.parts(op.down),
+            up=builder.parts(own(op.gate), up) if op.gate else builder.parts(up),
+            down=builder.parts(down),
             chosen=op.chosen,
             **fields,
         )

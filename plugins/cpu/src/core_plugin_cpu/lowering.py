@@ -77,13 +77,13 @@ def _activation(op: Pointwise | Sigmoid | None) -> dict[str, Any]:
     return {"activation": op and op.name, "amount": amount}
 
 
-def _multiplier(user: Node, node: Node) -> Weight | None:
-    """The weight that `user` multiplies `node` by; None if it uses `node` in another way."""
+def _multipliers(user: Node, node: Node) -> Sequence[Weight | None]:
+    """The weights that `user` multiplies `node` by; None if it uses `node` in another way."""
     if node in user.inputs[1:]:
-        return None
+        return [None]
     if isinstance(user.op, Experts | RoutedExperts):
-        return user.op.up[0]
-    return user.op.weight if isinstance(user.op, Linear) else None
+        return user.op.up
+    return [user.op.weight if isinstance(user.op, Linear) else None]
 
 
 class Lowering:
@@ -180,7 +180,7 @@ class Lowering:
         `computed_by` the node into whose instruction `node` is fused.
         """
         builder, op = self._builder, (node if computed_by is None else computed_by).op
-        weights = [_multiplier(user, node) for user in self._graph.users[node]]
+        weights = [w for user in self._graph.users[node] for w in _multipliers(user, node)]
         formats = {builder.operand_format(w) if w else FLOAT32 for w in weights} or {FLOAT32}
         if isinstance(op, ONLY_FLOAT32) or (isinstance(op, RmsNorm) and op.per_head):
             formats.add(FLOAT32)

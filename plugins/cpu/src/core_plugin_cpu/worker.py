@@ -62,6 +62,7 @@ class CpuWorker:
             dtypes=("float32", "bfloat16", "float16"),
             quantizations=("int8", "int4"),
             kv_cache_dtypes=("int8",),
+            encodings=frozenset({"gguf", "int", "fp8", "fp4"}),
             keeps_quantized=True,
             ops=OPS - {"transformers"} | NEWER_OPS,
             head_sizes=tuple(range(1, MAX_HEAD_SIZE + 1)),
@@ -91,7 +92,8 @@ class CpuWorker:
             communicator.check_links()
             engine.join(communicator.links)
         self._layout = layout = CacheLayout(graph, self._parts.attention, settings)
-        codings, named = choose_codings(graph, settings.quantization), NamedValues(graph)
+        codings = choose_codings(graph, settings.quantization, settings.dtype)
+        named = NamedValues(graph)
         with PackedCache(engine, codings, self._isa, settings.dtype) as cache:
             builder = Builder(engine, codings, cache)
             Lowering(graph, builder, self._parts.attention, layout.places, named).run()

@@ -18,7 +18,7 @@ const Kernels& vectors() { return avx512_bf16::kernels(Format::kBf16); }
 
 // AMX rounds differently, so whether it is used may depend on the layer but never on the batch.
 void float_product(const Linear& op, Range rows, Range strips, LinearScratch& scratch) {
-  if (op.matrix.lines % kUnitRows) return vectors().linear(op, rows, strips, scratch);
+  if (op.matrix.lines % kUnitRows) return vectors().floats.linear(op, rows, strips, scratch);
   FloatTask(op, rows, scratch).run(strips);
 }
 
@@ -32,7 +32,7 @@ void attend_heads(const Attention& op, const AttentionMemory& memory, const Toke
 // With few rows, or with the small groups of a GGUF file, the unit is no faster.
 void integer_product(const Linear& op, Range rows, Range strips, LinearScratch& scratch) {
   if (rows.end - rows.begin <= kUnitRows || !op.matrix.coding.rotated)
-    return avx512_vnni::kIntegers.linear(op, rows, strips, scratch);
+    return avx512_vnni::kIntegers.matrix.linear(op, rows, strips, scratch);
   IntegerTask(op, rows, scratch).run(strips);
 }
 
@@ -52,7 +52,7 @@ double multiply_only(int64_t turns) {
 const Kernels& kernels(Format weights) {
   static const Kernels table = [] {
     Kernels own = vectors();
-    own.linear = float_product;
+    own.floats.linear = float_product;
     own.attend = attend_heads;
     own.multiply_only = multiply_only<false>;
     own.takes_bands = true;
@@ -65,7 +65,7 @@ const Kernels& kernels(Format weights) {
 const IntegerKernels& integers() {
   static const IntegerKernels table = [] {
     IntegerKernels own = avx512_vnni::kIntegers;
-    own.linear = integer_product;
+    own.matrix.linear = integer_product;
     own.multiply_only = [](int, int64_t turns) { return multiply_only<true>(turns); };
     own.takes_bands = true;
     return own;

@@ -110,7 +110,8 @@ ALWAYS_INLINE auto with_dot(const Coding& coding, Use use) {
     return use(ShortDot{});
   } else {
     const int largest = coding.minimums ? (1 << kBits) - 1 : 1 << (kBits - 1);
-    const bool fits = coding.rotated || coding.group / 2 * largest * 127 <= ShortDot::kLargestHalf;
+    const bool fits =
+        coding.rotated || coding.stretch / 2 * largest * 127 <= ShortDot::kLargestHalf;
     return fits ? use(ShortDot{}) : use(SmallDot{});
   }
 }

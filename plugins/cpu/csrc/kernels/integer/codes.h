@@ -86,17 +86,16 @@ ALWAYS_INLINE void write_codes(int bits, char* codes, int quad, int step, Words 
   if (bits > 4) put(place.high, (values >> 4 & 3 * kEachByte) << place.high_shift);
 }
 
-// Where a group's 16-bit scales, and its factors, are among a slab's scales or minimums.
+// Where a group's scales, and its factors, are among a slab's scales or minimums.
 ALWAYS_INLINE int scales_at(const Coding& coding, int group) {
-  return coding.shared ? 0 : (coding.factored ? 3 : 2) * kStrip * group;
+  return coding.shared ? 0 : scale_size(coding) * kStrip * group;
 }
 ALWAYS_INLINE int factors_at(const Coding& coding, int group) {
   return kStrip * (2 + (coding.shared ? 1 : 3) * group);
 }
 
 ALWAYS_INLINE Floats read_scales(const Coding& coding, const char* from, int group, int output) {
-  const auto halves = load<Halves>(from + scales_at(coding, group) + 2 * output);
-  const Floats scales = coding.rotated ? from_bf16(halves) : from_f16(halves);
+  const Floats scales = load_as(coding.scale_format, from + scales_at(coding, group), output);
   if (!coding.factored) return scales;
   return scales * from_bytes(from + factors_at(coding, group) + output);
 }

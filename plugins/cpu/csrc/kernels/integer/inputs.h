@@ -53,6 +53,13 @@ ALWAYS_INLINE Floats hadamard_within(Floats x) {
   }
 }
 
+template <int kVectors>
+ALWAYS_INLINE void rotate(Floats (&x)[kVectors]) {
+  UNROLL
+  for (int v = 0; v < kVectors; ++v) x[v] = hadamard_within(x[v] * load(kSigns.of + v * kLanes));
+  hadamard_across(x);
+}
+
 // Gives each lane the combination of all those that agree with it in the bits below kApart.
 template <int kApart, class Vector, class Combine>
 ALWAYS_INLINE Vector spread(Vector x, Combine combine) {
@@ -86,28 +93,31 @@ template <class Dot>
 struct RowWriter {
   int offset;
   char *out, *stretches;
+  bool keeps_rest;  // Whether `write` leaves in `values` what rounding has lost of them.
+  float total = 0;
 
   template <int kVectors>
-  ALWAYS_INLINE void write(const Floats (&values)[kVectors]) {
+  ALWAYS_INLINE void write(Floats (&values)[kVectors]) {
     constexpr int kEach = least(kVectors, Dot::kStretch / kLanes);
     const float largest = largest_size(values);
-    for (const Floats* own = values; own < values + kVectors; own += kEach) {
+    for (Floats* own = values; own < values + kVectors; own += kEach) {
       const float reach = widened_to_fit<kEach, kVectors * kLanes >= kTailGroup>(largest, own);
-      const float inverse = 127 / most(reach, 1e-30f);
+      const float inverse = 127 / most(reach, 1e-30f), scale = reach * (1.0f / 127);
       Words sum{};
       UNROLL
       for (int v = 0; v < kEach; ++v, out += kLanes) {
         const Ints whole = round_to_whole(own[v] * inverse);
         store_bytes(out, whole);
         sum += bits<Words>(whole);
+        if (keeps_rest) own[v] -= __builtin_convertvector(whole, Floats) * scale;
       }
-      end_stretch(reach * (1.0f / 127), sum);
+      end_stretch(scale, sum);
     }
   }
 
   template <int kVectors>
     requires(Dot::kWeighted)
-  ALWAYS_INLINE void write(const Floats (&values)[kVectors]) {
+  ALWAYS_INLINE void write(Floats (&values)[kVectors]) {
     static_assert(!Dot::kWeighted || kLanes == 8, "a vector must be two steps");
     Floats reaches[kVectors];  // Twice the larger of the positive and the negative sum.
     for (int v = 0; v < kVectors; ++v)
@@ -128,9 +138,9 @@ struct RowWriter {
 
  private:
   // The size that becomes 127, so that no codes can take either half of the sum out of range.
-  template <int kCount, bool kRotated>
+  template <int kCount, bool kLong>
   ALWAYS_INLINE float widened_to_fit(float largest, const Floats* values) const {
-    if (!kRotated || !Dot::kLargestHalf) return largest;
+    if (!kLong || !Dot::kLargestHalf) return largest;
     Floats sizes{};
     UNROLL
     for (int v = 0; v < kCount; ++v) sizes += size_of_each(values[v]);
@@ -143,36 +153,54 @@ struct RowWriter {
   ALWAYS_INLINE void end_stretch(float scale, Words sum) {
     const Ints sums = sum_pairs(bits<Ints>(sum) & (scale < kInfinity ? -1 : 0));
     const int pairs[] = {sums[0], sums[2]};
-    store(stretches, Stretch{scale, scale * (pairs[0] + pairs[1]), Dot::start(offset, pairs)});
+    total += scale * (pairs[0] + pairs[1]);
+    store(stretches, Stretch{scale, total, Dot::start(offset, pairs)});
     stretches += sizeof(Stretch);
   }
 };
 
 constexpr int kInputsAhead = 2048;  // Bytes.
 
+// The size of a quantised row, or of each part of a split one.
+template <class Dot>
+ALWAYS_INLINE int row_bytes(const Coding& coding, int width) {
+  const int padded = padded_inputs(coding, width), rest = padded % kSlabInputs;
+  const int stretches = (padded - rest) / least(coding.stretch, kTailGroup) +
+                        (rest ? rest / least(stretch_of(coding, rest), kTailGroup) : 0);
+  return padded / kQuad * Dot::kQuadBytes + stretches * sizeof(Stretch);
+}
+
 template <class Dot>
 void quantize_row(const Coding& coding, const float* x, int width, char* out) {
-  const int padded = padded_inputs(coding, width);
-  RowWriter<Dot> writer{offset_of(coding), out, out + padded / kQuad * Dot::kQuadBytes};
-  int done = 0;
-  const auto take = [&]<int kGroup>() __attribute__((always_inline)) {
-    for (; done + kGroup <= padded; done += kGroup) {
-      prefetch(reinterpret_cast<const char*>(x + done) + kInputsAhead, kGroup * sizeof(float));
-      Floats values[kGroup / kLanes];
-      UNROLL
-      for (int v = 0; v < kGroup / kLanes; ++v) {
-        values[v] = done + v * kLanes < width ? load(x + done + v * kLanes) : Floats{};
-        if constexpr (kGroup >= kTailGroup)
-          values[v] = hadamard_within(values[v] * load(kSigns.of + v * kLanes));
+  const int padded = padded_inputs(coding, width), codes = padded / kQuad * Dot::kQuadBytes;
+  char* const second = out + (coding.split ? odd_lines(row_bytes<Dot>(coding, width)) : 0);
+  RowWriter<Dot> writers[] = {{offset_of(coding), out, out + codes, coding.split != 0},
+                              {offset_of(coding), second, second + codes, false}};
+  for (int first = 0; first < padded; first += kSlabInputs) {
+    const int inputs = least(padded - first, kSlabInputs), group = group_of(coding, inputs);
+    const auto take = [&]<int kCount>() __attribute__((always_inline)) {
+      for (int done = first; done < first + inputs; done += kCount) {
+        prefetch(reinterpret_cast<const char*>(x + done) + kInputsAhead, kCount * sizeof(float));
+        Floats values[kCount / kLanes];
+        UNROLL
+        for (int v = 0; v < kCount / kLanes; ++v)
+          values[v] = done + v * kLanes < width ? load(x + done + v * kLanes) : Floats{};
+        if constexpr (kCount == kTailGroup || kCount == kSlabInputs) {
+          if (coding.rotated) rotate(values);
+        }
+        if ((done & (group - 1)) == 0) writers[0].total = writers[1].total = 0;
+        UNROLL_BY(1)
+        for (int part = 0; part < (coding.split ? 2 : 1); ++part) writers[part].write(values);
       }
-      if constexpr (kGroup >= kTailGroup) hadamard_across(values);
-      writer.write(values);
+    };
+    switch (stretch_of(coding, inputs)) {
+      case 16: take.template operator()<16>(); break;
+      case 32: take.template operator()<32>(); break;
+      case 64: take.template operator()<64>(); break;
+      case 128: take.template operator()<128>(); break;
+      default: take.template operator()<kSlabInputs>();
     }
-  };
-  if (coding.rotated)
-    take.template operator()<kSlabInputs>(), take.template operator()<kTailGroup>();
-  if (coding.group == 32) take.template operator()<32>();
-  take.template operator()<kSmallestGroup>();
+  }
 }
 
 inline void quantize(const Coding& coding, const float* x, int width, char* out) {
@@ -180,9 +208,7 @@ inline void quantize(const Coding& coding, const float* x, int width, char* out)
 }
 
 inline int input_bytes(const Coding& coding, int width) {
-  const int padded = padded_inputs(coding, width);
-  return padded / kQuad * for_coding(coding, []<class Dot, int>() { return Dot::kQuadBytes; }) +
-         padded / least(coding.group, kTailGroup) * sizeof(Stretch);
+  return for_coding(coding, [&]<class Dot, int>() { return row_bytes<Dot>(coding, width); });
 }
 
 }  // namespace cpu::ISA

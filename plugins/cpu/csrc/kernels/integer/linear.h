@@ -11,7 +11,7 @@ namespace cpu::ISA {
 struct Weights {
   const char* codes;
   const float *scales, *minimums;  // kStrip for each group. There may be no minimums.
-  int quads, group_quads;
+  int quads, group_quads, stretch_quads;
 };
 
 // A few rows, from the start of some slabs.
@@ -73,7 +73,7 @@ __attribute__((noinline)) void integer_tile(Codes reader, const IntegerProduct& 
                                             Prefetcher& prefetcher, int first_panel) {
   constexpr int kVectors = panels_for(kRows) * kPanelVectors;
   const int64_t stride = product.stride;
-  const bool bypass = kRows == 1 && product.bypass;
+  const bool bypass = kRows <= 2 && product.bypass;
   const char *inputs = product.inputs, *stretch = product.stretches;
   const float* before = product.before + first_panel * kPanel;
   float* const out = product.sums + first_panel * kPanel;
@@ -81,6 +81,7 @@ __attribute__((noinline)) void integer_tile(Codes reader, const IntegerProduct& 
   for (const Weights* slab = product.begin; slab < product.end; ++slab) {
     const char* const codes = slab->codes + first_panel * kLine;
     const int quads = slab->quads, group_quads = slab->group_quads;
+    const int stretch_quads = least(slab->stretch_quads, Dot::kStretch / kQuad);
     for (int quad = 0, own = first_panel * kPanel; quad < quads; stretch += sizeof(Stretch)) {
       Words sums[kRows][kVectors];
       UNROLL
@@ -90,7 +91,7 @@ __attribute__((noinline)) void integer_tile(Codes reader, const IntegerProduct& 
         for (int v = 0; v < kVectors; ++v) sums[r][v] = start + Words{};
       }
 
-      const int end = quad + least(group_quads, Dot::kStretch / kQuad);
+      const int end = quad + stretch_quads;
       do {
         ahead.step(bypass);
         add_quad<Dot>(sums, reader, codes, quad, inputs, stride);
@@ -114,11 +115,12 @@ __attribute__((noinline)) void integer_tile(Codes reader, const IntegerProduct& 
       };
       add_to_sums(slab->scales, offsetof(Stretch, scale),
                   [](Words sum, Floats scale) { return Dot::scaled(sum, scale); });
+      if (quad & (group_quads - 1)) continue;
       if (slab->minimums) {
         add_to_sums(slab->minimums, offsetof(Stretch, total),
                     [](Words, Floats minimum) { return minimum; });
       }
-      if (group_quads <= Dot::kStretch / kQuad) own += kStrip;  // Or else the slab is one group.
+      own += kStrip;
     }
   }
   prefetcher = ahead;
@@ -154,35 +156,63 @@ ALWAYS_INLINE void expand_codes(Codes reader, const char* codes, int quads, char
   prefetcher = ahead;
 }
 
-ALWAYS_INLINE const float* expand_scales(const Coding coding, const char* from, int groups,
-                                         float* to) {
+ALWAYS_INLINE void expand_scales(const Coding coding, const char* from, int groups, float* to) {
   for (int group = 0; group < groups; ++group) {
     UNROLL_BY(4)
     for (int output = 0; output < kStrip; output += kLanes)
       store(to + group * kStrip + output, read_scales(coding, from, group, output));
   }
-  return to;
 }
+
+// Gives `ByteDot` the two bits to spare that it needs, which a float32 scale may lack.
+ALWAYS_INLINE Floats shortened(Floats scales) { return bits<Floats>(bits<Words>(scales) & ~3u); }
 
 // The `index`th slab of a run, which has `size` inputs. Its codes are still as they are stored.
 ALWAYS_INLINE Weights open_slab(const Coding& coding, const char* slab, int size, int index,
                                 LinearScratch& scratch) {
   const int group = group_of(coding, size), groups = size / group;
-  const char* minimums = slab + scale_bytes(coding, size);
-  return {
-      slab + header_bytes(coding, size), expand_scales(coding, slab, groups, scratch.scales[index]),
-      coding.minimums ? expand_scales(coding, minimums, groups, scratch.minimums[index]) : nullptr,
-      size / kQuad, group / kQuad};
+  const char* const second = slab + scale_bytes(coding, size);
+  float *const scales = scratch.scales[index], *const minimums = scratch.minimums[index];
+  expand_scales(coding, slab, groups, scales);
+  if (coding.row_scales || coding.scale_format == Format::kF32) {
+    const char* const of_rows = slab + row_scales_at(coding, size);
+    for (int i = 0; i < groups * kStrip; i += kLanes) {
+      const Floats own = load(scales + i);
+      store(scales + i, shortened(coding.row_scales ? own * load(of_rows + i % kStrip * 4) : own));
+    }
+  }
+  if (coding.minimums) expand_scales(coding, second, groups, minimums);
+  for (int i = 0; coding.zeros && i < groups * kStrip; i += kLanes)
+    store(minimums + i, -load(scales + i) * from_bytes(second + i));
+  return {slab + header_bytes(coding, size),
+          scales,
+          coding.minimums || coding.zeros ? minimums : nullptr,
+          size / kQuad,
+          group / kQuad,
+          stretch_of(coding, size) / kQuad};
+}
+
+// Adds up the two parts of each split row. Such inputs are too fine for rough activations.
+__attribute__((noinline)) inline void finish_split(const Linear& op, int strip, Range rows,
+                                                   float* sums) {
+  for (int r = 0; r < rows.end - rows.begin; ++r) {
+    const float* const parts = sums + 2 * r * kStrip;
+    for (int i = 0; i < kStrip; i += kLanes)
+      store(sums + r * kStrip + i, load(parts + i) + load(parts + kStrip + i));
+  }
+  Epilogue<Format::kF32, false>(op, strip).run(rows, sums);
 }
 
 // A single row reads the packed codes directly. Several rows share the work of expanding them.
+// To a tile, a split row is two rows.
 template <class Dot, class Codes>
 void integer_strip(Codes reader, const Linear& op, Range rows, int strip, LinearScratch& scratch) {
   const Coding coding = op.matrix.coding;
   const int count = rows.end - rows.begin, total = padded_inputs(coding, op.matrix.inputs);
-  const bool expands = Codes::kStoredBits < 8 && count > 1;
-  const Tiles tiles(count, Dot::kRows);
-  const int passes = tiles.count * kStripPanels / panels_for(tiles.thin) + expands;
+  const int parts = coding.split ? 2 : 1;
+  const bool expands = Codes::kStoredBits < 8 && count * parts > 1;
+  const Tiles tiles(count, Dot::kRows / parts);
+  const int passes = tiles.count * kStripPanels / panels_for(tiles.thin * parts) + expands;
   const bool streams = passes < kStripPanels;
   const int whole = slab_bytes(coding, kSlabInputs), slabs = ceil_div(total, kSlabInputs);
   const int run = streams ? 1 : ceil_div(slabs, ceil_div(slabs, kRunSlabs));
@@ -199,7 +229,7 @@ void integer_strip(Codes reader, const Linear& op, Range rows, int strip, Linear
     for (; done < first + size; done += kSlabInputs, slab += whole, ++opened) {
       Weights& own = weights[opened] =
           open_slab(coding, slab, least(total - done, kSlabInputs), opened, scratch);
-      stretch_count += own.quads / least(own.group_quads, Dot::kStretch / kQuad);
+      stretch_count += own.quads / least(own.stretch_quads, Dot::kStretch / kQuad);
       if (!expands) continue;
       char* expanded = scratch.expanded + opened * kSlabInputs * kStrip;
       expand_codes(reader, own.codes, own.quads, expanded, prefetcher);
@@ -209,10 +239,10 @@ void integer_strip(Codes reader, const Linear& op, Range rows, int strip, Linear
       const auto [begin, end] = tiles[t];
       const int64_t row = begin * op.x.stride;
       // The sums are kept only if another run follows.
-      float* sums = scratch.sums + (size == total ? 0 : begin * kStrip);
+      float* sums = scratch.sums + (size == total ? 0 : begin * parts * kStrip);
       const IntegerProduct product{inputs + row + first / kQuad * Dot::kQuadBytes,
                                    stretches + row,
-                                   op.x.stride,
+                                   op.x.stride / parts,
                                    first ? sums : kNoSums,
                                    sums,
                                    weights,
@@ -220,9 +250,11 @@ void integer_strip(Codes reader, const Linear& op, Range rows, int strip, Linear
                                    op.fetch == Fetch::kBypass && count == 1};
       const Range own{rows.begin + begin, rows.begin + end};
       if (done >= total) epilogue.prepare(own);
-      count == 1 ? multiply_integers<Dot, 1>(reader, 1, product, prefetcher)
-                 : multiply_integers<Dot>(PlainCodes<8>{}, end - begin, product, prefetcher);
-      if (done >= total) epilogue.run(own, sums);
+      const int tall = (end - begin) * parts;
+      count* parts == 1 ? multiply_integers<Dot, 1>(reader, 1, product, prefetcher)
+                        : multiply_integers<Dot>(PlainCodes<8>{}, tall, product, prefetcher);
+      if (done < total) continue;
+      coding.split ? finish_split(op, strip, own, sums) : epilogue.run(own, sums);
     }
     stretches += stretch_count * sizeof(Stretch);
   }

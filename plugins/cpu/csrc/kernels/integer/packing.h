@@ -88,12 +88,35 @@ struct LevelIndices {
   }
 };
 
+// Copies a given row's scales, minimums and zeros for the slab that starts at input `done`.
+inline void copy_header(const Matrix& matrix, const char* row, int output, int done, int inputs,
+                        char* slab) {
+  const Coding& coding = matrix.coding;
+  const GivenRow given(matrix);
+  const int size = group_of(coding, inputs), bytes = size_of(coding.scale_format);
+  char* const second = slab + scale_bytes(coding, inputs);
+  for (int group = 0, source = done / coding.group; group * size < inputs; ++group) {
+    const auto copy = [&](const char* from, char* to) {
+      char* const place = to + scales_at(coding, group) + bytes * output;
+      bytes == 2 ? std::memcpy(place, from + 2 * source, 2)
+                 : std::memcpy(place, from + 4 * source, 4);
+      if (coding.factored) to[factors_at(coding, group) + output] = from[2 * given.groups + source];
+    };
+    copy(row + given.scales, slab);
+    if (coding.minimums) copy(row + given.minimums, second);
+    if (coding.zeros) second[group * kStrip + output] = row[given.minimums + source];
+    source += ((group + 1) * size & (coding.group - 1)) == 0;
+  }
+  if (coding.row_scales)
+    std::memcpy(slab + row_scales_at(coding, inputs) + 4 * output, row + given.row_scale, 4);
+}
+
 // Copies a slab of kLanes rows that are quantised already, from `output` and input `done` on.
 // Returns false if an integer is not one of the coding's levels.
 inline bool copy_slab(const Matrix& matrix, const LevelIndices& indices, const char* rows,
                       int output, int done, int inputs, char* slab) {
   const Coding& coding = matrix.coding;
-  const int64_t stride = given_row_bytes(matrix), groups = matrix.inputs / coding.group;
+  const int64_t stride = GivenRow(matrix).bytes;
   char* codes = slab + header_bytes(coding, inputs) + 4 * output;
   const Words mask = ((1 << stored_bits(coding)) - 1) * kEachByte + Words{};
   const uint32_t offsets = coding.looked_up ? 0 : offset_of(coding) * kEachByte;
@@ -108,26 +131,15 @@ inline bool copy_slab(const Matrix& matrix, const LevelIndices& indices, const c
     // The offset is the top bit, so flipping that adds it.
     write_codes(stored_bits(coding), codes, k / kQuad, k / 4 % 4, (four ^ offsets) & mask);
   }
-  for (int kind = 0; kind < (coding.minimums ? 2 : 1); ++kind) {
-    char* to = slab + kind * scale_bytes(coding, inputs);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const char* from =
-          rows + lane * stride + matrix.inputs + kind * groups * (coding.factored ? 3 : 2);
-      for (int group = 0; group < inputs / coding.group; ++group) {
-        const int source = done / coding.group + group;
-        std::memcpy(to + scales_at(coding, group) + 2 * (output + lane), from + 2 * source, 2);
-        if (coding.factored)
-          to[factors_at(coding, group) + output + lane] = from[2 * groups + source];
-      }
-    }
-  }
+  for (int lane = 0; lane < kLanes; ++lane)
+    copy_header(matrix, rows + lane * stride, output + lane, done, inputs, slab);
   return !(seen & LevelIndices::kMissing * kEachByte);
 }
 
 inline int64_t pack_integers(const Matrix& matrix, const char* rows, Format format, char* strip) {
   const Coding& coding = matrix.coding;
   const int padded = padded_inputs(coding, matrix.inputs);
-  const int64_t stride = coding.rotated ? matrix.inputs * size_of(format) : given_row_bytes(matrix);
+  const int64_t stride = coding.rotated ? matrix.inputs * size_of(format) : GivenRow(matrix).bytes;
   const LevelIndices indices(coding);
   std::memset(strip, 0, strip_bytes(matrix));
   for (int done = 0; done < padded; done += kSlabInputs) {
@@ -169,8 +181,13 @@ inline void embed_integers(const Embed& op, int row, int index) {
       const auto scale_in = [&](const char* from) {
         return read_scales(coding, from, first / group, output)[lane];
       };
-      const float scale = scale_in(slab);
-      const float minimum = coding.minimums ? scale_in(slab + scale_bytes(coding, inputs)) : 0;
+      const char* const second = slab + scale_bytes(coding, inputs);
+      float scale = scale_in(slab);
+      if (coding.row_scales)
+        scale *= load<float>(slab + row_scales_at(coding, inputs) + 4 * (output + lane));
+      const float minimum = coding.minimums ? scale_in(second) : 0;
+      const int zero =
+          coding.zeros ? load<int8_t>(second + first / group * kStrip + output + lane) : 0;
       float values[kSlabInputs];
       for (int k = 0; k < group; k += 4) {
         const uint32_t four =
@@ -178,11 +195,11 @@ inline void embed_integers(const Embed& op, int row, int index) {
         for (int i = 0; i < 4; ++i) {
           const uint8_t code = four >> 8 * i;
           const int8_t whole = coding.looked_up ? coding.levels[code] : code - offset;
-          values[k + i] = scale * whole + minimum;
+          values[k + i] = scale * (whole - zero) + minimum;
         }
       }
-      if (group == kSlabInputs) rotate_back<kSlabInputs>(values);
-      if (group == kTailGroup) rotate_back<kTailGroup>(values);
+      if (coding.rotated && group == kSlabInputs) rotate_back<kSlabInputs>(values);
+      if (coding.rotated && group == kTailGroup) rotate_back<kTailGroup>(values);
       convert(reinterpret_cast<char*>(values), Format::kF32, least(width - done - first, group),
               op.out.row(row) + 4 * (done + first), Format::kF32);
     }

@@ -39,11 +39,9 @@ static double multiply_integers_only(int bits_each, int64_t turns) {
 }
 
 extern const IntegerKernels kIntegers{
-    .pack = pack_integers,
-    .embed = embed_integers,
+    .matrix = {pack_integers, embed_integers, each_strip<integer_linear>},
     .input_bytes = input_bytes,
     .quantize = quantize,
-    .linear = each_strip<integer_linear>,
     .multiply_only = multiply_integers_only,
 };
 
