@@ -87,7 +87,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     """`tree`, of tuples, lists and dicts, with `function` applied to each tensor."""
     if isinstance(tree, (tuple, list)):
         items = [item if type(item) in PLAIN else map_tensors(function, item) for item in tree]
-        return items if isinstance(tree, list) else tuple(items)
+        return items if isinstance(tree, list) else getattr(tree, "_make", tuple)(items)
     if isinstance(tree, dict):
         return {key: map_tensors(function, value) for key, value in tree.items()}
     return function(tree) if isinstance(tree, Tensor) else tree

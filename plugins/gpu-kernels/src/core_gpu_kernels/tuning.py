@@ -52,9 +52,15 @@ class Tuning:
     product: Tile
     """The matmul tile of linear layers and experts: tokens by outputs."""
     bulk: Tile
-    """The matmul tile of experts that each get many tokens."""
+    """The matmul tile of a weight that gets many tokens."""
     depth: int = 64
     """The inputs that a matmul takes at a time: the K side of its tile."""
+
+    def product_for(self, tokens: float) -> Tile:
+        """The matmul tile for a weight that gets so many tokens."""
+        if tokens <= SMALLEST_DOT:
+            return self.product._replace(rows=SMALLEST_DOT)
+        return self.bulk if tokens >= self.bulk.rows else self.product
 
     def rows(self, count: int, width: int) -> int:
         """How many of `count` rows, padded to `width`, make a tile."""

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 FOLDER_VARIABLE = "GPU_STAND_IN_LAUNCHES"
@@ -49,7 +50,7 @@ def _database(folder):
 
 
 def _run_once(kernel, args, kwargs):
-    arguments = [*args, *kwargs.values()]
+    arguments = tree_leaves([args, kwargs])
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     memories = [_memory(tensor) for tensor in tensors]
     spans = [(x.data_ptr(), len(memory)) for x, memory in zip(tensors, memories, strict=True)]

@@ -18,7 +18,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from core.plugin import DRAW, Activation, Attention, Experts, LayerNorm, Linear, RmsNorm, Weight
+from core.plugin import (
+    DRAW,
+    Activation,
+    Attention,
+    ClampedSwiGlu,
+    Experts,
+    LayerNorm,
+    Linear,
+    RmsNorm,
+    RoutedExperts,
+    Weight,
+)
+from core.reference import pack
+from core.testing import ENCODINGS, random_quantized
 from core_gpu_kernels.kernels import offered
 from core_gpu_kernels.kernels.attention import attend
 from core_gpu_kernels.kernels.paging import Sequences, write
@@ -26,6 +39,8 @@ from core_gpu_kernels.kernels.sampling import Needs, resolve, sample
 from core_gpu_kernels.tuning import amd, nvidia
 
 ANY = Weight.from_array("any", np.zeros(1))
+PACKED = {"int4": (1,), "int4 with zeros": (8192,), "fp8 by block": (8192,), "Q5_K": (1,)}
+"""The numbers of tokens, which choose the tile, for which each encoding is compiled."""
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -34,6 +49,11 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def ints(*shape):
     return empty(*shape, dtype=torch.int32)
+
+
+def packed(name, *rows, inputs=4096):
+    one = pack([random_quantized("w", ENCODINGS[name], 1, inputs, 1)])
+    return one.map(lambda x: empty(*rows, x.shape[1], dtype=x.dtype)).to("meta")
 
 
 def attention(
@@ -93,6 +113,16 @@ def launches(tuning):
     weights = empty(128, 768, 2048), empty(128, 768, 2048), empty(128, 2048, 768)
     for rows in 1, 512, 8192:
         offered(tuning, False)["experts"](op, empty(rows, 2048), empty(rows, 128), *weights)
+    yield "packed weights"
+    kernels = offered(tuning, False)
+    for name, counts in PACKED.items():
+        for count in counts:
+            kernels["quantized_linear"](Linear(ANY), empty(count, 4096), packed(name, 6144), None)
+    yield "packed experts"
+    op = RoutedExperts(*[(ANY,) * 32] * 3, 4, ClampedSwiGlu(1.702, 7.0))
+    stacks = [packed("mxfp4", 32, 2880, inputs=2880)] * 3 + [empty(32, 2880)] * 3
+    for rows in 1, 8192:
+        kernels["quantized_routed_experts"](op, empty(rows, 2880), empty(rows, 32), *stacks)
 
     yield "sampling"
     logits, draws = empty(3, 151_936, dtype=torch.float32), ints(3, DRAW.itemsize // 4)

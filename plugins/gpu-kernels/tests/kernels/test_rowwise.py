@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from core.plugin import Activation, Experts, LayerNorm, Linear, RmsNorm, Weight
+from core.plugin import (
+    Activation,
+    ClampedSwiGlu,
+    Experts,
+    LayerNorm,
+    Linear,
+    RmsNorm,
+    RoutedExperts,
+    Weight,
+)
 from core.reference import KERNELS
 from core_gpu_kernels.kernels import offered
 
@@ -89,6 +98,27 @@ def test_experts(tuning, rows, count, chosen, normalise, kind, dtype, random, cl
     scores.round_()  # Ties go to the first.
     actual = offered(tuning, False)["experts"](op, x, scores, *weights)
     close(actual, KERNELS["experts"](op, x, scores, *weights))
+
+
+@tunings
+@pytest.mark.parametrize(
+    ("activation", "gated", "weighs_input"),
+    [(ClampedSwiGlu(1.7, 0.8), True, False), ("relu2", False, False), ("silu", True, True)],
+    ids=str,
+)
+def test_routed_experts(tuning, activation, gated, weighs_input, random, close):
+    _, weights = mixture(random, count=5, chosen=3)
+    stacks = [*weights, *(random(5, n, dense=True) for n in (70, 70, 24))]
+    if not gated:
+        stacks[0] = stacks[3] = None
+    names = [None if stack is None else (ANY,) * 5 for stack in stacks]
+    op = RoutedExperts(*names[:3], 3, activation, *names[3:], weighs_input)
+    x, routing = random(19, 24), random(19, 5)
+    routing *= routing.abs() >= routing.abs().sort().values[:, 2:3]
+    routing[0], routing[:, 4] = 0, 0  # Rows may choose fewer, and what none chose is never read.
+    expected = KERNELS[op.name](op, x, routing, *stacks)
+    stacks[2][4] = torch.nan
+    close(offered(tuning, False)[op.name](op, x, routing, *stacks), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

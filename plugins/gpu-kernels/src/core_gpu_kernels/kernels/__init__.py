@@ -18,18 +18,20 @@ from core_gpu_kernels.kernels.products import linear
 from core_gpu_kernels.tuning import Tuning
 
 NORMS = ("rms_norm", "offset_rms_norm", "layer_norm")
+MIXTURES = ("experts", "routed_experts", "quantized_experts", "quantized_routed_experts")
 
 
 def offered(tuning: Tuning, batch_invariant: bool) -> dict[str, Callable[..., Any]]:
-    """The `kernels` of a `TorchWorker`. Matmuls are the vendor's, unless batch-invariant."""
+    """The `kernels` of a `TorchWorker`. Floats take the vendor's matmul, unless batch-invariant."""
     kernels: dict[str, Callable[..., Any]] = {
         **dict.fromkeys((*NORMS, "head_rms_norm"), partial(norm, tuning)),
         **{f"add_{name}": partial(add_norm, tuning) for name in NORMS},
         **{f"gated_{name}": partial(activation, tuning) for name in ACTIVATIONS},
         "merged_linear": KERNELS["linear"],
-        "experts": partial(experts, tuning, batch_invariant),
+        "quantized_linear": partial(linear, tuning, batch_invariant),
+        **dict.fromkeys(MIXTURES, partial(experts, tuning, batch_invariant)),
     }
     if batch_invariant:
-        kernels |= dict.fromkeys(("linear", "merged_linear"), partial(linear, tuning))
+        kernels |= dict.fromkeys(("linear", "merged_linear"), kernels["quantized_linear"])
         kernels |= dict.fromkeys(ACTIVATIONS, partial(activation, tuning))
     return kernels

@@ -7,6 +7,8 @@ sm_89, and that of AMD's gfx942 has another bias.
 import triton
 import triton.language as tl
 
+from core_gpu_kernels.kernels.functions import e4m3_over_256
+
 SMALLEST_PEAK = tl.constexpr(0x0DA24260)
 """The bits of 1e-30, which keeps the scale of a head of zeros from being zero."""
 SMALLEST_EXPONENT = tl.constexpr(127 - 6)
@@ -33,7 +35,5 @@ def store_codes(codes, scales, x, inside, real):
 @triton.jit
 def load_codes(codes, scales, inside, real):
     """Float16 numbers of four significant bits, and the float32 factor of each row."""
-    code = tl.load(codes, inside, 0).to(tl.uint16)
-    # Read as float16, whose bias is 8 more, the same fields give a 256th, even if subnormal.
-    bits = (code & 0x80) << 8 | (code & 0x7F) << 7
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True), tl.load(scales, real, 0.0) * 256
+    numbers = e4m3_over_256(tl.load(codes, inside, 0).to(tl.uint16))
+    return numbers, tl.load(scales, real, 0.0) * 256

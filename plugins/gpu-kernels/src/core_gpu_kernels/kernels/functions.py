@@ -12,16 +12,30 @@ def tanh(x):
 
 
 @triton.jit
+def swish(x, alpha):
+    return x / (1 + tl.exp(tl.minimum(-alpha * x, 88.0)))
+
+
+@triton.jit
+def e4m3_over_256(codes):
+    """Read as float16, whose bias is 8 more, the same fields give a 256th, even if subnormal."""
+    bits = (codes & 0x80) << 8 | (codes & 0x7F) << 7
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
 def activate(x, KIND: tl.constexpr):
     if KIND == "relu":
         y = tl.where(x < 0, 0.0, x)
+    elif KIND == "relu2":
+        y = tl.where(x < 0, 0.0, x * x)
     elif KIND == "gelu":
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":
         y = 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
     else:
         tl.static_assert(KIND == "silu")
-        y = x / (1 + tl.exp(tl.minimum(-x, 88.0)))
+        y = swish(x, 1.0)
     return y
 
 
