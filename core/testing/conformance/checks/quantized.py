@@ -1,0 +1,73 @@
+"""Weights that are quantised already, in each kind of encoding that the worker says it knows."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+import numpy as np
+
+from core.graph import functions as f
+from core.plugin import Encoding, Experts
+from core.testing.conformance.bench import Bench
+from core.testing.conformance.check import CheckGroup, expect
+from core.testing.conformance.device import Device, Skip
+from core.testing.conformance.graphs import TOKENS, Graphs
+from core.testing.harness import table
+from core.testing.quantized import ENCODINGS, random_quantized
+from core.weights.quantized import ENCODING_KINDS
+
+group = CheckGroup("quantized")
+
+WIDTH = 256
+ERROR = 0.05
+"""The relative error allowed where activations may be rounded to 8 bits."""
+
+
+def _declared(device: Device, *kinds: str) -> list[Encoding]:
+    known = device.capabilities.encodings.intersection(kinds)
+    found = [each for each in ENCODINGS.values() if each.kind in known]
+    if not found:
+        raise Skip("encodings does not have it")
+    return found
+
+
+@group.check(kind=sorted(ENCODING_KINDS))
+def matrices(device: Device, kind: str) -> None:
+    """Inputs of -1, 0 and 1 lose nothing if they are rounded, so the weights must be exact."""
+    encodings = _declared(device, kind)
+    x = table(np.random.default_rng(0).integers(-1, 2, (TOKENS, WIDTH)))
+    weights = [random_quantized(each.name, each, 64, WIDTH, WIDTH**-0.5) for each in encodings]
+    embedding = f.embed_tokens(random_quantized("embedding", encodings[0], TOKENS, 64, 1))
+    output = functools.reduce(operator.add, (f.linear(x, each) for each in weights), embedding)
+    about = f"the sum of matrices of {', '.join(each.name for each in encodings)}"
+    with Bench(device, output, about) as bench:
+        bench.finish(bench.sequence(20), decoded=1)
+
+
+@group.check()
+def experts(device: Device) -> None:
+    encodings, graphs = _declared(device, *ENCODING_KINDS), Graphs()
+    first, last = encodings[0], next(e for e in reversed(encodings) if not e.has_factors)
+    gate, up, down = (
+        tuple(random_quantized(f"{name}{i}", encoding, *shape, shape[1] ** -0.5) for i in range(3))
+        for name, encoding, shape in [
+            ("gate", first, (64, WIDTH)),
+            ("up", first, (64, WIDTH)),
+            ("down", last, (WIDTH, 64)),
+        ]
+    )
+    scores = table(graphs.values(TOKENS, 3))
+    output = f.experts(graphs.input(WIDTH), scores, Experts(gate, up, down, 2, True, "silu"))
+    invariant = bool(device.capabilities.batch_invariant)
+    about = f"experts of {first.name} and {last.name}"
+    with Bench(device, output, about, batch_invariant=invariant) as bench:
+        count = min(8, bench.settings.max_num_batched_tokens, bench.settings.max_scored_rows)
+        sequence = bench.sequence(count)
+        whole, alone = (bench.values([sequence.chunk(n)]) for n in (count, 1))
+    error = np.linalg.norm(whole - sequence.expected) / np.linalg.norm(sequence.expected)
+    expect(error <= ERROR, f"{bench.about} are off by {error:.0%}, more than rounding explains")
+    expect(
+        not invariant or (alone == whole[:1]).all(),
+        f"batch_invariant is declared, but the results of {bench.about} depend on the batch",
+    )
