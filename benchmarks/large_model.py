@@ -14,6 +14,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from benchmarks.overheads import peak_bytes
 from core import LLM, SamplingParams
@@ -39,7 +40,7 @@ LLAMA_3_8B = {
 }
 
 
-def write_checkpoint(folder: Path, changes: dict[str, int]) -> int:
+def write_checkpoint(folder: Path, changes: dict[str, Any]) -> int:
     """Returns the bytes of its weights. The safetensors library would hold them all at once."""
     (folder / "config.json").write_text(json.dumps(LLAMA_3_8B | changes))
     config = EngineConfig(model=str(folder), load_format="dummy", skip_tokenizer_init=True)

@@ -37,10 +37,18 @@ def generate(llm: LLM, workload: Workload, seed: int, temperature: float = 0) ->
     llm.generate(prompts, params, use_tqdm=False)
 
 
-def peak_bytes() -> int:
-    match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+def _status_bytes(name: str) -> int:
+    match = re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())
     assert match
     return int(match[1]) * 1024
+
+
+def peak_bytes() -> int:
+    return _status_bytes("VmHWM")
+
+
+def resident_bytes() -> int:
+    return _status_bytes("VmRSS")
 
 
 def memory(model: str, name: str) -> bool:
