@@ -33,6 +33,7 @@ struct Coding {
   int32_t stretch;    // The same for the activations. It is no larger than `group`.
   int32_t split;      // Whether an activation takes two bytes: the second is what the first left.
   int32_t rotated;    // Whether the rows come as floats, to be rotated and rounded.
+  int32_t bounding;   // Whether a rotated matrix gives upper bounds of the unrounded products.
   int32_t minimums;   // Whether groups have minimums. The integers are then unsigned.
   int32_t factored;   // Whether a scale, and a minimum, is a float16 times a signed byte.
   int32_t shared;     // Whether that float16 is the same for each 256 inputs.

@@ -58,6 +58,10 @@ ARGUMENTS(Linear,
   Activation activation;
   float amount;
 );
+ARGUMENTS(ScreenedLinear,
+  Columns out, x;
+  Id matrix, bounds, bias;
+);
 ARGUMENTS(HeadLinear,
   Columns out, x;
   Id matrix;
@@ -171,9 +175,9 @@ ARGUMENTS(Exchange,
 
 // An instruction's opcode is its index here.
 using All =
-    std::tuple<Embed, Input, Output, Linear, HeadLinear, Experts, Route, RoutedExperts, Norm,
-               HeadNorm, Angles, Rope, Attention, LatentAttention, CausalConv, GatedDelta, SsmScan,
-               Elementwise, ScaleColumns, ScaleByPosition, Pick, Exchange>;
+    std::tuple<Embed, Input, Output, Linear, ScreenedLinear, HeadLinear, Experts, Route,
+               RoutedExperts, Norm, HeadNorm, Angles, Rope, Attention, LatentAttention, CausalConv,
+               GatedDelta, SsmScan, Elementwise, ScaleColumns, ScaleByPosition, Pick, Exchange>;
 
 }  // namespace cpu::arguments
 

@@ -46,9 +46,20 @@ ALWAYS_INLINE constexpr int scale_bytes(const Coding& coding, int inputs) {
   return kStrip * (coding.shared ? 2 + groups : scale_size(coding) * groups);
 }
 
+// A bounding matrix has a *margin* in each minimum's place, and its inputs a *reach* in that of
+// their total. With w and x a group's weights and inputs, and W and X those as rounded,
+//   w.x - W.X = (w - W).x + W.(x - X) <= (|w - W| + c |W|) max(|x|, |x - X| / c)
+// for any c. The margin is the first factor, and the reach the second. This c is about |x - X| /
+// |x|.
+constexpr float kInputError = 0.007f;
+
+ALWAYS_INLINE constexpr bool adds_minimums(const Coding& coding) {
+  return coding.minimums || coding.bounding;
+}
+
 // Where a slab has the float32 scales of its rows.
 ALWAYS_INLINE constexpr int row_scales_at(const Coding& coding, int inputs) {
-  return scale_bytes(coding, inputs) * (coding.minimums ? 2 : 1) +
+  return scale_bytes(coding, inputs) * (adds_minimums(coding) ? 2 : 1) +
          (coding.zeros ? inputs / group_of(coding, inputs) * kStrip : 0);
 }
 

@@ -22,6 +22,7 @@ constexpr int64_t kCachedBytes = 32 << 20;
 const Linear* first_linear(const std::vector<Op>& ops, size_t from, const Linear* after = nullptr) {
   for (size_t i = from; i < ops.size(); ++i) {
     if (const Linear* linear = std::get_if<Linear>(&ops[i])) return linear;
+    if (auto* screened = std::get_if<ScreenedLinear>(&ops[i])) return &screened->bounds;
     if (std::holds_alternative<Experts>(ops[i])) return nullptr;
   }
   return after;
@@ -38,7 +39,8 @@ Engine::Engine(const Kernels& kernels, int threads, int max_tokens, int block_si
       recurrence_(kernels_, batch_),
       head_products_(kernels_),
       quantizer_(kernels_),
-      mixture_(kernels_, quantizer_) {
+      mixture_(kernels_, quantizer_),
+      screen_(kernels_, quantizer_) {
   require(threads > 0 && threads <= kMaxThreads, "the number of threads is out of range");
   require(max_tokens > 0 && max_tokens <= kMaxTokens, "max_num_batched_tokens is above 1048576");
   trim_heap();
@@ -97,6 +99,7 @@ void Engine::reserve(const Op& op, int max_rows) {
   if (auto* layer = std::get_if<Attention>(&op)) attention_.reserve(*layer, max_rows, threads_);
   if (auto* layer = std::get_if<Experts>(&op)) mixture_.reserve(*layer, max_rows, threads_);
   if (auto* layer = std::get_if<Linear>(&op)) quantizer_.reserve(layer->matrix, layer->x, max_rows);
+  if (auto* layer = std::get_if<ScreenedLinear>(&op)) screen_.reserve(*layer);
   if (auto* layer = std::get_if<HeadLinear>(&op)) head_products_.reserve(*layer, threads_);
 }
 
@@ -141,6 +144,7 @@ Work Engine::work(const Op& op, int rows) const {
   if (auto* layer = std::get_if<Attention>(&op)) return attention_.work(*layer);
   if (auto* layer = std::get_if<Experts>(&op)) return mixture_.work(*layer);
   if (auto* layer = std::get_if<Linear>(&op)) return work_of(layer->matrix, rows);
+  if (std::holds_alternative<ScreenedLinear>(op)) return screen_.work();
   if (auto* layer = std::get_if<HeadLinear>(&op)) return work_of(layer->matrix, rows);
   if (auto* layer = std::get_if<CausalConv>(&op)) return recurrence_.work(*layer);
   if (auto* layer = std::get_if<Scan>(&op)) return recurrence_.work(*layer);
@@ -204,13 +208,26 @@ void Engine::run(const Output& op, Rows rows) {
   });
 }
 
+Fetch Engine::fetch() const {
+  const bool stays_cached = program_.bytes() <= threads_ * kCachedBytes;
+  return kernels_.fetch == Fetch::kBypass && stays_cached ? Fetch::kInOrder : kernels_.fetch;
+}
+
 void Engine::run(const Linear& op, Rows rows) {
   Linear product = op;
-  if (kernels_.fetch != Fetch::kBypass || program_.bytes() > threads_ * kCachedBytes)
-    product.fetch = kernels_.fetch;
+  product.fetch = fetch();
   product.x = quantizer_.inputs_for(*pool_, op.matrix, op.x, rows.count);
   if (upcoming_) expect_linear(*pool_, kernels_, *upcoming_, rows.count);
   run_linear(*pool_, kernels_, product, rows.count, linear_scratch_);
+}
+
+void Engine::run(const ScreenedLinear& op, Rows rows) {
+  ScreenedLinear products = op;
+  products.exact.fetch = products.bounds.fetch = fetch();
+  if (const Linear* next = first_linear(program_.body(), 0))
+    expect_linear(*pool_, kernels_, *next, rows.count);
+  screen_.run(*pool_, products, sampling_, rows.picked - batch_.rows.data(), rows.count, samplers_,
+              linear_scratch_);
 }
 
 void Engine::run(const HeadLinear& op, Rows rows) {

@@ -14,6 +14,7 @@
 #include "recurrent.h"
 #include "require.h"
 #include "sampler.h"
+#include "screen.h"
 #include "step.h"
 
 namespace cpu {
@@ -48,6 +49,7 @@ class Engine {
 
   void reserve(const Op& op, int max_rows);
   Work work(const Op& op, int rows) const;
+  Fetch fetch() const;
   // `first` is the index of the first instruction in `tallies_`.
   void run_all(const std::vector<Op>& ops, Rows rows, const Linear* after, size_t first);
   void tally(size_t number, const Work& work = {});
@@ -55,6 +57,7 @@ class Engine {
   void run(const Input& op, Rows rows);
   void run(const Output& op, Rows rows);
   void run(const Linear& op, Rows rows);
+  void run(const ScreenedLinear& op, Rows rows);
   void run(const HeadLinear& op, Rows rows);
   void run(const Route& op, Rows rows);
   void run(const Experts& op, Rows rows);
@@ -79,6 +82,7 @@ class Engine {
   HeadProducts head_products_;
   Quantizer quantizer_;
   Mixture mixture_;
+  Screen screen_;
   std::unique_ptr<Pool> pool_;
   pid_t pool_owner_ = 0;
   Arena arena_, sampler_arena_{/*huge_pages=*/false};  // Most draws touch few pages.

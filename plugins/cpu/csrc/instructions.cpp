@@ -115,6 +115,19 @@ class Resolver {
             .gated = in.gated != 0};
   }
 
+  ScreenedLinear resolve(const arguments::ScreenedLinear& in) const {
+    const Matrix &matrix = program_.matrix(in.matrix), &bounds = program_.matrix(in.bounds);
+    require(picked_ && matrix.outputs == out_.width, "only logits can be screened");
+    require(!matrix.quantized() && bounds.coding.bounding && bounds.outputs == matrix.outputs &&
+                bounds.inputs == matrix.inputs,
+            "a matrix does not match its bounds");
+    const Linear exact{.out = float_out(),
+                       .x = input(in.x, matrix.inputs, operand_of(matrix)),
+                       .matrix = matrix,
+                       .bias = optional_vector(in.bias, matrix.outputs)};
+    return {exact, {.out = exact.out, .x = exact.x, .matrix = bounds, .bias = exact.bias}};
+  }
+
   HeadLinear resolve(const arguments::HeadLinear& in) const {
     const Matrix& matrix = program_.matrix(in.matrix);
     require(ceil_div(head_size(in.heads), kStrip) * in.heads == matrix.strips,

@@ -45,6 +45,11 @@ struct Linear {
   Fetch fetch = Fetch::kInOrder;
 };
 
+// The logits, of which a draw may need only a few to be exact (`screen.h`).
+struct ScreenedLinear {
+  Linear exact, bounds;
+};
+
 // Each head of `x` times its own part of the matrix, which has them end to end in whole strips.
 struct HeadLinear {
   View out, x;

@@ -22,8 +22,8 @@ const T& by_id(const std::vector<T>& items, int id) {
 }
 
 void check(const Coding& coding) {
-  const auto [bits, group, stretch, split, rotated, minimums, factored, shared, zeros, row_scales,
-              fp8, scale_format, looked_up, levels] = coding;
+  const auto [bits, group, stretch, split, rotated, bounding, minimums, factored, shared, zeros,
+              row_scales, fp8, scale_format, looked_up, levels] = coding;
   const auto is_size = [](int size, int largest) {
     return size >= kSmallestGroup && size <= largest && std::has_single_bit(unsigned(size));
   };
@@ -33,6 +33,7 @@ void check(const Coding& coding) {
   const bool plain = !minimums && !factored && !zeros && !row_scales && !split;
   require(!rotated || (plain && stretch == kSlabInputs && scale_format == Format::kBf16),
           "a rotated matrix has only a bfloat16 scale for each slab");
+  require(!bounding || (rotated && bits < 8), "bounds come from a rotated matrix of under 8 bits");
   require(!fp8 || (plain && bits == 8 && !rotated && !looked_up && scale_format == Format::kF32),
           "an FP8 matrix has only float32 scales");
   require(!(minimums || factored) || (scale_format == Format::kF16 && stretch <= 32 && !zeros),

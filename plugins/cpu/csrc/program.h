@@ -10,9 +10,9 @@
 
 namespace cpu {
 
-using Op =
-    std::variant<Embed, Input, Output, Linear, HeadLinear, Route, Experts, Norm, HeadNorm, Angles,
-                 Rope, Attention, CausalConv, Scan, Elementwise, ScaleByPosition, Pick, Exchange>;
+using Op = std::variant<Embed, Input, Output, Linear, ScreenedLinear, HeadLinear, Route, Experts,
+                        Norm, HeadNorm, Angles, Rope, Attention, CausalConv, Scan, Elementwise,
+                        ScaleByPosition, Pick, Exchange>;
 
 // The rows of logits that exist at once. Enough to hide the reading of the output matrix.
 constexpr int kPickedRows = 48;

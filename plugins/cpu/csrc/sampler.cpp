@@ -12,6 +12,10 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLeastWeight = std::numeric_limits<float>::min();
+constexpr float kLargest = std::numeric_limits<float>::max();
+// Logits that are this many temperatures apart get different weights.
+constexpr float kNoTie = 1e-3f;
+constexpr int kMostLeaders = 128;
 // The search for the top-p threshold ends with this few weights left, or within this ratio.
 constexpr float kWorthRanking = 256, kCloseEnough = 1.001f;
 
@@ -64,6 +68,37 @@ void Sampler::run(const Sampling& sampling, int row, const float* logits) {
   if (token == kNone || draw.logprobs < 0) return;
   if (edited) maximum = kernels_.load_logits(logits, vocabulary_, logits_.data());
   score(sampling, row, token, maximum);
+}
+
+int Sampler::leaders(const Sampling& sampling, int row) {
+  const Draw& draw = sampling.draws[row];
+  if (!sampling.logits.empty() || draw.logprobs >= 0 || draw.token != kNone) return 0;
+  return draw.temperature == 0 ? 1 : draw.top_k <= kMostLeaders ? draw.top_k : 0;
+}
+
+void Sampler::find_contenders(const Sampling& sampling, int row, const float* logits,
+                              std::span<const char> exact, std::vector<int>& strips) {
+  const Draw& draw = sampling.draws[row];
+  kernels_.load_logits(logits, vocabulary_, logits_.data());
+  // An edit keeps a token's bound above its logit.
+  if (edit(sampling, draw)) kernels_.load_logits(logits_.data(), vocabulary_, logits_.data());
+  strips.clear();
+  if (exact.empty()) {
+    const int count = select_largest(logits_.data(), leaders(sampling, row));
+    for (int i = 0; i < count; ++i) strips.push_back(candidates_[i].token / kStrip);
+    return;
+  }
+  std::ranges::fill(weights_, -kInfinity);
+  for (size_t strip = 0; strip < exact.size(); ++strip) {
+    if (exact[strip]) std::copy_n(&logits_[strip * kStrip], kStrip, &weights_[strip * kStrip]);
+  }
+  const float last = candidates_[select_largest(weights_.data(), leaders(sampling, row)) - 1].value;
+  // Top-k keeps a lower logit if its weight rounds to the same.
+  const float floor = std::max(last - kNoTie * draw.temperature, -kLargest);
+  for (int t = 0; (t = kernels_.find(logits_.data(), t, padded_, floor)) < vocabulary_;) {
+    strips.push_back(t / kStrip);
+    t = round_up(t + 1, kStrip);
+  }
 }
 
 // Applies the mask, biases and penalties. Returns whether there were any.

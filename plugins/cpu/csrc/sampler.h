@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "arena.h"
 #include "step.h"
@@ -13,6 +14,13 @@ class Sampler {
   // Its memory comes from `arena`, and so costs nothing until a draw needs it.
   Sampler(const Kernels& kernels, int vocabulary, Arena& arena);
   void run(const Sampling& sampling, int row, const float* logits);
+
+  // How many of its largest logits decide a draw; or 0 if that is too many, or it reports logits.
+  static int leaders(const Sampling& sampling, int row);
+  // Lists the strips that could hold those, where `logits` are upper bounds but for the strips that
+  // are `exact`. Without any such, it lists the strips that most likely do.
+  void find_contenders(const Sampling& sampling, int row, const float* logits,
+                       std::span<const char> exact, std::vector<int>& strips);
 
  private:
   struct Candidate {

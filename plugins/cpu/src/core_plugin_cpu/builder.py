@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from core.plugin import Weight
-from core_plugin_cpu.codings import Coding
+from core_plugin_cpu.codings import BOUNDS, Coding
 from core_plugin_cpu.given import given_rows
 from core_plugin_cpu.instructions import Columns, declarations, snake_case
 from core_plugin_cpu.native import FORMATS, NONE, STRIP, Engine
@@ -136,6 +136,10 @@ class Builder:
             self._matrices[weights, gated], bias_id, firsts, counts[0] if gated else outputs
         )
 
+    def bounds(self, weight: Weight) -> int:
+        """A rounded copy of a matrix, whose products are upper bounds of the matrix's own."""
+        return self._matrix(weight.shape[0], [(weight,)], BOUNDS)
+
     def parts(self, *weights: Sequence[Weight]) -> int:
         """One matrix of every expert's or head's weight, or gated pair, each in its own strips."""
         shapes = {weight.shape for each in weights for weight in each}
@@ -156,9 +160,11 @@ class Builder:
                 rows[:, :size] = [bias.read_float32() for bias in each]
         return self.vector(values.reshape(len(biases), -1, run).swapaxes(0, 1))
 
-    def _matrix(self, outputs: int, groups: Sequence[Sequence[Weight]]) -> int:
+    def _matrix(
+        self, outputs: int, groups: Sequence[Sequence[Weight]], coding: Coding | None = None
+    ) -> int:
         """Pack the groups one after another. The weights within a group share each strip."""
-        coding, inputs = self.codings[groups[0][0]], groups[0][0].shape[1]
+        coding, inputs = coding or self.codings[groups[0][0]], groups[0][0].shape[1]
         matrix = self.engine.call("cpu_matrix", outputs, inputs, coding.native())
         self._shapes[matrix] = f"{inputs} to {outputs}"
         if not self._cache.restore(matrix, groups, coding):

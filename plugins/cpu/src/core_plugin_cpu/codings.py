@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 
 from core.plugin import (
@@ -41,6 +42,7 @@ class Coding:
     stretch: int = 0
     split: bool = False
     rotated: bool = False
+    bounding: bool = False
     minimums: bool = False
     factored: bool = False
     shared: bool = False
@@ -61,6 +63,10 @@ class Coding:
 
 
 FLOATS = Coding()
+BOUNDS = Coding(6, SLAB, SLAB, rotated=True, bounding=True, scale_dtype="bfloat16")
+"""The copy of an output head that screens its rows. With fewer bits, most rows pass."""
+BOUNDS_SHARE = 0.2
+"""The most that it may add to the size of the checkpoint's matrices."""
 
 
 def choose_codings(graph: Graph, quantization: str | None, dtype: str) -> dict[Weight, Coding]:
@@ -95,6 +101,15 @@ def choose_codings(graph: Graph, quantization: str | None, dtype: str) -> dict[W
             SMALLEST_GROUP,
         )
     return codings
+
+
+def is_screened(head: Weight, codings: Mapping[Weight, Coding], dtype: str) -> bool:
+    """Whether a head gets `BOUNDS`. In floats, it can be half of what a quantised model reads."""
+    is_exact = codings[head] is FLOATS and dtype in (head.dtype, "float32")
+    if not is_exact or not any(coding.bits for coding in codings.values()):
+        return False
+    bits = sum(w.size * (4 if c.levels else c.bits or 16) for w, c in codings.items())
+    return BOUNDS.bits * head.size <= BOUNDS_SHARE * bits
 
 
 def head_matrices(op: LatentAttention) -> tuple[list[Weight], list[Weight]]:

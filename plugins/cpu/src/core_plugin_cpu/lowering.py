@@ -43,7 +43,7 @@ from core.plugin import (
 )
 from core_plugin_cpu.attention import GroupedQuery, HeadNorms, Layer, emit_attention
 from core_plugin_cpu.builder import FLOAT32, Buffer, Builder, Value
-from core_plugin_cpu.codings import head_matrices
+from core_plugin_cpu.codings import head_matrices, is_screened
 from core_plugin_cpu.experts import emit_experts, emit_route
 from core_plugin_cpu.fusion import (
     Convs,
@@ -201,6 +201,9 @@ class Lowering:
             else builder.value(stack.width, first.picked)
         )
         with builder.operand(self._values[first.inputs[0]], weight) as x:
+            if self._screens(product, weight):
+                fields = {"matrix": stack.matrix, "bounds": builder.bounds(weight)}
+                return {first: builder.emit("ScreenedLinear", out, x=x, bias=stack.bias, **fields)}
             builder.emit(
                 "Linear",
                 out,
@@ -216,6 +219,13 @@ class Lowering:
             node: replace(out, first=column, width=node.width)
             for node, column in zip(product.outputs, stack.firsts, strict=False)
         }
+
+    def _screens(self, product: Product, weight: Weight) -> bool:
+        """Only if the product's sums are the logits, and nothing but the draws reads them."""
+        logits, builder = self._graph.output, self._builder
+        is_plain = [*product.linears] == [*product.outputs] == [logits]
+        is_head = is_plain and logits.picked and not self._graph.users[logits]
+        return is_head and is_screened(weight, builder.codings, builder.engine.dtype)
 
     def _convs(self, convs: Convs) -> dict[Node, Value]:
         inputs = [self._values[source] for source in convs.inputs]

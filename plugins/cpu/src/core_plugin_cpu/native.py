@@ -41,7 +41,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class Coding(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int32, "bits group stretch split rotated minimums factored shared"),
+        *_fields(c_int32, "bits group stretch split rotated bounding minimums factored shared"),
         *_fields(c_int32, "zeros row_scales fp8 scale_format looked_up"),
         ("levels", ctypes.c_int8 * 16),
     )
@@ -173,6 +173,7 @@ class Engine(_Handle):
         self, isa: str, dtype: str, threads: int, max_tokens: int, block_size: int
     ) -> None:
         tokens = min(max_tokens, 2**31 - 1)  # ctypes would wrap round rather than refuse.
+        self.dtype = dtype
         arguments = isa.encode(), FORMATS[dtype], threads, tokens, block_size
         super().__init__("cpu_create", "cpu_destroy", *arguments)
 

@@ -88,6 +88,16 @@ ALWAYS_INLINE float largest_size(const Floats (&values)[kVectors]) {
   return bits<Floats>(spread<1>(sizes, larger))[0];
 }
 
+// Added to a sum of squares, it makes up for those that are too small for a float.
+constexpr float kLostSquares = kSlabInputs * 0x1p-126f;
+
+template <int kVectors>
+ALWAYS_INLINE float norm_of(const Floats (&values)[kVectors]) {
+  Floats squares{};
+  for (Floats value : values) squares = fma(value, value, squares);
+  return __builtin_sqrtf(sum_of(squares) + kLostSquares);
+}
+
 // Writes a row: its bytes at `out`, and their stretches.
 template <class Dot>
 struct RowWriter {
@@ -113,6 +123,15 @@ struct RowWriter {
       }
       end_stretch(scale, sum);
     }
+  }
+
+  // Writes a whole group, with its reach (`coding.h`).
+  template <int kVectors>
+  ALWAYS_INLINE void write_bounding(Floats (&values)[kVectors]) {
+    const float norm = norm_of(values);
+    write(values);
+    const float reach = most(norm, norm_of(values) / kInputError);
+    store(stretches - sizeof(Stretch) + offsetof(Stretch, total), reach);
   }
 
   template <int kVectors>
@@ -174,8 +193,9 @@ template <class Dot>
 void quantize_row(const Coding& coding, const float* x, int width, char* out) {
   const int padded = padded_inputs(coding, width), codes = padded / kQuad * Dot::kQuadBytes;
   char* const second = out + (coding.split ? odd_lines(row_bytes<Dot>(coding, width)) : 0);
-  RowWriter<Dot> writers[] = {{offset_of(coding), out, out + codes, coding.split != 0},
-                              {offset_of(coding), second, second + codes, false}};
+  RowWriter<Dot> writers[] = {
+      {offset_of(coding), out, out + codes, coding.split || coding.bounding},
+      {offset_of(coding), second, second + codes, false}};
   for (int first = 0; first < padded; first += kSlabInputs) {
     const int inputs = least(padded - first, kSlabInputs), group = group_of(coding, inputs);
     const auto take = [&]<int kCount>() __attribute__((always_inline)) {
@@ -187,6 +207,10 @@ void quantize_row(const Coding& coding, const float* x, int width, char* out) {
           values[v] = done + v * kLanes < width ? load(x + done + v * kLanes) : Floats{};
         if constexpr (kCount == kTailGroup || kCount == kSlabInputs) {
           if (coding.rotated) rotate(values);
+          if (coding.bounding) {
+            writers[0].write_bounding(values);
+            continue;
+          }
         }
         if ((done & (group - 1)) == 0) writers[0].total = writers[1].total = 0;
         UNROLL_BY(1)

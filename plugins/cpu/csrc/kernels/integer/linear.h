@@ -181,12 +181,12 @@ ALWAYS_INLINE Weights open_slab(const Coding& coding, const char* slab, int size
       store(scales + i, shortened(coding.row_scales ? own * load(of_rows + i % kStrip * 4) : own));
     }
   }
-  if (coding.minimums) expand_scales(coding, second, groups, minimums);
+  if (adds_minimums(coding)) expand_scales(coding, second, groups, minimums);
   for (int i = 0; coding.zeros && i < groups * kStrip; i += kLanes)
     store(minimums + i, -load(scales + i) * from_bytes(second + i));
   return {slab + header_bytes(coding, size),
           scales,
-          coding.minimums || coding.zeros ? minimums : nullptr,
+          adds_minimums(coding) || coding.zeros ? minimums : nullptr,
           size / kQuad,
           group / kQuad,
           stretch_of(coding, size) / kQuad};
@@ -210,7 +210,7 @@ void integer_strip(Codes reader, const Linear& op, Range rows, int strip, Linear
   const Coding coding = op.matrix.coding;
   const int count = rows.end - rows.begin, total = padded_inputs(coding, op.matrix.inputs);
   const int parts = coding.split ? 2 : 1;
-  const bool expands = Codes::kStoredBits < 8 && count * parts > 1;
+  const bool is_lone = count * parts == 1, expands = Codes::kStoredBits < 8 && !is_lone;
   const Tiles tiles(count, Dot::kRows / parts);
   const int passes = tiles.count * kStripPanels / panels_for(tiles.thin * parts) + expands;
   const bool streams = passes < kStripPanels;
@@ -251,8 +251,8 @@ void integer_strip(Codes reader, const Linear& op, Range rows, int strip, Linear
       const Range own{rows.begin + begin, rows.begin + end};
       if (done >= total) epilogue.prepare(own);
       const int tall = (end - begin) * parts;
-      count* parts == 1 ? multiply_integers<Dot, 1>(reader, 1, product, prefetcher)
-                        : multiply_integers<Dot>(PlainCodes<8>{}, tall, product, prefetcher);
+      is_lone ? multiply_integers<Dot, 1>(reader, 1, product, prefetcher)
+              : multiply_integers<Dot>(PlainCodes<8>{}, tall, product, prefetcher);
       if (done < total) continue;
       coding.split ? finish_split(op, strip, own, sums) : epilogue.run(own, sums);
     }

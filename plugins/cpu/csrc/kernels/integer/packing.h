@@ -48,10 +48,23 @@ ALWAYS_INLINE void write_group(const Coding& coding, char* codes, int first, int
   }
 }
 
+// Each lane's margin (`coding.h`), from the sums of the squares of its rounded weights and of their
+// errors. It also covers the rounding of float sums over all of the matrix's `inputs`, and its own.
+ALWAYS_INLINE Halves margins(Floats rounded, Floats errors, int inputs) {
+  const float sums = (inputs + 1024) * 0x1p-23f;
+  Floats margins;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    margins[lane] = (1 + sums) * __builtin_sqrtf(errors[lane] + kLostSquares) +
+                    (kInputError + sums) * __builtin_sqrtf(rounded[lane] + kLostSquares);
+  }
+  return to_bf16(margins * (1 + 0x1p-7f));
+}
+
 // Rotates and rounds a slab of kLanes rows, of which `present` inputs are not padding.
 template <int kGroup>
-void round_slab(const Coding& coding, const char* rows, int64_t stride, Format format, int present,
+void round_slab(const Matrix& matrix, const char* rows, int64_t stride, Format format, int present,
                 char* scales, char* codes) {
+  const Coding& coding = matrix.coding;
   for (int first = 0; first < present; first += kGroup) {
     Floats weights[kGroup];  // Each output in a lane.
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -66,10 +79,17 @@ void round_slab(const Coding& coding, const char* rows, int64_t stride, Format f
     const Halves scale = to_bf16(search_scales(weights, coding.bits));
     store(scales + scales_at(coding, first / kGroup), scale);
     const Floats inverse = 1 / from_bf16(scale);
+    Floats squares{}, errors{};
     write_group(coding, codes, first, kGroup, [&](int k) {
-      const Floats whole = nearest(weights[k] * inverse, 1 << (coding.bits - 1));
-      return __builtin_convertvector(whole == whole ? whole : Floats{}, Ints);
+      Floats whole = nearest(weights[k] * inverse, 1 << (coding.bits - 1));
+      whole = whole == whole ? whole : Floats{};
+      const Floats rounded = whole * from_bf16(scale), error = weights[k] - rounded;
+      squares = fma(rounded, rounded, squares), errors = fma(error, error, errors);
+      return __builtin_convertvector(whole, Ints);
     });
+    if (!coding.bounding) continue;
+    char* const place = scales + scale_bytes(coding, round_up(present, kGroup));
+    store(place + scales_at(coding, first / kGroup), margins(squares, errors, matrix.inputs));
   }
 }
 
@@ -148,7 +168,7 @@ inline int64_t pack_integers(const Matrix& matrix, const char* rows, Format form
       const char* own = rows + output * stride;
       if (coding.rotated) {
         const auto round = inputs == kSlabInputs ? round_slab<kSlabInputs> : round_slab<kTailGroup>;
-        round(coding, own + done * size_of(format), stride, format,
+        round(matrix, own + done * size_of(format), stride, format,
               least(matrix.inputs - done, inputs), strip + 2 * output,
               strip + header_bytes(coding, inputs) + 4 * output);
       } else if (!copy_slab(matrix, indices, own, output, done, inputs, strip)) {
