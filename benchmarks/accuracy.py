@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
 from benchmarks.peers import MODEL
+from benchmarks.workers import new_worker
 from core.config import EngineConfig
-from core.executor.discovery import open_device
 from core.loader.model_info import load_model_info
 from core.testing import Chunk, Harness
 
@@ -28,7 +28,7 @@ SCORED = range(WINDOW // 2, WINDOW - 1)
 def load(model: str, device: str, **options: Any) -> Harness:
     graph = load_model_info(EngineConfig(model=model, skip_tokenizer_init=True)).graph
     limits: dict[str, Any] = {"max_num_batched_tokens": WINDOW, "blocks": WINDOW, "context": WINDOW}
-    return Harness(open_device(device)[1], graph.output, **limits, **options)
+    return Harness(new_worker(device), graph.output, **limits, **options)
 
 
 def logprobs(model: Harness, tokens: list[int]) -> NDArray[np.float32]:
@@ -42,14 +42,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", help='a plugin, or "torch" on the host')
     parser.add_argument("--windows", type=int, default=10)
     parser.add_argument(
         "--precisions",
-        nargs="+",
+        nargs="*",
         default=["auto", "int8-cache", "int8", "int4"],
         metavar="NAME[=MAX_KL]",
     )
+    parser.add_argument("--checkpoints", nargs="+", default=[], help="quantised ones, to score too")
     arguments = parser.parse_args()
     tokens = AutoTokenizer.from_pretrained(arguments.model).encode(
         arguments.text.read_text(), verbose=False
@@ -58,12 +59,13 @@ def main() -> int:
         parser.error(f"the text has {len(tokens) // WINDOW} windows of {WINDOW} tokens")
 
     limits = dict(precision.partition("=")[::2] for precision in arguments.precisions)
-    models = {"float32": load(arguments.model, arguments.device, dtype="float32")}
+    models = {"float32": load(arguments.model, arguments.device, dtype="float32", dequantize=True)}
     for name in limits:
         options = {"quantization" if name.startswith("int") else "dtype": name}
         if name.endswith("-cache"):
             options = {"kv_cache_dtype": name.removesuffix("-cache")}
         models[name] = load(arguments.model, arguments.device, **options)
+    models |= {Path(name).name: load(name, arguments.device) for name in arguments.checkpoints}
     scores: dict[str, list[tuple[float, float, float]]] = {name: [] for name in models}
     for start in range(0, arguments.windows * WINDOW, WINDOW):
         window = tokens[start : start + WINDOW]

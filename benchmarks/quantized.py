@@ -22,12 +22,10 @@ from benchmarks import large_model, random_quantized
 from benchmarks.overheads import peak_bytes, resident_bytes
 from benchmarks.paired import seconds, speed_ratio
 from benchmarks.peers import SHAPE_1B
+from benchmarks.workers import new_worker
 from core import LLM, SamplingParams
 from core.config import EngineConfig
-from core.executor.discovery import create_parts, open_device
 from core.loader.model_info import load_model_info
-from core.plugin import API_VERSION, Backend, Rank
-from core.reference import TorchWorker
 from core.testing import Chunk, Harness
 
 GIB = 2**30
@@ -62,11 +60,10 @@ def speed(scratch: Path, rounds: int) -> Iterator[bool]:
             yield workload != "decode" or ratio.median >= target
 
 
-def growth(folder: Path, worker_name: str) -> tuple[int, int, int]:
+def growth(folder: Path, device: str) -> tuple[int, int, int]:
     """What a loaded model adds to the process, the most that it ever did, and its 16-bit size."""
     graph = load_model_info(EngineConfig(model=str(folder), skip_tokenizer_init=True)).graph
-    plain = create_parts(Backend(name="plain", api=API_VERSION), Rank())
-    worker = open_device("cpu")[1] if worker_name == "cpu" else TorchWorker(plain)
+    worker = new_worker(device)
     before = resident_bytes()
     with Harness(worker, graph.output, blocks=1, max_num_seqs=1, max_num_batched_tokens=8) as model:
         model.values([Chunk(range(8), [1])], [7])
