@@ -100,7 +100,7 @@ def test_settings_that_leave_the_maths_alone(config, no_weights):
     ("name", "leaf", "change", "message"),
     [
         ("gptq", "g_idx", lambda t: t.flip(0), "scatters its groups"),
-        ("gptq", "qzeros", lambda t: t + 0x11111111, "zeros are all 9"),
+        ("gptq", "qzeros", lambda t: t - 0x11111111, "zeros are all 7"),
         ("gptq", "qzeros", lambda t: t[:, :6], r"qzeros of the shape \[2, 6\]"),
         ("gptq", "qweight", lambda t: t.float(), "qweight in float32"),
         ("gptq", "qweight", lambda t: t[0], r"qweight of the shape \[64\]"),

@@ -40,12 +40,12 @@ def _zeros(module: Module, tensor: Tensor, rows: int, scheme: Scheme) -> PackedR
     if not scheme.symmetric:
         return zeros
     values = zeros.read(0, range(rows), range(tensor.shape[2]))
-    if values.min() == values.max() != 0:
-        raise module.error(
-            f"is symmetric, but its zeros are all {int(values.min()) + (1 << bits - 1)}",
-            'the config\'s checkpoint_format may have "gptq" and "gptq_v2" mixed up',
-        )
-    return zeros if values.any() else None
+    if (zero := int(values.min())) != values.max():
+        return zeros
+    # Some tools store the middle as the other checkpoint_format does, since vLLM does not read it.
+    if zero not in (0, -1 if packing == "gptq_v2" else 1):
+        raise module.error(f"is symmetric, but its zeros are all {zero + (1 << bits - 1)}")
+    return None
 
 
 def check_column_order(module: Module, suffix: str, columns: int, scheme: Scheme) -> None:
