@@ -23,6 +23,7 @@ MODELOPT_SCHEMES = {
     "fp8": FP8_BY_TENSOR,
     "fp8_per_channel_per_token": FP8_BY_ROW,
     "fp8_pb_wo": FP8_BY_BLOCK,
+    "fp8_block_scales": FP8_BY_BLOCK,
     "mxfp8": Scheme("fp8", 8, (1, 32)),
     "w8a16": Scheme("int", 8, (1, WHOLE)),
     "nvfp4": NVFP4,
