@@ -39,6 +39,8 @@ def gated_experts(
     The first stack has an expert's gate rows and then its up rows, unless they are `alternating`.
     """
     if stacks[0] not in w:
+        if f"0.{GATED[0]}.weight" in w:  # A quantiser that splits stacks names their parts so.
+            names = GATED
         gate, up = (expert_matrices(w, name, count, inner, width) for name in names[:2])
         return GatedExperts(gate, up, expert_matrices(w, names[2], count, width, inner))
     shapes = [(2 * inner, width), (width, inner)]

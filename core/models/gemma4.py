@@ -171,7 +171,9 @@ class Gemma4(Decoder):
         h = scale(rms_norm(x, router.tensor("scale", x.width), self.rms_norm_eps), x.width**-0.5)
         weights = route(dense(h, router / "proj", count, False), Route("softmax", chosen, True))
         weights = scale_columns(weights, router.tensor("per_expert_scale", count))
-        stacks = gated_experts(layer / "experts", count, inner, x.width)
+        is_apart = "moe.experts.0.up_proj.weight" in layer  # As some quantisers save them.
+        w = (layer / "moe" if is_apart else layer) / "experts"
+        stacks = gated_experts(w, count, inner, x.width)
         h = self.norm(x, layer / "pre_feedforward_layernorm_2")
         return experts(h, weights, RoutedExperts(*stacks, chosen, self.hidden_act))
 

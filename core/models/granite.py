@@ -99,11 +99,12 @@ class GraniteMoeHybrid(Llama):
 
     def moe(self, x: Node, w: Checkpoint) -> Node:
         sizes = self.num_local_experts, self.intermediate_size, x.width
+        router = (w / "router").under("layer")
         if "input_linear.weight" in w:  # As published. The other names are those of the modules.
             names = "input_linear.weight", "output_linear.weight"
-            router, stacks = w / "router" / "layer", gated_experts(w, *sizes, stacks=names)
+            stacks = gated_experts(w, *sizes, stacks=names)
         else:
-            router, stacks = w / "router", gated_experts(w / "experts", *sizes)
+            stacks = gated_experts(w / "experts", *sizes)
         return softmax_moe(x, router, stacks, self.num_experts_per_tok, True, self.hidden_act)
 
     def final_norm(self, x: Node, model: Checkpoint) -> Node:
