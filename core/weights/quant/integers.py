@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from core.weights.dtypes import STORAGE
 from core.weights.quant.fields import Bytes, Field, Floats, PackedColumns, PackedRows
 from core.weights.quant.gptq import check_column_order
@@ -12,12 +14,28 @@ from core.weights.stored import Stored
 
 def packed_integers(module: Module) -> Stored:
     packed = module.shape("_packed", 2, 3)
-    shape = tuple(map(int, module.values("_shape", ["int64", "int32"], len(packed))))
+    if "_shape" in module:
+        shape = tuple(map(int, module.values("_shape", ["int64", "int32"], len(packed))))
+    else:
+        shape = _implied_shape(module, packed)
     if min(shape) < 1:
         raise module.error(f"has a weight_shape of {list(shape)}")
     bits = 8 if packed[-1] > -(-shape[-1] // 8) else 4
     tensor = module.take("_packed", ["int32"], *shape[:-1], -(-shape[-1] * bits // 32))
     return _scaled(module, bits, shape, PackedColumns(tensor, bits))
+
+
+def _implied_shape(module: Module, packed: tuple[int, ...]) -> tuple[int, ...]:
+    """Stacks of experts are saved without their shape. The scales tell how many bits they have."""
+    shapes, scales = [], module["_scale"].shape
+    for bits in 4, 8:
+        shape = *packed[:-1], packed[-1] * 32 // bits
+        with contextlib.suppress(ValueError):
+            module.scheme("int", bits, shape, scales)
+            shapes.append(shape)
+    if len(shapes) != 1:
+        raise module.error("has no weight_shape, and its scales and the config do not imply one")
+    return shapes[0]
 
 
 def byte_integers(module: Module) -> Stored:

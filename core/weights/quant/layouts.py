@@ -63,7 +63,7 @@ def spare_biases(tensors: dict[str, Stored]) -> set[str]:
 
 
 def _holds_codes(name: str, tensors: dict[str, Stored]) -> bool:
-    if name.endswith((".qweight", ".weight_packed")):
+    if name.endswith((".qweight", ".weight_packed", "_proj_packed")):
         return True
     if name.endswith("_blocks"):
         return tensors[name].dtype == "uint8"
