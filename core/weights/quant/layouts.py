@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 from core.weights.dtypes import ELEMENTS, STORAGE
-from core.weights.quant.awq import awq
+from core.weights.quant.awq import after_scaled_activation, awq
 from core.weights.quant.fp4 import fp4, mxfp4_blocks
 from core.weights.quant.fp8 import fp8
 from core.weights.quant.gptq import gptq
@@ -34,6 +34,10 @@ def with_plain_weights(tensors: dict[str, Stored], quantization: Quantization) -
             if plain.removesuffix(".weight").endswith(quantization.conv1d):
                 stored = replace(stored, shape=stored.shape[::-1], strides=stored.strides[::-1])
             weights[plain] = stored
+    if quantization.packing == "awq":
+        for name in [n for n in left if n.endswith(".scales") and len(left[n].shape) == 1]:
+            module = Module(left, name.removesuffix("scales"), quantization)
+            weights |= after_scaled_activation(module, weights)
     if quantization.schemes and not weights:
         raise ValueError(
             f"The config says that the checkpoint is quantised ({quantization.method}), but none "
