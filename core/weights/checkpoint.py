@@ -36,6 +36,8 @@ class Checkpoint:
     tensors: dict[str, Stored]
     prefix: str = ""
     used: set[str] = field(default_factory=set)
+    faults: dict[str, str] = field(default_factory=dict)
+    """Why some quantised tensors cannot be read. A tower's may be in a format of their own."""
 
     @classmethod
     def open(cls, files: Iterable[Path], quantization: Quantization | None = None) -> Checkpoint:
@@ -54,7 +56,8 @@ class Checkpoint:
         if quantization is None:
             refuse_undeclared(tensors)
             return cls(tensors)
-        return cls(with_plain_weights(tensors, quantization), used=spare_biases(tensors))
+        plain, faults = with_plain_weights(tensors, quantization)
+        return cls(plain, used=spare_biases(tensors), faults=faults)
 
     def __truediv__(self, name: str | int) -> Checkpoint:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -95,6 +98,8 @@ class Checkpoint:
         name = self.prefix + leaf
         if name not in self.tensors:
             raise missing_tensor(name)
+        if name in self.faults:
+            raise ValueError(self.faults[name])
         weight = _readable(name, self.tensors[name])
         if weight.shape != shape:
             raise misshapen_tensor(name, weight.shape, shape)
@@ -123,6 +128,8 @@ def _values(name: str, stored: Stored) -> NDArray[Any]:
 
 def all_weights(checkpoint: Checkpoint) -> list[Weight]:
     """Every float tensor. Any other is skipped as a buffer, or refused if named as a weight."""
+    if checkpoint.faults:
+        raise ValueError(next(iter(checkpoint.faults.values())))
     return [
         _readable(name, stored)
         for name, stored in checkpoint.tensors.items()

@@ -122,7 +122,7 @@ def test_tensors_that_disagree_with_the_config(name, leaf, change, message, tmp_
     old = tensors.pop(leaf, None)
     lone_module(tmp_path, tensors | ({leaf: change(old)} if change else {}), form.config, form.file)
     with pytest.raises(ValueError, match=message):
-        opened(tmp_path)
+        (opened(tmp_path) / "m").weight(*MATRIX.shape)
 
 
 def test_the_config_and_the_tensors_must_both_be_quantised(gptq_folder, tiny_folder):

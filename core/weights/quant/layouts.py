@@ -23,12 +23,20 @@ ACTIVATION_SCALES = re.compile(
 SCALES = "_scale_inv", "_weight_scale", "_scale"
 
 
-def with_plain_weights(tensors: dict[str, Stored], quantization: Quantization) -> dict[str, Stored]:
+def with_plain_weights(
+    tensors: dict[str, Stored], quantization: Quantization
+) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors, and what is wrong with some. That matters only if the model reads them."""
     left = {name: each for name, each in tensors.items() if not ACTIVATION_SCALES.search(name)}
-    weights = {}
+    weights, faults = {}, {}
     for name in tensors:
         if name in left and _holds_codes(name, tensors):
-            plain, stored = _weight(name, tensors, Module(left, name, quantization))
+            plain = _plain_name(name)
+            try:
+                stored = _weight(name, tensors, Module(left, name, quantization))
+            except ValueError as error:
+                faults[plain], stored = str(error), tensors[name]
+                left.pop(name, None)
             if plain in left:
                 raise ValueError(f"The checkpoint holds both {plain} and {name}; {REMEDY}")
             if plain.removesuffix(".weight").endswith(quantization.conv1d):
@@ -43,7 +51,7 @@ def with_plain_weights(tensors: dict[str, Stored], quantization: Quantization) -
             f"The config says that the checkpoint is quantised ({quantization.method}), but none "
             "of its tensors is; if they are the real weights, remove that from the config"
         )
-    return left | weights
+    return left | weights, faults
 
 
 def refuse_undeclared(tensors: dict[str, Stored]) -> None:
@@ -74,27 +82,29 @@ def _holds_codes(name: str, tensors: dict[str, Stored]) -> bool:
     return name.endswith((".weight", "_proj")) and any(name + each in tensors for each in SCALES)
 
 
-def _weight(name: str, tensors: dict[str, Stored], module: Module) -> tuple[str, Stored]:
+def _plain_name(name: str) -> str:
+    return re.sub("_(blocks|packed)$", "", re.sub(r"\.qweight$", ".weight", name))
+
+
+def _weight(name: str, tensors: dict[str, Stored], module: Module) -> Stored:
     dtype = tensors[name].dtype
     if name.endswith(".qweight"):
         module = replace(module, stem=name.removesuffix("qweight"))
         if (packing := module.quantization.packing) is None:
             raise module.error("has a qweight, as GPTQ and AWQ do")
-        return f"{module.stem}weight", awq(module) if packing == "awq" else gptq(module)
+        return awq(module) if packing == "awq" else gptq(module)
+    module = replace(module, stem=_plain_name(name))
     if name.endswith("_blocks"):
-        module = replace(module, stem=name.removesuffix("_blocks"))
-        return module.stem, mxfp4_blocks(module)
+        return mxfp4_blocks(module)
     if name.endswith("_packed"):
-        module = replace(module, stem=name.removesuffix("_packed"))
-        stored = fp4(module, "_packed", "_scale") if dtype == "uint8" else packed_integers(module)
-        return module.stem, stored
+        return fp4(module, "_packed", "_scale") if dtype == "uint8" else packed_integers(module)
     scale = next(suffix for suffix in SCALES if suffix in module)
     if dtype == "float8_e4m3fn":
-        return name, fp8(module, scale, _is_transposed(name, tensors, 1))
+        return fp8(module, scale, _is_transposed(name, tensors, 1))
     if dtype == "uint8":
-        return name, fp4(module, "", scale, _is_transposed(name, tensors, 2))
+        return fp4(module, "", scale, _is_transposed(name, tensors, 2))
     if dtype == "int8":
-        return name, byte_integers(module)
+        return byte_integers(module)
     raise module.error(
         f"has scales, but is stored as {dtype}, which core cannot run",
         "use a checkpoint that was saved compressed, in integers, e4m3 or e2m1",
