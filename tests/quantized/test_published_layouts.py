@@ -154,3 +154,18 @@ def test_packed_stacks_of_experts_have_no_shape(bits, tmp_path):
     config = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
     describe(folder, config | {"config_groups": schemes})
     assert_agrees(folder, expanded)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("awq", {"quant_method": "awq_marlin"}),
+        ("gptq-v2", {"quant_method": "gptq_marlin"}),
+        ("auto-round", {"packing_format": "auto_round:gptq"}),  # As transformers saves it.
+        ("awq", {"quant_method": "auto-round", "packing_format": "auto_round:awq"}),
+    ],
+)
+def test_other_spellings_of_a_method(name, keys, tmp_path):
+    values, tensors = FORMATS[name].quantize(MATRIX)
+    lone_module(tmp_path, tensors, FORMATS[name].config | keys)
+    assert np.array_equal((opened(tmp_path) / "m").weight(64, 64).read(), values)

@@ -39,6 +39,7 @@ REFUSED = {
     "group_size=0": gptq_config(group_size=0),
     "write 'Desc_Act' as": gptq_config(Desc_Act=True),
     "version='GEMV'": AWQ | {"version": "GEMV"},
+    "version='marlin'": AWQ | {"quant_method": "awq_marlin", "version": "marlin"},
     "llm-awq": AWQ | {"backend": "llm-awq"},
     "bits=8": AWQ | {"bits": 8},
     "packing_format='mlx'": {"quant_method": "auto-round", "packing_format": "mlx"},

@@ -11,7 +11,9 @@ from core.weights.quant.scheme import WHOLE, Packing, Quantization, Scheme
 
 AUTO_ROUND_PACKINGS: dict[str, Packing] = {
     "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
     "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round": "gptq_v2",
 }

@@ -31,8 +31,6 @@ METHODS: dict[str, type[Method]] = {
 SPELLINGS = {
     "compressed_tensors": "compressed-tensors",
     "sparseml": "compressed-tensors",
-    "modelopt_fp4": "modelopt",
-    "modelopt_mixed": "modelopt",
 }
 TELLTALES = {
     "quant_algo": "modelopt",
@@ -103,7 +101,8 @@ def _with_method(where: str, given: Any) -> dict[str, Any]:
     name = name or next((method for key, method in TELLTALES.items() if key in keys), None)
     if name:
         name = str(name).strip().lower().rpartition("/")[2][:60]  # It may name its publisher.
-        name = SPELLINGS.get(name, name)
+        methods = KERNELS.get(name, ())  # Some configs name a kernel, to make vLLM choose it.
+        name = methods[0] if len(methods) == 1 else SPELLINGS.get(name, name)
     elif "bits" in keys:
         name = {"quantize_config.json": "gptq", "quantization": "MLX"}.get(where)
     return keys | {"quant_method": name}
