@@ -49,7 +49,8 @@ def with_plain_weights(
     if quantization.schemes and not weights:
         raise ValueError(
             f"The config says that the checkpoint is quantised ({quantization.method}), but none "
-            "of its tensors is; if they are the real weights, remove that from the config"
+            "of its tensors is; if they are the real weights, remove quantization_config from "
+            "config.json, and any file such as quantize_config.json"
         )
     return left | weights, faults
 
