@@ -41,6 +41,20 @@ def test_the_bounds_hold_for_the_inputs_that_strain_them_most(new_worker, rng):
         assert harness.run(harness.plan([Chunk([token], [1])])).tokens.tolist() == [500]
 
 
+@pytest.mark.usefixtures("integer_isa")
+@pytest.mark.parametrize("columns", [range(256), range(256, WIDTH)], ids=["slab", "tail"])
+def test_a_bound_that_is_too_low_would_lose_to_a_close_second(columns, new_worker, rng):
+    """Token 500 meets its own rounding error. Token 70 has a row of zeros, and so no margin."""
+    head = np.zeros((VOCABULARY, WIDTH), "f4")
+    head[500, columns] = rng.normal(size=len(columns))
+    rounded = Harness(new_worker(1), table(head), quantization="int4").values([Chunk([500], [1])])
+    x = head[500] - rounded
+    bias = np.full(VOCABULARY, -1e4)
+    bias[[70, 500]] = 0, 1e-3 - x[0] @ head[500]
+    harness = Harness(new_worker(2), model(x, head, Weight.from_array("b", bias)), dtype="float32")
+    assert harness.run(harness.plan([Chunk([0], [1])])).tokens.tolist() == [500]
+
+
 MASK = np.full((1, -(-VOCABULARY // 32)), 0x01010101, np.uint32)
 CASES = {
     "greedy": {},
