@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from core import LLM
-from tests.executor import every_op
+from tests.executor import every_op, quantized_ops
 
 ONE_LAYER = {"num_hidden_layers": 1}
 OPTIONS = {"device": "hpu", "skip_tokenizer_init": True, "max_model_len": 128, "max_num_seqs": 1}
@@ -44,7 +44,9 @@ def test_each_shape_is_one_graph_that_writes_the_cache_in_place(check_greedy, tm
     assert sorted(writes) == [0] * 4 + [2] * 3
 
 
-def test_every_reference_compiles_with_the_step(monkeypatch):
+@pytest.fixture
+def hpu(monkeypatch):
+    """A worker with two shapes."""
     from habana_frameworks.torch import card
 
     from core.plugin import Parts, Rank
@@ -58,8 +60,21 @@ def test_every_reference_compiles_with_the_step(monkeypatch):
     monkeypatch.setattr(worker.sampler, "Sampler", lambda *_: None)  # It is compiled above.
     monkeypatch.setattr(card, "compiled", [])
     parts = {"attention": attention.HpuAttention(), "generator": HostNoise()}
-    hpu = worker.HpuWorker(Parts(rank=Rank(), communicator=None, **parts))
+    return worker.HpuWorker(Parts(rank=Rank(), communicator=None, **parts))
+
+
+def test_every_reference_compiles_with_the_step(hpu):
+    from habana_frameworks.torch import card
+
     every_op.check_every_op(hpu, device="hpu")
     # Two tensors for each of five paged caches, of which two layers share one; and three states.
     writes = [graph.code.count("torch.ops.aten.copy_.") for graph in card.compiled]
     assert writes == [2 * 5 + 3] * 2
+
+
+def test_packed_weights_compile_with_the_step(hpu, warnings):
+    from habana_frameworks.torch import card
+
+    quantized_ops.check_against_floats(hpu, device="hpu")
+    assert len(card.compiled) == 2
+    assert not [text for text in warnings() if text.startswith("Holding")]

@@ -19,7 +19,7 @@ from core_plugin_neuron import host, worker
 from core_plugin_neuron.attention import NeuronAttention
 from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.runtime import Xla
-from tests.executor import every_op
+from tests.executor import every_op, quantized_ops
 
 SMALL = {"max_num_seqs": 1, "max_model_len": 256, "max_num_batched_tokens": 128, "dtype": "float32"}
 TINY = {"device": "neuron", "skip_tokenizer_init": True, "num_gpu_blocks_override": 8, **SMALL}
@@ -85,6 +85,11 @@ def test_every_reference_is_part_of_the_steps_graph_and_writes_in_place(
     # Two tensors for each of five paged caches, of which two layers share one; and three states.
     assert aliased.count(2 * 5 + 3) == len(graphs) == 2
     assert [hlo.count(" scatter(") for hlo in graphs] == [2 * 5 + 3] * 2
+
+
+def test_packed_weights_are_expanded_within_the_step(two_shapes, graphs, caplog):
+    quantized_ops.check_against_floats(worker.NeuronWorker(parts()))
+    assert len(graphs) == 2 and "Holding" not in caplog.text
 
 
 def test_named_outputs_may_repeat_a_value_or_an_input(two_shapes):
