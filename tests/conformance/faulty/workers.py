@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from core.plugin import NO_TOKEN, OPS, Buckets, Capabilities
-from core.reference import KERNELS, TorchWorker
+from core.graph.rewrites import with_weights
+from core.plugin import NO_TOKEN, OPS, Buckets, Capabilities, Weight
+from core.reference import KERNELS, TorchWorker, unpack
+from core.weights.quantized import dequantize
 from tests.conformance.sound import Overlapping
 
 
@@ -258,3 +260,42 @@ class HasTwoBuffers(Overlapping):
             raise RuntimeError("no free buffer")
         collect = super().step(plan)
         return lambda: setattr(self, "in_flight", self.in_flight - 1) or collect()
+
+
+def misreading(change):
+    """A worker that reads quantised weights itself, and takes `change(numbers)` for each."""
+
+    def misread(weight):
+        if not weight.encoding:
+            return weight
+        values = dequantize(change(weight.read_quantized()), weight.encoding)
+        return Weight.from_array(weight.name, values)
+
+    class Misreads(TorchWorker):
+        def load(self, graph, settings):
+            return super().load(with_weights(graph, misread), settings)
+
+    return Misreads
+
+
+def linear_without_zeros(op, x, weight, bias):
+    return KERNELS["linear"](op, x, unpack(replace(weight, zeros=None), x.dtype), bias)
+
+
+def experts_with_the_first_scales(op, x, scores, *stacks):
+    wrong = (replace(each, scales=each.scales[:1].expand_as(each.scales)) for each in stacks)
+    return KERNELS["experts"](op, x, scores, *(unpack(each, x.dtype) for each in wrong))
+
+
+def without_subnormals(numbers):
+    return numbers._replace(integers=numbers.integers * (numbers.integers & 0x78 != 0))
+
+
+IgnoresZeros = misreading(lambda numbers: numbers._replace(zeros=None))
+IgnoresRowScales = misreading(lambda numbers: numbers._replace(row_scales=None))
+IgnoresMinimums = misreading(lambda numbers: numbers._replace(minimums=None))
+RoundsScales = misreading(lambda numbers: numbers._replace(scales=numbers.scales.astype("f2")))
+FlushesFp8 = misreading(without_subnormals)
+ReversesScales = misreading(lambda numbers: numbers._replace(scales=numbers.scales[:, ::-1]))
+OffersWrongPackedLinear = with_kernel("quantized_linear", linear_without_zeros)
+OffersWrongPackedExperts = with_kernel("quantized_experts", experts_with_the_first_scales)
