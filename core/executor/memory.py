@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from core.config import EngineConfig
 from core.graph.nodes import Graph
+from core.graph.roles import matrix_roles
 from core.plugin import Capabilities, Memory, Settings
 from core.weights.dtypes import itemsize
 from core.weights.weight import Weight, quantized_bytes
@@ -51,7 +52,6 @@ def check_weights_fit(
     pool: Pool,
 ) -> None:
     """Raise if the weights of the pool's ranks exceed its budget. `graphs` is indexed by rank."""
-    weights = [weight for rank in pool.ranks for weight in graphs[rank].weights]
     each = QUANTIZED_BYTES.get(settings.quantization, itemsize(settings.dtype))
 
     def as_stored(weight: Weight) -> int:
@@ -59,9 +59,15 @@ def check_weights_fit(
         size = (capabilities.keeps_quantized and weight.encoding and quantized_bytes(weight)) or 0
         return 0 if settings.quantization and size > weight.size * each else size
 
-    kept = [as_stored(weight) for weight in weights]
-    needed = sum(size or weight.size * each for size, weight in zip(kept, weights, strict=True))
-    precision = "their quantised formats" if any(kept) else settings.quantization or settings.dtype
+    needed, precision = 0.0, str(settings.quantization or settings.dtype)
+    for graph in (graphs[rank] for rank in pool.ranks):
+        kept = {weight: size for weight in graph.weights if (size := as_stored(weight))}
+        if kept:
+            precision = "their quantised formats"
+        if kept and capabilities.runs_references:  # A TorchWorker then widens no matrix.
+            for weight in matrix_roles(graph):
+                kept.setdefault(weight, int(weight.size * min(each, itemsize(weight.dtype))))
+        needed += sum(kept.get(weight) or weight.size * each for weight in graph.weights)
     room, remedy = budget(config, pool)
     if needed > room:
         raise ValueError(

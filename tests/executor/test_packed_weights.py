@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from core.graph import functions as f
-from core.plugin import Buckets, Capabilities, Encoding, Graph, Quantized, Weight
+from core.plugin import Buckets, Capabilities, Encoding, Graph, Memory, Quantized, Weight
 from core.reference import KERNELS, TorchWorker, compact, pack, unpack, unpacking
 from core.testing import Chunk, Harness, table
 from core.testing.quantized import ENCODINGS, random_quantized
@@ -219,6 +219,16 @@ def test_only_a_quantised_model_keeps_its_floats_in_16_bits():
     assert worker.loaded_weight_bytes == values.nbytes + quantized_bytes(inner)
     check_against_floats(worker := on_host(), output, dequantize=True)
     assert worker.loaded_weight_bytes == 4 * (values.size + inner.size)
+
+
+def test_a_model_that_fits_only_with_its_floats_in_16_bits_is_not_refused():
+    values = np.ones((8192, WIDTH), np.float16)
+    stored = Stored(values.tobytes(), 0, "float16", values.shape, (WIDTH, 1))
+    output = f.linear(f.embed_tokens(Weight("embedding", "float16", stored)), matrices("int4")(64))
+    room = Memory(total=2 * values.nbytes, free=2 * values.nbytes)
+    Harness(on_host(memory=lambda: room), output, blocks=4, **LIMITS).close()
+    with pytest.raises(ValueError, match=r"the weights take 8\.1 MiB in float32"):
+        Harness(on_host(memory=lambda: room), output, blocks=4, dequantize=True, **LIMITS)
 
 
 @pytest.mark.parametrize("name", ["fp8 by block", "Q5_K", "IQ4_NL"])
