@@ -12,7 +12,7 @@ from core.executor.lowering import lower
 from core.executor.model_runner import warm_up
 from core.executor.negotiate import check_graph
 from core.executor.optional_methods import size_groups
-from core.executor.quantization import prepare_weights
+from core.executor.quantization import prepare_weights, report_expanded
 from core.graph.nodes import Graph
 from core.plugin import (
     Capabilities,
@@ -45,6 +45,7 @@ class WorkerWithDraft(Worker):
         self._settings = settings
         self._draft = lower(self._draft, self._drafter.capabilities(), self._config)
         self._draft = prepare_weights(self._draft, self._drafter.capabilities(), self._config)
+        report_expanded([self._draft], settings, self._drafter.capabilities(), self._config)
         check_graph(self._draft, self._drafter.capabilities(), self._config.device)
         both, pool = [graph, self._draft], memory.Pool(self.memory(), ranks=(0, 1))
         memory.check_weights_fit(self._config, both, settings, self.capabilities(), pool)

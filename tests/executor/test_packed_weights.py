@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from core.config import EngineConfig
+from core.executor.draft_worker import WorkerWithDraft
 from core.graph import functions as f
 from core.plugin import Buckets, Capabilities, Encoding, Graph, Memory, Quantized, Weight
 from core.reference import KERNELS, TorchWorker, compact, pack, unpack, unpacking
@@ -196,6 +198,14 @@ def test_a_plugin_may_ask_for_floats(caplog):
     check_against_floats(worker, output)
     assert worker.loaded_weight_bytes == 4 * sum(w.size for w in Graph.ending_at(output).weights)
     assert "cannot keep" in caplog.text
+
+
+def test_a_draft_model_that_is_expanded_is_logged_too(caplog):
+    x, floats = table(weights()(50, WIDTH).read()), Capabilities(declined_ops=frozenset({"unpack"}))
+    draft = Graph.ending_at(f.linear(x, matrices("int4")(WIDTH)))
+    both = WorkerWithDraft(on_host(floats), on_host(floats), draft, EngineConfig(model="graph"))
+    Harness(both, x, **LIMITS).close()
+    assert "cannot keep 1 matrices quantised" in caplog.text
 
 
 @pytest.mark.simulated
