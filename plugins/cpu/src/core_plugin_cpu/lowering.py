@@ -202,7 +202,7 @@ class Lowering:
         )
         with builder.operand(self._values[first.inputs[0]], weight) as x:
             if self._screens(product, weight):
-                fields = {"matrix": stack.matrix, "bounds": builder.bounds(weight)}
+                fields: dict[str, Any] = {"matrix": stack.matrix, "bounds": builder.bounds(weight)}
                 return {first: builder.emit("ScreenedLinear", out, x=x, bias=stack.bias, **fields)}
             builder.emit(
                 "Linear",
