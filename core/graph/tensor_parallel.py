@@ -20,8 +20,8 @@ from core.graph.nodes import Graph, Node
 from core.graph.ops import ByColumn, ByHead, ByInner
 from core.weights.weight import Weight, cut
 
-MAX_UNIT = 128
-"""A larger group, such as a whole row, may be cut inside, where its scale is repeated."""
+MAX_GROUP, SMALL_UNIT = 128, 32
+"""A larger group, such as a whole row, is cut inside at small units, and its scale is repeated."""
 
 Columns = dict[Node, range]
 """For each sharded value, the columns that one rank has."""
@@ -75,7 +75,7 @@ def _part(count: int, index: int, ranks: int, unit: int = 1) -> range:
 def _unit(matrices: Iterable[Weight]) -> int:
     """Cutting their columns at multiples of this keeps the groups of the quantised ones whole."""
     groups = (encoding.group for matrix in matrices if (encoding := matrix.encoding))
-    return math.lcm(*(g if g <= MAX_UNIT else math.gcd(g, MAX_UNIT) for g in groups))
+    return math.lcm(*(g if g <= MAX_GROUP else math.gcd(g, SMALL_UNIT) for g in groups))
 
 
 def _own_heads(op: ops.Op, index: int, ranks: int) -> dict[str, range]:
