@@ -12,6 +12,7 @@ from core.graph.rewrites import with_weights
 from core.graph.roles import Role, matrix_roles
 from core.plugin import Capabilities, Settings
 from core.weights.dtypes import itemsize
+from core.weights.quant.base import MIN_GROUP
 from core.weights.quant.rounded import rounded
 from core.weights.weight import Weight, as_floats, quantized_bytes
 
@@ -23,6 +24,11 @@ def prepare_weights(graph: Graph, capabilities: Capabilities, config: EngineConf
     if (wanted := config.rounding) and wanted not in capabilities.quantizations:
         roles = matrix_roles(graph)
         graph = with_weights(graph, lambda weight: _rounded(weight, roles.get(weight), wanted))
+        if left := [w for w, role in matrix_roles(graph).items() if role and not w.encoding]:
+            log.warning(
+                "%d matrices, such as %s, are not rounded to %s: their widths do not divide by %d",
+                *(len(left), left[0].name, wanted, MIN_GROUP),
+            )
     kinds = frozenset() if config.dequantize else capabilities.encodings
     return with_weights(
         graph, lambda w: as_floats(w) if w.encoding and w.encoding.kind not in kinds else w

@@ -253,3 +253,10 @@ def test_the_footprint_covers_loading_and_a_step(name, monkeypatch):
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = max(itertools.accumulate(event.nbytes() for event in events))
     assert peak <= harness.footprint.fixed < 0.5 * 4 * weight.size
+
+
+def test_what_cannot_be_rounded_at_load_is_named(caplog):
+    x = f.linear(table(weights()(4, WIDTH).read()), weights()(24, WIDTH))
+    output = f.linear(x, Weight.from_array("narrow", np.ones((8, 24))))
+    Harness(on_host(), output, quantization="int8").close()
+    assert "1 matrices, such as narrow, are not rounded to int8" in caplog.text
