@@ -210,6 +210,7 @@ def resolve(given: dict[str, Any], overrides: dict[str, Any], path: Path) -> dic
         from transformers import AutoConfig
 
         fields = copy.deepcopy(config)  # transformers mutates its arguments.
+        fields.pop("quantization_config", None)  # Core reads it, and version 4 fails on a null.
         try:
             made = AutoConfig.for_model(fields.pop("model_type"), **fields)
         except Exception as error:  # Its checks raise different types in each version.
