@@ -192,7 +192,9 @@ def test_replicas_share_the_load_and_a_prefix_goes_where_it_is_cached(pair):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("harm", "victims"), [("kill", [0]), ("suspend", [1]), ("kill", [0, 1])])
-def test_requests_outlive_their_replica_with_the_same_tokens(pair, offline, harm, victims):
+def test_requests_outlive_their_replica_with_the_same_tokens(
+    pair, offline, harm, victims, monkeypatch
+):
     common = {"max_tokens": 400, "ignore_eos": True, "seed": 4}
     settings = [
         {"n": 2, "logprobs": 1, "prompt_logprobs": 1},
@@ -202,15 +204,28 @@ def test_requests_outlive_their_replica_with_the_same_tokens(pair, offline, harm
     params = [SamplingParams(**common | each) for each in settings for _ in range(2)]
     prompts = [f"Story number {number}" for number in range(len(params))]
 
+    router, victims, seen = pair._client.router, set(victims), {}
+    report = router.report
+
+    def report_and_harm(index, news):
+        """As soon as the replica's own requests are under way: it may be far ahead of the other."""
+        report(index, news)
+        with router._lock:
+            seen.update(router._inflight)
+            own = [each for each in router._inflight.values() if each.replica == index]
+            has_begun = own and all(each.delivered[0].tokens for each in own)
+            if index not in victims or len(seen) < len(params) or not has_begun:
+                return
+            victims.remove(index)
+            getattr(processes(pair)[index], harm)()
+
     async def scenario():
-        streams = list(map(pair.generate, prompts, params))
-        await asyncio.gather(*map(anext, streams))
-        inflights = list(pair._client.router._inflight.values())
-        for victim in victims:
-            getattr(processes(pair)[victim], harm)()
+        streams = map(pair.generate, prompts, params)
         found = [outputs[-1] for outputs in await asyncio.gather(*map(gather, streams))]
-        assert any(inflight.moved for inflight in inflights)
+        assert not victims and any(inflight.moved for inflight in seen.values())
         return found
+
+    monkeypatch.setattr(router, "report", report_and_harm)
 
     for found, expected in zip(
         asyncio.run(scenario()), offline.generate(prompts, params), strict=True
