@@ -238,7 +238,7 @@ class _Sharder:
 
     def _term_of(self, op: ops.Op, split: ByInner) -> ops.Op:
         """The op that computes this rank's term of the sum."""
-        unit = _unit(w for name in split.columns for w in _as_tuple(getattr(op, name)))
+        unit = _unit(w for name in split.columns for w in ops.as_tuple(getattr(op, name)))
 
         def along(axis: int) -> Callable[[Weight], Weight]:
             return lambda w: cut(w, axis, _part(w.shape[axis], self._index, self._ranks, unit))
@@ -246,7 +246,3 @@ class _Sharder:
         op = ops.change_weights(op, along(0), split.rows)
         op = ops.change_weights(op, along(1), split.columns)
         return ops.change_fields(op, dict.fromkeys(split.once if self._index else ()))
-
-
-def _as_tuple(weights: ops.Weights | None) -> tuple[Weight, ...]:
-    return (weights,) if isinstance(weights, Weight) else weights or ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -107,7 +107,7 @@ def kept_small(graph: Graph, dtype: DType, device: str) -> set[Weight]:
             forms.setdefault(weight.dtype, []).append(weight)
     small: set[Weight] = set()
     for form, weights in forms.items():
-        if fault := next(_faults(weights[0].rows(0, TRIED_ROWS), device), None):
+        if fault := _fault(weights[0].rows(0, TRIED_ROWS), device):
             log.warning(
                 "Holding %d matrices of %s in %s, which takes %.1f MiB: expanding them on the %s "
                 "device %s",
@@ -119,7 +119,7 @@ def kept_small(graph: Graph, dtype: DType, device: str) -> set[Weight]:
     return small
 
 
-def _faults(weight: Weight, device: str) -> Iterator[str]:
+def _fault(weight: Weight, device: str) -> str | None:
     """Few models have run a device's ops on bytes, so those are compared with the host's values."""
     rows = weight.shape[0]
     with uncounted():
@@ -134,10 +134,10 @@ def _faults(weight: Weight, device: str) -> Iterator[str]:
         backwards = torch.arange(rows - 1, -1, -1, dtype=torch.int32).to(device)
         found = torch.cat([held[0:rows], held.index_select(0, backwards)]).cpu()
     except Exception as error:  # Whatever the device raises, floats will still work.
-        yield f"raised {type(error).__name__}: {error}"
-        return
+        return f"raised {type(error).__name__}: {error}"
     wanted = torch.cat([wanted, wanted.flip(0)])
     finite = wanted.isfinite().all(1)
     # A device may flush the very smallest numbers to zero, and a compiler may reorder products.
     if not torch.allclose(found[finite], wanted[finite], rtol=1e-6, atol=1e-30):
-        yield "gives wrong values"
+        return "gives wrong values"
+    return None

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from core.graph.ops import Op, Weights, weight_fields
+from core.graph.ops import Op, Weights, as_tuple, weight_fields
 from core.plugin import Graph, Linear, Rope, Weight
 from core.reference.compact import Compact
 from core.reference.fusion import MERGED_LINEAR, calls_of
@@ -17,7 +17,12 @@ from core.reference.packed import Packed, pack
 Held = Tensor | Compact
 
 
-def _joined(weights: Sequence[Weight], dtype: torch.dtype, device: str, stack: bool) -> Tensor:
+def tensors_of(held: Iterable[Held | None]) -> list[Tensor]:
+    each = (x.tensors if isinstance(x, Compact) else [x] for x in held if x is not None)
+    return [tensor for tensors in each for tensor in tensors]
+
+
+def joined(weights: Sequence[Weight], dtype: torch.dtype, device: str, stack: bool) -> Tensor:
     """Concatenate and cast on the host, strip by strip: peak memory is the result and a strip."""
     rows = [weight.shape[0] for weight in weights]
     whole = torch.empty((sum(rows), *weights[0].shape[1:]), dtype=dtype)
@@ -52,8 +57,8 @@ class Constants:
                 continue
             for stored, own in filter(None, self._keys(call.op)):
                 if (stored, own) not in self.weights:
-                    each = stored if isinstance(stored, tuple) else (stored,)
-                    self.weights[stored, own] = self._load(each, own, stack=each is stored)
+                    stack = isinstance(stored, tuple)
+                    self.weights[stored, own] = self._load(as_tuple(stored), own, stack)
         self.tables = {
             op: [torch.from_numpy(table).to(device) for table in op.table(context)]
             for op in {node.op for node in graph.nodes}
@@ -71,13 +76,12 @@ class Constants:
             if not stored:
                 yield None
                 continue
-            is_vector = len((stored[0] if isinstance(stored, tuple) else stored).shape) == 1
+            is_vector = len(as_tuple(stored)[0].shape) == 1
             yield stored, torch.float32 if is_vector and op.float32_vectors else self.dtype
 
     @property
     def weight_bytes(self) -> int:
-        held = (w.tensors if isinstance(w, Compact) else [w] for w in self.weights.values())
-        return sum(x.numel() * x.element_size() for x in itertools.chain(*held))
+        return sum(x.numel() * x.element_size() for x in tensors_of(self.weights.values()))
 
     @property
     def nbytes(self) -> int:
@@ -86,14 +90,14 @@ class Constants:
 
     def _load(self, weights: Sequence[Weight], dtype: torch.dtype, stack: bool) -> Held:
         if not any(weight in self._small for weight in weights):
-            return _joined(weights, dtype, self._device, stack)
+            return joined(weights, dtype, self._device, stack)
         parts: list[Packed | Tensor] = []
         for form, run in itertools.groupby(
             weights,
             lambda w: (w.encoding or getattr(torch, w.dtype)) if w in self._small else dtype,
         ):
             if isinstance(form, torch.dtype):
-                parts.append(_joined(list(run), form, self._device, stack))
+                parts.append(joined(list(run), form, self._device, stack))
             else:
                 parts.append(pack(list(run), stack).to(self._device))
         return Compact(parts, dtype, self._device)

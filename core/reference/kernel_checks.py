@@ -15,7 +15,7 @@ from core.errors import suggestion
 from core.graph import ops
 from core.plugin import AttentionBackend, Batch, Capabilities, Graph, Node, Settings, Weight
 from core.reference.compact import Compact
-from core.reference.device_weights import Constants, Held
+from core.reference.device_weights import Constants, Held, tensors_of
 from core.reference.fingerprint import fingerprint
 from core.reference.fusion import FUSED, MERGED_LINEAR, ROPE_ATTEND, KernelCall, calls_of
 from core.reference.kernel_inputs import TrialInputs
@@ -110,7 +110,7 @@ class KernelChecker:
                 partial(run, kernel, 1, copies, batch), expected, settings, case
             ):
                 return fault
-            if any(map(_differ, _tensors(arguments), _tensors(copies))):
+            if any(map(_differ, tensors_of(arguments), tensors_of(copies))):
                 return Fault(f"overwrote an input {case}", repeatable=True)
         return None
 
@@ -206,11 +206,6 @@ def _copy(x: Held) -> Held:
     if isinstance(x, Compact) or x.dim() != 2 or x.stride(0) == x.shape[1]:
         return x.clone()
     return as_slice(x)
-
-
-def _tensors(arguments: Sequence[Held | None]) -> list[Tensor]:
-    held = (x.tensors if isinstance(x, Compact) else [x] for x in arguments if x is not None)
-    return [tensor for tensors in held for tensor in tensors]
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:

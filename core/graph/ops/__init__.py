@@ -19,6 +19,7 @@ from core.graph.ops.base import (
     Paged,
     State,
     Weights,
+    as_tuple,
     change_fields,
     change_weights,
     weight_fields,
@@ -54,8 +55,8 @@ __all__ = [
     "Experts", "GatedDelta", "GroupedQuery", "Input", "LatentAttention", "LayerNorm", "Linear",
     "Multiply", "Op", "Output", "Paged", "Pick", "Receive", "RmsNorm", "Rope", "Route",
     "RoutedExperts", "Scale", "ScaleByPosition", "ScaleColumns", "Send", "Sigmoid",
-    "SinkAttention", "SoftCap", "SsmScan", "State", "Transformers", "Weights", "change_fields",
-    "change_weights", "weight_fields", "weights_of",
+    "SinkAttention", "SoftCap", "SsmScan", "State", "Transformers", "Weights", "as_tuple",
+    "change_fields", "change_weights", "weight_fields", "weights_of",
 ]  # fmt: skip
 
 

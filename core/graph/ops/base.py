@@ -135,7 +135,10 @@ def change_fields(op: Any, fields: dict[str, Any]) -> Op:
     return changed
 
 
+def as_tuple(weights: Weights | None) -> tuple[Weight, ...]:
+    """The weights in a field, whether it holds one, a tuple of them or none."""
+    return weights if isinstance(weights, tuple) else (weights,) if weights else ()
+
+
 def weights_of(op: Op) -> list[Weight]:
-    """Every weight of an op, whether a field holds one or a tuple of them."""
-    groups = (v if isinstance(v, tuple) else (v,) for v in weight_fields(op).values() if v)
-    return [weight for group in groups for weight in group]
+    return [weight for field in weight_fields(op).values() for weight in as_tuple(field)]

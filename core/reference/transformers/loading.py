@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from core.graph.ops import Transformers
 from core.models.transformers_config import make_config
+from core.reference.device_weights import joined
 from core.reference.transformers import hooks
 from core.weights.checkpoint import check_unused, misshapen_tensor, missing_tensor
 from core.weights.weight import Weight, quantized_bytes, unstack
@@ -66,11 +67,8 @@ def load(op: Transformers, dtype: torch.dtype) -> Any:
 
 
 def _expanded(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.empty(weight.shape, dtype=dtype)
     if not quantized_bytes(weight):
+        tensor = torch.empty(weight.shape, dtype=dtype)
         return tensor.copy_(torch.from_numpy(weight.read_float32()).view(weight.shape))
-    matrices = unstack(weight) if len(weight.shape) == 3 else [weight]
-    for matrix, target in zip(matrices, tensor.view(-1, *weight.shape[-2:]), strict=True):
-        for first, strip in matrix.strips():
-            target[first : first + strip.shape[0]] = torch.from_numpy(strip.read_float32())
-    return tensor
+    stack = len(weight.shape) == 3
+    return joined(unstack(weight) if stack else [weight], dtype, "cpu", stack)
