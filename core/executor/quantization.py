@@ -14,6 +14,7 @@ from core.plugin import Capabilities, Settings
 from core.weights.dtypes import itemsize
 from core.weights.quant.base import MIN_GROUP
 from core.weights.quant.rounded import rounded
+from core.weights.quantized import stored_bits
 from core.weights.weight import Weight, as_floats, quantized_bytes
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def prepare_weights(graph: Graph, capabilities: Capabilities, config: EngineConf
 def _rounded(weight: Weight, role: Role | None, wanted: str) -> Weight:
     bits = 4 if wanted == "int4" and role != "vocabulary" else 8
     given = weight.encoding
-    if role is None or (given and (4 if given.levels else given.bits) <= bits):
+    if role is None or (given and stored_bits(given) <= bits):
         return weight
     return rounded(weight, bits)
 

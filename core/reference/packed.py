@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from core.plugin import Encoding, Quantized, Weight
+from core.weights.quantized import stored_bits
 
 SHARED_COLUMNS = 256
 """In GGUF's K formats, so many columns share a scale and a minimum."""
@@ -101,9 +102,9 @@ def _zero(encoding: Encoding) -> int:
 
 def _fields(numbers: Quantized, encoding: Encoding) -> dict[str, Tensor]:
     arrays, zero = numbers._asdict(), np.uint8(_zero(encoding))
-    codes, bits = arrays.pop("integers").view(np.uint8) + zero, encoding.bits
+    codes, bits = arrays.pop("integers").view(np.uint8) + zero, stored_bits(encoding)
     if encoding.levels:
-        codes, bits = _indices(encoding.levels).take(codes), 4
+        codes = _indices(encoding.levels).take(codes)
     if encoding.kind == "fp8" and (is_nan := codes & 127 == 127).any():
         spoiled = is_nan.reshape(*numbers.scales.shape, -1).any(-1)
         arrays["scales"] = np.where(spoiled, np.float32("nan"), numbers.scales)

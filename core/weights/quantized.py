@@ -73,6 +73,11 @@ class Quantized(NamedTuple):
     row_scales: NDArray[np.float32] | None = None
 
 
+def stored_bits(encoding: Encoding) -> int:
+    """What a value takes, without its group's fields."""
+    return 4 if encoding.levels else encoding.bits
+
+
 def each_field(
     numbers: Quantized, group: int, change: Callable[[NDArray[Any], int], NDArray[Any]]
 ) -> Quantized:

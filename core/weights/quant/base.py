@@ -12,11 +12,16 @@ from numpy.typing import NDArray
 
 from core.weights.digests import Extent
 from core.weights.dtypes import itemsize
-from core.weights.quantized import Encoding, Quantized, dequantize, each_field
+from core.weights.quantized import Encoding, Quantized, dequantize, each_field, stored_bits
 from core.weights.stored import Stored, packed_strides
 
 MIN_GROUP = 16
 """A cut that leaves smaller groups is read as floats: its scales would outweigh the saving."""
+
+
+def covering(part: range, size: int) -> range:
+    """The indices of the runs of `size` that `part` touches."""
+    return range(part.start // size, -(-part.stop // size))
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class QuantizedMatrix(ABC):
     def bits_per_weight(self) -> float:
         encoding = self.encoding
         per_group = 8 * itemsize(encoding.scale_dtype) + encoding.bits * encoding.has_zeros
-        return (4 if encoding.levels else encoding.bits) + per_group / encoding.group
+        return stored_bits(encoding) + per_group / encoding.group
 
     def encoding_of(self, columns: range, width: int) -> Encoding | None:
         """A cut inside a group makes all groups smaller. Their scales repeat, so it stays exact."""
@@ -56,9 +61,8 @@ class QuantizedMatrix(ABC):
 
     def whole_groups(self, columns: range) -> range:
         size = self.encoding.group
-        return range(
-            columns.start // size * size, min(-(-columns.stop // size) * size, self.columns)
-        )
+        groups = covering(columns, size)
+        return range(groups.start * size, min(groups.stop * size, self.columns))
 
     def quantized(self, rows: range, columns: range, group: int) -> Quantized:
         size = self.encoding.group

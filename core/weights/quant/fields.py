@@ -14,16 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.weights.dtypes import STORAGE, DType, to_float32
+from core.weights.quant.base import covering
 from core.weights.quant.tensor import Tensor
 from core.weights.quantized import E4M3
 
 E8M0 = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
 """The value of each byte as a scale of the MX formats."""
+POWERS = "uint8", "float8_e8m0fnu"
+"""The dtypes in which such scales are saved."""
 INT4_LEVELS = tuple(range(-8, 8))
-
-
-def _covering(part: range, size: int) -> range:
-    return range(part.start // size, -(-part.stop // size))
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Field(ABC):
 
     def read(self, index: int, rows: range, columns: range) -> NDArray[Any]:
         height, width = self.cover
-        window = _covering(rows, height), _covering(columns, width)
+        window = covering(rows, height), covering(columns, width)
         values = self.decode(self.tensor.read(index, *window))
         values = values[:, columns.start % width :][:, : len(columns)]
         if len(values) == len(window[0]) * height:
@@ -49,7 +48,7 @@ class Field(ABC):
         return values.take(np.arange(rows.start, rows.stop) // height - window[0].start, axis=0)
 
     def band(self, index: int, rows: range, columns: range) -> Field:
-        window = map(_covering, (rows, columns), self.cover)
+        window = map(covering, (rows, columns), self.cover)
         return replace(self, tensor=self.tensor.band(index, *window))
 
 
@@ -85,7 +84,7 @@ class Floats(Field):
         match self.tensor.stored.dtype:
             case "float8_e4m3fn":
                 return "float16"
-            case "uint8" | "float8_e8m0fnu":
+            case dtype if dtype in POWERS:
                 return "bfloat16"
             case "float16" | "bfloat16" as dtype if self.factor == 1 and not self.inverted:
                 return "float16" if dtype == "float16" else "bfloat16"

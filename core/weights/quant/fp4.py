@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 
 from core.weights.dtypes import STORAGE
-from core.weights.quant.fields import Floats, PackedColumns
+from core.weights.quant.fields import POWERS, Floats, PackedColumns
 from core.weights.quant.fp8 import swapped
 from core.weights.quant.in_files import in_files
 from core.weights.quant.module import Module, grid
 from core.weights.quantized import FP4_LEVELS
 from core.weights.stored import Stored
 
-POWERS = "uint8", "float8_e8m0fnu"
 MX_GROUP = 32
 
 

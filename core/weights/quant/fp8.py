@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from core.weights.dtypes import ELEMENTS, STORAGE
-from core.weights.quant.fields import Bytes, Floats
+from core.weights.quant.fields import POWERS, Bytes, Floats
 from core.weights.quant.in_files import in_files
 from core.weights.quant.module import Module, grid
 from core.weights.stored import Stored
@@ -18,7 +18,7 @@ def fp8(module: Module, scale: str, transposed: bool) -> Stored:
     scheme = module.scheme("fp8", 8, shape, swapped(given, transposed and len(given) == 3))
     counts = () if math.prod(given) == 1 else swapped(grid(shape, scheme), transposed)
     integers = module.take("", ["float8_e4m3fn"], *stored)
-    scales = module.take(scale, [*STORAGE, "uint8", "float8_e8m0fnu"], *counts)
+    scales = module.take(scale, [*STORAGE, *POWERS], *counts)
     if "_zero_point" in module and module.values("_zero_point", ELEMENTS, *given).any():
         raise module.error("is in FP8 with a zero point, which core cannot run")
     if transposed:

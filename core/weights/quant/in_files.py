@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from core.weights.digests import Extent
-from core.weights.quant.base import QuantizedMatrix
+from core.weights.quant.base import QuantizedMatrix, covering
 from core.weights.quant.fields import Field, Floats
 from core.weights.quant.scheme import Scheme
 from core.weights.quantized import FP4_LEVELS, Encoding, Quantized
@@ -22,8 +22,7 @@ class InFiles(QuantizedMatrix):
     row_scales: Field | None
 
     def read(self, rows: range, columns: range) -> Quantized:
-        place, size = self._place(rows), self.encoding.group
-        groups = range(columns.start // size, -(-columns.stop // size))
+        place, groups = self._place(rows), covering(columns, self.encoding.group)
         return Quantized(
             self.integers.read(*place, columns),
             self.scales.read(*place, groups),

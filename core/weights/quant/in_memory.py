@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from core.weights.quant.base import QuantizedMatrix
+from core.weights.quant.base import QuantizedMatrix, covering
 from core.weights.quantized import Encoding, Quantized
 from core.weights.weight import Weight
 
@@ -20,11 +20,9 @@ class InMemory(QuantizedMatrix):
         whole = [
             None if f is None else np.frombuffer(f[0], f[1]).reshape(-1, f[2]) for f in self.fields
         ]
-        size = self.encoding.group
-        groups = slice(columns.start // size, -(-columns.stop // size))
-        parts = slice(columns.start, columns.stop), *[groups] * (len(whole) - 2), slice(None)
+        parts = columns, *[covering(columns, self.encoding.group)] * (len(whole) - 2), range(1)
         return Quantized._make(
-            None if array is None else array[rows.start : rows.stop, part].copy()
+            None if array is None else array[rows.start : rows.stop, part.start : part.stop].copy()
             for array, part in zip(whole, parts, strict=True)
         )
 

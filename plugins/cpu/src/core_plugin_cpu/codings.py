@@ -57,6 +57,10 @@ class Coding:
         """Whether the integer kernels multiply it. They read and write only float32."""
         return bool(self.bits) and not self.fp8
 
+    @property
+    def stored_bits(self) -> int:
+        return 4 if self.levels else self.bits
+
     def native(self) -> native.Coding:
         *fields, scale_dtype, levels = astuple(self)
         return native.Coding(*fields, native.FORMATS[scale_dtype], bool(levels), levels)
@@ -87,7 +91,7 @@ def choose_codings(graph: Graph, quantization: str | None, dtype: str) -> dict[W
     for weight, given in encodings.items():
         wanted = BITS[quantization][role] if quantization and (role := roles[weight]) else None
         kept = given and _kept(given, weight.shape[1], exact=dtype == "float32")
-        if kept and (4 if kept.levels else kept.bits) <= (wanted or 8):
+        if kept and kept.stored_bits <= (wanted or 8):
             codings[weight] = kept
         else:
             codings[weight] = rotated(wanted) if wanted else FLOATS
@@ -108,7 +112,7 @@ def is_screened(head: Weight, codings: Mapping[Weight, Coding], dtype: str) -> b
     is_exact = codings[head] is FLOATS and dtype in (head.dtype, "float32")
     if not is_exact or not any(coding.bits for coding in codings.values()):
         return False
-    bits = sum(w.size * (4 if c.levels else c.bits or 16) for w, c in codings.items())
+    bits = sum(w.size * (c.stored_bits or 16) for w, c in codings.items())
     return BOUNDS.bits * head.size <= BOUNDS_SHARE * bits
 
 
