@@ -57,7 +57,7 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     )
     tracked = ModelFiles()
     files = _open_files(source, tracked)
-    quantization = files.quantization(config) if isinstance(files, _Folder) else None
+    quantization = files.quantization(config)
     check_option(config, quantization)
     model, settings = files.model(config)
     settings = _with_text_config(settings)
@@ -70,10 +70,8 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     commits = {"revision": source.commit_of(files.path), "tokenizer_revision": tokenizer_commit}
     if config.load_format == "dummy":
         graph = model.trace(DummyCheckpoint({}, dtype=files.stored_dtype(settings)))
-    elif isinstance(files, _Folder):
-        graph = files.trace(model, quantization)
     else:
-        graph = files.trace(model)
+        graph = files.trace(model, quantization)
 
     generation = files.generation_config()
     defaults = _generation_defaults(config.generation_config, generation)
@@ -107,7 +105,7 @@ def _with_text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Folder:
-    """A model as transformers saves it. `GgufModel` is its counterpart."""
+    """A model as transformers saves it. `GgufModel` has the same methods."""
 
     def __init__(self, source: ModelSource, tracked: ModelFiles) -> None:
         self._source, self._tracked, self.path = source, tracked, source.folder()

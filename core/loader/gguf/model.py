@@ -18,6 +18,7 @@ from core.models.base import Model
 from core.models.transformers_config import Fallback
 from core.weights.dtypes import DType
 from core.weights.gguf import read_contents
+from core.weights.quant.scheme import Quantization
 
 
 class GgufModel:
@@ -26,6 +27,10 @@ class GgufModel:
         self._file = read_contents(parts)
         self._vocab = read_keys(Vocabulary, self._file, "tokenizer.ggml")
 
+    def quantization(self, config: EngineConfig) -> Quantization | None:
+        """There is no config for that: each tensor names its own format."""
+        return None
+
     def model(self, config: EngineConfig) -> tuple[Model, dict[str, Any]]:
         return open_family(read_architecture(self._file).config(), self.path, config)
 
@@ -33,7 +38,7 @@ class GgufModel:
         largest = max(self._file.tensors.values(), key=lambda tensor: tensor.span)
         return cast(DType, largest.dtype)
 
-    def trace(self, model: Model | Fallback) -> Graph:
+    def trace(self, model: Model | Fallback, quantization: Quantization | None) -> Graph:
         checkpoint = read_checkpoint(read_architecture(self._file))
         try:
             return model.trace(checkpoint)
