@@ -133,7 +133,8 @@ void Engine::step(const Step& step) {
 
 void Engine::run_all(const std::vector<Op>& ops, Rows rows, const Linear* after, size_t first) {
   for (size_t i = 0; i < ops.size(); ++i) {
-    if (std::holds_alternative<Linear>(ops[i]) || std::holds_alternative<Experts>(ops[i]))
+    if (std::holds_alternative<Linear>(ops[i]) || std::holds_alternative<ScreenedLinear>(ops[i]) ||
+        std::holds_alternative<Experts>(ops[i]))
       upcoming_ = first_linear(ops, i + 1, after);
     std::visit([&](const auto& op) { run(op, rows); }, ops[i]);
     if (!tallies_.empty()) tally(first + i, work(ops[i], rows.count));
@@ -224,8 +225,7 @@ void Engine::run(const Linear& op, Rows rows) {
 void Engine::run(const ScreenedLinear& op, Rows rows) {
   ScreenedLinear products = op;
   products.exact.fetch = products.bounds.fetch = fetch();
-  if (const Linear* next = first_linear(program_.body(), 0))
-    expect_linear(*pool_, kernels_, *next, rows.count);
+  if (upcoming_) expect_linear(*pool_, kernels_, *upcoming_, rows.count);
   screen_.run(*pool_, products, sampling_, rows.picked - batch_.rows.data(), rows.count, samplers_,
               linear_scratch_);
 }
