@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import multiprocessing
 import random
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -40,26 +42,27 @@ LLAMA_3_8B = {
 }
 
 
+def safetensors_header(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> bytes:
+    """For tensors that lie end to end, each given as its name, dtype, shape and element size."""
+    entries, end = {}, 0
+    for name, dtype, shape, itemsize in tensors:
+        start, end = end, end + math.prod(shape) * itemsize
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
 def write_checkpoint(folder: Path, changes: dict[str, Any]) -> int:
     """Returns the bytes of its weights. The safetensors library would hold them all at once."""
     (folder / "config.json").write_text(json.dumps(LLAMA_3_8B | changes))
     config = EngineConfig(model=str(folder), load_format="dummy", skip_tokenizer_init=True)
     weights = load_model_info(config).graph.weights
-    entries, end = {}, 0
-    for weight in weights:
-        start, end = end, end + 2 * weight.size
-        entries[weight.name] = {
-            "dtype": "BF16",
-            "shape": weight.shape,
-            "data_offsets": [start, end],
-        }
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(safetensors_header((w.name, "BF16", w.shape, 2) for w in weights))
         for weight in weights:
             file.writelines(strip.read().data for _, strip in weight.strips())
-    return end
+    return 2 * sum(weight.size for weight in weights)
 
 
 def load_and_generate(folder: Path) -> int:

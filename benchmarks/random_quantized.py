@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.large_model import safetensors_header
 from benchmarks.peers import SHAPE_1B
 
 GPT_OSS_20B: dict[str, Any] = {
@@ -133,14 +134,9 @@ def write(method: str, folder: Path, **changes: Any) -> Path:
     config["quantization_config"] = {"quant_method": method, **CONFIGS[method]}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    tensors, header, end = list(_tensors(method, config)), {}, 0
-    for name, dtype, shape, pool in tensors:
-        start, end = end, end + math.prod(shape) * pool.itemsize
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    tensors = list(_tensors(method, config))
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(safetensors_header((t.name, t.dtype, t.shape, t.pool.itemsize) for t in tensors))
         for index, tensor in enumerate(tensors):
             pool, left = np.roll(tensor.pool, 7919 * index), math.prod(tensor.shape)
             for done in range(0, left, POOL):
