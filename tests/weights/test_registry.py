@@ -96,7 +96,9 @@ def test_remote_code_that_transformers_has_adopted_is_not_needed(tiny_folder, ca
 def test_quantisation_described_beside_the_config(name, tiny_folder, edited):
     folder = edited(tiny_folder)
     (folder / name).write_text(json.dumps({"bits": 4}))
-    message = f"quantised checkpoint .see its {name}|is quantised .gptq., but none of its tensors"
+    message = f"quantised checkpoint .see its {name}"
+    if name == "quantize_config.json":  # Only GPTQ writes that one.
+        message = "is quantised .gptq., but none of its tensors"
     with pytest.raises(ValueError, match=message):
         LLM(folder, device="cpu")
 
