@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from core.plugin import Activation, Embed, Encoding, Experts, Linear, Node, Quantized, Weight
-from core.testing import ENCODINGS, Chunk, Harness, quantized_weight, random_quantized
+from core.plugin import Activation, Encoding, Experts, Node, Quantized, Weight
+from core.testing import ENCODINGS, Harness, quantized_weight, random_quantized
+from plugins.cpu.tests.products import error, given, linear, run, tokens
 
 pytestmark = pytest.mark.usefixtures("integer_isa")
 
@@ -39,26 +40,6 @@ def matrix(kind, rows, columns=None, name="w"):
         return Weight.from_array(name, values / 64)
     columns = columns or WIDTHS[ALL[kind].group]
     return random_quantized(name, ALL[kind], rows, columns, columns**-0.5)
-
-
-def given(values):
-    return Node(Embed(Weight.from_array("x", values), "position"), (), values.shape[1], False)
-
-
-def tokens(weight):
-    return Node(Embed(weight, "token"), (), weight.shape[1], False)
-
-
-def linear(x, weight, bias=None):
-    return Node(Linear(weight, bias), (x,), weight.shape[0], False)
-
-
-def run(harness, stop, start=0):
-    return harness.values([Chunk(range(start, stop), range(1, 30), start)])
-
-
-def error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def short_inputs(rng, width):

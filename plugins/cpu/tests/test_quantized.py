@@ -6,8 +6,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from core.plugin import Activation, Embed, Experts, Linear, Node, Weight
-from core.testing import Chunk, Harness
+from core.plugin import Activation, Experts, Node, Weight
+from core.testing import Harness
+from plugins.cpu.tests.products import error, given, linear, run, tokens
 from tests.weights.gguf_matrices import KINDS, gguf_matrix
 
 pytestmark = pytest.mark.usefixtures("integer_isa")
@@ -32,22 +33,6 @@ def from_gguf(tmp_path):
     return functools.partial(gguf_matrix, tmp_path)
 
 
-def given(values):
-    """A table of positions is never quantised."""
-    return Node(Embed(Weight.from_array("x", values), "position"), (), values.shape[1], False)
-
-
-def tokens(weight):
-    return Node(Embed(weight, "token"), (), weight.shape[1], False)
-
-
-def linear(x, weight, bias=None):
-    weight, bias = (
-        Weight.from_array("w", w) if isinstance(w, np.ndarray) else w for w in (weight, bias)
-    )
-    return Node(Linear(weight, bias), (x,), weight.shape[0], False)
-
-
 def silu(x):
     return Node(Activation("silu"), (x,), x.width, False)
 
@@ -59,14 +44,6 @@ def experts(x, scores, *matrices):
 
 def matrix(rng, *shape):
     return rng.normal(0, shape[-1] ** -0.5, shape)
-
-
-def run(harness, stop, start=0):
-    return harness.values([Chunk(range(start, stop), range(1, 30), start)])
-
-
-def error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def whole_inputs(rng, width):

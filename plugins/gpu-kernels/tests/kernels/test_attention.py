@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from attention_steps import attend_on_both, meta
 
 from core.plugin import SPARE_BLOCK, Attention, Batch, Graph, Rope, Settings, Shape
-from core.reference import KERNELS, TorchAttention
 from core_gpu_kernels.attention import PagedAttention
 
 pytestmark = pytest.mark.slow
@@ -24,10 +24,6 @@ def batches(steps, block_size):
         some, starts = counts > 0, np.cumsum([0, *counts[counts > 0]], dtype=np.int32)
         yield Batch(np.zeros(starts[-1], np.int32), starts, cached[some], table[some], block_size)
         cached = cached + counts
-
-
-def meta(backend, batch):
-    return tuple(map(torch.from_numpy, backend.prepare(batch)))
 
 
 def spoiled_cache(op, blocks, block_size, dtype=torch.float32):
@@ -47,19 +43,13 @@ def inputs(random):
 @pytest.fixture
 def compare(tuning, inputs, close):
     def compare(op, steps=MIXED, dtype=torch.float32, block_size=16, rope=None):
-        ours, reference = PagedAttention(tuning), TorchAttention()
+        ours = PagedAttention(tuning)
         every = list(batches(steps, block_size))
         blocks = 1 + max(batch.block_table.max() for batch in every)
         cache, expected_cache = (spoiled_cache(op, blocks, block_size, dtype) for _ in range(2))
         for batch in every:
-            q, k, v = inputs(op, len(batch.tokens), dtype)
-            if rope:
-                angles = [torch.from_numpy(x[batch.positions()]) for x in rope.table(1024)]
-                actual = ours.rope_attend(op, q, k, v, cache, meta(ours, batch), *angles)
-                q, k = (KERNELS["rope"](rope, x, *angles) for x in (q, k))
-            else:
-                actual = ours.attend(op, q, k, v, cache, meta(ours, batch))
-            close(actual, reference.attend(op, q, k, v, expected_cache, meta(reference, batch)))
+            qkv = inputs(op, len(batch.tokens), dtype)
+            close(*attend_on_both(ours, op, qkv, (cache, expected_cache), batch, rope))
         torch.testing.assert_close(cache, expected_cache, equal_nan=True)
 
     return compare

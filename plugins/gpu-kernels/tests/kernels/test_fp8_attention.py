@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from attention_steps import attend_on_both, meta
 
 from core.plugin import Attention, Batch, Rope, Settings
-from core.reference import KERNELS, TorchAttention
+from core.reference import TorchAttention
 from core_gpu_kernels.attention import PagedAttention
 
 pytestmark = pytest.mark.slow
@@ -28,10 +29,6 @@ def batch_of(counts, cached):
     starts = np.cumsum([0, *counts], dtype=np.int32)
     tokens, cached = np.zeros(starts[-1], np.int32), np.array(cached, np.int32)
     return Batch(tokens, starts, cached, TABLE[: len(counts)], 5)
-
-
-def meta(backend, batch):
-    return tuple(map(torch.from_numpy, backend.prepare(batch)))
 
 
 def test_codes_are_torchs_at_and_beside_every_value_and_tie(tuning):
@@ -71,16 +68,10 @@ def test_zeros_stay_zeros_and_an_overflow_is_not_hidden(value, tuning):
 def test_large_keys_and_small_values(tuning, dtype, op, pairs, random, close):
     ours, reference = PagedAttention(tuning), TorchAttention()
     cache, expected_cache = spoiled_cache(ours, op), spoiled_cache(reference, op)
-    rope = Rope(op.head_size, tuple(0.8**i for i in range(pairs)))
+    rope = Rope(op.head_size, tuple(0.8**i for i in range(pairs))) if pairs else None
     length = 6 if pairs == 16 else 70  # Intel's tiles make many programs.
     for batch in batch_of([length, 2], [0, 0]), batch_of([1, 3], [length, 2]):
         sizes = (op.heads, 1), (op.kv_heads, 700), (op.kv_heads, 1e-3)
-        q, k, v = (random(len(batch.tokens), n * op.head_size, dtype=dtype) * s for n, s in sizes)
-        if pairs:
-            angles = [torch.from_numpy(x[batch.positions()]) for x in rope.table(128)]
-            actual = ours.rope_attend(op, q, k, v, cache, meta(ours, batch), *angles)
-            q, k = (KERNELS["rope"](rope, x, *angles) for x in (q, k))
-        else:
-            actual = ours.attend(op, q, k, v, cache, meta(ours, batch))
-        close(actual, reference.attend(op, q, k, v, expected_cache, meta(reference, batch)))
+        qkv = [random(len(batch.tokens), n * op.head_size, dtype=dtype) * s for n, s in sizes]
+        close(*attend_on_both(ours, op, qkv, (cache, expected_cache), batch, rope))
     torch.testing.assert_close(cache, expected_cache, rtol=0, atol=0, equal_nan=True)
