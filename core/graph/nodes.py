@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from core.graph import ops
 from core.weights.dtypes import DType
+from core.weights.quantized import GGUF_KINDS
 from core.weights.weight import Weight, quantized_bytes
 
 
@@ -144,7 +145,7 @@ class Graph:
         """The precision of most of the checkpoint's floats. A quantised GGUF file has none."""
         sizes: Counter[DType] = Counter()
         for weight in self.weights:
-            if weight.encoding and weight.encoding.kind == "gguf":
+            if weight.encoding and weight.encoding.kind in GGUF_KINDS:
                 return None
             if not quantized_bytes(weight):
                 sizes[weight.dtype] += weight.size

@@ -16,7 +16,7 @@ from core.plugin import Encoding, Quantized, Weight
 from core.weights.quantized import stored_bits
 
 SHARED_COLUMNS = 256
-"""In GGUF's K formats, so many columns share a scale and a minimum."""
+"""In GGUF's formats with factors, so many columns share a scale and a minimum."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Packed:
     minimum_factors: Tensor | None = None
     row_scales: Tensor | None = None
     levels: Tensor | None = None
-    """`encoding.levels` as float32, the same for all rows."""
+    """`encoding.levels` as float32, padded with zeros to 16, the same for all rows."""
     zero: int = 0
 
     @property
@@ -90,7 +90,8 @@ def pack(weights: Sequence[Weight], stack: bool = False) -> Packed:
     if stack:
         fields = {name: x.view(len(weights), -1, x.shape[1]) for name, x in fields.items()}
     if encoding.levels:
-        fields["levels"] = torch.tensor(encoding.levels, dtype=torch.float32)
+        unused = (0,) * (16 - len(encoding.levels))
+        fields["levels"] = torch.tensor(encoding.levels + unused, dtype=torch.float32)
     return Packed(encoding, columns, zero=_zero(encoding), **fields)
 
 

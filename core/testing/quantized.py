@@ -9,7 +9,7 @@ import numpy as np
 
 from core.weights import gguf_formats
 from core.weights.quant.in_memory import quantized_weight
-from core.weights.quantized import E4M3, FP4_LEVELS, Encoding, Quantized, dequantize
+from core.weights.quantized import E4M3, FP4_LEVELS, GGUF_KINDS, Encoding, Quantized, dequantize
 from core.weights.weight import Weight
 
 ENCODINGS = {
@@ -26,7 +26,7 @@ ENCODINGS = {
         *gguf_formats.ENCODINGS.values(),
     )
 }
-"""By name. A group of 0 stands for the whole row. Factors need a multiple of 256 columns."""
+"""By name. A group of 0 stands for the whole row."""
 
 
 def random_quantized(name: str, encoding: Encoding, rows: int, columns: int, std: float) -> Weight:
@@ -44,7 +44,7 @@ def random_quantized(name: str, encoding: Encoding, rows: int, columns: int, std
         generator.uniform(0.5, 1.5, groups).astype(np.float32),
         zeros=generator.choice(codes, groups) if encoding.has_zeros else None,
     )
-    if encoding.kind == "gguf":
+    if encoding.kind in GGUF_KINDS:
         return quantized_weight(name, encoding, _as_gguf(numbers, encoding, generator, std))
     factor = np.float32(std / dequantize(numbers, encoding).std())
     if encoding.has_row_scales:
@@ -64,13 +64,17 @@ def _as_gguf(
     """Add the fields that only GGUF has. Minimums roughly centre each group, as a file's do."""
     scales, factors, minimums, minimum_factors = numbers.scales, None, None, None
     if encoding.has_factors:
-        scales = scales[:, :: 256 // encoding.group].repeat(256 // encoding.group, 1)
+        run = 256 // encoding.group
+        scales = scales[:, ::run].repeat(run, 1)[:, : scales.shape[1]]
         lowest, stop = (0, 64) if encoding.has_minimums else (-128, 128)
         factors = generator.integers(lowest, stop, scales.shape, np.int8)
     if encoding.has_minimums:
         minimums = -scales * (2**encoding.bits - 1) / 2.1
         minimum_factors = None if factors is None else factors ^ 3
     numbers = Quantized(numbers.integers, scales, minimums, factors, minimum_factors)
+    if encoding.has_row_scales:  # As in a file, they are powers of two.
+        powers = generator.integers(-4, -1, (len(scales), 1))
+        numbers = numbers._replace(row_scales=np.exp2(powers).astype(np.float32))
     factor = std / dequantize(numbers, encoding).std()
     return numbers._replace(
         scales=(scales * factor).astype(np.float16),

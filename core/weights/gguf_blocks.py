@@ -86,13 +86,14 @@ class Blocks:
         encoding = ENCODINGS[self.kind]
         if not rows or not columns:  # The shard is all padding: return empty fields.
             numbers = UNPACK[encoding](np.zeros((1, self.block_bytes), np.uint8))
-            return each_field(numbers, group, lambda field, _: field[:0, :0])
+            return _first_row_scales(each_field(numbers, group, lambda field, _: field[:0, :0]), 0)
         blocks, skipped = self._read(rows, columns)
-        return each_field(
+        numbers = each_field(
             UNPACK[encoding](blocks.reshape(-1, self.block_bytes)),
             group,
             lambda field, n: self._wanted(field.reshape(len(rows), -1), columns, skipped, n),
         )
+        return _first_row_scales(numbers, len(rows))
 
     def band(self, rows: range, columns: range) -> Blocks:
         return self
@@ -134,6 +135,12 @@ class Blocks:
         if self.column_shuffle:
             return field.take((self.column_shuffle.places(columns)[::n] - skipped) // n, axis=1)
         return field[:, (columns.start - skipped) // n : (columns.stop - skipped) // n]
+
+
+def _first_row_scales(numbers: Quantized, rows: int) -> Quantized:
+    """An unpacker gives one for each block, and they are all alike."""
+    scales = numbers.row_scales
+    return numbers if scales is None else numbers._replace(row_scales=scales[:rows])
 
 
 def _span(wanted: range, shuffle: Shuffle | None) -> range:

@@ -5,66 +5,54 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from core.weights import gguf_codebooks as codebooks
+from core.weights.gguf_fields import Bytes, fields, half, signed
 from core.weights.quantized import FP4_LEVELS, Encoding, Quantized
 
 log = logging.getLogger(__name__)
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-Bytes = NDArray[Any]
-"""uint8, [blocks, bytes per block]."""
-
-
-def _half(blocks: Bytes, at: int, groups: int = 1) -> NDArray[np.float16]:
-    return blocks[:, at : at + 2].view("<f2").repeat(groups, axis=1)
-
-
-def _signed(values: Bytes, zero: int = 0) -> NDArray[np.int8]:
-    signed: NDArray[np.int8] = values.view(np.int8) - np.int8(zero)
-    return signed
-
-
-def _fields(packed: Bytes, bits: int, run: int) -> Bytes:
-    """Unpack bit fields. Each `run` bytes hold `run` values in their low bits, the next above."""
-    runs = packed.reshape(len(packed), -1, run)
-    planes = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.concatenate(planes, axis=2).reshape(len(packed), -1)
-
 
 def _five_bits(packed: Bytes) -> Bytes:
     high = np.unpackbits(packed[:, :4], axis=1, bitorder="little")
-    values: Bytes = high << 4 | _fields(packed[:, 4:], 4, 16)
+    values: Bytes = high << 4 | fields(packed[:, 4:], 4, 16)
     return values
 
 
 def _q8_0(blocks: Bytes) -> Quantized:
-    return Quantized(_signed(blocks[:, 2:]), _half(blocks, 0))
+    return Quantized(signed(blocks[:, 2:]), half(blocks, 0))
 
 
 def _q4_0(blocks: Bytes) -> Quantized:
-    return Quantized(_signed(_fields(blocks[:, 2:], 4, 16), 8), _half(blocks, 0))
+    return Quantized(signed(fields(blocks[:, 2:], 4, 16), 8), half(blocks, 0))
 
 
 def _q4_1(blocks: Bytes) -> Quantized:
-    return Quantized(_signed(_fields(blocks[:, 4:], 4, 16)), _half(blocks, 0), _half(blocks, 2))
+    return Quantized(signed(fields(blocks[:, 4:], 4, 16)), half(blocks, 0), half(blocks, 2))
 
 
 def _q5_0(blocks: Bytes) -> Quantized:
-    return Quantized(_signed(_five_bits(blocks[:, 2:]), 16), _half(blocks, 0))
+    return Quantized(signed(_five_bits(blocks[:, 2:]), 16), half(blocks, 0))
 
 
 def _q5_1(blocks: Bytes) -> Quantized:
-    return Quantized(_signed(_five_bits(blocks[:, 4:])), _half(blocks, 0), _half(blocks, 2))
+    return Quantized(signed(_five_bits(blocks[:, 4:])), half(blocks, 0), half(blocks, 2))
 
 
 def _iq4_nl(blocks: Bytes) -> Quantized:
-    levels = np.array(IQ4_LEVELS, np.int8)
-    return Quantized(levels[_fields(blocks[:, 2:], 4, 16)], _half(blocks, 0))
+    return Quantized(_IQ4.take(fields(blocks[:, 2:], 4, 16)), half(blocks, 0))
+
+
+def _iq4_xs(blocks: Bytes) -> Quantized:
+    factors = signed(fields(blocks[:, 2:4], 2, 1) << 4 | fields(blocks[:, 4:8], 4, 1), 32)
+    return Quantized(_IQ4.take(fields(blocks[:, 8:], 4, 16)), half(blocks, 0, 8), factors=factors)
+
+
+_IQ4 = np.array(IQ4_LEVELS, np.int8)
 
 
 def _mxfp4(blocks: Bytes) -> Quantized:
@@ -92,28 +80,43 @@ def _warn_of_underflow() -> None:
     log.warning("Some blocks of MXFP4 weights are below 4e-7, too small for float16, and read as 0")
 
 
+def _q2_k(blocks: Bytes) -> Quantized:
+    integers, both = signed(fields(blocks[:, 16:80], 2, 32)), blocks[:, :16]
+    scales, minimums = half(blocks, 80, 16), -half(blocks, 82, 16)
+    return Quantized(integers, scales, minimums, signed(both & 15), signed(both >> 4))
+
+
+def _q3_k(blocks: Bytes) -> Quantized:
+    integers = signed(fields(blocks[:, :32], 1, 32) << 2 | fields(blocks[:, 32:96], 2, 32), 4)
+    factors = signed(fields(blocks[:, 104:108], 2, 4) << 4 | fields(blocks[:, 96:104], 4, 8), 32)
+    return Quantized(integers, half(blocks, 108, 16), factors=factors)
+
+
 def _q4_k(blocks: Bytes) -> Quantized:
-    return _with_k_scales(blocks, _fields(blocks[:, 16:], 4, 32))
+    return _with_k_scales(blocks, fields(blocks[:, 16:], 4, 32))
 
 
 def _q5_k(blocks: Bytes) -> Quantized:
-    low, high = _fields(blocks[:, 48:], 4, 32), _fields(blocks[:, 16:48], 1, 32)
+    low, high = fields(blocks[:, 48:], 4, 32), fields(blocks[:, 16:48], 1, 32)
     return _with_k_scales(blocks, high << 4 | low)
 
 
 def _with_k_scales(blocks: Bytes, integers: Bytes) -> Quantized:
     from gguf.quants import Q4_K
 
-    factors, minimum_factors = map(_signed, Q4_K.get_scale_min(blocks[:, 4:16]))
-    scales, minimums = _half(blocks, 0, 8), -_half(blocks, 2, 8)
-    return Quantized(_signed(integers), scales, minimums, factors, minimum_factors)
+    factors, minimum_factors = map(signed, Q4_K.get_scale_min(blocks[:, 4:16]))
+    scales, minimums = half(blocks, 0, 8), -half(blocks, 2, 8)
+    return Quantized(signed(integers), scales, minimums, factors, minimum_factors)
 
 
 def _q6_k(blocks: Bytes) -> Quantized:
-    low, high = _fields(blocks[:, :128], 4, 64), _fields(blocks[:, 128:192], 2, 32)
-    integers, factors = _signed(high << 4 | low, 32), _signed(blocks[:, 192:208])
-    return Quantized(integers, _half(blocks, 208, 16), factors=factors)
+    low, high = fields(blocks[:, :128], 4, 64), fields(blocks[:, 128:192], 2, 32)
+    integers, factors = signed(high << 4 | low, 32), signed(blocks[:, 192:208])
+    return Quantized(integers, half(blocks, 208, 16), factors=factors)
 
+
+_low_bit = functools.partial(Encoding, kind="gguf_low_bit", has_factors=True)
+_with_unit = functools.partial(_low_bit, has_row_scales=True)
 
 UNPACK: dict[Encoding, Callable[[Bytes], Quantized]] = {
     Encoding("Q8_0", 8, 32): _q8_0,
@@ -126,7 +129,19 @@ UNPACK: dict[Encoding, Callable[[Bytes], Quantized]] = {
     Encoding("Q4_K", 4, 32, has_minimums=True, has_factors=True): _q4_k,
     Encoding("Q5_K", 5, 32, has_minimums=True, has_factors=True): _q5_k,
     Encoding("Q6_K", 6, 16, has_factors=True): _q6_k,
+    _low_bit("Q2_K", 2, 16, has_minimums=True): _q2_k,
+    _low_bit("Q3_K", 3, 16): _q3_k,
+    _low_bit("IQ4_XS", 8, 32, levels=IQ4_LEVELS): _iq4_xs,
+    _low_bit("IQ3_S", 5, 32, levels=codebooks.IQ3_S_LEVELS): codebooks.iq3_s,
+    _with_unit("IQ3_XXS", 8, 32, levels=codebooks.IQ3_XXS_LEVELS): codebooks.iq3_xxs,
+    _with_unit("IQ2_S", 8, 16, levels=codebooks.IQ2_LEVELS): codebooks.iq2_s,
+    _with_unit("IQ2_XS", 8, 16, levels=codebooks.IQ2_LEVELS): codebooks.iq2_xs,
+    _with_unit("IQ2_XXS", 8, 32, levels=codebooks.IQ2_LEVELS): codebooks.iq2_xxs,
+    _with_unit("IQ1_M", 5, 16, levels=codebooks.IQ1_LEVELS): codebooks.iq1_m,
+    _with_unit("IQ1_S", 5, 32, levels=codebooks.IQ1_LEVELS): codebooks.iq1_s,
 }
-"""The unpacker of each format. Every field of its result has one row per block."""
+"""The unpacker of each format. Every field of its result has one row per block, and any row scale
+is the same for all blocks.
+"""
 
 ENCODINGS = {encoding.name: encoding for encoding in UNPACK}

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from core.weights.dtypes import DType
 
-EncodingKind = Literal["gguf", "int", "fp8", "fp4"]
+EncodingKind = Literal["gguf", "int", "fp8", "fp4", "gguf_low_bit"]
 ENCODING_KINDS: frozenset[EncodingKind] = frozenset(get_args(EncodingKind))
+GGUF_KINDS: frozenset[EncodingKind] = frozenset({"gguf", "gguf_low_bit"})
 
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 """Twice the value of each e2m1 code, which makes them integers."""
@@ -42,15 +43,17 @@ class Encoding:
     regrouped: bool = False
     """Whether the file's blocks of 256 columns are broken up, so that scales need not repeat."""
     kind: EncodingKind = "gguf"
-    """The only kind with minimums or factors is "gguf". "int" has 4 or 8 bits, and maybe zeros.
-    The integers of "fp8" are the bits of e4m3 numbers. "fp4" has `levels`, and maybe row scales.
+    """Only GGUF's two kinds have minimums or factors. "gguf" has 4 to 8 bits. "gguf_low_bit" may
+    also have 2 or 3 bits, fewer than 16 levels, and row scales. "int" has 4 or 8 bits, and maybe
+    zeros. The integers of "fp8" are the bits of e4m3 numbers. "fp4" has `levels`, and maybe row
+    scales.
     """
     has_zeros: bool = False
     has_row_scales: bool = False
     scale_dtype: DType = "float16"
     """A precision that holds every one of `Quantized.scales` exactly."""
     levels: tuple[int, ...] = ()
-    """If given, the only 16 integers that occur, so that an index of 4 bits can stand for each."""
+    """If given, the only integers that occur: at most 16, so that 4 bits can stand for each."""
 
 
 class Quantized(NamedTuple):
@@ -62,7 +65,7 @@ class Quantized(NamedTuple):
 
     integers: NDArray[np.int8]
     scales: NDArray[Any]
-    """float16 for the kind "gguf", and float32 for the others. Where there are factors, one scale
+    """float16 for GGUF's kinds, and float32 for the others. Where there are factors, one scale
     and minimum is repeated for 256 columns of the file.
     """
     minimums: NDArray[np.float16] | None = None

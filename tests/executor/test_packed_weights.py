@@ -9,6 +9,7 @@ import torch
 
 from core.config import EngineConfig
 from core.executor.draft_worker import WorkerWithDraft
+from core.executor.quantization import prepare_weights
 from core.graph import functions as f
 from core.plugin import Buckets, Capabilities, Encoding, Graph, Memory, Quantized, Weight
 from core.reference import KERNELS, TorchWorker, compact, pack, unpack, unpacking
@@ -58,7 +59,10 @@ def test_gguf_gives_its_librarys_values_in_little_more_room(kind, columns, tmp_p
     weight, values = gguf_matrix(tmp_path, kind, (40, 512), columns)
     packed = pack([weight])
     np.testing.assert_array_equal(unpack(packed, torch.float32), values)
-    assert nbytes(packed) <= (1.07 if len(columns) == 512 else 1.25) * quantized_bytes(weight)
+    if weight.encoding.kind == "gguf":
+        assert nbytes(packed) <= (1.07 if len(columns) == 512 else 1.25) * quantized_bytes(weight)
+    else:  # No code takes under 4 bits.
+        assert 8 * nbytes(packed) / weight.size <= (5.125 if len(columns) == 512 else 7)
 
 
 @pytest.mark.simulated
@@ -198,6 +202,17 @@ def test_a_plugin_may_ask_for_floats(caplog):
     check_against_floats(worker, output)
     assert worker.loaded_weight_bytes == 4 * sum(w.size for w in Graph.ending_at(output).weights)
     assert "cannot keep" in caplog.text
+
+
+def test_a_worker_that_names_no_encodings_gets_low_bit_gguf_as_floats(tmp_path):
+    """Its author was promised at least 4 bits, 16 levels and no row scales."""
+    x = table(weights()(4, WIDTH).read())
+    for kind in KINDS:
+        x = f.linear(x, gguf_matrix(tmp_path, kind, (WIDTH, WIDTH))[0])
+    graph = prepare_weights(Graph.ending_at(x), Capabilities(), EngineConfig(model="graph"))
+    assert {weight.encoding.name for weight in graph.weights if weight.encoding} == {
+        *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4", "Q4_K", "Q5_K", "Q6_K")
+    }
 
 
 def test_a_draft_model_that_is_expanded_is_logged_too(caplog):

@@ -13,7 +13,10 @@ from core.plugin import Rank
 from core.testing.conformance.checks import CHECKS
 from core.testing.conformance.device import Device
 from core.testing.conformance.results import run_check
+from core.testing.models import tiny_model
 from tests.executor.families import FAMILIES, check_family
+from tests.models.oracle import assert_agrees, random_prompts
+from tests.weights.gguf_conversion import convert
 
 PLUGIN = Path(__file__).with_name("core-plugin-frozen")
 DIGEST = "4805af004a8fe40bff13bab820d480b726906f9e87e55d967118867947fc7e92"
@@ -54,6 +57,14 @@ def test_it_generates_what_the_cpu_does_with_its_own_kernel(installed, tiny, tin
 def test_it_runs_the_families_that_came_after_it(installed, family, tmp_path, caplog):
     check_family(family, tmp_path / family, "frozen", decoded=14)
     assert "have no frozen kernel and take a slow path" in caplog.text
+
+
+def test_it_runs_gguf_formats_that_came_after_it(installed, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
+    model = tiny_model("llama", tmp_path, **sizes)
+    path = convert(model, tmp_path / "m.gguf", "llama", {}, ["Q2_K", "Q3_K", "IQ4_XS", "IQ2_XS"])
+    llm = LLM(path, device="frozen", dtype="float32")
+    assert_agrees(llm, model, random_prompts(9), new_tokens=2)
 
 
 @pytest.mark.parametrize("start", ["lifecycle", "ops/rms_norm", "attention/heads", "generator"])

@@ -6,7 +6,7 @@ import numpy as np
 # Where a block has its float16 fields, if not at its start.
 HALVES = {
     "Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2),
-    "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": (),
+    "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": (), "IQ1_M": (), "TQ2_0": (64,),
 }  # fmt: skip
 
 
@@ -17,6 +17,9 @@ def random_blocks(kind, shape, scale=1e-3, seed=0):
     blocks = generator.integers(0, 256, (np.prod(shape) // size, nbytes), np.uint8)
     if kind == "MXFP4":  # Its scale is a power of two, in one byte.
         blocks[:, 0] = 128 + round(np.log2(scale)) + generator.integers(-1, 2, len(blocks))
+    if kind == "IQ1_M":  # Its scale is in the top halves of four bytes.
+        bits = generator.normal(0, scale, (len(blocks), 1)).astype("<f2").view("<u2")
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | (bits >> np.arange(0, 16, 4) & 15) << 4
     for at in HALVES.get(kind, (0,)):
         scales = generator.normal(0, scale, (len(blocks), 1)).astype("<f2")
         blocks[:, at : at + 2] = scales.view(np.uint8)

@@ -9,6 +9,8 @@ from core.weights.weight import Weight, cut
 from tests.weights.gguf_files import random_blocks, write
 
 KINDS = list(ENCODINGS)
+KERNEL_KINDS = [kind for kind in KINDS if kind not in ("IQ2_S", "IQ2_XXS", "IQ1_M")]
+"""To a kernel, each of those three is like another format, except perhaps in its groups."""
 
 
 def gguf_matrix(folder, kind, shape, columns=None, seed=0):

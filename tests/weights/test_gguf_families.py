@@ -1,12 +1,13 @@
 """Each architecture and format in GGUF, against transformers with the same weights."""
 
+import gguf
 import numpy as np
 import pytest
 
-from core import LLM
+from core import LLM, SamplingParams
 from core.testing.models import tiny_model
 from core.weights.gguf_formats import ENCODINGS
-from tests.models.oracle import assert_agrees, random_prompts
+from tests.models.oracle import assert_agrees, logprobs_of, random_prompts
 from tests.support import write_plugin
 from tests.weights.gguf_cases import NEWER
 from tests.weights.gguf_conversion import convert
@@ -118,12 +119,29 @@ def test_overrides_restore_what_the_converter_drops(tmp_path):
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
-    model = tiny_model("llama", folder, **WIDE)
+    model = tiny_model("llama", folder, **WIDE, num_hidden_layers=5)
     return convert(model, folder / "model.gguf", "llama", {}, EVERY_FORMAT), model
 
 
-def test_every_format_in_one_file(mixed):
+def test_every_format_in_one_file(mixed, caplog):
+    assert {each.tensor_type.name for each in gguf.GGUFReader(mixed[0]).tensors} > {*EVERY_FORMAT}
     check(*mixed)
+    assert "expanded to floats" not in caplog.text and "cannot keep" not in caplog.text
+
+
+def test_the_cpu_keeps_every_format(mixed, caplog):
+    """It rounds the inputs of each product, so its logprobs are only close."""
+    (path, model), (prompt,) = mixed, random_prompts(30)
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    (result,) = LLM(path, device="cpu", dtype="float32").generate([prompt], params)
+    tokens = result.prompt_token_ids
+    found = [
+        entries[t].logprob
+        for entries, t in zip(result.prompt_logprobs[1:], tokens[1:], strict=True)
+    ]
+    expected = logprobs_of(model, tokens)[range(len(found)), tokens[1:]]
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0.25)
+    assert not [record for record in caplog.records if "quantised" in record.getMessage()]
 
 
 @pytest.mark.slow

@@ -138,10 +138,10 @@ def test_transformers_cannot_be_asked_to_run_one(tmp_path):
 
 
 def test_an_unsupported_quantisation_is_dequantised_with_a_warning(tmp_path, caplog):
-    tensors = {"blk.0.ffn_down.weight": (random_blocks("Q3_K", (32, 256)), "Q3_K")}
+    tensors = {"blk.0.ffn_down.weight": (random_blocks("TQ2_0", (32, 256)), "TQ2_0")}
     tensors |= {f"blk.0.ffn_{name}.weight": ONES.repeat(8, 0) for name in ("gate", "up")}
     opened(smallest_llama(tmp_path / "m.gguf", {"llama.feed_forward_length": 256}, tensors))
-    assert "Q3_K, which are expanded to floats" in caplog.text
+    assert "TQ2_0, which are expanded to floats" in caplog.text
 
 
 def test_the_header_reads_as_in_the_library(tmp_path):

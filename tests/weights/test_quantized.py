@@ -29,13 +29,16 @@ def multiplied_out(weight):
     assert all(field.flags.c_contiguous for field in numbers if field is not None)
     assert encoding.has_minimums == (numbers.minimums is not None)
     assert encoding.has_factors == (numbers.factors is not None)
+    assert encoding.has_row_scales == (numbers.row_scales is not None)
     integers, lowest = numbers.integers, 0 if encoding.has_minimums else -(1 << encoding.bits - 1)
     assert lowest <= integers.min() <= integers.max() < lowest + (1 << encoding.bits)
+    assert not encoding.levels or np.isin(integers, [0, *encoding.levels]).all()  # 0 is padding.
     scales, minimums, factors, minimum_factors = (
         absent if field is None else field.astype(np.float32).repeat(encoding.group, 1)
         for field, absent in zip(numbers[1:5], (None, 0, 1, 1), strict=True)
     )
-    return scales * factors * integers + minimums * minimum_factors
+    row_scales = numbers.row_scales if encoding.has_row_scales else 1
+    return scales * factors * row_scales * integers + minimums * minimum_factors
 
 
 @pytest.mark.parametrize("kind", ENCODINGS)
@@ -65,16 +68,28 @@ def test_a_cut_across_groups_reads_only_as_floats(tmp_path, kind):
             part.read_quantized()
 
 
-@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ4_XS"])
-def test_other_formats_read_as_floats(tmp_path, kind):
-    weight, values = stack(tmp_path, kind)
+@pytest.mark.parametrize("kind", [name for name, each in ENCODINGS.items() if each.has_row_scales])
+def test_the_smallest_scales_lose_no_bits(tmp_path, kind):
+    weight, values = stack(tmp_path, kind, random_blocks(kind, SHAPE, scale=1e-6))
+    assert np.array_equal(multiplied_out(weight), values)
+    assert set(weight.read_quantized().integers.flat) == set(weight.encoding.levels)
+
+
+def test_other_formats_read_as_floats(tmp_path):
+    weight, values = stack(tmp_path, "TQ2_0")
     assert weight.encoding is None
     assert np.array_equal(cut(weight, 1, range(100, 300)).read(), values[:, 100:300])
 
 
 @pytest.mark.parametrize(
     ("kind", "run", "regrouped"),
-    [("Q8_0", 128, False), ("Q4_K", 128, True), ("Q6_K", 16, True), ("Q4_K", 16, None)],
+    [
+        ("Q8_0", 128, False),
+        ("Q4_K", 128, True),
+        ("Q6_K", 16, True),
+        ("IQ2_XS", 16, True),
+        ("Q4_K", 16, None),
+    ],
 )
 def test_shuffled_rows_and_columns_stay_quantised(tmp_path, kind, run, regrouped):
     shuffles = {"row_shuffle": Shuffle(2, 3), "column_shuffle": Shuffle(3, 2, run)}

@@ -22,7 +22,7 @@ def test_e4m3_is_torchs():
 
 
 @pytest.mark.parametrize("columns", CUTS, ids=str)
-@pytest.mark.parametrize("name", [n for n, each in ENCODINGS.items() if each.kind != "gguf"])
+@pytest.mark.parametrize("name", [n for n, each in ENCODINGS.items() if "gguf" not in each.kind])
 def test_a_cut_keeps_the_values_and_an_encoding(name, columns):
     weight = random_quantized("w", ENCODINGS[name], 10, 384, 0.02)
     part = cut(cut(weight.take([7, 1, 2, 9]), 0, range(1, 6)), 1, columns)

@@ -14,7 +14,7 @@ from plugins.cpu.tests.products import error, given, linear, run, tokens
 pytestmark = pytest.mark.usefixtures("integer_isa")
 
 FLOATS = "floats"
-ALL = {name: each for name, each in ENCODINGS.items() if each.kind != "gguf"} | {
+ALL = {name: each for name, each in ENCODINGS.items() if "gguf" not in each.kind} | {
     "int4 in 16s": Encoding("", 4, 16, kind="int", has_zeros=True, scale_dtype="float32"),
     "int4 in 96s": Encoding("", 4, 96, kind="int"),
     "int4 in 256s": Encoding("", 4, 256, kind="int", has_zeros=True, scale_dtype="float32"),

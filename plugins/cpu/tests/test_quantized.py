@@ -9,7 +9,7 @@ import pytest
 from core.plugin import Activation, Experts, Node, Weight
 from core.testing import Harness
 from plugins.cpu.tests.products import error, given, linear, run, tokens
-from tests.weights.gguf_matrices import KINDS, gguf_matrix
+from tests.weights.gguf_matrices import KERNEL_KINDS, gguf_matrix
 
 pytestmark = pytest.mark.usefixtures("integer_isa")
 
@@ -53,7 +53,7 @@ def whole_inputs(rng, width):
     return x / 4
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KERNEL_KINDS)
 @pytest.mark.parametrize("columns", [range(512), range(224, 512)], ids=str)
 def test_a_gguf_matrix_is_not_quantised_again(load, from_gguf, rng, kind, columns):
     weight, values = from_gguf(kind, (70, 512), columns)
@@ -87,7 +87,8 @@ def test_weights_stay_small_in_memory(load, from_gguf, rng):
         return 8 * (whole.footprint.fixed - half.footprint.fixed) / (64 * 256)
 
     sizes = {"Q8_0": 8.5, "Q4_0": 4.5, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625}
-    sizes |= {"MXFP4": 4.5, "IQ4_NL": 4.5}
+    sizes |= {"MXFP4": 4.5, "IQ4_NL": 4.5, "IQ4_XS": 4.3125, "IQ3_S": 4.3125, "IQ3_XXS": 4.4375}
+    sizes |= {"Q2_K": 5.125, "Q3_K": 4.5625, "IQ2_XS": 4.6875, "IQ2_XXS": 4.4375, "IQ1_S": 4.4375}
     assert {kind: bits(from_gguf(kind, (128, 256))[0]) for kind in sizes} == sizes
     assert bits(from_gguf("Q4_0", (128, 256))[0], "int8") == 4.5
     assert bits(Weight.from_array("w", matrix(rng, 128, 256)), "int8") == 8.0625
@@ -164,7 +165,7 @@ def test_the_same_bits_for_any_rows_and_threads(load, from_gguf, rng, quantizati
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("kind", ["int8", "int4", "Q4_K"])
+@pytest.mark.parametrize("kind", ["int8", "int4", "Q4_K", "IQ2_XS"])
 @pytest.mark.bitwise
 def test_the_same_bits_in_a_deep_product(load, from_gguf, rng, kind):
     """It takes several runs of weights. With AMX, few rows and many take different instructions."""

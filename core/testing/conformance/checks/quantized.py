@@ -48,7 +48,8 @@ def matrices(device: Device, kind: str) -> None:
 @group.check()
 def experts(device: Device) -> None:
     encodings, graphs = _declared(device, *ENCODING_KINDS), Graphs()
-    first, last = encodings[0], next(e for e in reversed(encodings) if not e.has_factors)
+    first = encodings[0]
+    last = next((each for each in reversed(encodings) if not each.has_factors), encodings[-1])
     gate, up, down = (
         tuple(random_quantized(f"{name}{i}", encoding, *shape, shape[1] ** -0.5) for i in range(3))
         for name, encoding, shape in [

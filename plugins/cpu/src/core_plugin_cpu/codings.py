@@ -147,12 +147,14 @@ def _common(a: Encoding | None, b: Encoding | None) -> Encoding | None:
 
 def _kept(given: Encoding, inputs: int, exact: bool) -> Coding | None:
     """The coding that keeps a checkpoint's own numbers, if there is one."""
-    if given.kind == "gguf":
+    if given.kind in ("gguf", "gguf_low_bit"):
+        bits = max(given.bits, 4)  # The library has no narrower codes.
         return Coding(
-            *(given.bits, given.group, given.group),
+            *(bits, given.group, given.group),
             minimums=given.has_minimums,
             factored=given.has_factors,
             shared=given.has_factors and not given.regrouped and inputs % SLAB == 0,
+            row_scales=given.has_row_scales,
             levels=given.levels,
         )
     group = SLAB if given.group == inputs else math.gcd(given.group, SLAB)

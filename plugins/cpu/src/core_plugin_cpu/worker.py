@@ -62,7 +62,7 @@ class CpuWorker:
             dtypes=("float32", "bfloat16", "float16"),
             quantizations=("int8", "int4"),
             kv_cache_dtypes=("int8",),
-            encodings=frozenset({"gguf", "int", "fp8", "fp4"}),
+            encodings=frozenset({"gguf", "gguf_low_bit", "int", "fp8", "fp4"}),
             keeps_quantized=True,
             ops=OPS - {"transformers"} | NEWER_OPS,
             head_sizes=tuple(range(1, MAX_HEAD_SIZE + 1)),

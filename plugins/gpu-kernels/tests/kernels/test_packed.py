@@ -25,7 +25,7 @@ def test_each_weight_has_its_exact_value(name, tuning):
     """Three groups of 256 leave half a row inside a group, and 37 columns inside a byte."""
     given = ENCODINGS[name]
     cases = [(given, 768 if given.has_factors else 3 * max(given.group, 16))]
-    cases += [(replace(given, group=0), 37)] * (given.kind != "gguf")
+    cases += [(replace(given, group=0), 37)] * (not given.kind.startswith("gguf"))
     for encoding, inputs in cases:
         weight = random_quantized("w", encoding, 21, inputs, 1)
         linear = offered(tuning, False)["quantized_linear"]
