@@ -1,6 +1,7 @@
 """`core bench MODEL`: wall time of `LLM.generate`, greedy, on fresh random tokens, warm.
 
-If the worker has a `profile`, each result is compared with the hardware limits that it measures.
+If the worker has a `profile`, each result is compared with the hardware limits that it measures
+after each round. The work and the limits are both medians over those rounds.
 """
 
 from __future__ import annotations
@@ -85,32 +86,49 @@ def _time(llm: LLM, workload: Workload, rng: random.Random) -> float:
 
 
 def _utilisation(profiles: list[Profile], times: list[float], by_op: bool) -> dict[str, Any]:
-    every = [op for profile in profiles for op in profile.ops]
-    bandwidth = statistics.median(profile.bandwidth for profile in profiles)
-
-    def rates(ops: Sequence[Usage], seconds: float) -> dict[str, float]:
-        """Achieved rates and their limits. Peak multiply rates differ by op, so are weighted."""
-        operations, seconds = sum(op.operations for op in ops), max(seconds, 1e-9)
-        least = sum(op.operations / op.multiply_rate for op in ops if op.operations)
-        return {
-            "read_rate": sum(op.bytes for op in ops) / seconds,
-            "read_limit": bandwidth,
-            "multiply_rate": operations / seconds,
-            "multiply_limit": operations / least if least else 0,
-        }
-
-    result: dict[str, Any] = rates(every, sum(times))
+    """Every time, rate and limit is the median of the rounds' own."""
+    rounds = list(zip(profiles, times, strict=True))
+    result: dict[str, Any] = _medians(
+        [_rates(profile.ops, seconds, profile.bandwidth) for profile, seconds in rounds]
+    )
     if by_op:
-        groups: dict[str, list[Usage]] = {}
-        for op in every:
-            groups.setdefault(op.name, []).append(op)
-        spent = {name: sum(op.seconds for op in ops) for name, ops in groups.items()}
-        spent["outside the worker"] = sum(times) - sum(spent.values())
-        result["ops"] = [
-            {"name": name, "seconds": seconds / len(times), **rates(groups.get(name, ()), seconds)}
-            for name, seconds in sorted(spent.items(), key=lambda item: -item[1])
+        tables = [_by_op(profile, seconds) for profile, seconds in rounds]
+        idle = {"seconds": 0.0, **_rates((), 0, result["read_limit"])}
+        names = dict.fromkeys(name for table in tables for name in table)
+        ops: list[dict[str, Any]] = [
+            {"name": name, **_medians([table.get(name, idle) for table in tables])}
+            for name in names
         ]
+        result["ops"] = sorted(ops, key=lambda op: -op["seconds"])
     return result
+
+
+def _by_op(profile: Profile, seconds: float) -> dict[str, dict[str, float]]:
+    groups: dict[str, list[Usage]] = {}
+    for op in profile.ops:
+        groups.setdefault(op.name, []).append(op)
+    spent = {name: sum(op.seconds for op in ops) for name, ops in groups.items()}
+    spent["outside the worker"] = seconds - sum(spent.values())
+    return {
+        name: {"seconds": own, **_rates(groups.get(name, ()), own, profile.bandwidth)}
+        for name, own in spent.items()
+    }
+
+
+def _rates(ops: Sequence[Usage], seconds: float, bandwidth: float) -> dict[str, float]:
+    """Achieved rates and their limits. Peak multiply rates differ by op, so are weighted."""
+    operations, seconds = sum(op.operations for op in ops), max(seconds, 1e-9)
+    least = sum(op.operations / op.multiply_rate for op in ops if op.operations)
+    return {
+        "read_rate": sum(op.bytes for op in ops) / seconds,
+        "read_limit": bandwidth,
+        "multiply_rate": operations / seconds,
+        "multiply_limit": operations / least if least else 0,
+    }
+
+
+def _medians(rounds: list[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
 
 
 def _text(result: dict[str, Any]) -> str:
