@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from core.errors import BackendError
 from core.outputs import CompletionOutput, Logprob, RequestOutput
+from core.utils.collector import import_uncollected
 from core.version import __version__
 
 if TYPE_CHECKING:
@@ -40,5 +40,5 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     for module, names in _LAZY.items():
         if name in names:
-            return getattr(importlib.import_module(module), name)
+            return getattr(import_uncollected(module), name)
     raise AttributeError(f"module 'core' has no attribute {name!r}")

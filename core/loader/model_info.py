@@ -18,6 +18,7 @@ from core.loader.tokenizer import Tokenizer, has_tokenizer
 from core.loader.tokenizer_cache import open_tokenizer, tokenizer_paths
 from core.models.base import Model
 from core.models.transformers_config import Fallback
+from core.utils.collector import collector_paused
 from core.weights.checkpoint import Checkpoint
 from core.weights.digests import ModelFiles
 from core.weights.dtypes import DType
@@ -47,6 +48,7 @@ class ModelInfo:
     """`revision` and `tokenizer_revision`, pinned to the Hub commits that were loaded."""
 
 
+@collector_paused()
 def load_model_info(config: EngineConfig) -> ModelInfo:
     source = ModelSource(
         config.model,

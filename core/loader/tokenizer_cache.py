@@ -10,14 +10,16 @@ import functools
 import hashlib
 import json
 import logging
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from core.loader.hf_config import transformers_version
 from core.loader.tokenizer import Tokenizer, check_sizes, scratch_folder
+from core.loader.tokenizer_backend import dump_backend, load_backend
 from core.utils import disk_cache
 from core.utils.json_files import MAX_BYTES
 from core.utils.locks import TRANSFORMERS, ProcessLock
@@ -46,58 +48,72 @@ SAMPLE_CHATS = [
 ]
 
 
+class Origin(NamedTuple):
+    """What a tokenizer is made from."""
+
+    digest: object
+    """It changes whenever the files would."""
+    files: Callable[[], dict[str, bytes]]
+    """Called only if transformers is needed, since building them may take long."""
+    folder: Path | None = None
+    trusted: bool = False
+
+    @property
+    def key(self) -> object:
+        return transformers_version(), tokenizers.__version__, self.trusted, self.digest
+
+
 def open_tokenizer(folder: Path, *, slow: bool, trust_remote_code: bool) -> Tokenizer:
     check_sizes(folder)
     # A huge file that merely matches FILES, such as a data set, is not worth hashing for the key.
     if slow or any(path.stat().st_size > MAX_BYTES for path in tokenizer_paths(folder)):
         return Tokenizer.load(folder, slow=slow, trust_remote_code=trust_remote_code)
-    return _open(folder, _read_files(folder), trust_remote_code)
-
-
-def tokenizer_from_files(files: dict[str, bytes]) -> Tokenizer:
-    """A tokenizer from files held in memory, such as those built from a GGUF vocabulary."""
-    return _open(None, files, trust_remote_code=False)
-
-
-def _open(folder: Path | None, files: dict[str, bytes], trust_remote_code: bool) -> Tokenizer:
+    files = _read_files(folder)
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    key = transformers_version(), tokenizers.__version__, trust_remote_code, digests
-    if entry := disk_cache.get("tokenizers", key):
+    origin = Origin(digests, files.copy, folder, trust_remote_code)
+    return find_cached(origin) or load_and_cache(origin)
+
+
+def find_cached(origin: Origin) -> Tokenizer | None:
+    if entry := disk_cache.get("tokenizers", origin.key):
         try:
-            return CachedTokenizer(entry, folder, files, trust_remote_code)
+            return CachedTokenizer(entry, origin)
         except Exception as error:  # The tokenizers library raises a bare Exception.
-            log.info("Ignoring the cached tokenizer of %s: %r", folder, error)
-    tokenizer = _load(folder, files, trust_remote_code)
+            log.info("Ignoring the cached tokenizer of %s: %r", origin.folder, error)
+    return None
+
+
+def load_and_cache(origin: Origin) -> Tokenizer:
+    tokenizer = _load(origin)
     if _is_plain(tokenizer.hf_tokenizer):
         entry = _cache_entry(tokenizer)
-        cached = CachedTokenizer(entry, folder, files, trust_remote_code)
+        cached = CachedTokenizer(entry, origin)
         if _same_tokens(cached, tokenizer):
             entry["renders"] = _same_chats(cached, tokenizer)
-            disk_cache.put("tokenizers", key, entry)
+            disk_cache.put("tokenizers", origin.key, entry)
     return tokenizer
 
 
 class CachedTokenizer(Tokenizer):
     """Runs without transformers until `hf_tokenizer` is used, which the user may then edit."""
 
-    def __init__(
-        self, entry: dict[str, Any], folder: Path | None, files: dict[str, bytes], trusted: bool
-    ) -> None:
-        self._folder, self._files, self._trusted = folder, files, trusted
+    def __init__(self, entry: dict[str, Any], origin: Origin) -> None:
+        self._origin = origin
         self._hf_tokenizer, self._loading = None, ProcessLock()
         self._template, self._renders = entry["chat_template"], entry["renders"]
         self._special_tokens = dict(entry["special_tokens"])
         self.eos_token = entry["eos_token"]
         self.special_ids = frozenset(entry["special_ids"])
         self.added_tokens = dict(entry["added_tokens"])
-        self._set_backend(tokenizers.Tokenizer.from_str(entry["backend"]))
+        self._set_backend(load_backend(entry["backend"]))
 
     @property
     def hf_tokenizer(self) -> Any:
         with self._loading.held():
             if self._hf_tokenizer is None:
-                self._hf_tokenizer = _load(self._folder, self._files, self._trusted).hf_tokenizer
-                self._backend, self._files = self._hf_tokenizer.backend_tokenizer, {}
+                self._hf_tokenizer = _load(self._origin).hf_tokenizer
+                self._backend = self._hf_tokenizer.backend_tokenizer
+                del self._origin  # It holds megabytes.
         return self._hf_tokenizer
 
     @property
@@ -125,7 +141,8 @@ class CachedTokenizer(Tokenizer):
         return list(encoding.ids)
 
 
-def _load(folder: Path | None, files: dict[str, bytes], trusted: bool) -> Tokenizer:
+def _load(origin: Origin) -> Tokenizer:
+    folder, files, trusted = origin.folder, origin.files(), origin.trusted
     if folder and _read_files(folder) == files:
         return Tokenizer.load(folder, trust_remote_code=trusted)
     with scratch_folder(files) as copy:  # The folder may have changed since, or be gone.
@@ -156,7 +173,7 @@ def _is_plain(hf_tokenizer: Any) -> bool:
 
 def _cache_entry(tokenizer: Tokenizer) -> dict[str, Any]:
     return {
-        "backend": tokenizer.hf_tokenizer.backend_tokenizer.to_str(),
+        "backend": dump_backend(tokenizer.hf_tokenizer.backend_tokenizer),
         "eos_token": tokenizer.eos_token,
         "special_ids": sorted(tokenizer.special_ids),
         "added_tokens": list(tokenizer.added_tokens.items()),

@@ -11,7 +11,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from core.utils.json_files import parse_object, read_limited
+from core.utils.json_files import read_limited
 from core.version import __version__
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ def get(kind: str, key: object) -> dict[str, Any]:
     """The value that this version of core stored under `repr(key)`; empty on a miss."""
     try:
         checksum, _, data = read_limited(_path(kind, key)).partition(b"\n")
-        return parse_object(data, kind) if checksum == _checksum(data) else {}
+        value = json.loads(data) if checksum == _checksum(data) else None
+        return value if isinstance(value, dict) else {}
     except (OSError, ValueError):
         return {}
 

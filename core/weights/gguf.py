@@ -154,13 +154,25 @@ class _Header:
 
     def _values(self, kind: Any, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         if kind not in SCALARS:
             raise self._damaged(f"a value has type {kind}")
         return list(self._numbers(SCALARS[kind], count))
 
     def _string(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        """One loop that calls no method of ours, since a vocabulary has 300,000 strings or more."""
+        data, at, end, length = self._data, self._at, self._end, struct.Struct("<Q").unpack_from
+        strings = []
+        for _ in range(count):
+            start = at + 8
+            if start > end or (at := start + length(data, at)[0]) > end:
+                raise self._damaged(f"its header runs past byte {end:,}")
+            strings.append(data[start:at].decode("utf-8", "replace"))
+        self._at = at
+        return strings
 
     def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         layout = f"<{count}{code}"

@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(tmp_path, folder):
-    """Loads a model that fills the cache with a config, merges and a tokenizer."""
+    """Loads a model that fills the cache with a config and a tokenizer."""
     path = sentencepiece(tmp_path / "m.gguf")
 
     def start():
@@ -42,7 +42,7 @@ def entries(folder):
 
 def test_a_cache_that_cannot_be_written(start, folder, monkeypatch):
     expected = start()
-    assert {path.parent.name for path in entries(folder)} == {"configs", "merges", "tokenizers"}
+    assert {path.parent.name for path in entries(folder)} == {"configs", "tokenizers"}
     for path in entries(folder):  # Unlike a mode, these stop root too.
         path.unlink()
         path.mkdir()

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from core import LLM, SamplingParams
 from core.loader import chat_template
+from core.loader.tokenizer_backend import dump_backend, load_backend
 from core.loader.tokenizer_cache import CachedTokenizer, open_tokenizer
 from tests.support import run_python
 
@@ -107,6 +108,22 @@ def test_a_tokenizer_that_does_more_than_its_backend_is_not_kept(folder):
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"split_special_tokens": True}))
     assert not isinstance(opened_again(folder), CachedTokenizer)
+
+
+@pytest.mark.parametrize("options", [{}, {"unk_token": "?", "fuse_unk": True, "dropout": 0.5}])
+def test_a_bpe_model_is_stored_apart_and_comes_back_the_same(options):
+    vocab = {"?": 0, "a": 1, "b": 2, "ab": 3, "<s>": 4, "aba": 5, "\0": 6}
+    merges = [("a", "b"), ("ab", "a")]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, **options))
+    backend.add_special_tokens(["<new>", "<s>", "<newer>"])
+    entry = json.loads(json.dumps(dump_backend(backend)))
+    assert "bpe" in entry and load_backend(entry).to_str() == backend.to_str()
+    assert load_backend(entry).encode("<newer><s>").ids == [8, 4]
+
+
+def test_another_kind_of_model_is_stored_whole():
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))
+    assert load_backend(dump_backend(backend)).to_str() == backend.to_str()
 
 
 @pytest.mark.parametrize("damage", ["", '{"backend": "{"}', '{"answer": 5}', "[]"])

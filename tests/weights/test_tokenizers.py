@@ -9,6 +9,7 @@ import tokenizers
 import transformers
 
 from core.config import EngineConfig
+from core.loader.gguf import vocabulary
 from core.loader.model_info import load_model_info
 from core.loader.tokenizer import Tokenizer
 from tests.weights.gguf_files import smallest_llama
@@ -84,3 +85,19 @@ def test_a_gguf_file_ends_where_llama_cpp_does(tmp_path, pre):
     path = smallest_llama(tmp_path / "m.gguf", keys)
     assert opened(path).eos_token_ids == {3, 4, 5, 7}
     assert encoded(path, "ab<|im_end|>") == [2, 3]
+
+
+def test_a_gguf_tokenizer_is_cached_by_its_metadata(tmp_path, monkeypatch):
+    def made(name, merges):
+        keys = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "b", "ab", "ba"], "merges": merges}
+        keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+        return smallest_llama(tmp_path / name, keys)
+
+    assert encoded(made("first.gguf", ["a b", "b a"]), "aba") == [2, 0]
+    assert encoded(made("other.gguf", ["b a", "a b"]), "aba") == [0, 3]
+    with monkeypatch.context() as patch:
+        patch.delattr(vocabulary, "tokenizer_files")
+        tokenizer = opened(made("copy.gguf", ["a b", "b a"])).tokenizer
+        assert tokenizer.encode("aba", add_special_tokens=False) == [2, 0]
+    (tmp_path / "copy.gguf").unlink()
+    assert tokenizer.hf_tokenizer.encode("aba") == [2, 0]

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import (
     AfterValidator,
     BaseModel,
+    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
@@ -41,6 +42,8 @@ def key(name: str, default: Any = None) -> Any:
 
 class Hyperparameters(BaseModel):
     """The keys under the architecture's name. A `Literal` refuses values that core cannot run."""
+
+    model_config = ConfigDict(defer_build=True)  # A start needs only one architecture's schema.
 
     block_count: PositiveInt
     nextn_predict_layers: NonNegativeInt = 0

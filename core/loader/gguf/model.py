@@ -10,10 +10,10 @@ from core.graph.nodes import Graph
 from core.loader.gguf.architectures import read_architecture
 from core.loader.gguf.metadata import Sampling, Vocabulary, read_keys
 from core.loader.gguf.tensors import read_checkpoint
-from core.loader.gguf.vocabulary import REMEDY, eos_token_ids, tokenizer_files
+from core.loader.gguf.vocabulary import REMEDY, eos_token_ids, tokenizer_origin
 from core.loader.registry import open_family
 from core.loader.tokenizer import Tokenizer
-from core.loader.tokenizer_cache import tokenizer_from_files
+from core.loader.tokenizer_cache import find_cached, load_and_cache
 from core.models.base import Model
 from core.models.transformers_config import Fallback
 from core.weights.dtypes import DType
@@ -55,10 +55,13 @@ class GgufModel:
         }
 
     def tokenizer(self, config: EngineConfig) -> Tokenizer | None:
-        if not (files := tokenizer_files(self._file, self._vocab)):
+        origin = tokenizer_origin(self._file)
+        if cached := find_cached(origin):
+            return cached
+        if not (files := origin.files()):
             return None
         try:
-            return tokenizer_from_files(files)
+            return load_and_cache(origin._replace(files=files.copy))
         except ValueError as error:
             raise ValueError(
                 f"The vocabulary of {self.path} makes no tokenizer ({error.__cause__}); {REMEDY}"

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import json
+import marshal
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gguf import TokenType
 
-from core.loader.gguf.metadata import Vocabulary
-from core.utils import disk_cache
+from core.loader.gguf.metadata import Vocabulary, read_keys
+from core.loader.tokenizer_cache import Origin
+from core.weights import digests
 from core.weights.gguf import Contents
 
 Json = dict[str, Any]
@@ -87,13 +91,28 @@ def eos_token_ids(vocab: Vocabulary) -> list[int]:
     enders = KNOWN_EOS_TOKENS
     if "<|return|>" in vocab.tokens and "<|call|>" in vocab.tokens:
         enders = enders - {"<|end|>"}  # In harmony, it ends one message of a reply.
+    found = map((enders | {"</s>"}).__contains__, vocab.tokens)
     known = [
         index
-        for index, (token, kind) in enumerate(itertools.zip_longest(vocab.tokens, vocab.token_type))
+        for index in itertools.compress(itertools.count(), found)
         # In some vocabularies "</s>" is only the HTML tag.
-        if token in enders or (token == "</s>" and kind == TokenType.CONTROL)
+        if vocab.tokens[index] in enders or TokenType.CONTROL in vocab.token_type[index : index + 1]
     ]
     return [token for token in named if token is not None] + known
+
+
+def tokenizer_origin(file: Contents) -> Origin:
+    """The tokenizer's metadata and this module's code, which together decide its files."""
+    prefixes = "tokenizer.", "general.architecture"
+    keys = {name: value for name, value in file.metadata.items() if name.startswith(prefixes)}
+    data = marshal.dumps(keys, 2)  # In later versions, the bytes depend on reference counts.
+    digest = hashlib.sha256(data).hexdigest(), digests.digest(Path(__file__))
+    return Origin(digest, functools.partial(_files_from, file.path, data))
+
+
+def _files_from(path: Path, data: bytes) -> dict[str, bytes]:
+    file = Contents(path, marshal.loads(data), {})
+    return tokenizer_files(file, read_keys(Vocabulary, file, "tokenizer.ggml"))
 
 
 def tokenizer_files(file: Contents, vocab: Vocabulary) -> dict[str, bytes]:
@@ -197,9 +216,6 @@ def _sentencepiece(vocab: Vocabulary, ids: dict[str, int], unknown: str | None) 
 
 def _merges(vocab: Vocabulary, ids: dict[str, int]) -> list[str]:
     """BPE merges that act as SentencePiece does: the pair whose piece scores best merges first."""
-    key = hashlib.sha256(json.dumps([vocab.tokens, vocab.scores, vocab.token_type]).encode())
-    if isinstance(cached := disk_cache.get("merges", key.hexdigest()).get("merges"), list):
-        return cached
     kinds, scores = vocab.token_type, vocab.scores
     pieces = sorted(
         (-scores[index] if scores else 0, index, token)
@@ -207,14 +223,12 @@ def _merges(vocab: Vocabulary, ids: dict[str, int]) -> list[str]:
         if " " not in token and (not kinds or kinds[index] == TokenType.NORMAL or SPACE in token)
     )
     longest = 256  # Far beyond any real piece. It bounds the time that a damaged one can take.
-    merges = [
+    return [
         f"{token[:cut]} {token[cut:]}"
         for _, _, token in pieces
         for cut in range(min(len(token), longest) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
-    disk_cache.put("merges", key.hexdigest(), {"merges": merges})
-    return merges
 
 
 def _added_tokens(
