@@ -146,6 +146,19 @@ def test_experts(load, rng, quantization):
     assert error(run(load(output, quantization), ROWS), expected) < 2 * ERRORS[quantization]
 
 
+@pytest.mark.parametrize(("inner", "outer"), [("IQ2_XXS", "Q2_K"), ("Q3_K", "IQ3_XXS")])
+def test_experts_in_low_bit_formats(load, from_gguf, rng, inner, outer, caplog):
+    (gate, g), (up, u), (down, d) = (
+        from_gguf(kind, (256, 256), seed=seed) for seed, kind in enumerate([inner, inner, outer])
+    )
+    x, scores = rng.normal(size=(ROWS, 256)), given(np.zeros((ROWS, 1)))
+    op = Experts((gate,), (up,), (down,), 1, True, "silu")
+    actual = run(load(Node(op, (given(x), scores), 256, False)), ROWS)
+    gates = x @ g.T
+    assert error(actual, (gates / (1 + np.exp(-gates)) * (x @ u.T)) @ d.T) < 0.02
+    assert not caplog.text
+
+
 @every_quantization
 @pytest.mark.bitwise
 def test_the_same_bits_for_any_rows_and_threads(load, from_gguf, rng, quantization):
