@@ -49,6 +49,8 @@ QuantizationName = Literal[
 """Two precisions to round to at load, and vLLM's names for what a checkpoint may already be."""
 
 SCHEMA_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
+NO_SPECULATION = {"num_speculative_tokens": 0}
+"""The `speculative_config` that turns speculative decoding off, whatever the device's default."""
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -61,7 +63,8 @@ class SpeculativeConfig(Arguments):
     method: Literal["ngram", "draft_model"]
     model: str | None = Field(default=None, min_length=1)
     revision: str | None = None
-    num_speculative_tokens: int = Field(ge=1, le=64)
+    quantization: QuantizationName | None = None
+    num_speculative_tokens: int = Field(ge=0, le=64)
     prompt_lookup_min: int = Field(default=2, ge=1, le=64)
     prompt_lookup_max: int = Field(default=8, ge=1, le=64)
 
@@ -73,14 +76,24 @@ class SpeculativeConfig(Arguments):
             arguments["model"] = os.fspath(model)
         elif model in ("ngram", "[ngram]"):
             arguments = {"method": "ngram", **arguments, "model": None}
-        arguments.setdefault("method", "draft_model" if arguments.get("model") else None)
+        if arguments.get("model") or arguments.get("quantization"):
+            arguments.setdefault("method", "draft_model")
+        off = arguments.get("num_speculative_tokens") in (0, "0")
+        arguments.setdefault("method", "ngram" if off else None)
         arguments.setdefault("num_speculative_tokens", 16 if arguments["method"] == "ngram" else 4)
         return arguments
 
     @model_validator(mode="after")
     def _consistent(self) -> SpeculativeConfig:
-        if (self.method == "draft_model") != (self.model is not None):
-            raise ValueError('give either method="ngram", or a draft model as "model"')
+        if (self.method == "draft_model") != bool(self.model or self.quantization):
+            raise ValueError(
+                'give either method="ngram", or a draft model as "model", "quantization" or both'
+            )
+        if self.quantization and not self.model:
+            if self.quantization not in ("int8", "int4"):
+                raise ValueError('a model drafts for itself with quantization="int4" or "int8"')
+            if self.revision:
+                raise ValueError('revision is that of a draft model; name one as "model"')
         if self.prompt_lookup_min > self.prompt_lookup_max:
             if {"prompt_lookup_min", "prompt_lookup_max"} <= self.model_fields_set:
                 raise ValueError("prompt_lookup_min is above prompt_lookup_max; change either")
@@ -168,7 +181,10 @@ class EngineConfig(Arguments):
     )
 
     speculative_config: dict[str, Any] | None = Field(
-        default=None, description='speculative decoding: {"method": "ngram"} or {"model": DRAFT}'
+        default=None,
+        description='speculative decoding: {"method": "ngram"}, {"model": DRAFT}, {"quantization": '
+        '"int4"} for a rounded copy as the draft, or {"num_speculative_tokens": 0} for none '
+        "(default: the device's)",
     )
 
     block_size: int | None = Field(
@@ -199,7 +215,9 @@ class EngineConfig(Arguments):
 
     @property
     def speculation(self) -> SpeculativeConfig | None:
-        return SpeculativeConfig(**self.speculative_config) if self.speculative_config else None
+        """What the user asked for. None if that is nothing, or if the device is to decide."""
+        asked = SpeculativeConfig(**self.speculative_config) if self.speculative_config else None
+        return asked if asked and asked.num_speculative_tokens else None
 
     @field_validator("speculative_config")
     @classmethod

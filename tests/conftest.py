@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from core import LLM
+from core.config import NO_SPECULATION
 from core.loader.hub import ModelSource
 from core.testing.models import tiny_model
 from tests.support import SMOLLM
@@ -31,7 +32,7 @@ def smol_folder():
 @pytest.fixture(scope="session")
 def smol(smol_folder):
     """SmolLM2 in float32, where its results are those of transformers."""
-    return LLM(smol_folder, dtype="float32", device="cpu")
+    return LLM(smol_folder, dtype="float32", device="cpu", speculative_config=NO_SPECULATION)
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +45,8 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tiny_folder):
-    return LLM(tiny_folder, device="cpu", max_logprobs=-1)
+    """Like `smol`, it decodes plainly: a token a step, and a reference for prompt look-up."""
+    return LLM(tiny_folder, device="cpu", max_logprobs=-1, speculative_config=NO_SPECULATION)
 
 
 @pytest.fixture

@@ -69,9 +69,15 @@ class Engine:
         """Run the model and sample. No request changes, so after an error, `cancel` suffices."""
         if self._overlap:
             return Executed(*self._overlap.run(scheduled.chunks))
-        drafts = self.speculator.proposer.propose(*scheduled) if self.speculator else None
-        plan, owners = plan_step(scheduled.chunks, self.runner.settings.block_size, drafts)
-        return Executed(plan, self.runner.run(plan), owners, drafts)
+        if not self.speculator:
+            return self._execute(scheduled.chunks, None)
+        drafts = self.speculator.proposer.propose(*scheduled)
+        executed = self._execute(scheduled.chunks, drafts if scheduled.lookahead else None)
+        self.speculator.proposer.ended()
+        if drafts and NO_TOKEN in executed.result.tokens:
+            # The NaN of a draft token, even a rejected one, may have spread to those before it.
+            return self._execute(scheduled.chunks, {})
+        return executed
 
     def update(self, scheduled: Scheduled, executed: Executed) -> None:
         """Append the sampled tokens, and finish the sequences that stop."""
@@ -84,11 +90,15 @@ class Engine:
             self.scheduler.advance(accepted)
         else:
             self._record(plan, result, owners)
+        if self.speculator:
+            self.speculator.release(self.scheduler.cache)
 
     def cancel(self) -> None:
         """Forget a step whose `run` raised, so that it can be scheduled again."""
         if self._overlap:  # The scheduler has counted on steps that may not have run.
             self._reset_kv_cache()
+        elif self.speculator:
+            self.speculator.release(self.scheduler.cache)
 
     def add(self, requests: list[Request], pending: PendingOutputs, *, streamed: bool) -> None:
         for request in requests:
@@ -121,6 +131,10 @@ class Engine:
     def close(self) -> None:
         self.abort_all()
         self.runner.close()
+
+    def _execute(self, chunks: list[Chunk], drafts: DraftTokens | None) -> Executed:
+        plan, owners = plan_step(chunks, self.runner.settings.block_size, drafts)
+        return Executed(plan, self.runner.run(plan), owners, drafts)
 
     def _reset_kv_cache(self) -> None:
         """Make a new cache manager and scheduler, in which unfinished sequences queue again."""

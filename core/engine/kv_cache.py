@@ -96,6 +96,17 @@ class KvCacheManager:
         table.capacity = size * min([len(ids), *blocks])
         return len(ids) * size >= length and table.capacity >= computing
 
+    def shrink(self, table: BlockTable, length: int) -> None:
+        """Free the blocks past the first `length` tokens, which draft tokens had borrowed."""
+        blocks = -(-length // self.block_size)
+        while len(table.ids) > blocks:
+            self._full.release(table.ids.pop())
+        for group in self._windows:
+            own = table.windows.get(group.window)
+            while own and len(own.ids) > blocks:
+                group.pool.release(own.ids.pop())
+        table.capacity = min(table.capacity, blocks * self.block_size)
+
     def begin_step(self, table: BlockTable, computed: int) -> int:
         """Free what only earlier steps needed. Returns the position at which the next must start.
 

@@ -28,7 +28,7 @@ def launch(
     with loading(sum(weight.size for weight in model.graph.weights)):
         runner = ModelRunner(worker, model.graph, config, model.max_model_len)
     shorten = interactive and config.max_num_batched_tokens is None
-    caching, speculator = config.enable_prefix_caching, make_speculator(runner, config)
+    caching, speculator = config.enable_prefix_caching, make_speculator(runner, model, config)
     try:
         model.files.check_unchanged()
         return device, model, Engine(runner, caching, shorten, speculator)

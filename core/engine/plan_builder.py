@@ -43,7 +43,7 @@ def plan_step(
     chunks: list[Chunk], block_size: int, drafts: DraftTokens | None = None
 ) -> tuple[StepPlan, list[Sequence]]:
     """The plan, and the sequence that each of its sampled rows belongs to."""
-    if drafts is not None:  # Even with no drafts, a sequence may hold lookahead blocks.
+    if drafts is not None:  # Even if it is empty, a sequence holds blocks for drafts.
         return _mixed_step(chunks, block_size, drafts)
     # Hundreds of sequences may decode in a few milliseconds, so pure decode has a fast path.
     plain = [s for s, _ in chunks if s.draw and len(s.tokens) - s.cached == 1]

@@ -79,6 +79,7 @@ def common_capabilities(ranks: Sequence[Capabilities]) -> Capabilities:
         mixed_batches=all(rank.mixed_batches for rank in ranks),
         batch_invariant=min((rank.batch_invariant for rank in ranks), key=INVARIANCE_LEVELS.index),
         overlaps=all(rank.overlaps for rank in ranks),
+        prompt_lookup=all(rank.prompt_lookup for rank in ranks),
     )
 
 

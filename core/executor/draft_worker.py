@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 from core.config import EngineConfig
 from core.executor import buckets, memory
@@ -27,9 +28,10 @@ from core.plugin import (
 
 
 class WorkerWithDraft(Worker):
-    """`step` runs the target model. Both models have the same settings and KV block ids.
+    """`step` runs the target model. Both models have the same limits and KV block ids.
 
     Their windows may differ, so it has no `size_groups`, and every layer keeps all its blocks.
+    `config` has the draft's `quantization`, which is the one setting in which they may differ.
     """
 
     def __init__(self, worker: Worker, drafter: Worker, draft: Graph, config: EngineConfig) -> None:
@@ -42,15 +44,16 @@ class WorkerWithDraft(Worker):
         return self._worker.memory()
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
-        self._settings = settings
-        self._draft = lower(self._draft, self._drafter.capabilities(), self._config)
-        self._draft = prepare_weights(self._draft, self._drafter.capabilities(), self._config)
-        report_expanded([self._draft], settings, self._drafter.capabilities(), self._config)
-        check_graph(self._draft, self._drafter.capabilities(), self._config.device)
-        both, pool = [graph, self._draft], memory.Pool(self.memory(), ranks=(0, 1))
-        memory.check_weights_fit(self._config, both, settings, self.capabilities(), pool)
+        config, capabilities = self._config, self._drafter.capabilities()
+        rounding = config.rounding if config.rounding in capabilities.quantizations else None
+        own = self._settings = replace(settings, quantization=rounding)
+        draft = prepare_weights(lower(self._draft, capabilities, config), capabilities, config)
+        report_expanded([draft], own, capabilities, config)
+        check_graph(draft, capabilities, config.device)
+        pool = memory.Pool(self.memory())
+        memory.check_weights_fit(config, [graph], settings, capabilities, pool, (draft, own))
         target = self._worker.load(graph, settings)
-        return total_footprint([target, self._drafter.load(self._draft, settings)])
+        return total_footprint([target, self._drafter.load(draft, own)])
 
     def start(self, blocks: int) -> None:
         for worker in self._worker, self._drafter:

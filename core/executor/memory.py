@@ -50,24 +50,14 @@ def check_weights_fit(
     settings: Settings,
     capabilities: Capabilities,
     pool: Pool,
+    draft: tuple[Graph, Settings] | None = None,
 ) -> None:
     """Raise if the weights of the pool's ranks exceed its budget. `graphs` is indexed by rank."""
-    each = QUANTIZED_BYTES.get(settings.quantization, itemsize(settings.dtype))
-
-    def as_stored(weight: Weight) -> int:
-        """The size in the file's format. Zero if it is dequantised, or requantised smaller."""
-        size = (capabilities.keeps_quantized and weight.encoding and quantized_bytes(weight)) or 0
-        return 0 if settings.quantization and size > weight.size * each else size
-
-    needed, precision = 0.0, str(settings.quantization or settings.dtype)
-    for graph in (graphs[rank] for rank in pool.ranks):
-        kept = {weight: size for weight in graph.weights if (size := as_stored(weight))}
-        if kept:
-            precision = "their quantised formats"
-        if kept and capabilities.runs_references:  # A TorchWorker then widens no matrix.
-            for weight in matrix_roles(graph):
-                kept.setdefault(weight, int(weight.size * min(each, itemsize(weight.dtype))))
-        needed += sum(kept.get(weight) or weight.size * each for weight in graph.weights)
+    models = [(graphs[rank], settings) for rank in pool.ranks] + ([draft] if draft else [])
+    sizes = [_weight_bytes(*model, capabilities) for model in models]
+    needed, precision = sum(size for size, _ in sizes), str(settings.quantization or settings.dtype)
+    if any(kept or own != settings for (_, kept), (_, own) in zip(sizes, models, strict=True)):
+        precision = "their quantised formats"
     room, remedy = budget(config, pool)
     if needed > room:
         raise ValueError(
@@ -75,3 +65,21 @@ def check_weights_fit(
             f"{config.device} device has {size_text(room)} to give; {remedy}, "
             "or use a smaller model or dtype"
         )
+
+
+def _weight_bytes(
+    graph: Graph, settings: Settings, capabilities: Capabilities
+) -> tuple[float, bool]:
+    """The size of the weights once loaded, and whether any stays in its quantised format."""
+    each = QUANTIZED_BYTES.get(settings.quantization, itemsize(settings.dtype))
+
+    def as_stored(weight: Weight) -> int:
+        """The size in the file's format. Zero if it is dequantised, or requantised smaller."""
+        size = (capabilities.keeps_quantized and weight.encoding and quantized_bytes(weight)) or 0
+        return 0 if settings.quantization and size > weight.size * each else size
+
+    kept = {weight: size for weight in graph.weights if (size := as_stored(weight))}
+    if kept and capabilities.runs_references:  # A TorchWorker then widens no matrix.
+        for weight in matrix_roles(graph):
+            kept.setdefault(weight, int(weight.size * min(each, itemsize(weight.dtype))))
+    return sum(kept.get(weight) or weight.size * each for weight in graph.weights), bool(kept)

@@ -100,6 +100,10 @@ class Capabilities:
     """
     overlaps: bool = False
     """Whether a step may begin before the previous one is collected. See `Batch.tokens`."""
+    prompt_lookup: bool = False
+    """Whether n-gram speculative decoding is on by default, since a few more rows cost a step
+    little. It takes effect only where steps are batch-invariant and mixed, and do not overlap.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

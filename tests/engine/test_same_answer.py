@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from core import LLM, SamplingParams
+from core.config import NO_SPECULATION
 from core.testing.models import tiny_model
 from tests.engine import overlapping
 
@@ -113,13 +114,18 @@ def insist_that_the_oldest_advances(engine, monkeypatch):
     monkeypatch.setattr(scheduler, "schedule", checked_schedule)
 
 
+def draft_boldly(monkeypatch):
+    monkeypatch.setattr("core.engine.spec_decode.ngram.LOWEST_CHANCE", 0.01)
+    monkeypatch.setattr("core.engine.spec_decode.costs.DraftCosts.price", lambda *_: 0)
+
+
 def run_mixture(seed, folder, dtype, monkeypatch, overlap=False, **options):
     rng = random.Random(f"{seed} {folder.name} {dtype}")
     longest = 550 if seed == 0 else 70
     requests = random_requests(rng, longest)
     common = {"device": "cpu", "dtype": dtype, "max_logprobs": -1}
     monkeypatch.setenv("CORE_CPU_THREADS", "1")
-    alone = LLM(folder, enable_prefix_caching=False, **common)
+    alone = LLM(folder, enable_prefix_caching=False, speculative_config=NO_SPECULATION, **common)
     waiting = [(*request, alone.generate(*request)[0]) for request in requests]
 
     monkeypatch.setenv("CORE_CPU_THREADS", str(rng.choice([1, 2, 3, 5])))
@@ -197,7 +203,7 @@ def test_the_same_with_steps_that_overlap(folders):
 
 @pytest.mark.parametrize("draft", ["ngram", "llama", "opt"])
 def test_the_same_with_speculation(folders, draft, monkeypatch):
-    monkeypatch.setattr("core.engine.spec_decode.ngram.MARGIN", 0.1)  # Draft boldly.
+    draft_boldly(monkeypatch)
     wanted = {"model": draft if draft == "ngram" else folders / draft, "prompt_lookup_min": 1}
     seen = Counter()
     for seed in range(1, 4):
@@ -212,7 +218,7 @@ def test_the_same_with_speculation(folders, draft, monkeypatch):
     [{"overlap": True}, {"speculative_config": {"model": "ngram", "prompt_lookup_min": 1}}],
 )
 def test_the_same_with_windows_that_free_their_blocks(folders, options, monkeypatch):
-    monkeypatch.setattr("core.engine.spec_decode.ngram.MARGIN", 0.1)
+    draft_boldly(monkeypatch)
     seen = run_mixture(2, folders / "mistral", "float32", monkeypatch, **options)
     assert seen["preemptions"] and seen["prefix_hits"]
 
@@ -231,6 +237,7 @@ def test_the_same_with_cache_groups(family, tmp_path):
 @pytest.mark.slow
 def test_speculation_is_declined_for_a_recurrent_model(folders, tmp_path):
     tiny_model("lfm2", tmp_path, vocab_size=VOCABULARY)
+    assert LLM(tmp_path, device="cpu")._engine.speculator is None
     for model, draft in (tmp_path, "ngram"), (folders / "llama", tmp_path):
         with pytest.raises(
             ValueError, match=r"speculative_config .* recurrent layers \(causal_conv"

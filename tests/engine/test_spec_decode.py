@@ -2,17 +2,24 @@
 
 import random
 from array import array
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 
 from core import LLM, SamplingParams
+from core.config import NO_SPECULATION
+from core.engine.spec_decode.matches import Matcher
 from core.engine.spec_decode.ngram import NgramProposer
-from core.plugin import host_memory
+from core.plugin import NO_TOKEN, host_memory
 from core.testing.models import tiny_model
+from core_plugin_cpu.worker import CpuWorker
 from tests.api.cases import assert_idle, complete
+from tests.engine.test_same_answer import draft_boldly
 
 NGRAM = {"method": "ngram"}
+LOOP = {"allowed_token_ids": [5, 6, 7], "max_tokens": 90, "logprobs": 2}
+"""So few tokens that n-grams recur, and go on now as they did and now otherwise."""
 
 
 def drafted(llm):
@@ -31,6 +38,71 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny_folder, tiny, setti
     assert_idle(llm)
 
 
+@pytest.mark.parametrize("named", [False, True])
+def test_a_rounded_copy_drafts_for_the_exact_model(tmp_path, named):
+    tiny_model("llama", tmp_path, hidden_size=192, intermediate_size=256)
+    wanted = {"model": tmp_path if named else None, "quantization": "int4"}
+    llm, exact = (LLM(tmp_path, device="cpu", speculative_config=c) for c in (wanted, {}))
+    for settings in {}, {"temperature": 1, "seed": 3}:
+        settings |= {"max_tokens": 60, "ignore_eos": True, "logprobs": 2}
+        assert complete(llm, [3, 4], **settings) == complete(exact, [3, 4], **settings)
+    made, accepted = drafted(llm)
+    assert made / 3 < accepted < made
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "wanted", "on"),
+    [
+        ({}, None, True),
+        ({}, NO_SPECULATION, False),
+        ({}, {**NGRAM, **NO_SPECULATION}, False),
+        ({}, {}, False),
+        ({"prompt_lookup": False}, None, False),
+        ({"prompt_lookup": False}, NGRAM, True),
+        ({"batch_invariant": "on_request"}, None, False),
+        ({"mixed_batches": False}, None, False),
+        ({"overlaps": True}, None, False),
+    ],
+)
+def test_the_device_decides_unless_the_user_does(
+    tiny_folder, tiny, monkeypatch, caplog, capabilities, wanted, on
+):
+    real = CpuWorker.capabilities
+    monkeypatch.setattr(CpuWorker, "capabilities", lambda self: replace(real(self), **capabilities))
+    llm = LLM(tiny_folder, device="cpu", speculative_config=wanted)
+    assert (llm._engine.speculator is not None) == on
+    assert llm._engine.runner.settings == tiny._engine.runner.settings
+    assert "specul" not in caplog.text
+
+
+def test_blocks_lent_to_drafts_come_back_after_every_step(tiny_folder, monkeypatch):
+    draft_boldly(monkeypatch)
+    llm, settings = LLM(tiny_folder, device="cpu", block_size=16), {"temperature": 1, "seed": 1}
+    for _ in llm.stream([[5, 6]], SamplingParams(**LOOP, **settings)):
+        for sequence in llm._engine.scheduler.running:
+            assert len(sequence.blocks.ids) <= -(-len(sequence.tokens) // 16)
+    made, accepted = drafted(llm)
+    assert 0 < accepted < made
+    assert_idle(llm)
+
+
+def test_the_nan_of_a_draft_token_fails_no_request(tiny_folder, tiny, monkeypatch):
+    draft_boldly(monkeypatch)
+    llm, spoilt = LLM(tiny_folder, device="cpu"), []
+    run = llm._engine.runner.run
+
+    def spoil(plan):
+        result = run(plan)
+        if len(plan.rows) > 1:
+            result.tokens[:] = NO_TOKEN
+            spoilt.append(plan)
+        return result
+
+    monkeypatch.setattr(llm._engine.runner, "run", spoil)
+    assert complete(llm, [5, 6], **LOOP) == complete(tiny, [5, 6], **LOOP)
+    assert spoilt
+
+
 def test_a_step_with_no_room_for_drafts_leaves_no_hole_in_the_drafts_cache(tiny_folder):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
     llm = LLM(tiny_folder, device="cpu", speculative_config={"model": tiny_folder}, **limits)
@@ -40,8 +112,9 @@ def test_a_step_with_no_room_for_drafts_leaves_no_hole_in_the_drafts_cache(tiny_
     assert made == accepted > 100
 
 
-def test_text_that_is_copied_is_mostly_drafted(smol_folder, smol):
-    llm = LLM(smol_folder, device="cpu", dtype="float32", speculative_config=NGRAM)
+def test_text_that_is_copied_is_mostly_drafted(smol_folder, smol, monkeypatch):
+    monkeypatch.setattr("core.engine.spec_decode.costs.DraftCosts.observe", lambda *_: None)
+    llm = LLM(smol_folder, device="cpu", dtype="float32")
     line = "The quick brown fox jumps over the lazy dog, and then it runs far into the woods.\n"
     settings = {"max_tokens": 40, "stop": "woods.\nThe quick brown fox jumps over"}
     found = complete(llm, line * 3, **settings)
@@ -51,19 +124,58 @@ def test_text_that_is_copied_is_mostly_drafted(smol_folder, smol):
     assert complete(llm, line * 3, **pattern) == complete(smol, line * 3, **pattern)
 
 
-@pytest.mark.parametrize(("period", "fewest", "most"), [(2000, 0, 10), (50, 3000, 4000)])
-def test_ngram_drafts_only_where_matches_go_on(period, fewest, most):
-    rng, lookup, sequence = random.Random(0), NgramProposer(2, 8, 8), Mock(tokens=array("i"))
-    counts = []
-    for token in (rng.choices(range(20), k=period) * 40)[:2000]:
-        sequence.tokens.append(token)
-        counts.append(len(lookup.propose([(sequence, 1)], {sequence: 4}).get(sequence, ())))
-    assert fewest <= sum(counts[1000:]) <= most
+def text(rng, kept):
+    """Repeats its first 50 tokens, each with the chance `kept`."""
+    first = rng.sample(range(1000), 50)
+    return [token if rng.random() < kept else rng.randrange(1000) for token in first * 30]
+
+
+def speed_up(monkeypatch, texts, price, noise=0):
+    """Decode `texts` together on a made-up clock, where a draft costs `price` plain tokens."""
+    rng, now, lookup = random.Random(0), [0.0], NgramProposer(2, 8, 8)
+    monkeypatch.setattr("core.engine.spec_decode.ngram.perf_counter", lambda: now[0])
+    running = {Mock(tokens=array("i", each[:1])): each for each in texts}
+    spent, fixed = 0, len(texts) * (1 - price)
+    while running:
+        chunks = [(each, 1) for each in running]
+        wanted = {} if lookup.rests(chunks) else lookup.wanted(chunks, dict.fromkeys(running, 16))
+        drafts = lookup.propose(chunks, wanted)
+        seconds = fixed + price * (len(running) + sum(wanted.values()))
+        spent, now[0] = spent + seconds, now[0] + seconds * (1 + noise * rng.random() ** 4)
+        lookup.ended()
+        for sequence, whole in [*running.items()]:
+            for guess in *drafts.get(sequence, ()), None:
+                sequence.tokens.append(whole[len(sequence.tokens)])
+                if len(sequence.tokens) == len(whole):
+                    del running[sequence]
+                if sequence not in running or guess != sequence.tokens[-1]:
+                    break
+    return sum(len(each) - 1 for each in texts) / spent
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+@pytest.mark.parametrize(
+    ("kept", "price", "least"),
+    [
+        ([0.98], 0.1, 3),  # An edit.
+        ([0.98] * 4, 0.05, 3.8),  # Cheaper than it first thinks.
+        ([0.98] * 4, 0.3, 1.8),
+        ([0.7], 0.1, 1.05),
+        ([0.7], 0.8, 0.98),  # Each token reads other experts.
+        ([0.98], 0.85, 0.98),
+        ([0.3], 0.3, 0.98),
+        ([0.8] + [0] * 7, 0.5, 0.99),  # The batch ends with its slowest.
+        ([0.7] * 8, 0.95, 0.98),
+    ],
+)
+def test_ngram_drafts_only_where_it_pays(monkeypatch, kept, price, least, noise):
+    rng = random.Random(1)
+    assert speed_up(monkeypatch, [text(rng, each) for each in kept], price, noise) >= least
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_search_finds_the_latest_of_the_longest_matches(seed):
-    rng, lookup = random.Random(seed), NgramProposer(2, 4, 8)
+    rng, lookup = random.Random(seed), Matcher(2, 4)
     for _ in range(200):  # The bytes of these ids also match across the ends of tokens.
         tokens = rng.choices([0, 1, 256, 65536], k=rng.randint(1, 20))
         places = [
@@ -81,6 +193,9 @@ def test_the_search_finds_the_latest_of_the_longest_matches(seed):
     [
         ({"method": "eagle"}, "'ngram' or 'draft_model'"),
         ({"num_speculative_tokens": 3}, "method is missing"),
+        ({**NGRAM, "quantization": "int4"}, 'either method="ngram"'),
+        ({"quantization": "awq"}, 'drafts for itself with quantization="int4"'),
+        ({"quantization": "int4", "revision": "main"}, "revision is that of a draft model"),
         ({"method": "draft_model"}, 'a draft model as "model"'),
         ({**NGRAM, "num_speculative_token": 3}, "did you mean 'num_speculative_tokens'"),
         ({**NGRAM, "prompt_lookup_min": 5, "prompt_lookup_max": 4}, "above prompt_lookup_max"),

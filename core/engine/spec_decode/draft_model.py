@@ -10,6 +10,7 @@ import numpy as np
 from core.engine.plan_builder import DraftTokens, TokenSpan, batch_of
 from core.engine.request import Sequence
 from core.engine.scheduler import Chunk
+from core.engine.spec_decode.speculator import Lookahead
 from core.plugin import NO_TOKEN, StepPlan, StepResult
 from core.plugin.step import greedy_plan
 
@@ -24,7 +25,13 @@ class DraftModel:
         self._run, self._block_size = run_draft, block_size
         self._drafted: DraftTokens = {}
 
-    def propose(self, chunks: list[Chunk], lookahead: dict[Sequence, int]) -> DraftTokens:
+    def rests(self, chunks: list[Chunk]) -> bool:
+        return False
+
+    def wanted(self, chunks: list[Chunk], limits: Lookahead) -> Lookahead:
+        return limits
+
+    def propose(self, chunks: list[Chunk], lookahead: Lookahead) -> DraftTokens:
         stopped = [each for each, _ in chunks if each in self._drafted and each not in lookahead]
         self._catch_up(stopped)
         drafts = self._drafted = {sequence: [] for sequence in lookahead}
@@ -38,6 +45,9 @@ class DraftModel:
             drawn = self._draw(spans, drafts)
             spans = [new for new in drawn if len(drafts[new.sequence]) < lookahead[new.sequence]]
         return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
+
+    def ended(self) -> None:
+        pass
 
     def _catch_up(self, sequences: list[Sequence]) -> None:
         """Compute the last draft tokens of sequences that now draft none, in a separate step."""

@@ -1,88 +1,85 @@
-"""N-gram drafting (prompt lookup): propose what followed the last match of a sequence's end."""
+"""N-gram drafting (prompt look-up): propose what followed the last match of a sequence's end."""
 
 from __future__ import annotations
 
-import weakref
-from array import array
-from dataclasses import dataclass
+from collections import Counter
+from operator import itemgetter
+from time import perf_counter
 
 from core.engine.plan_builder import DraftTokens
 from core.engine.request import Sequence
 from core.engine.scheduler import Chunk
+from core.engine.spec_decode.costs import DraftCosts
+from core.engine.spec_decode.matches import Matcher
+from core.engine.spec_decode.speculator import Lookahead
 
-LONGEST_RUN = 12
-"""Matches of this length or more count as equally good."""
-MEMORY = 32
-"""About how many outcomes each estimate of an acceptance rate rests on."""
-MARGIN = 2.0
-"""How much better than break-even a draft token must look."""
-
-
-@dataclass(slots=True)
-class Match:
-    """The `run` tokens before `source` were the same as those before `end`."""
-
-    source: int
-    end: int
-    run: int
+ACCEPTED_MARGIN, REJECTED_MARGIN = 1.15, 1.5
+"""A draft token counts as so many times its price, since chances and prices are estimates."""
+LOWEST_CHANCE = 0.2
+"""A token that is less likely to be accepted is not drafted at any price."""
+PATIENCE = 8
+"""For every so many looks in a row that draft nothing, one more step is skipped between looks."""
+LONGEST_REST = 3
+"""The most steps between two looks."""
 
 
 class NgramProposer:
     """Drafts only as many tokens as are likely to pay for themselves.
 
-    Whether a match predicts the next token is seen for free, drafted or not. That gives a running
-    estimate of the acceptance rate for each length of match.
-
     Args:
-        overhead: The fixed cost of a step, measured in tokens.
+        overhead: A first estimate of the fixed cost of a step, measured in tokens.
     """
 
     def __init__(self, shortest: int, longest: int, overhead: float) -> None:
-        self._shortest, self._longest, self._overhead = shortest, longest, overhead
-        self._matches: weakref.WeakKeyDictionary[Sequence, Match] = weakref.WeakKeyDictionary()
-        self._chances = [run / (run + 4) for run in range(LONGEST_RUN + 1)]
-        self._outcomes = [4] * (LONGEST_RUN + 1)  # The weight of those first estimates.
+        self._matcher, self._costs = Matcher(shortest, longest), DraftCosts(overhead)
+        self._idle_looks = self._rest = 0
+        self._sequences = self._drafts = 0
+        self._began = 0.0
 
-    def propose(self, chunks: list[Chunk], lookahead: dict[Sequence, int]) -> DraftTokens:
-        # A draft token costs one token's time, and if accepted saves a step's cost per token.
-        cost = self._overhead + sum(count for _, count in chunks)
-        gain, drafts = float(len(chunks)), {}
-        for sequence, most in lookahead.items():
-            if (match := self._follow(sequence)) is None:
-                continue
-            count, chance = 0, 1.0
-            while count < most:
-                chance *= self._chances[min(match.run + count, LONGEST_RUN)]
-                if chance < min(MARGIN * gain / cost, (1 + gain / cost) / 2):
-                    break
-                count, cost, gain = count + 1, cost + 1, gain + chance
-            if count:  # A draft that reaches the end of the text repeats, as a loop would.
-                following = sequence.tokens[match.source : match.source + count].tolist()
-                drafts[sequence] = (following * count)[:count]
-        return drafts
+    def rests(self, chunks: list[Chunk]) -> bool:
+        self._sequences = len(chunks)
+        for _, count in chunks:
+            if count > 1:  # A prefill leaves no arithmetic to spare, and may begin a new text.
+                self._sequences = self._idle_looks = self._rest = 0
+                return True
+        if self._rest:
+            self._rest -= 1
+            return True
+        return self._costs.stale
 
-    def _follow(self, sequence: Sequence) -> Match | None:
-        """The match that has held since the last step, or else a new one."""
-        tokens, match = sequence.tokens, self._matches.pop(sequence, None)
-        while match and match.end < len(tokens):
-            right, run = tokens[match.source] == tokens[match.end], min(match.run, LONGEST_RUN)
-            self._outcomes[run] = min(self._outcomes[run] + 1, MEMORY)
-            self._chances[run] += (right - self._chances[run]) / self._outcomes[run]
-            match = Match(match.source + 1, match.end + 1, match.run + 1) if right else None
-        if match := match or self._search(tokens):
-            self._matches[sequence] = match
-        return match
+    def wanted(self, chunks: list[Chunk], limits: Lookahead) -> Lookahead:
+        offers = [
+            (chance, sequence)
+            for sequence, most in limits.items()
+            for chance in self._matcher.chances(sequence, most, LOWEST_CHANCE)
+        ]
+        offers.sort(key=itemgetter(0), reverse=True)
+        if count := self._best_count(offers):
+            self._idle_looks = 0
+            return Counter(sequence for _, sequence in offers[:count])
+        self._idle_looks += 1
+        self._rest = min(self._idle_looks // PATIENCE, LONGEST_REST)
+        return {}
 
-    def _search(self, tokens: array[int]) -> Match | None:
-        """The latest earlier occurrence of the longest suffix that has one."""
-        data, size, end = tokens.tobytes(), tokens.itemsize, len(tokens)
-        match, stop = None, len(data) - size
-        for run in range(self._shortest, min(self._longest, end - 1) + 1):
-            ending = data[-run * size :]
-            while (start := data.rfind(ending, 0, stop)) > 0 and start % size:
-                stop = start + len(ending) - 1  # It began inside a token.
-            if start < 0:
-                break
-            stop = start + len(ending)
-            match = Match(stop // size, end, run)
-        return match
+    def propose(self, chunks: list[Chunk], lookahead: Lookahead) -> DraftTokens:
+        self._drafts, self._began = sum(lookahead.values()), perf_counter()
+        return {each: self._matcher.following(each, count) for each, count in lookahead.items()}
+
+    def ended(self) -> None:
+        self._costs.observe(self._sequences, self._drafts, perf_counter() - self._began)
+
+    def _best_count(self, offers: list[tuple[float, Sequence]]) -> int:
+        """How many of the likeliest tokens give the most progress for the step's time."""
+        sequences, drafting = self._sequences, set()
+        best, best_speed, accepted = 0, 1.0, 0.0
+        for count, (chance, sequence) in enumerate(offers, 1):
+            drafting.add(sequence)
+            accepted += chance
+            price = self._costs.price(sequences, count)
+            # An accepted token saves its own row of a later step. It saves the rest of that step
+            # only if the other sequences get ahead too, since a batch ends with its slowest.
+            worth = min(price + (1 - price) * (len(drafting) / sequences) ** 2, 1)
+            cost = price * (ACCEPTED_MARGIN * accepted + REJECTED_MARGIN * (count - accepted))
+            if (speed := (sequences + worth * accepted) / (sequences + cost)) > best_speed:
+                best, best_speed = count, speed
+        return best

@@ -1,8 +1,8 @@
-"""Builds the `Speculator` that `speculative_config` asks for."""
+"""Builds the `Speculator` that `speculative_config` asks for, or that the device has by default."""
 
 from __future__ import annotations
 
-from core.config import EngineConfig
+from core.config import EngineConfig, SpeculativeConfig
 from core.engine.spec_decode.draft_model import DraftModel
 from core.engine.spec_decode.ngram import NgramProposer
 from core.engine.spec_decode.speculator import Proposer, Speculator
@@ -12,6 +12,7 @@ from core.executor.draft_worker import WorkerWithDraft
 from core.executor.lowering import simplify
 from core.executor.model_runner import ModelRunner, allows_mixed_batches
 from core.loader.model_info import ModelInfo, load_model_info
+from core.models.transformers_config import fallback_op
 from core.plugin import State, Worker
 
 SHARED_OPTIONS = {"device", "download_dir", "hf_token", "load_format", "trust_remote_code"}
@@ -27,17 +28,26 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
             f"speculative_config needs steps with several tokens of several sequences, which the "
             f"{config.device} plugin does not run; leave it out"
         )
-    if speculation.model is None:
+    if speculation.method == "ngram":
         return worker
     if isinstance(worker, DistributedWorker):
         raise ValueError(
             'A draft model runs only beside a model with a single worker; use method="ngram", or '
             "leave out the options for several ranks and replicas"
         )
+    draft = _load_draft(speculation, model, config, worker) if speculation.model else model
+    rounding = {"quantization": speculation.quantization or config.quantization}
+    drafter = open_device(config.device)[1]
+    return WorkerWithDraft(worker, drafter, draft.graph, config.model_copy(update=rounding))
+
+
+def _load_draft(
+    speculation: SpeculativeConfig, model: ModelInfo, config: EngineConfig, worker: Worker
+) -> ModelInfo:
     options = config.model_dump(include=SHARED_OPTIONS)
-    options |= {"model": speculation.model, "revision": speculation.revision}
+    options |= speculation.model_dump(include={"model", "revision", "quantization"})
     draft = load_model_info(EngineConfig(**options, skip_tokenizer_init=True))
-    _refuse_recurrent(draft, speculation.model, worker)
+    _refuse_recurrent(draft, options["model"], worker)
     if draft.vocab_size != model.vocab_size:
         raise ValueError(
             f"The draft model has {draft.vocab_size} tokens and the model {model.vocab_size}; "
@@ -48,7 +58,7 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
             f"The draft model's context is only {draft.max_model_len} tokens; set "
             f"max_model_len={draft.max_model_len}, or choose another"
         )
-    return WorkerWithDraft(worker, open_device(config.device)[1], draft.graph, config)
+    return draft
 
 
 def _refuse_recurrent(model: ModelInfo, name: str, worker: Worker) -> None:
@@ -60,8 +70,24 @@ def _refuse_recurrent(model: ModelInfo, name: str, worker: Worker) -> None:
         )
 
 
-def make_speculator(runner: ModelRunner, config: EngineConfig) -> Speculator | None:
-    if (speculation := config.speculation) is None:
+def _looks_up_by_default(runner: ModelRunner, model: ModelInfo) -> bool:
+    """Only where the device wants it, and it can neither change a bit nor take a feature away."""
+    capabilities = runner.capabilities
+    return (
+        capabilities.prompt_lookup
+        and (capabilities.batch_invariant is True or runner.settings.batch_invariant)
+        and allows_mixed_batches(capabilities)
+        and not (runner.overlaps or runner.cache_sizes.states or fallback_op(model.graph))
+    )
+
+
+def make_speculator(
+    runner: ModelRunner, model: ModelInfo, config: EngineConfig
+) -> Speculator | None:
+    speculation = config.speculation
+    if config.speculative_config is None and _looks_up_by_default(runner, model):
+        speculation = SpeculativeConfig.model_validate({"method": "ngram"})
+    if speculation is None:
         return None
     proposer: Proposer
     if isinstance(runner.worker, WorkerWithDraft):

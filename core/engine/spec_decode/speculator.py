@@ -1,39 +1,71 @@
-"""Reserves cache slots for draft tokens, and verifies the drafts against the sampled tokens."""
+"""Lends cache slots to draft tokens, and verifies the drafts against the sampled tokens."""
 
 from __future__ import annotations
 
 from typing import Protocol
 
+from core.engine.kv_cache import KvCacheManager
 from core.engine.plan_builder import DraftTokens
 from core.engine.request import Sequence
 from core.engine.scheduler import Chunk, Scheduler
 
+Lookahead = dict[Sequence, int]
+"""A number of draft tokens for each sequence."""
+
 
 class Proposer(Protocol):
-    def propose(self, chunks: list[Chunk], lookahead: dict[Sequence, int]) -> DraftTokens:
-        """Up to `lookahead` draft tokens for each sequence. Called once before every step."""
+    """Its methods are called in this order, in every step."""
+
+    def rests(self, chunks: list[Chunk]) -> bool:
+        """Whether the step is to have no draft tokens at all. If so, `wanted` is not called."""
+
+    def wanted(self, chunks: list[Chunk], limits: Lookahead) -> Lookahead:
+        """For how many draft tokens it wants cache slots, within `limits`."""
+
+    def propose(self, chunks: list[Chunk], lookahead: Lookahead) -> DraftTokens:
+        """Up to `lookahead` draft tokens for each sequence, just before the step runs."""
+
+    def ended(self) -> None:
+        """The step has run."""
 
 
 class Speculator:
+    """Between steps, sequences hold the same blocks as they would in plain decoding."""
+
     def __init__(self, proposer: Proposer, max_drafts: int) -> None:
         self.proposer, self._max_drafts = proposer, max_drafts
         self.drafted = self.accepted = 0
+        self._borrowers: Lookahead = {}
 
-    def reserve(self, chunks: list[Chunk], scheduler: Scheduler) -> dict[Sequence, int]:
+    def reserve(self, chunks: list[Chunk], scheduler: Scheduler) -> Lookahead:
         """Each decode's lookahead, out of the tokens, rows and blocks that the step leaves over."""
-        settings, lookahead = scheduler.settings, {}
+        self._borrowers = {}
+        if self.proposer.rests(chunks):
+            return {}
+        settings = scheduler.settings
         spare = min(
             settings.max_num_batched_tokens - sum(count for _, count in chunks),
             settings.max_scored_rows - sum(count for each, count in chunks if each.unscored),
         )
         decoding = [each for each, _ in chunks if each.uncomputed == 1 and _may_speculate(each)]
         share = min(self._max_drafts, spare // max(len(decoding), 1))
-        for sequence in decoding:
-            length = len(sequence.tokens)
-            count = min(share, sequence.request.max_length - length - 1)
-            if count > 0 and scheduler.cache.grow(sequence.blocks, length + count):
-                lookahead[sequence] = count
-        return lookahead
+        limits = {
+            each: count
+            for each in decoding
+            if (count := min(share, each.request.max_length - len(each.tokens) - 1)) > 0
+        }
+        self._borrowers = self.proposer.wanted(chunks, limits)
+        for sequence, count in [*self._borrowers.items()]:
+            if not scheduler.cache.grow(sequence.blocks, len(sequence.tokens) + count):
+                scheduler.cache.shrink(sequence.blocks, len(sequence.tokens))
+                del self._borrowers[sequence]
+        return self._borrowers
+
+    def release(self, cache: KvCacheManager) -> None:
+        """Give back the blocks that no accepted token has come to need."""
+        for sequence in self._borrowers:
+            cache.shrink(sequence.blocks, len(sequence.tokens))
+        self._borrowers = {}
 
     def verify(
         self, drafts: DraftTokens, owners: list[Sequence], tokens: list[int]

@@ -73,6 +73,7 @@ class CpuWorker:
             max_scored_rows=1024,
             min_microbatch_tokens=16,
             batch_invariant=True,
+            prompt_lookup=True,
         )
 
     def memory(self) -> Memory:
