@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from core import LLM, RequestOutput, SamplingParams
+from core.config import NO_SPECULATION
 
 MIB = 2**20
 CONTEXT, HISTORY, REPLY, QUESTION = 32_000, 4000, 200, 50
@@ -49,7 +50,13 @@ QWEN = NARROW | {
 def load(config: dict[str, Any]) -> LLM:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        return LLM(folder, device="cpu", load_format="dummy", skip_tokenizer_init=True)
+        return LLM(
+            folder,
+            device="cpu",
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            speculative_config=NO_SPECULATION,
+        )
 
 
 def random_tokens(count: int) -> list[int]:

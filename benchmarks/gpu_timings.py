@@ -26,6 +26,7 @@ def engine(job: dict[str, Any]) -> Generate:
     """Core and vLLM take the same calls."""
     module = importlib.import_module(job["engine"])
     workloads = job["workloads"].values()
+    own = {"device": job["plugin"], "speculative_config": {"num_speculative_tokens": 0}}
     llm = module.LLM(
         job["model"],
         dtype=job["dtype"],
@@ -33,7 +34,7 @@ def engine(job: dict[str, Any]) -> Generate:
         skip_tokenizer_init=True,
         max_model_len=max(prompt + output for _, prompt, output in workloads),
         max_num_seqs=max(requests for requests, _, _ in workloads),
-        **{"device": job["plugin"]} if job["engine"] == "core" else {},
+        **own if job["engine"] == "core" else {},
     )
 
     def generate(prompts: list[list[int]], count: int) -> int:

@@ -20,7 +20,7 @@ from typing import Any
 
 from benchmarks.overheads import peak_bytes
 from core import LLM, SamplingParams
-from core.config import EngineConfig
+from core.config import NO_SPECULATION, EngineConfig
 from core.loader.model_info import load_model_info
 
 GIB = 2**30
@@ -68,7 +68,7 @@ def write_checkpoint(folder: Path, changes: dict[str, Any]) -> int:
 def load_and_generate(folder: Path) -> int:
     """Returns the peak of this process's memory."""
     began = time.perf_counter()
-    llm = LLM(folder, device="cpu", skip_tokenizer_init=True)
+    llm = LLM(folder, device="cpu", skip_tokenizer_init=True, speculative_config=NO_SPECULATION)
     loaded = time.perf_counter()
     prompt = random.Random(0).choices(range(llm._model.vocab_size), k=PROMPT_TOKENS)
     params = SamplingParams(temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True)

@@ -22,6 +22,7 @@ from typing import Any
 from benchmarks.peers import MODEL
 from core import LLM, SamplingParams
 from core.cli.workloads import WORKLOADS, Workload
+from core.config import NO_SPECULATION
 
 MIB = 2**20
 WEIGHTS_FACTOR = 1.25
@@ -58,7 +59,7 @@ def memory(model: str, name: str) -> bool:
     # transformers imports a model's classes only when they are first asked for.
     _ = transformers.AutoConfig.from_pretrained(model), transformers.AutoTokenizer
     imports, workload = peak_bytes(), WORKLOADS[name]
-    llm = LLM(model, device="cpu")
+    llm = LLM(model, device="cpu", speculative_config=NO_SPECULATION)
     for seed in range(3):
         generate(llm, workload, seed)
     used, runner = peak_bytes() - imports, llm._engine.runner
@@ -78,7 +79,7 @@ def python_share(model: str, name: str, temperature: float) -> bool:
     """Check the share of a decode step that is spent outside the native call."""
     from core_plugin_cpu import native
 
-    llm, workload = LLM(model, device="cpu"), WORKLOADS[name]
+    llm, workload = LLM(model, device="cpu", speculative_config=NO_SPECULATION), WORKLOADS[name]
     library: Any = native.library()
     step, spans = library.cpu_step, []
 

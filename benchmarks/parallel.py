@@ -23,6 +23,7 @@ import psutil
 from benchmarks.peers import SHAPE_1B
 from core import LLM, SamplingParams
 from core.cli.workloads import WORKLOADS, Workload
+from core.config import NO_SPECULATION
 
 MIN_SPEED = 0.85
 MAX_MEMORY_SHARE = 0.6
@@ -38,6 +39,7 @@ def start(folder: str, threads: int, tensor_size: int = 1, stages: int = 1) -> L
         skip_tokenizer_init=True,
         tensor_parallel_size=tensor_size,
         pipeline_parallel_size=stages,
+        speculative_config=NO_SPECULATION,
     )
 
 

@@ -20,6 +20,7 @@ from benchmarks.paired import Ratio, seconds, speed_ratio
 from benchmarks.peers import MODEL
 from core import LLM, SamplingParams
 from core.cli.workloads import WORKLOADS, Workload
+from core.config import NO_SPECULATION
 from core.testing import tiny_model
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
@@ -56,7 +57,7 @@ def main() -> int:
     parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    llm, met = LLM(arguments.model, device="cpu"), []
+    llm, met = LLM(arguments.model, device="cpu", speculative_config=NO_SPECULATION), []
     for name in "decode", "batch":
         greedy = functools.partial(run, llm, WORKLOADS[name])
         ratio = speed_ratio(functools.partial(greedy, **SAMPLING), greedy, arguments.rounds)
@@ -67,7 +68,7 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as folder:  # So small that the engine's own work shows.
         tiny_model("llama", Path(folder))
-        tiny = LLM(folder, device="cpu")
+        tiny = LLM(folder, device="cpu", speculative_config=NO_SPECULATION)
     for count in 25, 250, 2500:
         few, many = Workload(count, 16, 8), Workload(10 * count, 16, 8)
         at_once = functools.partial(run, tiny, many)

@@ -20,6 +20,8 @@ def load_core(model: str, threads: int, **options: Any) -> Generate:
     os.environ["CORE_CPU_THREADS"] = str(threads)
     from core import LLM, SamplingParams
 
+    # Random weights repeat themselves, which prompt look-up would turn into speed.
+    options.setdefault("speculative_config", {"num_speculative_tokens": 0})
     llm = LLM(model, device="cpu", **options)
 
     def generate(prompts: list[list[int]], count: int) -> list[Any]:

@@ -1,8 +1,8 @@
 """32 streaming clients on core's server and on llama.cpp's, beside core offline.
 
 The load is the batch workload. The servers alternate, and each of llama.cpp's figures is the best
-of any of its settings. The targets are 95 percent of offline throughput, and to beat llama.cpp in
-throughput, time to first token (TTFT) and p99 inter-token latency (ITL). Exits 1 on a miss.
+of any of its settings. The targets are 95 percent of offline throughput, 1.4 times llama.cpp's, and
+no longer a time to first token (TTFT) or p99 inter-token latency (ITL). Exits 1 on a miss.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import http.client
+import json
 import os
 import random
 import socket
@@ -24,12 +25,13 @@ from benchmarks import peers
 from benchmarks.clients import Figures, stream_all
 from benchmarks.contenders import PythonEngine
 from core.cli.workloads import WORKLOADS
+from core.config import NO_SPECULATION
 from core.utils.json_files import read_object
 
 WORKLOAD = WORKLOADS["batch"]
 OFFLINE_SHARE = 0.95
-TARGETS = Figures._fields[:3]
-"""The figures in which core is to be ahead."""
+TARGETS = {"throughput": 1.4, "ttft": 1.0, "p99_itl": 1.0}
+"""The least lead over llama.cpp in each of these `Figures`."""
 
 
 @contextlib.contextmanager
@@ -67,6 +69,8 @@ def commands(root: Path, threads: int, alone: bool) -> dict[str, list[object]]:
     ]
     settings = [] if alone else peers.LLAMA_SERVER_SETTINGS
     ours = [sys.executable, "-m", "core", "serve", peers.model_of(root, "core"), "--device", "cpu"]
+    ours += "--speculative-config", '{"num_speculative_tokens": 0}'
+    ours += ["--speculative-config", json.dumps(NO_SPECULATION)]
     return {"core": ours} | {f"llama.cpp {flags}": [*llama, *flags.split()] for flags in settings}
 
 
@@ -115,7 +119,8 @@ def main() -> int:
     share = statistics.median(shares)
     print(f"served: {share:.1%} of offline ({min(shares):.1%} to {max(shares):.1%})")
     met = share >= OFFLINE_SHARE
-    for place, figure in enumerate(TARGETS if served else ()):
+    for figure in TARGETS if served else ():
+        place = Figures._fields.index(figure)
         power = 1 if figure == "throughput" else -1
         lead = min(
             statistics.median(
@@ -123,8 +128,8 @@ def main() -> int:
             )
             for each in served.values()
         )
-        print(f"{figure}: {lead:.2f}x as good as llama.cpp's best")
-        met &= lead > 1
+        print(f"{figure}: {lead:.2f}x as good as llama.cpp's best; the target is {TARGETS[figure]}")
+        met &= lead >= TARGETS[figure]
     return int(not met)
 
 

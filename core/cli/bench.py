@@ -17,6 +17,7 @@ from typing import Any
 
 from core.cli import flags
 from core.cli.workloads import WORKLOADS, Workload
+from core.config import NO_SPECULATION
 from core.entrypoints.llm import LLM
 from core.plugin import Profile, Usage
 from core.sampling_params import SamplingParams
@@ -37,6 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.rounds < 1:
         raise ValueError("--rounds must be at least 1")
+    # Greedy text after random tokens repeats itself, which prompt look-up would turn into speed.
+    arguments.speculative_config = arguments.speculative_config or NO_SPECULATION
     llm, rng = flags.open_llm(arguments), random.Random(0)
     context = llm.llm_engine.model_config.max_model_len
     profile = getattr(llm._engine.runner.worker, "profile", None)
