@@ -69,7 +69,6 @@ def commands(root: Path, threads: int, alone: bool) -> dict[str, list[object]]:
     ]
     settings = [] if alone else peers.LLAMA_SERVER_SETTINGS
     ours = [sys.executable, "-m", "core", "serve", peers.model_of(root, "core"), "--device", "cpu"]
-    ours += "--speculative-config", '{"num_speculative_tokens": 0}'
     ours += ["--speculative-config", json.dumps(NO_SPECULATION)]
     return {"core": ours} | {f"llama.cpp {flags}": [*llama, *flags.split()] for flags in settings}
 

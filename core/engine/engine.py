@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from core.engine.kv_cache import KvCacheManager
 from core.engine.overlap import Overlap
+from core.engine.pace import Pace
 from core.engine.plan_builder import DraftTokens, plan_step
 from core.engine.request import PendingOutputs, Request, Sequence
 from core.engine.scheduler import Chunk, Scheduler
@@ -20,7 +21,7 @@ from core.plugin import NO_TOKEN, StepPlan, StepResult
 
 SHORT_STEP = 5 / 32
 """While clients stream, a step is capped at this fraction of `max_num_batched_tokens`, so that a
-prefill adds little inter-token latency. A smaller cap costs throughput."""
+prefill adds little inter-token latency. A `Pace` lowers the cap where that costs little."""
 
 
 class Scheduled(NamedTuple):
@@ -46,8 +47,10 @@ class Engine:
         prefix_caching: bool,
         short_steps: bool = False,
         speculator: Speculator | None = None,
+        pace: Pace | None = None,
     ) -> None:
         self.runner = runner
+        self.pace = pace
         self.speculator = speculator
         self.requests: dict[str, Request] = {}
         self._short_steps = short_steps
@@ -134,7 +137,10 @@ class Engine:
 
     def _execute(self, chunks: list[Chunk], drafts: DraftTokens | None) -> Executed:
         plan, owners = plan_step(chunks, self.runner.settings.block_size, drafts)
-        return Executed(plan, self.runner.run(plan), owners, drafts)
+        if not self.pace:
+            return Executed(plan, self.runner.run(plan), owners, drafts)
+        with self.pace.timing(len(plan.batch.tokens), len(owners)):
+            return Executed(plan, self.runner.run(plan), owners, drafts)
 
     def _reset_kv_cache(self) -> None:
         """Make a new cache manager and scheduler, in which unfinished sequences queue again."""
@@ -143,7 +149,7 @@ class Engine:
         share = SHORT_STEP if self._short_steps else 1
         prefill_budget = math.ceil(settings.max_num_batched_tokens * share)
         self.scheduler = Scheduler(
-            cache, settings, allows_mixed_batches(runner.capabilities), prefill_budget
+            cache, settings, allows_mixed_batches(runner.capabilities), prefill_budget, self.pace
         )
         overlaps = runner.overlaps and self.speculator is None
         self._overlap = Overlap(runner, self.scheduler) if overlaps else None

@@ -5,9 +5,12 @@ from __future__ import annotations
 from core.config import EngineConfig
 from core.engine.engine import Engine
 from core.engine.fallback import worker_for
+from core.engine.pace import Pace
 from core.engine.spec_decode.setup import make_speculator, with_draft_model
 from core.executor.factory import open_worker
 from core.executor.model_runner import ModelRunner
+from core.graph.nodes import Graph
+from core.graph.ops import Experts, RoutedExperts, Transformers
 from core.loader.model_info import ModelInfo, load_model_info
 from core.weights.progress import loading
 
@@ -29,11 +32,22 @@ def launch(
         runner = ModelRunner(worker, model.graph, config, model.max_model_len)
     shorten = interactive and config.max_num_batched_tokens is None
     caching, speculator = config.enable_prefix_caching, make_speculator(runner, model, config)
+    pace = Pace() if shorten and _can_pace(runner, model.graph) else None
     try:
         model.files.check_unchanged()
-        return device, model, Engine(runner, caching, shorten, speculator)
+        return device, model, Engine(runner, caching, shorten, speculator, pace)
     except BaseException:
         runner.close()
         raise
     finally:
         del worker, runner, speculator  # A library may keep this frame, and so the device's memory.
+
+
+def _can_pace(runner: ModelRunner, graph: Graph) -> bool:
+    """Whether steps can be timed, and the shortest shows what every step costs.
+
+    A step of few tokens reads few experts, and a model in transformers may have them. A static
+    shape pads a smaller step again.
+    """
+    sparse = any(isinstance(n.op, Experts | RoutedExperts | Transformers) for n in graph.nodes)
+    return not (sparse or runner.overlaps or runner.settings.shapes)

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from core.engine.kv_cache import KvCacheManager
+from core.engine.pace import Pace
 from core.engine.request import Sequence
 from core.plugin import Settings
 
@@ -23,6 +24,11 @@ BACKLOG = 2
 """`prefill_budget` is lifted once pending prefills outnumber decodes by this factor."""
 
 
+def _prefill_share(budget: int, decodes: int) -> int:
+    """Decodes count against a budget, but prefills always keep half of it."""
+    return max(budget - decodes, (budget + 1) // 2)
+
+
 class Scheduler:
     """Preempts only the sequence that started last, so the oldest always advances.
 
@@ -31,13 +37,19 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: KvCacheManager, settings: Settings, mixed_batches: bool, prefill_budget: int
+        self,
+        cache: KvCacheManager,
+        settings: Settings,
+        mixed_batches: bool,
+        prefill_budget: int,
+        pace: Pace | None = None,
     ) -> None:
         self.cache = cache
         self.settings = settings
         self.mixed_batches = mixed_batches
         self.prefill_budget = prefill_budget
         """A step's tokens, unless there is a backlog. A prefill with more left counts as long."""
+        self._pace = pace
         # Ordered sets, oldest first.
         self.running: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -86,9 +98,10 @@ class Scheduler:
             return self._schedule_unmixed(decoding, prompts)
         tokens = self.settings.max_num_batched_tokens - len(decoding)
         if len(prompts) + len(self.waiting) <= BACKLOG * max(len(decoding), 1):
-            # Decodes count against the budget, but prefills always keep half of it.
-            share = max(self.prefill_budget - len(decoding), (self.prefill_budget + 1) // 2)
-            tokens = min(tokens, share)
+            tokens = min(tokens, _prefill_share(self.prefill_budget, len(decoding)))
+            if decoding and self._pace and (budget := self._pace.budget):
+                # Beside many decodes, a smaller share would hardly shorten the step.
+                tokens = min(tokens, max(_prefill_share(budget, len(decoding)), len(decoding)))
         return decoding + self._schedule_prefills(tokens, prompts, math.inf)
 
     def advance(self, chunks: list[Chunk]) -> None:

@@ -14,7 +14,9 @@ BLOCK = 4
 NO_RULES = SimpleNamespace(mask=None, grammar=None)
 
 
-def make_scheduler(blocks=100, tokens=8, sequences=4, scored=8, mixed=True, caching=False):
+def make_scheduler(
+    blocks=100, tokens=8, sequences=4, scored=8, mixed=True, caching=False, pace=None
+):
     settings = Settings(
         dtype="float32",
         block_size=BLOCK,
@@ -24,7 +26,7 @@ def make_scheduler(blocks=100, tokens=8, sequences=4, scored=8, mixed=True, cach
         max_scored_rows=scored,
     )
     cache = KvCacheManager(CacheSizes(PoolSize(blocks, blocks)), settings, caching)
-    return Scheduler(cache, settings, mixed, tokens)
+    return Scheduler(cache, settings, mixed, tokens, pace)
 
 
 def add(scheduler, prompt, new=100, scored=False):
@@ -101,6 +103,28 @@ def test_steps_are_kept_short_but_for_a_backlog():
     steps = [step(scheduler) for _ in range(4)]
     # Four and then seven sequences decode, and the eighth joins them.
     assert [sum(count for _, count in each) for each in steps] == [40, 4 + 36, 7 + 5, 8 + 5]
+
+
+@pytest.mark.parametrize(
+    ("decodes", "prompts", "budget", "prefilled"),
+    [
+        (4, 1, 32, 28),
+        (4, 1, None, 96),  # No step has been timed yet.
+        (4, 1, 500, 96),  # The pace only ever shortens a step.
+        (0, 1, 32, 100),  # Nobody waits for a next token.
+        (24, 1, 32, 24),  # Prefills get as many tokens as decodes.
+        (4, 9, 32, 396),  # A backlog.
+    ],
+)
+def test_the_pace_shortens_steps_that_decode(decodes, prompts, budget, prefilled):
+    scheduler = make_scheduler(2000, 400, 40, pace=SimpleNamespace(budget=budget))
+    for _ in range(decodes):
+        add(scheduler, 2)
+    step(scheduler)
+    scheduler.prefill_budget = 100
+    for _ in range(prompts):
+        add(scheduler, 200)
+    assert sum(count for _, count in step(scheduler)) == decodes + prefilled
 
 
 def test_without_mixing_a_stream_of_short_prompts_does_not_starve_decoding():
