@@ -1,7 +1,7 @@
 """A warm start, from launching the process to its first token. Exits 1 on a missed target.
 
-Each engine reads SmolLM2 at 16 bits from a folder, and tokenises a prompt of 32 tokens. The targets
-are at most 2x the time of llama.cpp, and at most 0.2x that of transformers.
+Each engine reads SmolLM2 at 16 bits, and tokenises a prompt of 32 tokens. The targets are at most
+1.5x the time of llama.cpp, and at most 0.2x that of transformers.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 tokens = model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1)
 print(tokenizer.decode(tokens[0, -1:]), flush=True)
 """
-TARGETS = {"llama.cpp": 2.0, "transformers": 0.2}
+TARGETS = {"llama.cpp": 1.5, "transformers": 0.2}
 """The most that core's time may be, relative to each peer's."""
 
 
@@ -52,20 +52,27 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the folder given to setup_peers")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--peers", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument(
+        "--gguf", type=Path, help="a file with a vocabulary, for core and llama.cpp alone to read"
+    )
     arguments = parser.parse_args()
     root = arguments.folder.resolve()
     os.environ.update(peers.NO_TELEMETRY)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    model = peers.model_of(root, "core")
+    model = arguments.gguf or peers.model_of(root, "core")
+    gguf = arguments.gguf or peers.gguf_of(root, 16)
     commands: dict[str, list[object]] = {
         "core": [sys.executable, "-c", CORE, model, PROMPT],
         "llama.cpp": [
-            *(root / "llama-build/bin/llama-completion", "-m", peers.gguf_of(root, 16), "-c", 256),
+            *(root / "llama-build/bin/llama-completion", "-m", gguf, "-c", 256),
             *("-p", PROMPT, "-n", 1, "--temp", 0, "--ignore-eos", "-no-cnv", "--no-warmup"),
             "--no-display-prompt",
         ],
         "transformers": [peers.python_of(root, "transformers"), "-c", TRANSFORMERS, model, PROMPT],
     }
+    chosen = ["llama.cpp"] if arguments.gguf else arguments.peers
+    commands = {name: commands[name] for name in ["core", *chosen]}
     start = {name: functools.partial(to_first_byte, *words) for name, words in commands.items()}
     _, *rounds = ({name: start[name]() for name in start} for _ in range(arguments.rounds + 1))
     met = True

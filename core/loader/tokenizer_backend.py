@@ -1,7 +1,7 @@
 """A tokenizer's Rust backend as a cache entry, from which it is quick to build.
 
-The tokenizers library takes twice as long to read a BPE model from its JSON as to build it from a
-vocabulary and merges, so those are stored apart.
+The tokenizers library takes a third longer to read a BPE model from its JSON than to build it from
+a vocabulary and merges, so those are stored apart.
 """
 
 from __future__ import annotations
