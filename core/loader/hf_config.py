@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -157,7 +158,10 @@ def _magnitude(value: Any) -> float:
 
 @functools.cache
 def transformers_version() -> str:
-    return importlib_metadata.version("transformers")
+    """Parsing the whole of a distribution's metadata would add milliseconds to every start."""
+    installed = importlib_metadata.distribution("transformers")
+    found = re.search(r"^Version: *(\S+)", installed.read_text("METADATA") or "", re.MULTILINE)
+    return found[1] if found else installed.version  # An egg has no such file.
 
 
 def _ask_transformers(question: object, kind: type[T], answer: Callable[[], T]) -> T:

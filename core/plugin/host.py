@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 from core.plugin.capabilities import Memory
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+MEMINFO = Path("/proc/meminfo")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 # The files that hold the limit and the usage, in cgroups v2 and v1.
@@ -52,9 +52,20 @@ def _page_cache(group: Path) -> int:
     return sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
 
 
-def host_memory() -> Memory:
+def _machine_memory() -> tuple[int, int]:
+    """The total and the available bytes. Importing psutil would add 8 ms to a start on Linux."""
+    kib = dict(re.findall(r"^(MemTotal|MemAvailable): +(\d+) kB", _read(MEMINFO), re.MULTILINE))
+    total, available = (int(kib.get(name, 0)) << 10 for name in ("MemTotal", "MemAvailable"))
+    if 0 < available <= total:
+        return total, available
+    import psutil  # It also makes up for kernels and containers that give no sensible figure.
+
     machine = psutil.virtual_memory()
-    total, free = machine.total, machine.available
+    return machine.total, machine.available
+
+
+def host_memory() -> Memory:
+    total, free = _machine_memory()
     for group in _cgroups("memory"):
         for limit_file, usage_file in MEMORY_FILES:
             for limit in _numbers(group / limit_file):
@@ -70,6 +81,8 @@ def host_cores() -> int:
         allowed = os.sched_getaffinity(0)
         cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in allowed})
     else:
+        import psutil
+
         cores = psutil.cpu_count(logical=False) or 1
     for group in _cgroups("cpu"):
         for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:

@@ -42,6 +42,15 @@ def test_the_cache_is_sized_from_the_containers_limit(name, unlimited, cgroups, 
     assert host.host_memory().total == psutil.virtual_memory().total
 
 
+def test_the_machines_memory_comes_from_linux_or_else_from_psutil(cgroups, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "MEMINFO", tmp_path / "meminfo")
+    assert host.host_memory().total == psutil.virtual_memory().total
+    cgroups({"meminfo": "MemTotal:    8 kB\nMemFree:     1 kB\nMemAvailable:    3 kB"})
+    assert (host.host_memory().total, host.host_memory().free) == (8 << 10, 3 << 10)
+    cgroups({"meminfo": "MemTotal:    8 kB\nMemAvailable:    0 kB"})
+    assert host.host_memory().total == psutil.virtual_memory().total
+
+
 def test_a_full_cache_leaves_room_for_the_rest_of_the_process(cgroups, tiny_folder):
     cgroups({"memory.max": GIB, "memory.current": GIB - (64 << 20)})
     assert 32 << 20 < bytes_claimed(LLM(tiny_folder, device="cpu")) < 60 << 20

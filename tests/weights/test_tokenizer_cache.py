@@ -142,7 +142,7 @@ from core import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], sys.argv[2], device="cpu")
 print(llm.chat([{"role": "user", "content": "ab"}], SamplingParams(seed=0, logprobs=1))[0].outputs)
-print(sorted({"torch", "transformers"} & set(sys.modules)))
+print(sorted({"torch", "transformers", "psutil"} & set(sys.modules)))
 """
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from pydantic import (
     AfterValidator,
     BaseModel,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
@@ -42,8 +41,6 @@ def key(name: str, default: Any = None) -> Any:
 
 class Hyperparameters(BaseModel):
     """The keys under the architecture's name. A `Literal` refuses values that core cannot run."""
-
-    model_config = ConfigDict(defer_build=True)  # A start needs only one architecture's schema.
 
     block_count: PositiveInt
     nextn_predict_layers: NonNegativeInt = 0

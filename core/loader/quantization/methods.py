@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,22 @@ from pydantic import ValidationError
 
 from core.config import EngineConfig
 from core.loader.hf_config import QUANTISATION_FILES, QUANTISATION_KEYS, read_config
-from core.loader.quantization.compressed_tensors import CompressedTensors
-from core.loader.quantization.floats import Fp8, ModelOpt, Mxfp4
-from core.loader.quantization.integers import AutoRound, Awq, Gptq
 from core.loader.quantization.settings import Method, Unsupported
 from core.utils.json_files import read_object
 from core.utils.validation import explain
 from core.weights.quant.scheme import Quantization
 
-METHODS: dict[str, type[Method]] = {
-    "gptq": Gptq,
-    "awq": Awq,
-    "auto-round": AutoRound,
-    "fp8": Fp8,
-    "fbgemm_fp8": Fp8,
-    "compressed-tensors": CompressedTensors,
-    "mxfp4": Mxfp4,
-    "modelopt": ModelOpt,
+METHODS = {
+    "gptq": "integers:Gptq",
+    "awq": "integers:Awq",
+    "auto-round": "integers:AutoRound",
+    "fp8": "floats:Fp8",
+    "fbgemm_fp8": "floats:Fp8",
+    "compressed-tensors": "compressed_tensors:CompressedTensors",
+    "mxfp4": "floats:Mxfp4",
+    "modelopt": "floats:ModelOpt",
 }
+"""Each method's class in this package. They are imported on use, since schemas slow a start."""
 SPELLINGS = {
     "compressed_tensors": "compressed-tensors",
     "sparseml": "compressed-tensors",
@@ -69,7 +68,8 @@ def read_quantization(folder: Path, overrides: dict[str, Any]) -> Quantization |
     try:
         if method not in METHODS:
             raise Unsupported
-        settings = METHODS[method].model_validate({k: v for each in same for k, v in each.items()})
+        kind: type[Method] = pkgutil.resolve_name(f"{__package__}.{METHODS[method]}")
+        settings = kind.model_validate({k: v for each in same for k, v in each.items()})
         quantization = settings.quantization()
     except Unsupported as variant:
         what = f"{method or f'see its {where}'}{f', with {variant}' if variant.args else ''}"

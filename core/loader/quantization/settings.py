@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from core.weights.quant.scheme import WHOLE, Quantization, Scheme
 
@@ -43,8 +43,6 @@ def require(key: str, value: Any, allowed: Collection[Any]) -> None:
 
 class Settings(BaseModel):
     """A part of a config. A key that is null counts as absent."""
-
-    model_config = ConfigDict(defer_build=True)  # A start needs one method's schema at most.
 
     @model_validator(mode="before")
     @classmethod
