@@ -70,7 +70,17 @@ class LlamaEngine:
     model: Path
     threads: int
     setting: str
-    rehearses: bool = True
+
+    def reads_model(self) -> bool:
+        """A fork may lack an architecture. Any other failure is raised."""
+        try:
+            self.time(Workload(1, 1, 1))
+        except RuntimeError as error:
+            if "unknown model architecture" not in str(error):
+                raise
+            print(f"  {self.name} lacks this architecture", flush=True)
+            return False
+        return True
 
     def time(self, workload: Workload) -> float:
         requests, prompt, output = workload
@@ -78,7 +88,7 @@ class LlamaEngine:
         slots = min(requests, int(limit or requests))
         groups = requests // slots
         # The tool warms up on 16 tokens; a short workload also gets a whole pass, which is dropped.
-        passes = 1 + (self.rehearses and requests * prompt <= WARM_UP_TOKENS)
+        passes = 1 + (requests * prompt <= WARM_UP_TOKENS)
         context = slots * -(-(prompt + output) // 256) * 256
         command = [
             *(self.tool, "-m", self.model, "-t", self.threads, "-tb", self.threads, "-c", context),

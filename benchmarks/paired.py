@@ -13,6 +13,10 @@ class Ratio(NamedTuple):
     low: float
     high: float
 
+    @classmethod
+    def of(cls, ratios: list[float]) -> Ratio:
+        return cls(statistics.median(ratios), min(ratios), max(ratios))
+
     def __str__(self) -> str:
         return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
 
@@ -30,4 +34,4 @@ def speed_ratio(ours: Callable[[], float], base: Callable[[], float], rounds: in
     for number in range(rounds):
         times = {each: each() for each in ((ours, base) if number % 2 else (base, ours))}
         ratios.append(times[base] / times[ours])
-    return Ratio(statistics.median(ratios), min(ratios), max(ratios))
+    return Ratio.of(ratios)
