@@ -8,7 +8,7 @@
 
 namespace cpu {
 
-constexpr int32_t kAbiVersion = 7;
+constexpr int32_t kAbiVersion = 8;
 constexpr int32_t kNone = -1;
 constexpr int32_t kBrokenLink = -2;
 
@@ -28,20 +28,20 @@ DECLARED_ENUM(Collective, kAllReduce, kAllGather, kSend, kReceive);
 // How a matrix is quantised: a weight is an integer, less its group's zero, times the scales of its
 // group and its row, plus its group's minimum.
 struct Coding {
-  int32_t bits;       // 4, 5, 6 or 8. With 0, the matrix is in the engine's format.
-  int32_t group;      // Inputs per scale: a power of two from 16 to 256, and 256 if rotated.
-  int32_t stretch;    // The same for the activations. It is no larger than `group`.
-  int32_t split;      // Whether an activation takes two bytes: the second is what the first left.
-  int32_t rotated;    // Whether the rows come as floats, to be rotated and rounded.
-  int32_t bounding;   // Whether a rotated matrix gives upper bounds of the unrounded products.
-  int32_t minimums;   // Whether groups have minimums. The integers are then unsigned.
-  int32_t factored;   // Whether a scale, and a minimum, is a float16 times a signed byte.
-  int32_t shared;     // Whether that float16 is the same for each 256 inputs.
-  int32_t zeros;      // Whether groups have zeros.
+  int32_t bits;      // 2 to 6, or 8. With 0, the matrix is in the engine's format.
+  int32_t group;     // Inputs per scale: a power of two from 16 to 256, and 256 if rotated.
+  int32_t stretch;   // The same for the activations. It is no larger than `group`.
+  int32_t split;     // Whether an activation takes two bytes: the second is what the first left.
+  int32_t rotated;   // Whether the rows come as floats, to be rotated and rounded.
+  int32_t bounding;  // Whether a rotated matrix gives upper bounds of the unrounded products.
+  int32_t minimums;  // Whether groups have minimums. The integers are then unsigned.
+  int32_t factored;  // Whether a scale, and a minimum, is a float16 times a signed byte.
+  int32_t shared;    // Whether that float16 is the same for each 256 inputs.
+  int32_t zeros;     // Whether groups have zeros.
   int32_t row_scales;
-  int32_t fp8;        // Whether the codes are e4m3 numbers, which the float kernels multiply.
+  int32_t fp8;  // Whether the codes are e4m3 numbers, which the float kernels multiply.
   Format scale_format;
-  int32_t looked_up;  // Whether every integer is one of `levels`, and is stored as its index.
+  int32_t index_bits;  // 3 or 4 if every integer is one of `levels`, and is stored as its index.
   int8_t levels[16];
 };
 

@@ -16,7 +16,7 @@ constexpr int kSmallestGroup = 16;
 constexpr int kTailGroup = 64;
 
 ALWAYS_INLINE constexpr int stored_bits(const Coding& coding) {
-  return coding.looked_up ? 4 : coding.bits;
+  return coding.index_bits ? coding.index_bits : coding.bits;
 }
 
 // The inputs of a matrix, with the zeros that fill its last group.

@@ -211,7 +211,7 @@ void Engine::run(const Output& op, Rows rows) {
 
 Fetch Engine::fetch() const {
   const bool stays_cached = program_.bytes() <= threads_ * kCachedBytes;
-  return kernels_.fetch == Fetch::kBypass && stays_cached ? Fetch::kInOrder : kernels_.fetch;
+  return stays_cached ? kept(kernels_.fetch) : kernels_.fetch;
 }
 
 void Engine::run(const Linear& op, Rows rows) {

@@ -130,7 +130,7 @@ void Mixture::run_up(Pool& pool, const Experts& op, const View& x, LinearScratch
                          .limit = op.limit,
                          .row_scales = op.weighs_input ? &shares_[begin] : nullptr,
                          .gated = op.gated,
-                         .fetch = fetch()};
+                         .fetch = kept(kernels_.fetch)};
     const int strip = task % strips;
     kernels_.multiply(product, {0, end - begin}, {strip, strip + 1}, scratch[thread]);
   });
@@ -144,7 +144,7 @@ void Mixture::run_down(Pool& pool, const Experts& op, const View& inner, LinearS
                          .x = inner,
                          .matrix = op.down.part(block.expert, experts),
                          .bias = bias_of(op.down_bias, block.expert, strips),
-                         .fetch = fetch()};
+                         .fetch = kept(kernels_.fetch)};
     const int strip = task % strips;
     kernels_.multiply(product, block.choices, {strip, strip + 1}, scratch[thread]);
   });

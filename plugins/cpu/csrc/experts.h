@@ -44,11 +44,6 @@ class Mixture {
   void run_up(Pool& pool, const Experts& op, const View& x, LinearScratch* scratch);
   void run_down(Pool& pool, const Experts& op, const View& inner, LinearScratch* scratch);
 
-  // An expert may be read again soon, so none bypasses the caches.
-  Fetch fetch() const {
-    return kernels_.fetch == Fetch::kBypass ? Fetch::kInOrder : kernels_.fetch;
-  }
-
   const Kernels& kernels_;
   Quantizer& quantizer_;
   Arena arena_;

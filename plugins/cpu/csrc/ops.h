@@ -26,10 +26,16 @@ struct Output {
 
 // How weights are prefetched when there are few rows, so that the matmul is memory-bound.
 enum class Fetch : uint8_t {
-  kInOrder,
-  kBypass,   // A lone row's quantised weights stay out of the caches.
+  kInOrder,  // Into the second-level cache.
+  kNear,     // Into the first.
+  kBypass,   // The same, but a lone row's quantised weights then leave the caches.
   kBraided,  // See `kernels/fetch.h`.
 };
+
+// For weights that may be read again soon.
+ALWAYS_INLINE constexpr Fetch kept(Fetch fetch) {
+  return fetch == Fetch::kBypass ? Fetch::kNear : fetch;
+}
 
 // out = activation(x W + bias) + residual. When gated, the first half of each strip is activated
 // and multiplied by the second, giving 32 outputs a strip.
@@ -280,6 +286,7 @@ struct MatrixKernels {
 // For matrices of integers. `linear` takes rows from `quantize`, and all outputs are float32.
 struct IntegerKernels {
   MatrixKernels matrix;
+  int (*longest_stretch)(const Coding&);  // No longer than the coding's own.
   int (*input_bytes)(const Coding&, int width);
   void (*quantize)(const Coding&, const float* x, int width, char* out);
   double (*multiply_only)(int bits, int64_t turns);

@@ -23,24 +23,25 @@ const T& by_id(const std::vector<T>& items, int id) {
 
 void check(const Coding& coding) {
   const auto [bits, group, stretch, split, rotated, bounding, minimums, factored, shared, zeros,
-              row_scales, fp8, scale_format, looked_up, levels] = coding;
+              row_scales, fp8, scale_format, index_bits, levels] = coding;
   const auto is_size = [](int size, int largest) {
     return size >= kSmallestGroup && size <= largest && std::has_single_bit(unsigned(size));
   };
-  require(bits == 4 || bits == 5 || bits == 6 || bits == 8, "a code has 4, 5, 6 or 8 bits");
+  require((bits >= 2 && bits <= 6) || bits == 8, "a code has 2 to 6 bits, or 8");
   require(is_size(group, kSlabInputs) && is_size(stretch, group), "a group has a bad size");
   require(scale_format >= Format::kF32 && scale_format <= Format::kF16, "unknown format");
   const bool plain = !minimums && !factored && !zeros && !row_scales && !split;
   require(!rotated || (plain && stretch == kSlabInputs && scale_format == Format::kBf16),
           "a rotated matrix has only a bfloat16 scale for each slab");
   require(!bounding || (rotated && bits < 8), "bounds come from a rotated matrix of under 8 bits");
-  require(!fp8 || (plain && bits == 8 && !rotated && !looked_up && scale_format == Format::kF32),
+  require(!fp8 || (plain && bits == 8 && !rotated && !index_bits && scale_format == Format::kF32),
           "an FP8 matrix has only float32 scales");
   require(!(minimums || factored) || (scale_format == Format::kF16 && stretch <= 32 && !zeros),
           "minimums and factors need float16 scales of small groups");
   require(factored || !shared, "a shared scale needs factors");
-  require(bits < 8 || !minimums, "codes of 8 bits have no minimums");
-  if (!looked_up) return;
+  require(bits < 6 || !minimums, "codes of over 5 bits have no minimums");
+  if (!index_bits) return;
+  require(index_bits == 3 || index_bits == 4, "an index has 3 or 4 bits");
   require((bits == 5 || bits == 8) && !rotated && !minimums, "these codes cannot be looked up");
   for (const int level : levels)
     require(level >= -(1 << (bits - 1)) && level < 1 << (bits - 1), "a level has too many bits");
@@ -81,7 +82,10 @@ int Program::add_matrix(int outputs, int inputs, const Coding& coding) {
                 ceil_div(inputs, depth_of(kernels_.weights)),
                 coding};
   if (matrix.quantized()) check(coding);
-  if (matrix.integer()) matrix.input_bytes = kernels_.integers->input_bytes(coding, inputs);
+  if (matrix.integer()) {
+    matrix.coding.stretch = kernels_.integers->longest_stretch(coding);
+    matrix.input_bytes = kernels_.integers->input_bytes(matrix.coding, inputs);
+  }
   matrix.strip = reinterpret_cast<const char**>(arena_.allocate(matrix.strips * sizeof(char*)));
   packed_.emplace_back();
   matrices_.push_back(matrix);

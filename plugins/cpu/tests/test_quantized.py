@@ -88,7 +88,7 @@ def test_weights_stay_small_in_memory(load, from_gguf, rng):
 
     sizes = {"Q8_0": 8.5, "Q4_0": 4.5, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625}
     sizes |= {"MXFP4": 4.5, "IQ4_NL": 4.5, "IQ4_XS": 4.3125, "IQ3_S": 4.3125, "IQ3_XXS": 4.4375}
-    sizes |= {"Q2_K": 5.125, "Q3_K": 4.5625, "IQ2_XS": 4.6875, "IQ2_XXS": 4.4375, "IQ1_S": 4.4375}
+    sizes |= {"Q2_K": 3.125, "Q3_K": 3.5625, "IQ2_XS": 3.6875, "IQ2_XXS": 3.4375, "IQ1_S": 3.4375}
     assert {kind: bits(from_gguf(kind, (128, 256))[0]) for kind in sizes} == sizes
     assert bits(from_gguf("Q4_0", (128, 256))[0], "int8") == 4.5
     assert bits(Weight.from_array("w", matrix(rng, 128, 256)), "int8") == 8.0625

@@ -4,6 +4,7 @@
 // gets a third more bandwidth if it prefetches several at once, a line of each in turn: a *braid*.
 #pragma once
 
+#include "ops.h"
 #include "vector.h"
 
 namespace cpu::ISA {
@@ -23,25 +24,47 @@ ALWAYS_INLINE void prefetch_braided(const char* next) {
   __builtin_prefetch(reinterpret_cast<const char*>(line), 0, 2);
 }
 
-// Prefetches the next weights, a few lines for each step of work on the current ones.
-struct Prefetcher {
-  const char* next;
-  int prefetches, pace;
-  bool braided;
+// Prefetches the next weights, a few lines for each step of work on the current ones. An even pace
+// matters: a burst fills the core's queue of misses, and then stalls the arithmetic.
+class Prefetcher {
+ public:
+  ALWAYS_INLINE Prefetcher(const char* start, int bytes, int steps, Fetch fetch)
+      : next_(start),
+        count_(most(ceil_div(bytes, steps * kLine), 1)),
+        pace_(ceil_div(bytes, steps * count_)),
+        fetch_(fetch) {}
 
-  ALWAYS_INLINE Prefetcher(const char* from, int bytes, int steps, bool braided)
-      : next(from + braided * kBraidBytes),
-        prefetches(ceil_div(bytes, steps * kLine)),
-        pace(ceil_div(bytes, steps * prefetches)),
-        braided(braided) {}
-  ALWAYS_INLINE void step(bool bypass = false) {
-    if (kMayBraid && braided) {
-      for (int i = 0; i < prefetches; ++i, next += pace) prefetch_braided(next);
-      return;
-    }
-    for (int i = 0; !bypass && i < prefetches; ++i, next += pace) __builtin_prefetch(next, 0, 2);
-    for (int i = 0; bypass && i < prefetches; ++i, next += pace) __builtin_prefetch(next, 0, 0);
+  ALWAYS_INLINE Prefetcher from(const char* start) const {
+    Prefetcher moved = *this;
+    moved.next_ = start;
+    return moved;
   }
+
+  ALWAYS_INLINE void step() {
+    if (fetch_ == Fetch::kNear) return step<Fetch::kNear>();
+    if (fetch_ == Fetch::kBypass) return step<Fetch::kBypass>();
+    if (kMayBraid && fetch_ == Fetch::kBraided) return step<Fetch::kBraided>();
+    step<Fetch::kInOrder>();
+  }
+
+ private:
+  // Unrolled, this loop loses a seventh of the bandwidth on Zen 5.
+  template <Fetch kFetch>
+  ALWAYS_INLINE void step() {
+    int left = count_;
+    do {
+      if constexpr (kFetch == Fetch::kBraided) {
+        prefetch_braided(next_ + kBraidBytes);
+      } else {
+        __builtin_prefetch(next_, 0, kFetch == Fetch::kNear ? 3 : kFetch == Fetch::kBypass ? 0 : 2);
+      }
+      next_ += pace_;
+    } while (--left);
+  }
+
+  const char* next_;
+  int count_, pace_;
+  Fetch fetch_;
 };
 
 }  // namespace cpu::ISA

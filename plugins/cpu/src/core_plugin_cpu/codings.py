@@ -58,12 +58,16 @@ class Coding:
         return bool(self.bits) and not self.fp8
 
     @property
+    def index_bits(self) -> int:
+        return 0 if not self.levels else 3 if len(self.levels) <= 8 else 4
+
+    @property
     def stored_bits(self) -> int:
-        return 4 if self.levels else self.bits
+        return self.index_bits or self.bits
 
     def native(self) -> native.Coding:
         *fields, scale_dtype, levels = astuple(self)
-        return native.Coding(*fields, native.FORMATS[scale_dtype], bool(levels), levels)
+        return native.Coding(*fields, native.FORMATS[scale_dtype], self.index_bits, levels)
 
 
 FLOATS = Coding()
@@ -148,9 +152,8 @@ def _common(a: Encoding | None, b: Encoding | None) -> Encoding | None:
 def _kept(given: Encoding, inputs: int, exact: bool) -> Coding | None:
     """The coding that keeps a checkpoint's own numbers, if there is one."""
     if given.kind in ("gguf", "gguf_low_bit"):
-        bits = max(given.bits, 4)  # The library has no narrower codes.
         return Coding(
-            *(bits, given.group, given.group),
+            *(given.bits, given.group, given.group),
             minimums=given.has_minimums,
             factored=given.has_factors,
             shared=given.has_factors and not given.regrouped and inputs % SLAB == 0,

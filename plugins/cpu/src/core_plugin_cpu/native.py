@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from core.plugin import Rank
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 LIBRARY_NAME = "libcore_cpu.so"
 NONE = -1
 BROKEN_LINK = -2
@@ -42,7 +42,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 class Coding(ctypes.Structure):
     _fields_ = (
         *_fields(c_int32, "bits group stretch split rotated bounding minimums factored shared"),
-        *_fields(c_int32, "zeros row_scales fp8 scale_format looked_up"),
+        *_fields(c_int32, "zeros row_scales fp8 scale_format index_bits"),
         ("levels", ctypes.c_int8 * 16),
     )
 

@@ -53,7 +53,7 @@ class IntegerTask {
   void run(Range strips) {
     const int whole = slab_bytes(coding_, kSlabInputs);
     const int most_inputs = slabs_in_run(ceil_div(total_, kSlabInputs), count_) * kSlabInputs;
-    const bool braided = strips.end - strips.begin == 1 && op_.fetch == Fetch::kBraided;
+    const Fetch fetch = strips.end - strips.begin == 1 ? op_.fetch : Fetch::kInOrder;
     const auto stored = [&](int strip, int input) {
       return op_.matrix.strip[strip] + int64_t{input} / kSlabInputs * whole;
     };
@@ -65,10 +65,10 @@ class IntegerTask {
                                                   : stored(strip, done) + bytes;
         const int steps = 2 * ceil_div(count_, kBlockRows) * size / kLine;
         const int early = prefetched_early(bytes, count_);
-        open(stored(strip, done), size, Prefetcher(next, early, size / kQuad, braided));
+        open(stored(strip, done), size, Prefetcher(next, early, size / kQuad, fetch));
         multiply(strip, {done, done + size},
                  scratch_.sums + (strip - strips.begin) * count_ * kStrip,
-                 Prefetcher(next + early, bytes - early, steps, braided));
+                 Prefetcher(next + early, bytes - early, steps, fetch));
       }
     }
   }
@@ -76,8 +76,8 @@ class IntegerTask {
  private:
   void open(const char* slab, int size, Prefetcher prefetcher) {
     for (int i = 0; size > 0; ++i, size -= kSlabInputs, slab += slab_bytes(coding_, kSlabInputs)) {
-      const Weights& own = slabs_[i] =
-          open_slab(coding_, slab, least(size, kSlabInputs), i, scratch_);
+      const Weights& own = slabs_[i] = open_slab(coding_, slab, least(size, kSlabInputs),
+                                                 scratch_.scales[i], scratch_.minimums[i]);
       char* to = scratch_.expanded + i * kSlabInputs * kPanel;
       for_coding(coding_, [&]<class, int kBits>() {
         expand_codes<kLine, kPanelBytes>(PlainCodes<kBits>{}, own.codes, own.quads, to, prefetcher);

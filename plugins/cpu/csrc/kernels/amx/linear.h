@@ -69,7 +69,7 @@ class FloatTask {
   void run(Range strips) {
     const int total = op_.matrix.lines, count = strips.end - strips.begin;
     const int most_lines = slabs_in_run(ceil_div(total, kSlabLines), count_) * kSlabLines;
-    const bool braided = count == 1 && op_.fetch == Fetch::kBraided;
+    const Fetch fetch = count == 1 ? op_.fetch : Fetch::kInOrder;
     const char* stored[kBandStrips];
     for (int s = 0; s < count; ++s) stored[s] = op_.matrix.strip[strips.begin + s];
     for (int done = 0; done < total; done += most_lines) {
@@ -81,9 +81,9 @@ class FloatTask {
         const bool last = !ahead && s == count - 1;
         const char* next = count == 1 || last ? stored[s] + bytes : stored[(s + 1) % count];
         const Range share{rows_.begin + count_ * s / count, rows_.begin + count_ * (s + 1) / count};
-        stored[s] = expand_run(stored[s], lines, Prefetcher(next, early, lines, braided));
+        stored[s] = expand_run(stored[s], lines, Prefetcher(next, early, lines, fetch));
         multiply(strips.begin + s, {done, done + lines}, scratch_.sums + s * count_ * kStrip,
-                 Prefetcher(next + early, bytes - early + kHeaderBytes, steps, braided),
+                 Prefetcher(next + early, bytes - early + kHeaderBytes, steps, fetch),
                  InputPrefetcher(op_.x, share, columns, steps));
       }
     }

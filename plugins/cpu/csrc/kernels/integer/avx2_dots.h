@@ -36,14 +36,6 @@ struct SignedDot : WholeSums {
   }
 };
 
-// For any codes of up to 7 bits, whose pairs of products cannot saturate.
-struct SmallDot : WholeSums {
-  static constexpr int kRows = 5;
-  static ALWAYS_INLINE Words add(Words codes, Words x, Words sum) {
-    return in_place(sum + widen_shorts(pair_products(codes, x)));
-  }
-};
-
 // For codes of 8 bits, two steps at a time. The four inputs that meet in 16 bits are scaled so that
 // their positive ones add up to no more than 128, and their negative ones too. Widening multiplies
 // anyway, so it undoes the scaling at no cost.
@@ -106,14 +98,18 @@ template <int kBits, class Use>
 ALWAYS_INLINE auto with_dot(const Coding& coding, Use use) {
   if constexpr (kBits == 8) {
     return coding.rotated ? use(WeightedDot{}) : use(SignedDot{});
-  } else if constexpr (kBits == 4) {
-    return use(ShortDot{});
   } else {
-    const int largest = coding.minimums ? (1 << kBits) - 1 : 1 << (kBits - 1);
-    const bool fits =
-        coding.rotated || coding.stretch / 2 * largest * 127 <= ShortDot::kLargestHalf;
-    return fits ? use(ShortDot{}) : use(SmallDot{});
+    return use(ShortDot{});
   }
+}
+
+// Unrotated inputs are not scaled down, so their stretches must be short enough for any codes.
+inline int longest_stretch(const Coding& coding) {
+  if (coding.rotated || coding.bits <= 4 || coding.bits == 8) return coding.stretch;
+  const int largest = coding.minimums ? (1 << coding.bits) - 1 : 1 << (coding.bits - 1);
+  int stretch = coding.stretch;
+  while (stretch / 2 * largest * 127 > ShortDot::kLargestHalf) stretch /= 2;
+  return stretch;
 }
 
 }  // namespace cpu::ISA

@@ -1,8 +1,9 @@
 // Where a slab keeps its codes and its scales.
 //
-// A *step* is four inputs of the strip, and a *quad* four steps. With under 8 bits, two steps share
-// a stored step for their low four bits. The other bits follow: of one quad for 6 bits, and of two
-// for 5. A code that is looked up is stored as the four bits of its index.
+// A *step* is four inputs of the strip, and a *quad* four steps. Under 8 bits, the steps of a quad
+// share stored steps for their *low* bits: four, or two if a code has no more than three. Any other
+// bits follow: of one quad for 6 bits, and of two for 3 and 5. A code that is looked up is stored
+// as its index.
 #pragma once
 
 #include "dot.h"
@@ -14,26 +15,35 @@ constexpr uint32_t kEachByte = 0x01010101;
 
 // In bytes from the first code, and in bits within each byte.
 struct Place {
-  int low, low_shift, high, high_shift;
+  int low_bits, high_bits, low_shift, high_shift;
+  int64_t low, high;
 
-  ALWAYS_INLINE Place(int bits, unsigned quad, int step) {
-    const int first = bits == 5 ? quad / 2 * 5 + quad % 2 * 2 : quad * (bits / 2);
-    low = (first + (bits == 8 ? step : step / 2)) * Matrix::kStep;
-    low_shift = bits == 8 ? 0 : step % 2 * 4;
-    high = (bits == 5 ? quad / 2 * 5 + 4 : first + 2) * Matrix::kStep;
-    high_shift = bits == 5 ? quad % 2 * 4 + step : 2 * step;
+  ALWAYS_INLINE Place(int bits, uint64_t quad, int step)
+      : low_bits(bits == 8  ? 8
+                 : bits < 4 ? 2
+                            : 4),
+        high_bits(bits - low_bits),
+        low_shift(step * low_bits % 8),
+        high_shift(high_bits == 1 ? quad % 2 * 4 + step : 2 * step) {
+    const int64_t first = high_bits == 1 ? quad / 2 * bits : quad * (bits / 2);
+    low = (first + (high_bits == 1 ? quad % 2 * (low_bits / 2) : 0) + step * low_bits / 8) *
+          Matrix::kStep;
+    high = (first + (high_bits == 1 ? low_bits : 2)) * Matrix::kStep;
   }
 };
 
+ALWAYS_INLINE constexpr uint32_t low_mask(int bits) { return ((1 << bits) - 1) * kEachByte; }
+
 // `codes` points at the lanes' part of the first step.
-ALWAYS_INLINE Words read_codes(int bits, const char* codes, int quad, int step) {
+ALWAYS_INLINE Words read_codes(int bits, const char* codes, int64_t quad, int step) {
   const Place place(bits, quad, step);
   const auto stored = load<Words>(codes + place.low);
   if (bits == 8) return stored;
-  const Words low = stored >> place.low_shift & 15 * kEachByte;
-  if (bits == 4) return low;
-  const Words high = load<Words>(codes + place.high) >> place.high_shift << 4;
-  return low | (high & (bits == 5 ? 0x10 : 0x30) * kEachByte);
+  const Words low = stored >> place.low_shift & low_mask(place.low_bits);
+  if (!place.high_bits) return low;
+  const auto high = load<Words>(codes + place.high);
+  const int up = place.low_bits - place.high_shift;
+  return low | ((up >= 0 ? high << up : high >> -up) & low_mask(place.high_bits) << place.low_bits);
 }
 
 // The 16 codes that an index may stand for, repeated to fill a vector.
@@ -64,16 +74,17 @@ ALWAYS_INLINE Words look_up(Words table, Words indices) {
 template <int kBits>
 struct PlainCodes {
   static constexpr int kStoredBits = kBits;
-  ALWAYS_INLINE Words read(const char* codes, int quad, int step) const {
+  ALWAYS_INLINE Words read(const char* codes, int64_t quad, int step) const {
     return read_codes(kBits, codes, quad, step);
   }
 };
 
+template <int kBits>
 struct IndexedCodes {
-  static constexpr int kStoredBits = 4;
+  static constexpr int kStoredBits = kBits;
   Words table;
-  ALWAYS_INLINE Words read(const char* codes, int quad, int step) const {
-    return look_up(table, read_codes(4, codes, quad, step));
+  ALWAYS_INLINE Words read(const char* codes, int64_t quad, int step) const {
+    return look_up(table, read_codes(kBits, codes, quad, step));
   }
 };
 
@@ -81,9 +92,9 @@ struct IndexedCodes {
 ALWAYS_INLINE void write_codes(int bits, char* codes, int quad, int step, Words values) {
   const Place place(bits, quad, step);
   const auto put = [=](int at, Words part) { store(codes + at, load<Words>(codes + at) | part); };
-  if (bits == 8) return put(place.low, values);
-  put(place.low, (values & 15 * kEachByte) << place.low_shift);
-  if (bits > 4) put(place.high, (values >> 4 & 3 * kEachByte) << place.high_shift);
+  put(place.low, (values & low_mask(place.low_bits)) << place.low_shift);
+  if (place.high_bits)
+    put(place.high, (values >> place.low_bits & low_mask(place.high_bits)) << place.high_shift);
 }
 
 // Where a group's scales, and its factors, are among a slab's scales or minimums.

@@ -59,6 +59,8 @@ template <int kBits, class Use>
 ALWAYS_INLINE auto with_dot(const Coding&, Use use) {
   return use(ByteDot{});
 }
+
+inline int longest_stretch(const Coding& coding) { return coding.stretch; }
 #endif
 
 // Calls `use.operator()<Dot, kBits>()` with the Dot and the bit width for this coding.
@@ -69,6 +71,8 @@ ALWAYS_INLINE auto for_coding(const Coding& coding, Use use) {
                            [&]<class Dot>(Dot) { return use.template operator()<Dot, kBits>(); });
   };
   switch (coding.bits) {
+    case 2: return with.template operator()<2>();
+    case 3: return with.template operator()<3>();
     case 4: return with.template operator()<4>();
     case 5: return with.template operator()<5>();
     case 6: return with.template operator()<6>();

@@ -76,6 +76,27 @@ ALWAYS_INLINE Vector sum_pairs(Vector x) {
   return spread<4>(x + partners<1>(x), [](Vector a, Vector b) { return a + b; });
 }
 
+template <int kOdd, int... kLane>
+ALWAYS_INLINE Ints every_other(Ints a, Ints b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (2 * kLane + kOdd)...);
+}
+
+// Lane i of the result combines all the lanes of `vector(i)`, for kCount vectors. Each shuffle
+// serves two of them.
+template <int kCount, int kLeft = kLanes, class Vectors, class Combine>
+ALWAYS_INLINE Ints combine_each(Vectors vector, Combine combine, int first = 0) {
+  if constexpr (kLeft == 1) {
+    return vector(first);
+  } else {
+    const Ints a = combine_each<kCount, kLeft / 2>(vector, combine, first);
+    Ints b = a;
+    if constexpr (kLeft <= kCount)
+      b = combine_each<kCount, kLeft / 2>(vector, combine, first + kLeft / 2);
+    constexpr auto kEvery = std::make_integer_sequence<int, kLanes>{};
+    return combine(every_other<0>(a, b, kEvery), every_other<1>(a, b, kEvery));
+  }
+}
+
 ALWAYS_INLINE Floats size_of_each(Floats x) { return bits<Floats>(bits<Words>(x) & 0x7fffffff); }
 
 // Compared as integers, NaN is the largest, and so reaches the output through the scale.
@@ -111,7 +132,7 @@ struct RowWriter {
     constexpr int kEach = least(kVectors, Dot::kStretch / kLanes);
     const float largest = largest_size(values);
     for (Floats* own = values; own < values + kVectors; own += kEach) {
-      const float reach = widened_to_fit<kEach, kVectors * kLanes >= kTailGroup>(largest, own);
+      const float reach = widened_to_fit<kEach>(largest, own);
       const float inverse = 127 / most(reach, 1e-30f), scale = reach * (1.0f / 127);
       Words sum{};
       UNROLL
@@ -123,6 +144,58 @@ struct RowWriter {
       }
       end_stretch(scale, sum);
     }
+  }
+
+  // The same for a slab's stretches of kSize, too short to be worth reducing one by one. `values`
+  // is a whole slab, with zeros after its `inputs`. What rounding has lost goes to `rest`.
+  template <int kSize>
+  void write_short(const float* values, int inputs, int group, float* rest) {
+    constexpr int kEach = kSize / kLanes, kAtOnce = least(kLanes, kSlabInputs / kSize);
+    const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
+    const auto plus = [](Ints a, Ints b) { return bits<Ints>(bits<Words>(a) + bits<Words>(b)); };
+    RowWriter own = *this;  // A copy, or each store would make the compiler reload it.
+    for (int first = 0; first < inputs; first += kAtOnce * kSize) {
+      const auto largest = [&](int stretch) __attribute__((always_inline)) {
+        Ints sizes{};
+        UNROLL
+        for (int at = stretch * kSize; at < (stretch + 1) * kSize; at += kLanes)
+          sizes = larger(sizes, bits<Ints>(size_of_each(load(values + first + at))));
+        return sizes;
+      };
+      const Floats reaches = bits<Floats>(combine_each<kAtOnce>(largest, larger));
+      float inverses[kLanes], scales[kLanes];
+      store(inverses, 127 / max(splat(1e-30f), reaches)), store(scales, reaches * (1.0f / 127));
+
+      const int count = least(kAtOnce, (inputs - first) / kSize);
+      Ints sums[kAtOnce];
+      UNROLL
+      for (int s = 0; s < kAtOnce; ++s) {
+        Ints sum{};
+        UNROLL
+        for (int v = 0; v < kEach; ++v) {
+          const int64_t at = first + s * kSize + v * kLanes;
+          const Floats x = load(values + at);
+          const Ints whole = round_to_whole(x * inverses[s]);
+          if (s < count) store_bytes(own.out + at, whole);
+          sum = plus(sum, whole);
+          if (rest) store(rest + at, x - __builtin_convertvector(whole, Floats) * scales[s]);
+        }
+        sums[s] = sum;
+      }
+
+      const auto sum_where = [&](Ints lanes) {
+        const Ints all = combine_each<kAtOnce>([&](int s) { return sums[s] & lanes; }, plus);
+        return all & (reaches < kInfinity);
+      };
+      int wholes[kLanes], seconds[kLanes] = {};
+      store(wholes, sum_where(~Ints{}));
+      if (Dot::kLargestHalf) store(seconds, sum_where((lane_numbers() & 2) != 0));
+      for (int s = 0; s < count; ++s) {
+        if (((first + s * kSize) & (group - 1)) == 0) own.total = 0;
+        own.end_stretch(scales[s], {wholes[s] - seconds[s], seconds[s]});
+      }
+    }
+    out += inputs, stretches = own.stretches;
   }
 
   // Writes a whole group, with its reach (`coding.h`).
@@ -157,9 +230,9 @@ struct RowWriter {
 
  private:
   // The size that becomes 127, so that no codes can take either half of the sum out of range.
-  template <int kCount, bool kLong>
+  template <int kCount>
   ALWAYS_INLINE float widened_to_fit(float largest, const Floats* values) const {
-    if (!kLong || !Dot::kLargestHalf) return largest;
+    if (!Dot::kLargestHalf) return largest;
     Floats sizes{};
     UNROLL
     for (int v = 0; v < kCount; ++v) sizes += size_of_each(values[v]);
@@ -171,9 +244,14 @@ struct RowWriter {
 
   ALWAYS_INLINE void end_stretch(float scale, Words sum) {
     const Ints sums = sum_pairs(bits<Ints>(sum) & (scale < kInfinity ? -1 : 0));
-    const int pairs[] = {sums[0], sums[2]};
+    end_stretch(scale, {sums[0], sums[2]});
+  }
+
+  ALWAYS_INLINE void end_stretch(float scale, const int (&pairs)[2]) {
     total += scale * (pairs[0] + pairs[1]);
-    store(stretches, Stretch{scale, total, Dot::start(offset, pairs)});
+    store(stretches + offsetof(Stretch, scale), scale);
+    store(stretches + offsetof(Stretch, total), total);
+    store(stretches + offsetof(Stretch, start), Dot::start(offset, pairs));
     stretches += sizeof(Stretch);
   }
 };
@@ -213,13 +291,26 @@ void quantize_row(const Coding& coding, const float* x, int width, char* out) {
           }
         }
         if ((done & (group - 1)) == 0) writers[0].total = writers[1].total = 0;
+        const int parts = coding.split ? 2 : 1;
         UNROLL_BY(1)
-        for (int part = 0; part < (coding.split ? 2 : 1); ++part) writers[part].write(values);
+        for (int part = 0; part < parts; ++part) writers[part].write(values);
       }
     };
+    const auto take_short = [&]<int kSize>() {
+      alignas(kLine) float copy[kSlabInputs];
+      const float* values = x + first;
+      prefetch(reinterpret_cast<const char*>(values) + kInputsAhead, sizeof(copy));
+      if (width - first < kSlabInputs) {
+        for (int at = 0; at < kSlabInputs; at += kLanes)
+          store(copy + at, first + at < width ? load(values + at) : Floats{});
+        values = copy;
+      }
+      writers[0].template write_short<kSize>(values, inputs, group, coding.split ? copy : nullptr);
+      if (coding.split) writers[1].template write_short<kSize>(copy, inputs, group, nullptr);
+    };
     switch (stretch_of(coding, inputs)) {
-      case 16: take.template operator()<16>(); break;
-      case 32: take.template operator()<32>(); break;
+      case 16: take_short.template operator()<16>(); break;
+      case 32: take_short.template operator()<32>(); break;
       case 64: take.template operator()<64>(); break;
       case 128: take.template operator()<128>(); break;
       default: take.template operator()<kSlabInputs>();

@@ -101,7 +101,7 @@ struct LevelIndices {
   explicit LevelIndices(const Coding& coding) {
     std::memset(of, kMissing, sizeof(of));
     of[0] = 0;  // Padding, whose scale is zero, need not be a level.
-    for (int i = 0; i < 16; ++i) of[uint8_t(coding.levels[i])] = i;
+    for (int i = 0; i < 1 << coding.index_bits; ++i) of[uint8_t(coding.levels[i])] = i;
   }
   ALWAYS_INLINE uint32_t of_four(uint32_t x) const {
     return of[x & 255] | of[x >> 8 & 255] << 8 | of[x >> 16 & 255] << 16 | of[x >> 24] << 24;
@@ -138,14 +138,14 @@ inline bool copy_slab(const Matrix& matrix, const LevelIndices& indices, const c
   const Coding& coding = matrix.coding;
   const int64_t stride = GivenRow(matrix).bytes;
   char* codes = slab + header_bytes(coding, inputs) + 4 * output;
-  const Words mask = ((1 << stored_bits(coding)) - 1) * kEachByte + Words{};
-  const uint32_t offsets = coding.looked_up ? 0 : offset_of(coding) * kEachByte;
+  const Words mask = low_mask(stored_bits(coding)) + Words{};
+  const uint32_t offsets = coding.index_bits ? 0 : offset_of(coding) * kEachByte;
   uint32_t seen = 0;
   for (int k = 0; k < inputs; k += 4) {
     Words four;
     for (int lane = 0; lane < kLanes; ++lane) {
       uint32_t own = load<uint32_t>(rows + lane * stride + done + k);
-      if (coding.looked_up) seen |= own = indices.of_four(own);
+      if (coding.index_bits) seen |= own = indices.of_four(own);
       four[lane] = own;
     }
     // The offset is the top bit, so flipping that adds it.
@@ -214,7 +214,7 @@ inline void embed_integers(const Embed& op, int row, int index) {
             read_codes(stored_bits(coding), codes, (first + k) / kQuad, k / 4 % 4)[lane];
         for (int i = 0; i < 4; ++i) {
           const uint8_t code = four >> 8 * i;
-          const int8_t whole = coding.looked_up ? coding.levels[code] : code - offset;
+          const int8_t whole = coding.index_bits ? coding.levels[code] : code - offset;
           values[k + i] = scale * (whole - zero) + minimum;
         }
       }

@@ -9,10 +9,12 @@ static void integer_linear(const Linear& op, Range rows, int strip, LinearScratc
   const Coding& coding = op.matrix.coding;
   for_coding(coding, [&]<class Dot, int kBits>() {
     if constexpr ((kBits == 5 || kBits == 8) && !Dot::kWeighted) {
-      if (coding.looked_up) {
-        const IndexedCodes reader{code_table(coding, offset_of(coding))};
-        return integer_strip<Dot>(reader, op, rows, strip, scratch);
-      }
+      const auto indexed = [&]<int kIndexBits>() {
+        const IndexedCodes<kIndexBits> reader{code_table(coding, offset_of(coding))};
+        integer_strip<Dot>(reader, op, rows, strip, scratch);
+      };
+      if (coding.index_bits == 3) return indexed.template operator()<3>();
+      if (coding.index_bits == 4) return indexed.template operator()<4>();
     }
     integer_strip<Dot>(PlainCodes<kBits>{}, op, rows, strip, scratch);
   });
@@ -40,6 +42,7 @@ static double multiply_integers_only(int bits_each, int64_t turns) {
 
 extern const IntegerKernels kIntegers{
     .matrix = {pack_integers, embed_integers, each_strip<integer_linear>},
+    .longest_stretch = longest_stretch,
     .input_bytes = input_bytes,
     .quantize = quantize,
     .multiply_only = multiply_integers_only,
