@@ -13,7 +13,7 @@ from core.engine.pace import Pace
 from core.engine.plan_builder import DraftTokens, plan_step
 from core.engine.request import PendingOutputs, Request, Sequence
 from core.engine.scheduler import Chunk, Scheduler
-from core.engine.spec_decode.speculator import Speculator
+from core.engine.spec_decode.speculator import Lookahead, Speculator
 from core.errors import BackendError
 from core.executor.model_runner import ModelRunner, allows_mixed_batches
 from core.outputs import FinishReason, Logprob, RequestOutput, TokenLogprobs
@@ -26,8 +26,8 @@ prefill adds little inter-token latency. A `Pace` lowers the cap where that cost
 
 class Scheduled(NamedTuple):
     chunks: list[Chunk]
-    lookahead: dict[Sequence, int]
-    """How many draft tokens each decoding sequence has cache slots for."""
+    lookahead: Lookahead | None
+    """How many draft tokens each decoding sequence has cache slots for. None in a plain step."""
 
 
 class Executed(NamedTuple):
@@ -65,21 +65,22 @@ class Engine:
     def schedule(self) -> Scheduled:
         """Choose the step's tokens and allocate their blocks, preempting if need be."""
         chunks = (self._overlap or self.scheduler).schedule()
-        lookahead = self.speculator.reserve(chunks, self.scheduler) if self.speculator else {}
+        lookahead = self.speculator.reserve(chunks, self.scheduler) if self.speculator else None
         return Scheduled(chunks, lookahead)
 
     def run(self, scheduled: Scheduled) -> Executed:
         """Run the model and sample. No request changes, so after an error, `cancel` suffices."""
         if self._overlap:
             return Executed(*self._overlap.run(scheduled.chunks))
-        if not self.speculator:
-            return self._execute(scheduled.chunks, None)
-        drafts = self.speculator.proposer.propose(*scheduled)
-        executed = self._execute(scheduled.chunks, drafts if scheduled.lookahead else None)
+        chunks, lookahead = scheduled
+        if lookahead is None or not self.speculator:
+            return self._execute(chunks, None)
+        drafts = self.speculator.proposer.propose(chunks, lookahead)
+        executed = self._execute(chunks, drafts if lookahead else None)
         self.speculator.proposer.ended()
         if drafts and NO_TOKEN in executed.result.tokens:
             # The NaN of a draft token, even a rejected one, may have spread to those before it.
-            return self._execute(scheduled.chunks, {})
+            return self._execute(chunks, {})
         return executed
 
     def update(self, scheduled: Scheduled, executed: Executed) -> None:
@@ -93,7 +94,7 @@ class Engine:
             self.scheduler.advance(accepted)
         else:
             self._record(plan, result, owners)
-        if self.speculator:
+        if self.speculator and scheduled.lookahead:
             self.speculator.release(self.scheduler.cache)
 
     def cancel(self) -> None:

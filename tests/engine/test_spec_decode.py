@@ -138,11 +138,13 @@ def speed_up(monkeypatch, texts, price, noise=0):
     spent, fixed = 0, len(texts) * (1 - price)
     while running:
         chunks = [(each, 1) for each in running]
-        wanted = {} if lookup.rests(chunks) else lookup.wanted(chunks, dict.fromkeys(running, 16))
-        drafts = lookup.propose(chunks, wanted)
-        seconds = fixed + price * (len(running) + sum(wanted.values()))
+        drafts = {}
+        if looks := not lookup.rests(chunks):
+            drafts = lookup.propose(chunks, lookup.wanted(chunks, dict.fromkeys(running, 16)))
+        seconds = fixed + price * (len(running) + sum(map(len, drafts.values())))
         spent, now[0] = spent + seconds, now[0] + seconds * (1 + noise * rng.random() ** 4)
-        lookup.ended()
+        if looks:
+            lookup.ended()
         for sequence, whole in [*running.items()]:
             for guess in *drafts.get(sequence, ()), None:
                 sequence.tokens.append(whole[len(sequence.tokens)])

@@ -44,11 +44,15 @@ class DraftCosts:
         excess, _ = self._learnt.get((sequences.bit_length(), drafts.bit_length()), (0, 0))
         return max(sequences / (self._overhead + sequences) + excess, 0)
 
+    def new_batch(self) -> None:
+        """Later steps have other contexts, so their times cannot be compared with those so far."""
+        self._plain.clear()
+
     def observe(self, sequences: int, drafts: int, seconds: float) -> None:
-        """Learn from a step. `sequences` is 0 for one with a prefill, whose time says nothing."""
+        """Learn from a step that only decodes."""
         if sequences != self._sequences:
             self._sequences = sequences
-            self._plain.clear()
+            self.new_batch()
         if drafts and self._plain:
             self._compare(sequences, drafts, seconds / min(self._plain))
         elif not drafts:

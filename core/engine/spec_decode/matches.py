@@ -29,8 +29,8 @@ class Record:
     """A sequence's match, how often its matches were right of late, and how often most are."""
 
     match: Match | None = None
-    right: float = 2
-    expected: float = 2
+    right: float = 1
+    expected: float = 1
 
 
 class Matcher:

@@ -17,9 +17,9 @@ ACCEPTED_MARGIN, REJECTED_MARGIN = 1.15, 1.5
 """A draft token counts as so many times its price, since chances and prices are estimates."""
 LOWEST_CHANCE = 0.2
 """A token that is less likely to be accepted is not drafted at any price."""
-PATIENCE = 8
+PATIENCE = 5
 """For every so many looks in a row that draft nothing, one more step is skipped between looks."""
-LONGEST_REST = 3
+LONGEST_REST = 4
 """The most steps between two looks."""
 
 
@@ -37,24 +37,24 @@ class NgramProposer:
         self._began = 0.0
 
     def rests(self, chunks: list[Chunk]) -> bool:
-        self._sequences = len(chunks)
         for _, count in chunks:
             if count > 1:  # A prefill leaves no arithmetic to spare, and may begin a new text.
-                self._sequences = self._idle_looks = self._rest = 0
+                self._idle_looks = self._rest = 0
+                self._costs.new_batch()
                 return True
-        if self._rest:
-            self._rest -= 1
-            return True
-        return self._costs.stale
+        self._rest -= 1
+        return self._rest >= 0
 
     def wanted(self, chunks: list[Chunk], limits: Lookahead) -> Lookahead:
+        if self._costs.stale:
+            return {}
         offers = [
             (chance, sequence)
             for sequence, most in limits.items()
             for chance in self._matcher.chances(sequence, most, LOWEST_CHANCE)
         ]
         offers.sort(key=itemgetter(0), reverse=True)
-        if count := self._best_count(offers):
+        if count := self._best_count(offers, len(chunks)):
             self._idle_looks = 0
             return Counter(sequence for _, sequence in offers[:count])
         self._idle_looks += 1
@@ -62,15 +62,16 @@ class NgramProposer:
         return {}
 
     def propose(self, chunks: list[Chunk], lookahead: Lookahead) -> DraftTokens:
-        self._drafts, self._began = sum(lookahead.values()), perf_counter()
+        self._sequences, self._drafts = len(chunks), sum(lookahead.values())
+        self._began = perf_counter()
         return {each: self._matcher.following(each, count) for each, count in lookahead.items()}
 
     def ended(self) -> None:
         self._costs.observe(self._sequences, self._drafts, perf_counter() - self._began)
 
-    def _best_count(self, offers: list[tuple[float, Sequence]]) -> int:
+    def _best_count(self, offers: list[tuple[float, Sequence]], sequences: int) -> int:
         """How many of the likeliest tokens give the most progress for the step's time."""
-        sequences, drafting = self._sequences, set()
+        drafting = set()
         best, best_speed, accepted = 0, 1.0, 0.0
         for count, (chance, sequence) in enumerate(offers, 1):
             drafting.add(sequence)

@@ -17,7 +17,7 @@ class Proposer(Protocol):
     """Its methods are called in this order, in every step."""
 
     def rests(self, chunks: list[Chunk]) -> bool:
-        """Whether the step is to have no draft tokens at all. If so, `wanted` is not called."""
+        """Whether the step is to be a plain one. If so, the other methods are not called."""
 
     def wanted(self, chunks: list[Chunk], limits: Lookahead) -> Lookahead:
         """For how many draft tokens it wants cache slots, within `limits`."""
@@ -37,11 +37,11 @@ class Speculator:
         self.drafted = self.accepted = 0
         self._borrowers: Lookahead = {}
 
-    def reserve(self, chunks: list[Chunk], scheduler: Scheduler) -> Lookahead:
+    def reserve(self, chunks: list[Chunk], scheduler: Scheduler) -> Lookahead | None:
         """Each decode's lookahead, out of the tokens, rows and blocks that the step leaves over."""
         self._borrowers = {}
         if self.proposer.rests(chunks):
-            return {}
+            return None
         settings = scheduler.settings
         spare = min(
             settings.max_num_batched_tokens - sum(count for _, count in chunks),
