@@ -162,7 +162,7 @@ def speed_up(monkeypatch, texts, price, noise=0):
         ([0.98], 0.1, 3),  # An edit.
         ([0.98] * 4, 0.05, 3.8),  # Cheaper than it first thinks.
         ([0.98] * 4, 0.3, 1.8),
-        ([0.7], 0.1, 1.05),
+        ([0.9], 0.15, 1.4),
         ([0.7], 0.8, 0.98),  # Each token reads other experts.
         ([0.98], 0.85, 0.98),
         ([0.3], 0.3, 0.98),

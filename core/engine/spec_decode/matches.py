@@ -29,14 +29,14 @@ class Record:
     """A sequence's match, how often its matches were right of late, and how often most are."""
 
     match: Match | None = None
-    right: float = 1
+    right: float = 0.8
     expected: float = 1
 
 
 class Matcher:
     """Whether a match predicts the next token is seen for free, drafted or not. That gives a
-    running estimate of the acceptance rate for each length of match. A sequence that does worse
-    than the others, such as a story among edits, is trusted less.
+    running estimate of the acceptance rate for each length of match. A sequence that is new, or
+    does worse than the others, such as a story among edits, is trusted less.
 
     There is no index to build for a prompt. A search reads four bytes for each token of the
     context, where attention reads thousands.
@@ -55,9 +55,9 @@ class Matcher:
         self._follow(record, sequence.tokens)
         if (match := record.match) is None:
             return []
-        chances, chance = [], min(record.right / record.expected, 1)
+        chances, chance, trust = [], 1.0, min(record.right / record.expected, 1)
         for run in range(match.run, match.run + most):
-            chance *= min(self._chances[min(run, LONGEST_RUN)], 1 - 1 / MEMORY)
+            chance *= trust * min(self._chances[min(run, LONGEST_RUN)], 1 - 1 / MEMORY)
             if chance < lowest:
                 break
             chances.append(chance)
