@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-STRETCH = 4
+STRETCH = 6
 """A step may take this many times as long as the shortest. What every step costs, such as reading
 the weights, then takes at most one part in this many of the time."""
 GRAIN = 16

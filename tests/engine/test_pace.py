@@ -25,7 +25,7 @@ def paced(steps):
 
 
 @pytest.mark.parametrize(
-    ("reading", "budget"), [(1, FEWEST), (15, 64), (30, 128), (160, 640), (1000, 640)]
+    ("reading", "budget"), [(1, FEWEST), (10, 64), (20, 128), (160, 960), (1000, 960)]
 )
 def test_the_longer_the_weights_take_to_read_the_more_tokens_a_step_gets(reading, budget):
     """Times are in units of one token's arithmetic."""
@@ -35,7 +35,7 @@ def test_the_longer_the_weights_take_to_read_the_more_tokens_a_step_gets(reading
 def test_slow_steps_do_not_move_the_budget():
     rng, calm = random.Random(0), [(1, 1, 16), (160, 1, 160)]
     slow = [(n, 1, max(16, n) * rng.uniform(1, 50)) for n in rng.choices(range(1, 999), k=50)]
-    assert paced(slow[:25] + calm + slow[25:]).budget == paced(calm).budget == 64
+    assert paced(slow[:25] + calm + slow[25:]).budget == paced(calm).budget == 96
 
 
 def test_a_step_without_a_sample_or_a_time_or_an_end_does_not_count():
@@ -65,7 +65,7 @@ def test_only_a_server_with_default_steps_and_a_dense_model_is_paced(
 
 def test_paced_steps_are_shorter_and_give_the_same_bits(tiny_folder, tiny, monkeypatch):
     sizes = []
-    monkeypatch.setattr(launch, "Pace", lambda: Pace(lambda: sum(max(12, n) for n in sizes)))
+    monkeypatch.setattr(launch, "Pace", lambda: Pace(lambda: sum(max(8, n) for n in sizes)))
     monkeypatch.setattr(offline, "launch", lambda config: launch.launch(config, interactive=True))
     llm = LLM(tiny_folder, device="cpu", speculative_config=NO_SPECULATION)
     run = llm._engine.runner.run
