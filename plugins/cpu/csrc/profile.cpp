@@ -8,22 +8,24 @@
 namespace cpu {
 namespace {
 
-constexpr int kTries = 4;
-// The bytes that are read: far more than a thread's share of any cache.
-constexpr int64_t kPiece = 4 << 20;
+constexpr int kTries = 3;
+// The bytes that are read: far more than a thread's share of any cache. A piece is no power of two,
+// or its streams would all fall in the same sets of the caches.
+constexpr int64_t kPiece = 8 * 2011 * 256;
 constexpr int kFewestPieces = 256, kPiecesPerThread = 16;
 
-// `task(index, attempt)` returns how much it did.
+// `task(index)` returns how much it did.
 template <class Task>
-double best_rate(Pool& pool, int tasks, Task task) {
-  double best = 0;
-  for (int attempt = 0; attempt < kTries; ++attempt) {
+double median_rate(Pool& pool, int tasks, Task task) {
+  double rates[kTries];
+  for (double& rate : rates) {
     std::atomic<int64_t> done = 0;
     const double began = now();
-    pool.run(tasks, [&](int index, int) { done += task(index, attempt); });
-    best = most(best, done / (now() - began));
+    pool.run(tasks, [&](int index, int) { done += task(index); });
+    rate = done / (now() - began);
   }
-  return best;
+  std::ranges::sort(rates);
+  return rates[kTries / 2];
 }
 
 }  // namespace
@@ -42,15 +44,18 @@ double measure_bandwidth(Pool& pool, const Kernels& kernels) {
   Arena arena;
   char* const data = arena.allocate(pieces * kPiece);
   pool.run(pieces, [&](int piece, int) { std::memset(data + piece * kPiece, 1, kPiece); });
-  return best_rate(pool, pieces, [&](int piece, int attempt) {
-    kernels.read_only(data + piece * kPiece, kPiece, 1 << attempt);
-    return kPiece;
-  });
+  const auto rate_of = [&](int streams) {
+    return median_rate(pool, pieces, [&](int piece) {
+      kernels.read_only(data + piece * kPiece, kPiece, streams);
+      return kPiece;
+    });
+  };
+  return std::max({rate_of(1), rate_of(4), rate_of(8)});
 }
 
 double measure_multiply_rate(Pool& pool, const Kernels& kernels, int bits) {
   constexpr int kTurns = 1 << 16, kTasksPerThread = 64;
-  return best_rate(pool, kTasksPerThread * pool.threads(), [&](int, int) {
+  return median_rate(pool, kTasksPerThread * pool.threads(), [&](int) {
     return bits ? kernels.integers->multiply_only(bits, kTurns) : kernels.multiply_only(kTurns);
   });
 }

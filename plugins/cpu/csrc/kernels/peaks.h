@@ -9,10 +9,13 @@ namespace cpu::ISA {
 inline uint32_t read_only(const char* data, int64_t bytes, int streams) {
   const int64_t each = bytes / streams;
   Words seen{};
-  for (const char* end = data + each; data < end; data += kLine) {
-    for (const char* line = data; line < data + bytes; line += each) {
-      __builtin_prefetch(line + kStreamAhead / streams, 0, 2);
-      seen |= load<Words>(line);
+  for (const char* end = data + each; data < end; data += Matrix::kStep) {
+    for (const char* step = data; step < data + bytes; step += each) {
+      UNROLL
+      for (int at = 0; at < Matrix::kStep; at += kLine) {
+        __builtin_prefetch(step + at + 2 * kStreamAhead / streams, 0, 2);
+        seen |= load<Words>(step + at);
+      }
     }
   }
   return seen[0];
