@@ -154,7 +154,7 @@ class EngineConfig(Arguments):
     dequantize: bool = Field(
         default=False, description="hold quantised weights as floats: larger, and may be faster"
     )
-    kv_cache_dtype: Literal["auto", "int8", "fp8"] = Field(
+    kv_cache_dtype: Literal["auto", "float16", "int8", "fp8"] = Field(
         default="auto", description="8 bits about halve a 16-bit KV cache, but are less exact"
     )
     enforce_eager: bool = Field(default=False, description="do not capture or compile steps")

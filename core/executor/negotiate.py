@@ -60,6 +60,8 @@ def resolve_settings(
         enforce_eager=config.enforce_eager,
         batch_invariant=config.batch_invariant,
     )
+    if _halves_cache(config, graph, settings) and "float16" in capabilities.kv_cache_dtypes:
+        settings = replace(settings, kv_cache_dtype="float16")
     return replace(settings, shapes=enumerate_shapes(buckets, settings)) if buckets else settings
 
 
@@ -104,6 +106,12 @@ def _dtype(config: EngineConfig, graph: Graph, capabilities: Capabilities) -> DT
         "The %s plugin cannot run %s; using %s", config.device, stored, capabilities.dtypes[0]
     )
     return capabilities.dtypes[0]
+
+
+def _halves_cache(config: EngineConfig, graph: Graph, settings: Settings) -> bool:
+    """A quantised GGUF file is made for llama.cpp, whose KV cache is in float16."""
+    is_default = config.dtype == config.kv_cache_dtype == "auto"
+    return is_default and settings.dtype == "float32" and graph.stored_dtype is None
 
 
 def _block_size(config: EngineConfig, capabilities: Capabilities) -> int:

@@ -56,8 +56,8 @@ class Capabilities:
     """The precisions to which the worker can quantise weights at load, in a format of its own.
     Core rounds to any other itself, and gives the worker matrices of the kind "int".
     """
-    kv_cache_dtypes: tuple[Literal["int8", "fp8"], ...] = ()
-    """The precisions to which the worker can quantise the KV cache, besides `Settings.dtype`.
+    kv_cache_dtypes: tuple[Literal["float16", "int8", "fp8"], ...] = ()
+    """The precisions in which the worker can hold the KV cache, besides `Settings.dtype`.
     "fp8" is E4M3, scaled so that nothing saturates. `TorchAttention` can hold it.
     """
     encodings: frozenset[EncodingKind] = frozenset({"gguf"})
@@ -117,7 +117,7 @@ class Settings:
     max_num_batched_tokens: int
     max_scored_rows: int
     quantization: Quantization | None = None
-    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
+    kv_cache_dtype: Literal["auto", "float16", "int8", "fp8"] = "auto"
     enforce_eager: bool = False
     batch_invariant: bool = False
     shapes: tuple[Shape, ...] = ()

@@ -189,8 +189,8 @@ def test_a_whole_model(ranks, tiny_llama, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "cpu plugin cannot run kv_cache_dtype='fp8'; use 'auto' or 'int8'"),
-        ({"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2.*'auto', 'int8' or 'fp8'"),
+        ({}, "cpu plugin cannot run kv_cache_dtype='fp8'; use 'auto' or 'float16' or 'int8'"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2.*'auto', 'float16', 'int8' or 'fp8'"),
     ],
     ids=str,
 )

@@ -35,3 +35,21 @@ def test_it_need_fit_only_as_the_worker_holds_it(tmp_path):
     settings = replace(settings, quantization="int4")
     with pytest.raises(ValueError, match=r"take 1\.5 MiB in int4"):
         check(keeps, 1 << 20)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "declared", "expected"),
+    [
+        ("Q4_0", {}, ("float16",), "float16"),
+        ("Q4_0", {}, (), "auto"),
+        ("Q4_0", {"dtype": "float32"}, ("float16",), "auto"),
+        ("Q4_0", {"kv_cache_dtype": "int8"}, ("float16", "int8"), "int8"),
+        (None, {}, ("float16",), "auto"),
+    ],
+)
+def test_its_kv_cache_is_in_float16_by_default(tmp_path, kind, options, declared, expected):
+    table = {"token_embd.weight": (random_blocks(kind, (100, 32)), kind)} if kind else {}
+    config = EngineConfig(model=smallest_llama(tmp_path / "m.gguf", tensors=table), **options)
+    capabilities = Capabilities(dtypes=("float32",), kv_cache_dtypes=declared)
+    settings = resolve_settings(config, load_model_info(config).graph, 64, capabilities)
+    assert (settings.dtype, settings.kv_cache_dtype) == ("float32", expected)

@@ -62,10 +62,11 @@ const char* cpu_declarations() {
   return text.c_str();
 }
 
-Engine* cpu_create(const char* isa, Format format, int32_t threads, int32_t max_tokens,
-                   int32_t block_size) {
+Engine* cpu_create(const char* isa, Format format, Format cache_format, int32_t threads,
+                   int32_t max_tokens, int32_t block_size) {
   return guarded<Engine*>(nullptr, [&] {
-    return new Engine(kernels_for(isa, format), threads, max_tokens, block_size);
+    return new Engine(kernels_for(isa, format), kernels_for(isa, cache_format), threads, max_tokens,
+                      block_size);
   });
 }
 

@@ -109,8 +109,8 @@ const char* cpu_instruction_sets();
 // The enumerations above, and the structs of `arguments.h`. `instructions.h` has the format.
 const char* cpu_declarations();
 
-cpu::Engine* cpu_create(const char* isa, cpu::Format format, int32_t threads, int32_t max_tokens,
-                        int32_t block_size);
+cpu::Engine* cpu_create(const char* isa, cpu::Format format, cpu::Format cache_format,
+                        int32_t threads, int32_t max_tokens, int32_t block_size);
 void cpu_destroy(cpu::Engine* engine);
 // The format in which a linear instruction takes its input.
 int32_t cpu_operand_format(cpu::Engine* engine);

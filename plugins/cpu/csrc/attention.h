@@ -44,7 +44,7 @@ class PagedAttention {
   void attend_whole(Pool& pool, const Attention& op, const AttentionMemory& memory);
   void attend_by_span(Pool& pool, const Attention& op, const AttentionMemory& memory);
 
-  const Kernels& kernels_;
+  const Kernels kernels_;
   const int pages_per_block_;
   Arena arena_, scratch_arena_;
   std::vector<Group> groups_;

@@ -30,12 +30,13 @@ const Linear* first_linear(const std::vector<Op>& ops, size_t from, const Linear
 
 }  // namespace
 
-Engine::Engine(const Kernels& kernels, int threads, int max_tokens, int block_size)
+Engine::Engine(const Kernels& kernels, const Kernels& cache_kernels, int threads, int max_tokens,
+               int block_size)
     : kernels_(kernels),
       threads_(threads),
       block_size_(block_size),
       program_(kernels_, max_tokens),
-      attention_(kernels_, block_size),
+      attention_(cache_kernels, block_size),
       recurrence_(kernels_, batch_),
       head_products_(kernels_),
       quantizer_(kernels_),

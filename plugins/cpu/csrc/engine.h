@@ -22,7 +22,9 @@ namespace cpu {
 // A program, with its caches and thread pool. Not thread-safe.
 class Engine {
  public:
-  Engine(const Kernels& kernels, int threads, int max_tokens, int block_size);
+  // Attention takes `cache_kernels`, whose format is that of the KV cache.
+  Engine(const Kernels& kernels, const Kernels& cache_kernels, int threads, int max_tokens,
+         int block_size);
   ~Engine();
 
   Program& program();

@@ -294,7 +294,7 @@ struct IntegerKernels {
 };
 
 struct Kernels {
-  Format weights;  // Also the KV cache's format.
+  Format weights;  // For attention, the KV cache's format.
   Format operand;
 
   MatrixKernels floats, fp8;

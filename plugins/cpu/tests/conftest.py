@@ -245,7 +245,7 @@ def matches_reference(new_worker):
         formats = {"dtype": dtype, "quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
         ours = Harness(new_worker(), output, **formats, **options)
         reference = Harness(TorchWorker(parts), output, dtype="float32", **options)
-        tolerance = TOLERANCES[quantization or (dtype if kv_cache_dtype == "auto" else "int8")]
+        tolerance = max(TOLERANCES.get(name, 0) for name in formats.values())
         for chunks in steps or [[Chunk(range(TOKENS), range(1, 9))]]:
             expected = reference.values(chunks)
             assert np.isfinite(expected).all()

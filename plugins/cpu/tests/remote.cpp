@@ -39,7 +39,7 @@ int main() {
     if (name == "error") said = cpu_error();
     if (name == "create") {
       result = reinterpret_cast<int64_t>(
-          cpu_create(text(1).c_str(), format(2), number(3), number(4), number(5)));
+          cpu_create(text(1).c_str(), format(2), format(3), number(4), number(5), number(6)));
     }
     if (name == "destroy") cpu_destroy(engine());
     if (name == "operand_format") result = cpu_operand_format(engine());

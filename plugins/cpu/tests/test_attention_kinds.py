@@ -55,6 +55,8 @@ every_kind = pytest.mark.parametrize("kind", ["sink", "chunked", "latent"])
         ("bfloat16", 18, "auto"),
         ("float16", 5, "auto"),
         ("float32", 35, "int8"),
+        wide("float32", 21, "float16"),
+        wide("bfloat16", 32, "float16"),
         wide("bfloat16", 32, "auto"),
     ],
 )

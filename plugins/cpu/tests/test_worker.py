@@ -70,7 +70,7 @@ def test_draws_are_laid_out_as_the_native_struct_expects():
 
 def test_python_and_the_library_agree_on_every_instruction():
     """The library accepts each struct's size, and reads the first field as its output."""
-    engine, declared = native.Engine("portable", "float32", 1, 4, 16), declarations()
+    engine, declared = native.Engine("portable", "float32", "float32", 1, 4, 16), declarations()
     assert declared.enums["Collective"] == [kind.name.lower() for kind in native.Collective]
     buffer = engine.call("cpu_buffer", 8, 0, False, 1)
     for name in declared.instructions:

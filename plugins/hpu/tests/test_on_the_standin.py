@@ -33,7 +33,7 @@ def test_the_plugin_conforms(gaudi, host, tmp_path):
     report = json.loads(path.read_text())
     [checks] = [value for value in report.values() if isinstance(value, list)]
     undeclared = ("[float16]", "-float16]", "mixed_batches", "invarian", "overlap", "four_ranks")
-    undeclared += ("quantization", "int8_cache", "fp8_cache")
+    undeclared += ("quantization", "float16_cache", "int8_cache", "fp8_cache")
     declared = [c for c in checks if not any(word in c["name"] for word in undeclared)]
     assert declared
     for check in declared:

@@ -31,6 +31,7 @@ LIMITS = (
     "min_microbatch_tokens",
 )
 QUANTIZATION_ERRORS = {"int8": 0.05, "int4": 0.35}
+FLOAT16_CACHE_ERROR = 0.02
 """The relative error allowed after a few layers: about twice that of round-to-nearest."""
 
 
@@ -165,6 +166,13 @@ def int8_cache(device: Device) -> None:
 
 
 @group.check()
+def float16_cache(device: Device) -> None:
+    if "float16" not in device.capabilities.kv_cache_dtypes or device.dtype == "float16":
+        raise Skip("the format is not declared, or is that of the weights")
+    _check_quantization(device, "kv_cache_dtype", "float16", "keys and values")
+
+
+@group.check()
 def fp8_cache(device: Device) -> None:
     if "fp8" not in device.capabilities.kv_cache_dtypes:
         raise Skip("the quantization is not declared")
@@ -184,7 +192,7 @@ def _check_quantization(device: Device, option: str, name: str, what: str) -> No
     expect((rounded != plain).any(), f"{name} is declared, but Settings.{option} is ignored")
     error = np.linalg.norm(rounded - sequence.expected) / np.linalg.norm(sequence.expected)
     expect(
-        error <= QUANTIZATION_ERRORS[name],
+        error <= QUANTIZATION_ERRORS.get(name, FLOAT16_CACHE_ERROR),
         f"With {name} {what} a model is off by {error:.0%}, more than quantisation explains",
     )
     expect(

@@ -11,6 +11,7 @@ from core.plugin import (
     Batch,
     CacheTensor,
     ChunkedAttention,
+    DType,
     LatentAttention,
     Op,
     Settings,
@@ -51,6 +52,11 @@ class Layer(NamedTuple):
     """Whether only the rows that need logits are ever read."""
 
 
+def cache_dtype(settings: Settings) -> DType:
+    """The format in which attention multiplies keys and values, and as a rule holds them."""
+    return "float16" if settings.kv_cache_dtype == "float16" else settings.dtype
+
+
 def page_tensor(op: Op, blocks: int, settings: Settings) -> CacheTensor:
     """The cache of any kind of attention. Latent attention has one head, and stores no values."""
     if isinstance(op, LatentAttention):
@@ -62,8 +68,9 @@ def page_tensor(op: Op, blocks: int, settings: Settings) -> CacheTensor:
     if settings.kv_cache_dtype == "int8":  # Counted in units of two bytes.
         groups = -(-keys // BYTE_GROUP) + -(-values // BYTE_GROUP)
         return CacheTensor((*pages, groups * (BYTE_GROUP + 2) // 2, PAGE), "bfloat16")
-    keys += keys % 2 if settings.dtype != "float32" else 0
-    return CacheTensor((*pages, keys + -(-values // PAGE) * PAGE, PAGE), settings.dtype)
+    dtype = cache_dtype(settings)
+    keys += keys % 2 if dtype != "float32" else 0
+    return CacheTensor((*pages, keys + -(-values // PAGE) * PAGE, PAGE), dtype)
 
 
 def emit_attention(op: GroupedQuery, q: Value, k: Value, v: Value, layer: Layer) -> Value:

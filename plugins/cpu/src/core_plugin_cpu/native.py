@@ -64,7 +64,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "error": (c_char_p, []),
     "instruction_sets": (c_char_p, []),
     "declarations": (c_char_p, []),
-    "create": (c_void_p, [c_char_p, c_int32, c_int32, c_int32, c_int32]),
+    "create": (c_void_p, [c_char_p, c_int32, c_int32, c_int32, c_int32, c_int32]),
     "destroy": (None, [c_void_p]),
     "operand_format": (c_int32, [c_void_p]),
     "allocated_bytes": (c_int64, [c_void_p]),
@@ -170,11 +170,11 @@ class Engine(_Handle):
     """A native program, with its caches and thread pool."""
 
     def __init__(
-        self, isa: str, dtype: str, threads: int, max_tokens: int, block_size: int
+        self, isa: str, dtype: str, cache_dtype: str, threads: int, max_tokens: int, block_size: int
     ) -> None:
         tokens = min(max_tokens, 2**31 - 1)  # ctypes would wrap round rather than refuse.
         self.dtype = dtype
-        arguments = isa.encode(), FORMATS[dtype], threads, tokens, block_size
+        arguments = isa.encode(), FORMATS[dtype], FORMATS[cache_dtype], threads, tokens, block_size
         super().__init__("cpu_create", "cpu_destroy", *arguments)
 
     def restore(self, matrix: int, key: int, data: NDArray[Any]) -> int:

@@ -29,7 +29,7 @@ from core.plugin import (
     noise_count,
 )
 from core_plugin_cpu import native, options
-from core_plugin_cpu.attention import PAGE
+from core_plugin_cpu.attention import PAGE, cache_dtype
 from core_plugin_cpu.builder import Builder
 from core_plugin_cpu.caches import CacheLayout
 from core_plugin_cpu.codings import choose_codings
@@ -61,7 +61,7 @@ class CpuWorker:
             description=f"{self._isa} kernels, {self._threads} thread{'s' * (self._threads > 1)}",
             dtypes=("float32", "bfloat16", "float16"),
             quantizations=("int8", "int4"),
-            kv_cache_dtypes=("int8",),
+            kv_cache_dtypes=("float16", "int8"),
             encodings=frozenset({"gguf", "gguf_low_bit", "int", "fp8", "fp4"}),
             keeps_quantized=True,
             ops=OPS - {"transformers"} | NEWER_OPS,
@@ -83,6 +83,7 @@ class CpuWorker:
         engine = native.Engine(
             self._isa,
             settings.dtype,
+            cache_dtype(settings),
             self._threads,
             settings.max_num_batched_tokens,
             settings.block_size,
