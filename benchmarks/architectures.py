@@ -33,7 +33,9 @@ def compare(model: str, mix: str, arguments: argparse.Namespace) -> list[float]:
         random_gguf.write(path, layout, mix)
     vocabulary, options = layout.keys["vocab_size"], {"max_model_len": 1024}
     ours = PythonEngine("core", Path(sys.executable), path, arguments.threads, vocabulary, options)
-    others = [peer for peer in race.llama_engines(arguments, path) if peer.reads_model()]
+    others = list(race.llama_engines(arguments, path))
+    able = {name: peer.reads_model() for name, peer in {p.name: p for p in others}.items()}
+    others = [peer for peer in others if able[peer.name]]
     ratios = []
     try:
         ours.time(Workload(1, 1, 1))

@@ -41,6 +41,8 @@ LLAMA_SERVER_SETTINGS = [
 ]
 # For builds that can repack weights at run time, as ik_llama.cpp can.
 REPACKING_SETTINGS = [
+    "-fa on -ub 512",
+    "-fa on -ub 512 -ctk q8_0",
     "-rtr -fa on -ub 512",
     "-rtr -fa on -ub 512 -ctk q8_0",
     "-rtr -fa on -ub 512 -ctk q8_0 -ctv q8_0",

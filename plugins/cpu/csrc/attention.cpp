@@ -85,9 +85,11 @@ void PagedAttention::run(Pool& pool, const Attention& op) {
   const auto [blocks, block_bytes, table] = groups_[op.cache_group];
   const AttentionMemory memory{blocks + op.cache_offset, block_bytes, table_offsets_[table],
                                pages_per_block_,         queries_,    tokens_};
-  pool.run(pieces_.size(),
-           [&](int task, int) { kernels_.store(op, memory, pieces_[task].tokens); });
   const int pieces = pieces_.size();
+  // In the order of attention's tasks, so that a thread mostly reads the pages that it wrote.
+  pool.run(op.kv_heads * pieces, [&](int task, int) {
+    kernels_.store(op, memory, pieces_[task % pieces].tokens, task / pieces);
+  });
   const bool few = pieces * op.kv_heads < kTasksPerThread * pool.threads() && pool.threads() > 1;
   if (few && pieces == tokens_ && spans_ > 1) {
     attend_by_span(pool, op, memory);

@@ -309,7 +309,7 @@ struct Kernels {
   void (*scan)(const Scan&, const Tokens&, States, int head);  // The states are the head's.
 
   // Two positions that share a line must not be stored by different threads.
-  void (*store)(const Attention&, const AttentionMemory&, const Tokens&);
+  void (*store)(const Attention&, const AttentionMemory&, const Tokens&, int kv_head);
   // Merges `spans` into a partial for each token and head of the group. `room` is scratch: first
   // `attention_bytes` for the kernel, then space for a span of expanded pages.
   void (*attend)(const Attention&, const AttentionMemory&, const Tokens&, int kv_head, Range spans,

@@ -64,59 +64,58 @@ ALWAYS_INLINE void store_values(const char* values, const PageLayout& layout, ch
 
 // Writes the tokens' keys and values into their pages, and their queries in the order of tiles.
 template <class Dot>
-void store_tokens(const Attention& op, const AttentionMemory& memory, const Tokens& tokens) {
+void store_tokens(const Attention& op, const AttentionMemory& memory, const Tokens& tokens,
+                  int kv_head) {
   constexpr Format kFormat = Dot::kWeights;
   const int size = op.head_size;
   alignas(kLine) float changed[kMaxHeadSize];
   alignas(kLine) char converted[kMaxHeadSize * size_of(kFormat)];
-  for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) {
-    const Head<Dot> head(op, memory, tokens, kv_head);
-    const bool stores = op.k.data && kv_head < op.stored_heads();
-    for (int t = 0; t < tokens.count; ++t) {
-      const int row = tokens.row + t, slot = (tokens.position + t) % kPage;
-      const auto read = [&](const View& view, int h, const float* norm, bool rotate) {
-        const float* x = view.floats(row) + h * size;
-        prefetch(reinterpret_cast<const char*>(view.floats(row + 4) + h * size), 4 * size);
-        if (norm) normalise_head(x, size, norm, op.epsilon, changed);
-        if (rotate) rotate_head(norm ? changed : x, size, op.angles, row, changed);
-        return norm || rotate ? changed : x;
-      };
-      // A head of latent attention is its latent part, and then its rotated part.
-      const auto join = [&](const View& first, const View& second, int h) -> const float* {
-        const int latent = op.value_size, rope = size - latent;
-        std::memcpy(changed, first.floats(row) + h * latent, latent * sizeof(float));
-        std::memcpy(changed + latent, second.floats(row) + h * rope, rope * sizeof(float));
-        return changed;
-      };
-      const auto write = [&](const float* x, char* to, Format format) {
-        convert(reinterpret_cast<const char*>(x), Format::kF32, size, to, format);
-      };
-      char* page = head.page((tokens.position + t) / kPage);
-      if (stores && (t == 0 || slot == 0)) prefetch(page, head.page_bytes);
-      for (int g = 0; g < head.group; ++g) {
-        char* query = head.queries + (t * head.group + g) * head.query_bytes;
-        prefetch(query + 4 * head.group * head.query_bytes, head.query_bytes);
-        const int h = kv_head * head.group + g;
-        write(op.latent() ? join(op.q, op.q_rope, h) : read(op.q, h, op.q_norm, op.angles.data),
-              query, Dot::kOperand);
-      }
-      if (!stores) continue;
-      const float* key =
-          op.latent() ? join(op.k, op.k_rope, 0) : read(op.k, kv_head, op.k_norm, op.angles.data);
-      if (op.byte_cache) {
-        store_byte_keys(op, key, page, slot);
-      } else {
-        write(key, converted, kFormat);
-        scatter<kFormat>(converted, head.layout.key_lines, page, slot, kLine);
-      }
-      if (op.latent()) continue;
-      const float* value = read(op.v, kv_head, nullptr, false);
-      if (op.byte_cache) {
-        store_byte_values(op, value, page, slot);
-      } else {
-        write(value, converted, kFormat);
-        store_values<kFormat>(converted, head.layout, page, slot);
-      }
+  const Head<Dot> head(op, memory, tokens, kv_head);
+  const bool stores = op.k.data && kv_head < op.stored_heads();
+  for (int t = 0; t < tokens.count; ++t) {
+    const int row = tokens.row + t, slot = (tokens.position + t) % kPage;
+    const auto read = [&](const View& view, int h, const float* norm, bool rotate) {
+      const float* x = view.floats(row) + h * size;
+      prefetch(reinterpret_cast<const char*>(view.floats(row + 4) + h * size), 4 * size);
+      if (norm) normalise_head(x, size, norm, op.epsilon, changed);
+      if (rotate) rotate_head(norm ? changed : x, size, op.angles, row, changed);
+      return norm || rotate ? changed : x;
+    };
+    // A head of latent attention is its latent part, and then its rotated part.
+    const auto join = [&](const View& first, const View& second, int h) -> const float* {
+      const int latent = op.value_size, rope = size - latent;
+      std::memcpy(changed, first.floats(row) + h * latent, latent * sizeof(float));
+      std::memcpy(changed + latent, second.floats(row) + h * rope, rope * sizeof(float));
+      return changed;
+    };
+    const auto write = [&](const float* x, char* to, Format format) {
+      convert(reinterpret_cast<const char*>(x), Format::kF32, size, to, format);
+    };
+    char* page = head.page((tokens.position + t) / kPage);
+    if (stores && (t == 0 || slot == 0)) prefetch(page, head.page_bytes);
+    for (int g = 0; g < head.group; ++g) {
+      char* query = head.queries + (t * head.group + g) * head.query_bytes;
+      prefetch(query + 4 * head.group * head.query_bytes, head.query_bytes);
+      const int h = kv_head * head.group + g;
+      write(op.latent() ? join(op.q, op.q_rope, h) : read(op.q, h, op.q_norm, op.angles.data),
+            query, Dot::kOperand);
+    }
+    if (!stores) continue;
+    const float* key =
+        op.latent() ? join(op.k, op.k_rope, 0) : read(op.k, kv_head, op.k_norm, op.angles.data);
+    if (op.byte_cache) {
+      store_byte_keys(op, key, page, slot);
+    } else {
+      write(key, converted, kFormat);
+      scatter<kFormat>(converted, head.layout.key_lines, page, slot, kLine);
+    }
+    if (op.latent()) continue;
+    const float* value = read(op.v, kv_head, nullptr, false);
+    if (op.byte_cache) {
+      store_byte_values(op, value, page, slot);
+    } else {
+      write(value, converted, kFormat);
+      store_values<kFormat>(converted, head.layout, page, slot);
     }
   }
 }

@@ -18,6 +18,10 @@ inline void convolve(const CausalConv& given, const Tokens& tokens, States state
   };
   const float* const weights = op.weights + columns.begin;
   const float* const bias = op.bias ? op.bias + columns.begin : kZeros;
+  for (int tap = 0; tap <= kept; ++tap) {
+    prefetch(reinterpret_cast<const char*>(inputs(tap - kept)), count * sizeof(float));
+    prefetch(reinterpret_cast<const char*>(weights + tap * width), count * sizeof(float));
+  }
 
   for (int t = 0; t < tokens.count; ++t) {
     const float* taps[kMaxTaps];
@@ -140,7 +144,10 @@ class HeadScan {
       const float *const q = op_.q.floats(row) + first_key_, *const k = keys(row);
       const float* const next_k = keys(least(row + 1, rows.end - 1));
       const Floats decay = splat(gates.decay);
+      // The next strip follows this one, and is asked for just once.
+      const float* const upcoming = row == rows.begin ? from + size * kColumns : from;
       for (int64_t i = 0; i < size; ++i) {
+        prefetch(reinterpret_cast<const char*>(upcoming + i * kColumns), sizeof(Floats[kVectors]));
         const Floats own_k = splat(k[i]), own_q = splat(q[i]), next = splat(next_k[i]);
         UNROLL
         for (int v = 0; v < kVectors; ++v) {

@@ -112,9 +112,8 @@ def choose_codings(graph: Graph, quantization: str | None, dtype: str) -> dict[W
 
 
 def is_screened(head: Weight, codings: Mapping[Weight, Coding], dtype: str) -> bool:
-    """Whether a head gets `BOUNDS`. In floats, it can be half of what a quantised model reads."""
-    is_exact = codings[head] is FLOATS and dtype in (head.dtype, "float32")
-    if not is_exact or not any(coding.bits for coding in codings.values()):
+    """Whether a head gets `BOUNDS`, which have under half of the bytes of one in floats."""
+    if codings[head] is not FLOATS or dtype not in (head.dtype, "float32"):
         return False
     bits = sum(w.size * (c.stored_bits or 16) for w, c in codings.items())
     return BOUNDS.bits * head.size <= BOUNDS_SHARE * bits

@@ -43,14 +43,18 @@ void integer_strip(Codes reader, const Linear& op, Range rows, int strip, Linear
                      (tiles.count - tiles.thick) * passes_for(tiles.thin) + expands;
   const int whole = slab_bytes(coding, kSlabInputs);
   const Fetch fetch = count > 1 ? kept(op.fetch) : op.fetch;
-  const Prefetcher paced(nullptr, whole, passes * kSlabInputs / kQuad, fetch);
+  const int opening = kBits < 8 ? 3 : 1;  // Steps that keep memory busy while a slab is opened.
+  const Prefetcher paced(nullptr, whole, passes * kSlabInputs / kQuad + opening, fetch);
+  // The first of several passes needs all of the slab.
+  const int distance = most(passes > 1 ? whole : 0, 2 * kStreamAhead);
   const Epilogue<Format::kF32, true> epilogue(op, strip);
   const int64_t stride = op.x.stride;
   const char *stored = op.matrix.strip[strip], *inputs = op.x.row(rows.begin);
   const char* stretches = inputs + total / kQuad * Dot::kQuadBytes;
   for (int done = 0; done < total; done += kSlabInputs, stored += whole) {
     const bool last = done + kSlabInputs >= total;
-    Prefetcher prefetcher = paced.from(stored + whole);
+    Prefetcher prefetcher = paced.from(stored + distance);
+    for (int i = 0; i < opening; ++i) prefetcher.step();
     Weights slab = open_slab(coding, stored, least(total - done, kSlabInputs), scratch.scales[0],
                              scratch.minimums[0]);
     if (expands) {
