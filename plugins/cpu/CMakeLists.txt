@@ -68,6 +68,8 @@ if(CORE_CPU_EMULATE OR CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     PROPERTY COMPILE_DEFINITIONS X86_KERNELS $<$<BOOL:${CORE_CPU_EMULATE}>:EMULATE>)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(kernels/integer neon_dot -march=armv8.2-a+dotprod)
+  add_kernels(kernels neon_i8mm -march=armv8.2-a+dotprod+i8mm+bf16)
+  add_kernels(kernels/integer neon_i8mm -march=armv8.2-a+dotprod+i8mm+bf16)
   set_property(SOURCE ${csrc}/dispatch.cpp PROPERTY COMPILE_DEFINITIONS ARM_KERNELS)
 endif()
 

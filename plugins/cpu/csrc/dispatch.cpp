@@ -38,6 +38,10 @@ const IntegerKernels& integers();
 namespace neon_dot {
 extern const IntegerKernels kIntegers;
 }
+namespace neon_i8mm {
+const Kernels& kernels(Format);
+extern const IntegerKernels kIntegers;
+}  // namespace neon_i8mm
 
 namespace {
 
@@ -80,6 +84,15 @@ bool has_dot_product() {
   return false;
 #endif
 }
+
+bool has_i8mm_and_bf16() {
+#if defined(__linux__)
+  constexpr unsigned long kBoth = 1 << 13 | 1 << 14;  // Older C libraries lack their names.
+  return (getauxval(AT_HWCAP2) & kBoth) == kBoth;
+#else
+  return false;
+#endif
+}
 #endif
 
 std::vector<InstructionSet> usable() {
@@ -97,6 +110,8 @@ std::vector<InstructionSet> usable() {
   if (has_avx512) sets.push_back({"avx512", avx512::kernels, avx2::kIntegers});
   if (has_avx2) sets.push_back({"avx2", avx2::kernels, avx2::kIntegers});
 #elif defined(ARM_KERNELS)
+  if (has_dot_product() && has_i8mm_and_bf16())
+    sets.push_back({"neon_i8mm", neon_i8mm::kernels, neon_i8mm::kIntegers});
   if (has_dot_product()) sets.push_back({"neon_dot", portable::kernels, neon_dot::kIntegers});
 #endif
   sets.push_back({"portable", portable::kernels, portable::kIntegers});

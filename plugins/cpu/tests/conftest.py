@@ -33,6 +33,7 @@ QEMU = {
     "Nehalem": ("x86_64", "portable"),
     "cortex-a53": ("aarch64", "portable"),
     "cortex-a76": ("aarch64", "neon_dot"),
+    "max": ("aarch64", "neon_i8mm"),
 }
 # These differ from the next best only for quantised weights.
 INTEGERS_ONLY = {"avx512_vnni", "neon_dot", "cortex-a76"}
@@ -126,7 +127,8 @@ def remote(build, tmp_path_factory):
 def under_qemu(remote, processor):
     machine = QEMU[processor][0]
     system = f"/usr/{machine}-linux-gnu"
-    return RemoteLibrary([f"qemu-{machine}", "-L", system, "-cpu", processor, remote(machine)])
+    model = "max,sve=off,pauth=off" if processor == "max" else processor  # They are only slow.
+    return RemoteLibrary([f"qemu-{machine}", "-L", system, "-cpu", model, remote(machine)])
 
 
 def slow(kind, names):
@@ -153,9 +155,11 @@ def isa(request, build, remote):
 @pytest.fixture(
     scope="module",
     params=[
-        *natively({"amx", "avx512_bf16", "avx512_vnni", "avx2", "neon_dot", "portable"}),
+        *natively(
+            {"amx", "avx512_bf16", "avx512_vnni", "avx2", "neon_i8mm", "neon_dot", "portable"}
+        ),
         *slow("simde", ["amx", "avx512_bf16", "avx2"]),
-        *slow("qemu", ["cortex-a53", "cortex-a76"]),
+        *slow("qemu", [name for name, (machine, _) in QEMU.items() if machine == "aarch64"]),
     ],
     ids="-".join,
 )

@@ -30,23 +30,34 @@ struct Widened {
   }
 };
 
-#ifdef ISA_AVX512_BF16
+#if defined(ISA_AVX512_BF16) || defined(ISA_NEON_I8MM)
 
 // Pairs of bfloat16 on both sides, at twice the rate. Sums stay in float32.
 struct Bf16 {
   static constexpr Format kWeights = Format::kBf16, kOperand = Format::kBf16;
   static constexpr int kPhases = 1;
 
-  static ALWAYS_INLINE Floats weights(const char* line, int, int) { return load(line); }
+  static ALWAYS_INLINE Floats weights(const char* line, int vector, int) {
+    return load(line + vector * sizeof(Floats));
+  }
   static ALWAYS_INLINE Floats input(const char* at, int) {
     return bits<Floats>(load<uint32_t>(at) + Words{});
   }
+#ifdef ISA_NEON_I8MM
+  static ALWAYS_INLINE Floats multiply_add(Floats w, Floats x, Floats sum) {
+    return vbfdotq_f32(sum, bits<bfloat16x8_t>(w), bits<bfloat16x8_t>(x));
+  }
+  static ALWAYS_INLINE void store_inputs(char* to, Floats first, Floats second) {
+    store(to, vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first), second));
+  }
+#else
   static ALWAYS_INLINE Floats multiply_add(Floats w, Floats x, Floats sum) {
     return _mm512_dpbf16_ps(sum, bits<__m512bh>(w), bits<__m512bh>(x));
   }
   static ALWAYS_INLINE void store_inputs(char* to, Floats first, Floats second) {
     store(to, _mm512_cvtne2ps_pbh(second, first));
   }
+#endif
 };
 
 #else

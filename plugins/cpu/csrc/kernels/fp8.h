@@ -59,6 +59,25 @@ struct Fp8<Format::kBf16> {
   }
 };
 
+#elif defined(ISA_NEON_I8MM)
+
+// The high half of each float32 is all of it.
+template <>
+struct Fp8<Format::kBf16> {
+  using Dot = Bf16;
+  static constexpr int kLines = 2;
+
+  static ALWAYS_INLINE int place(int lane, int k) { return Fp8<Format::kF32>::place(lane, k); }
+  static ALWAYS_INLINE void decode(Shorts codes, Floats (&lines)[kLines]) {
+    Floats four[4];
+    Fp8<Format::kF32>::decode(codes, four);
+    UNROLL
+    for (int i = 0; i < kLines; ++i)
+      lines[i] = bits<Floats>(
+          vtrn2q_u16(bits<uint16x8_t>(four[2 * i]), bits<uint16x8_t>(four[2 * i + 1])));
+  }
+};
+
 #endif
 
 // From the first code of a slab.

@@ -10,6 +10,9 @@
 #define ISA_AVX512_BF16
 #define ISA_AVX512_VNNI
 #endif
+#ifdef ISA_NEON_I8MM
+#define ISA_NEON_DOT
+#endif
 #if defined(ISA_AVX512_BF16) || defined(ISA_AVX512_VNNI)
 #define ISA_AVX512
 #elif defined(ISA_NEON_DOT)
@@ -174,6 +177,8 @@ ALWAYS_INLINE Floats from_bf16(Halves h) {
 ALWAYS_INLINE Halves to_bf16(Floats x) {
 #ifdef ISA_AVX512_BF16
   return bits<Halves>(_mm512_cvtneps_pbh(x));
+#elif defined(ISA_NEON_I8MM)
+  return bits<Halves>(vcvt_bf16_f32(x));
 #else
   const Words word = bits<Words>(x), rounded = word + 0x7fff + (word >> 16 & 1);
   return __builtin_convertvector((x != x ? word | 0x400000 : rounded) >> 16, Halves);

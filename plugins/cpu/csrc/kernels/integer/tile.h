@@ -4,6 +4,10 @@
 
 #include "slab.h"
 
+#ifdef ISA_NEON_I8MM
+#include "i8mm.h"
+#endif
+
 namespace cpu::ISA {
 
 // A few rows, from the start of a slab.
@@ -141,6 +145,15 @@ __attribute__((noinline)) void integer_tile(Codes reader, const Weights& slab,
     if constexpr (kQuads) {
       UNROLL
       for (int i = 0; i < kQuads; ++i) take(done * kQuads + i);
+#ifdef ISA_NEON_I8MM
+    } else if constexpr (kRows > 1) {  // A short stretch would not repay the swaps.
+      swap_blocks(sums);
+      for (const int64_t end = quad + stretch_quads; quad < end; ++quad, inputs += kQuad) {
+        ahead.step();
+        add_blocks(sums, reader, codes, quad, inputs, stride);
+      }
+      swap_blocks(sums);
+#endif
     } else {
       const int64_t end = quad + stretch_quads;
       do take(quad);
