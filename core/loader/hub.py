@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from core.utils.collector import collector_resumed
 from core.utils.json_files import read_object
 
 log = logging.getLogger(__name__)
@@ -146,7 +147,8 @@ class ModelSource:
         from huggingface_hub import snapshot_download
 
         options |= self._options()
-        return Path(snapshot_download(self.name, allow_patterns=patterns, **options))
+        with collector_resumed():  # A download may take hours.
+            return Path(snapshot_download(self.name, allow_patterns=patterns, **options))
 
     def _options(self) -> dict[str, Any]:
         return {"revision": self.revision, "cache_dir": self.download_dir, "token": self.token}
