@@ -89,9 +89,8 @@ class Engine:
         if not self._overlap:  # An overlapped step advanced as it began, to schedule the next.
             self.scheduler.advance(scheduled.chunks)
         if self.speculator and drafts:
-            verified, accepted = self.speculator.verify(drafts, owners, result.tokens.tolist())
-            self._record(plan, result, verified)
-            self.scheduler.advance(accepted)
+            verified = self.speculator.verify(drafts, owners, result.tokens.tolist())
+            self._record(plan, result, verified, drafts)
         else:
             self._record(plan, result, owners)
         if self.speculator and scheduled.lookahead:
@@ -164,11 +163,18 @@ class Engine:
             self.scheduler.add(*unfinished)
 
     def _record(
-        self, plan: StepPlan, result: StepResult, owners: Iterable[Sequence | None]
+        self,
+        plan: StepPlan,
+        result: StepResult,
+        owners: Iterable[Sequence | None],
+        drafts: DraftTokens | None = None,
     ) -> None:
         for row, (sequence, token) in enumerate(zip(owners, result.tokens.tolist(), strict=True)):
             if sequence is None or sequence.finish_reason:
                 continue
+            if drafts and sequence in drafts and sequence.uncomputed:
+                # An accepted token joins the prefix cache before the next can end the sequence.
+                self.scheduler.advance([(sequence, 1)])
             request = sequence.request
             resolved = request.resolved
             if token == NO_TOKEN:
@@ -192,10 +198,13 @@ class Engine:
         request = sequence.request
         request.error = request.resolved.dead_end(sequence.tokens, len(request.prompt_tokens))
         if not request.error:
+            settings = self.runner.settings
+            narrowest, remedy = str(settings.dtype), 'dtype="float32"'
+            if settings.kv_cache_dtype == "float16":
+                narrowest, remedy = "its float16 KV cache", f"{remedy} with no kv_cache_dtype"
             request.error = BackendError(
                 f"Request {request.id} has no token with a finite logit: either the weights "
-                f"hold NaN, or the model overflows {self.runner.settings.dtype}, in which case "
-                'try dtype="float32"'
+                f"hold NaN, or the model overflows {narrowest}, in which case try {remedy}"
             )
             # A masked weight of zero does not cancel a NaN, so earlier tokens may have caught it.
             for each in request.sequences:

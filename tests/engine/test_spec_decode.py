@@ -86,6 +86,22 @@ def test_blocks_lent_to_drafts_come_back_after_every_step(tiny_folder, monkeypat
     assert_idle(llm)
 
 
+def test_a_reply_that_ends_in_accepted_drafts_is_in_the_prefix_cache(tiny_folder, monkeypatch):
+    draft_boldly(monkeypatch)
+    llm, prompt = LLM(tiny_folder, device="cpu", block_size=16), [5] * 9
+    reply = complete(llm, prompt, allowed_token_ids=[5], max_tokens=24).token_ids
+    (result,) = llm.generate(prompt + reply, SamplingParams(max_tokens=1))
+    assert drafted(llm)[1] and result.num_cached_tokens == 32
+
+
+def test_a_stopped_clock_fails_no_request(tiny_folder, tiny, monkeypatch):
+    draft_boldly(monkeypatch)
+    monkeypatch.setattr("core.engine.spec_decode.ngram.perf_counter", lambda: 1.0)
+    llm = LLM(tiny_folder, device="cpu")
+    assert complete(llm, [5, 6], **LOOP) == complete(tiny, [5, 6], **LOOP)
+    assert drafted(llm)[0]
+
+
 def test_the_nan_of_a_draft_token_fails_no_request(tiny_folder, tiny, monkeypatch):
     draft_boldly(monkeypatch)
     llm, spoilt = LLM(tiny_folder, device="cpu"), []

@@ -103,6 +103,8 @@ def test_a_float16_model_that_overflows_fails_and_says_so(folder):
         LLM(folder, device="cpu").generate([[5, 6], [7]])
     assert [each.outputs[0].finish_reason for each in failure.value.outputs] == ["error"] * 2
     assert LLM(folder, device="cpu", dtype="float32").generate([5, 6])[0].outputs[0].token_ids
+    with pytest.raises(BackendError, match="overflows its float16 KV cache"):
+        LLM(folder, device="cpu", dtype="float32", kv_cache_dtype="float16").generate([5, 6])
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])

@@ -63,7 +63,7 @@ class EngineMetrics:
             for reason in ("stop", "length", "abort", "error")
         }
         self._first = histogram("time_to_first_token_seconds", "From arrival to the first token")
-        self._gap = histogram("inter_token_latency_seconds", "From one token to the next")
+        self._gap = histogram("inter_token_latency_seconds", "From one output to the next")
         self._whole = histogram("e2e_request_latency_seconds", "From arrival to the end")
         self._queue = histogram("request_queue_time_seconds", "From arrival to the first step")
         self._prefill = histogram("request_prefill_time_seconds", "First step to first token")

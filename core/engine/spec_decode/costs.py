@@ -55,7 +55,7 @@ class DraftCosts:
             self.new_batch()
         if drafts and self._plain:
             self._compare(sequences, drafts, seconds / min(self._plain))
-        elif not drafts:
+        elif not drafts and seconds > 0:  # A program's tests may have stopped the clock.
             self._plain.append(seconds)
         self._drafting_steps = self._drafting_steps + 1 if drafts else 0
         self._steps += 1

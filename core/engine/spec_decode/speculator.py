@@ -69,20 +69,18 @@ class Speculator:
 
     def verify(
         self, drafts: DraftTokens, owners: list[Sequence], tokens: list[int]
-    ) -> tuple[list[Sequence | None], list[Chunk]]:
-        """Each row's sequence (None after its first rejection), and the accepted counts."""
+    ) -> list[Sequence | None]:
+        """Each row's sequence, or None after its first rejection."""
         verified: list[Sequence | None] = [*owners]
-        accepted, row = [], 0
+        row = 0
         while row < len(owners):
             drafted = drafts.get(owners[row], ())
             count = next((i for i, t in enumerate(drafted) if t != tokens[row + i]), len(drafted))
             verified[row + count + 1 : row + len(drafted) + 1] = [None] * (len(drafted) - count)
-            if count:
-                accepted.append((owners[row], count))
             self.drafted += len(drafted)
             self.accepted += count
             row += len(drafted) + 1
-        return verified, accepted
+        return verified
 
 
 def _may_speculate(sequence: Sequence) -> bool:

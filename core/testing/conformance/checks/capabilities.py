@@ -31,8 +31,8 @@ LIMITS = (
     "min_microbatch_tokens",
 )
 QUANTIZATION_ERRORS = {"int8": 0.05, "int4": 0.35}
-FLOAT16_CACHE_ERROR = 0.02
 """The relative error allowed after a few layers: about twice that of round-to-nearest."""
+FLOAT16_CACHE_ERROR = 0.02
 
 
 @group.check()
