@@ -88,7 +88,8 @@ void PagedAttention::run(Pool& pool, const Attention& op) {
   const int pieces = pieces_.size();
   // In the order of attention's tasks, so that a thread mostly reads the pages that it wrote.
   pool.run(op.kv_heads * pieces, [&](int task, int) {
-    kernels_.store(op, memory, pieces_[task % pieces].tokens, task / pieces);
+    const auto [piece, kv_head] = task_of(op, task);
+    kernels_.store(op, memory, pieces_[piece].tokens, kv_head);
   });
   const bool few = pieces * op.kv_heads < kTasksPerThread * pool.threads() && pool.threads() > 1;
   if (few && pieces == tokens_ && spans_ > 1) {
@@ -112,15 +113,22 @@ Work PagedAttention::work(const Attention& op) const {
           2 * pairs * op.heads * (op.head_size + op.value_size)};
 }
 
-void PagedAttention::attend_whole(Pool& pool, const Attention& op, const AttentionMemory& memory) {
+// A prompt's pieces share a head's pages. In decoding, a sequence's heads lie side by side.
+PagedAttention::Task PagedAttention::task_of(const Attention& op, int index) const {
   const int pieces = pieces_.size();
-  pool.run(op.kv_heads * pieces, [&](int task, int thread) {
-    const auto& [tokens, picked] = pieces_[task % pieces];
+  if (pieces == tokens_) return {index / op.kv_heads, index % op.kv_heads};
+  return {index % pieces, index / pieces};
+}
+
+void PagedAttention::attend_whole(Pool& pool, const Attention& op, const AttentionMemory& memory) {
+  pool.run(op.kv_heads * pieces_.size(), [&](int task, int thread) {
+    const auto [piece, kv_head] = task_of(op, task);
+    const auto& [tokens, picked] = pieces_[piece];
     if (op.only_picked && !picked) return;
     float* partials = scratch_ + thread * scratch_floats_;
-    kernels_.attend(op, memory, tokens, task / pieces, visible_spans(op, tokens), partials,
+    kernels_.attend(op, memory, tokens, kv_head, visible_spans(op, tokens), partials,
                     room_ + thread * room_bytes_);
-    kernels_.finish(op, tokens, task / pieces, partials, 1, 0);
+    kernels_.finish(op, tokens, kv_head, partials, 1, 0);
   });
 }
 

@@ -33,6 +33,9 @@ class PagedAttention {
     int64_t block_bytes;
     int table;
   };
+  struct Task {
+    int piece, kv_head;
+  };
   struct Piece {
     Tokens tokens;
     bool picked;  // Whether any of its rows needs logits.
@@ -41,6 +44,7 @@ class PagedAttention {
     int piece, span;
   };
 
+  Task task_of(const Attention& op, int index) const;
   void attend_whole(Pool& pool, const Attention& op, const AttentionMemory& memory);
   void attend_by_span(Pool& pool, const Attention& op, const AttentionMemory& memory);
 

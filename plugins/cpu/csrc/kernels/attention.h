@@ -72,7 +72,7 @@ class SpanAttention {
   // Merges the span into each row's partial.
   void run(int span, bool first_span, float* partials) {
     span_.open(span);
-    if (first_span && span_.cold) span_.prefetch_keys(span_.first_page);
+    if (span_.cold) start_prefetching(first_span);
     const Tiles tiles(span_.tokens.count * span_.head.group);
     for (int t = 0; t < tiles.count; ++t) {
       const Range rows = tiles[t];
@@ -88,7 +88,7 @@ class SpanAttention {
         merge(partials + row * partial_floats(span_.op.value_size), fresh_[row - rows.begin],
               span_.width, span_.op.scale * kLog2E);
       }
-      span_.cold = false;
+      span_.cold = false, prefetcher_ = {};
     }
   }
 
@@ -97,13 +97,27 @@ class SpanAttention {
   static constexpr int kWeightBytes = kSpan * size_of(Dot::kOperand) + kLine;
   using SpanValues = Values<kPage / kDepth>;
 
+  // The first tile to read a span keeps a batch of pages ahead: through the keys, the values, and
+  // the first keys of the next span or else of the next head, which is likely the next task.
+  ALWAYS_INLINE void start_prefetching(bool first_span) {
+    const int first = span_.first_page, end = least(span_.live_pages, kSpanPages);
+    const int key_bytes = span_.head.layout.key_bytes();
+    if (first_span) span_.prefetch_keys(first);
+    const char** half = halves_;
+    for (int p = first + kPageBatch; p < end; ++p) *half++ = span_.pages[p];
+    for (int p = first; p < end; ++p) *half++ = span_.pages[p] + key_bytes;
+    for (int p = 0; p < kPageBatch; ++p) {
+      *half++ = end < span_.live_pages ? span_.pages[end + p]
+                                       : span_.pages[first + p] + span_.head.to_next_head;
+    }
+    *half = nullptr;
+    prefetcher_ = {halves_, 0, key_bytes};
+  }
+
   ALWAYS_INLINE void score(Range rows, Range keys) {
     const int pages = keys.end / kPage;
     for (int p = keys.begin / kPage; p < pages; p += kPageBatch) {
-      if (span_.cold)
-        p + kPageBatch < pages ? span_.prefetch_keys(p + kPageBatch)
-                               : span_.prefetch_values(span_.first_page);
-      Keys source{span_.pages + p, span_.head.layout.key_lines};
+      Keys source{span_.pages + p, span_.head.layout.key_lines, prefetcher_};
       const Product product{span_.query(rows.begin), span_.head.query_bytes, scores_[0] + p * kPage,
                             false};
       multiply<Dot, 2>(rows.end - rows.begin, least(pages - p, kPageBatch), product, source);
@@ -133,11 +147,9 @@ class SpanAttention {
   ALWAYS_INLINE void mix(Range rows, Range keys) {
     const int first = keys.begin / kPage * kPage, step = span_.cold ? kPageBatch * kPage : kSpan;
     for (int key = first; key < keys.end; key += step) {
-      if (span_.cold)
-        key + step < keys.end ? span_.prefetch_values(key / kPage + kPageBatch)
-                              : span_.prefetch_keys(kSpanPages);
       const int lines = ceil_div(least(keys.end - key, step), kDepth);
-      SpanValues source{span_.pages + key / kPage, span_.head.layout.key_bytes(), lines};
+      SpanValues source{span_.pages + key / kPage, span_.head.layout.key_bytes(), lines,
+                        prefetcher_};
       const Product product{weights_[0] + key * size_of(Dot::kOperand), kWeightBytes, fresh_[0],
                             key > first};
       multiply<Dot, 1>(rows.end - rows.begin, span_.head.layout.value_panels, product, source);
@@ -145,6 +157,8 @@ class SpanAttention {
   }
 
   Span<Dot> span_;
+  const char* halves_[2 * kSpanPages + kPageBatch + 1];
+  PagePrefetcher prefetcher_;
   // For each row of the tile.
   alignas(kLine) float scores_[kTileRows][Keys::kSumStride];
   alignas(kLine) char weights_[kTileRows][kWeightBytes];

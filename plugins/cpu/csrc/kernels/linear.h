@@ -21,7 +21,7 @@ struct Ahead {
   bool braided;
 
   ALWAYS_INLINE void step() {
-    UNROLL
+    UNROLL_BY(1)  // As in `Prefetcher`.
     for (int i = 0; i < kPrefetches; ++i, next += pace) {
       if (kStreaming && kMayBraid && braided) {
         prefetch_braided(next);
@@ -31,6 +31,8 @@ struct Ahead {
     }
   }
 };
+
+constexpr int kSlabAhead = 14 << 10;  // Bytes: a compressed slab, and a little more.
 
 // With AVX-512 the two ports that multiply also widen 16-bit weights and count loops. From this
 // many tiles on, it pays to widen a slab once for all of them, and to take four lines in each turn.
@@ -43,7 +45,7 @@ struct Run {
   int lines;
   Lookahead ahead;
 
-  template <class Visit>
+  template <int, class Visit>
   ALWAYS_INLINE void for_each_line(int first_panel, Visit visit) {
     Lookahead own = ahead;
     const char* line = start + first_panel * kLine;
@@ -156,8 +158,7 @@ void linear_passes(const Linear& op, Range rows, int strip, LinearScratch& scrat
   const char* stored = op.matrix.strip[strip];
   for (int done = 0; done < total; done += most_lines) {
     const int lines = least(most_lines, total - done);
-    const int distance =
-        Lookahead::kStreaming ? kStreamAhead + kSlabLines * kStoredStep / 2 : lines * kStoredStep;
+    const int distance = Lookahead::kStreaming ? kSlabAhead : lines * kStoredStep;
     const bool braided = Lookahead::kStreaming && op.fetch == Fetch::kBraided;
     Lookahead ahead{stored + distance + braided * kBraidBytes,
                     ceil_div(kStoredStep, passes * Lookahead::kPrefetches), braided};
@@ -192,15 +193,15 @@ void linear_passes(const Linear& op, Range rows, int strip, LinearScratch& scrat
 template <class Dot>
 void linear(const Linear& op, Range rows, int strip, LinearScratch& scratch) {
   constexpr bool kCompressed = Dot::kWeights == Format::kBf16;
-  constexpr int kPrefetches = kCompressed ? 2 : 4;
+  constexpr int kPrefetches = kCompressed ? 3 : 4;
   const Tiles tiles(rows.end - rows.begin);
   const int passes = tiles.count * kStripPanels / panels_for(tiles.thin) + kCompressed;
   if constexpr (kLanes == 16 && Dot::kPhases == 2) {
     if (tiles.count >= kTilesToWiden && op.matrix.lines % 2 == 0)
       return linear_passes<Dot, Ahead<1, false>, true>(op, rows, strip, scratch, tiles, passes / 2);
   }
-  // Either way, each line is prefetched at least once.
-  if (passes >= kStripPanels)
+  // Either way, each line is prefetched at least once. bfloat16 arithmetic waits for memory longer.
+  if (passes >= (Dot::kOperand == Format::kBf16 && kLanes == 16 ? 10 : kStripPanels))
     return linear_passes<Dot, Ahead<1, false>>(op, rows, strip, scratch, tiles, passes);
   linear_passes<Dot, Ahead<kPrefetches, true>>(op, rows, strip, scratch, tiles, passes);
 }

@@ -17,6 +17,7 @@ class Head {
         page_bytes(op.page_bytes(Dot::kWeights)),
         group(op.heads / op.kv_heads),
         query_bytes(round_up(op.head_size, kPanel) * size_of(Dot::kOperand)),
+        to_next_head(int64_t{memory.pages_per_block} * page_bytes),
         queries(memory.queries +
                 (int64_t{kv_head} * memory.tokens + tokens.row) * group * query_bytes),
         first_page_(memory.cache +
@@ -32,6 +33,7 @@ class Head {
 
   const PageLayout layout;
   const int page_bytes, group, query_bytes;
+  const int64_t to_next_head;  // From each of its pages.
   char* const queries;
 
  private:
@@ -120,20 +122,39 @@ void store_tokens(const Attention& op, const AttentionMemory& memory, const Toke
   }
 }
 
+// Prefetches a list of halves of pages, as many lines as a tile reads at each step.
+struct PagePrefetcher {
+  const char* const* next = nullptr;  // Null for none.
+  int64_t at = 0, half_bytes = 0;
+
+  template <int kLines>
+  ALWAYS_INLINE void step() {
+    if (!next) return;
+    prefetch(*next + at, kLines * kLine);
+    if ((at += kLines * kLine) < half_bytes) return;
+    at = 0;
+    next = next[1] ? next + 1 : nullptr;
+  }
+};
+
 // The keys of some pages, each page a panel.
 struct Keys {
   static constexpr int kSumStride = kSpan + kPanel;
   const char* const* pages;
   int lines;
+  PagePrefetcher& prefetcher;
 
-  template <class Visit>
+  template <int kPanels, class Visit>
   ALWAYS_INLINE void for_each_line(int first_panel, Visit visit) const {
-    const char* own[kStripPanels];
+    const char* own[kPanels];
     UNROLL
-    for (int p = 0; p < kStripPanels; ++p) own[p] = pages[first_panel + p];
+    for (int p = 0; p < kPanels; ++p) own[p] = pages[first_panel + p];
+    PagePrefetcher ahead = prefetcher;
     for (int64_t at = 0, end = lines * kLine; at < end; at += kLine) {
+      ahead.step<kPanels>();
       visit([&](int panel) { return own[panel] + at; });
     }
+    prefetcher = ahead;
   }
 };
 
@@ -143,19 +164,23 @@ struct Values {
   static constexpr int kSumStride = partial_floats(kMaxHeadSize);
   const char* const* pages;
   int offset, lines;
+  PagePrefetcher& prefetcher;
 
-  template <class Visit>
+  template <int kPanels, class Visit>
   ALWAYS_INLINE void for_each_line(int first_panel, Visit visit) const {
     constexpr int kPanelBytes = kPageLines * kLine;
     const char* const* page = pages;
     const int first = offset + first_panel * kPanelBytes;
+    PagePrefetcher ahead = prefetcher;
     for (int left = lines; left > 0; left -= kPageLines) {
       const char* line = *page++ + first;
       UNROLL_BY(1)
       for (const char* end = line + least(left, kPageLines) * kLine; line < end; line += kLine) {
+        ahead.step<kPanels>();
         visit([=](int panel) { return line + panel * kPanelBytes; });
       }
     }
+    prefetcher = ahead;
   }
 };
 

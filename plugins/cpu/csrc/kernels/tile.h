@@ -67,8 +67,8 @@ ALWAYS_INLINE void step(Floats (&sums)[kRows][kVectors], Lines line_of, const ch
   }
 }
 
-// `source.for_each_line(first_panel, visit)` calls `visit(line_of)` for each line in turn, where
-// `line_of(p)` is that line of panel `first_panel + p`.
+// `source.for_each_line<kPanels>(first_panel, visit)` calls `visit(line_of)` for each line in turn,
+// where `line_of(p)` is that line of panel `first_panel + p`.
 template <class Dot, int kRows, int kPanels, class Source>
 __attribute__((noinline)) void tile(const Product& product, Source& source, int first_panel) {
   constexpr int kVectors = kPanels * kPanelVectors;
@@ -84,11 +84,11 @@ __attribute__((noinline)) void tile(const Product& product, Source& source, int 
   }
 
   const char* inputs = product.inputs;
-  source.for_each_line(
-      first_panel, [&](auto line_of) __attribute__((always_inline)) {
-        step<Dot>(sums, line_of, inputs, stride);
-        inputs += kInputBytes<Dot>;
-      });
+  source.template for_each_line<kPanels>(first_panel,
+                                         [&](auto line_of) __attribute__((always_inline)) {
+                                           step<Dot>(sums, line_of, inputs, stride);
+                                           inputs += kInputBytes<Dot>;
+                                         });
 
   UNROLL
   for (int r = 0; r < kRows; ++r) {
