@@ -10,6 +10,7 @@ from core.graph.nodes import Graph
 from core.graph.roles import matrix_roles
 from core.plugin import Capabilities, Memory, Settings
 from core.weights.dtypes import itemsize
+from core.weights.quantized import Encoding
 from core.weights.weight import Weight, quantized_bytes
 
 DEFAULT_UTILIZATION = 0.9
@@ -67,6 +68,13 @@ def check_weights_fit(
         )
 
 
+def _unpacked_bits(encoding: Encoding, capabilities: Capabilities) -> float:
+    """No worker keeps a codebook or a file's packed factors. A TorchWorker's codes have 4 bits."""
+    code = (len(encoding.levels) - 1).bit_length() if encoding.levels else encoding.bits
+    fields = (1 + encoding.has_minimums) * (8 / encoding.group + 16 / 256)
+    return max(code, 4 * capabilities.runs_references) + fields + encoding.has_row_scales / 8
+
+
 def _weight_bytes(
     graph: Graph, settings: Settings, capabilities: Capabilities
 ) -> tuple[float, bool]:
@@ -76,6 +84,8 @@ def _weight_bytes(
     def as_stored(weight: Weight) -> int:
         """The size in the file's format. Zero if it is dequantised, or requantised smaller."""
         size = (capabilities.keeps_quantized and weight.encoding and quantized_bytes(weight)) or 0
+        if size and (encoding := weight.encoding) and encoding.kind == "gguf_low_bit":
+            size = round(weight.size * _unpacked_bits(encoding, capabilities) / 8)
         return 0 if settings.quantization and size > weight.size * each else size
 
     kept = {weight: size for weight in graph.weights if (size := as_stored(weight))}

@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 
 from core.config import EngineConfig
+from core.executor.discovery import open_device
 from core.executor.memory import Pool, check_weights_fit
 from core.executor.negotiate import resolve_settings
 from core.loader.model_info import load_model_info
-from core.plugin import Capabilities, Memory
+from core.plugin import Capabilities, Embed, Graph, Memory, Node
+from core.testing import Harness
 from tests.weights.gguf_files import random_blocks, smallest_llama
+from tests.weights.gguf_matrices import gguf_matrix
 
 
 def test_it_need_fit_only_as_the_worker_holds_it(tmp_path):
@@ -53,3 +56,21 @@ def test_its_kv_cache_is_in_float16_by_default(tmp_path, kind, options, declared
     capabilities = Capabilities(dtypes=("float32",), kv_cache_dtypes=declared)
     settings = resolve_settings(config, load_model_info(config).graph, 64, capabilities)
     assert (settings.dtype, settings.kv_cache_dtype) == ("float32", expected)
+
+
+@pytest.mark.parametrize("kind", ["IQ1_S", "IQ2_XS", "IQ3_XXS", "Q2_K", "Q3_K"])
+def test_a_low_bit_file_must_fit_as_it_is_unpacked(tmp_path, kind):
+    weight = gguf_matrix(tmp_path, kind, (128, 1024))[0]
+    outputs = [Node(Embed(w, "token"), (), 1024, False) for w in (weight, weight.rows(0, 64))]
+    workers = [open_device("cpu")[1] for _ in outputs]
+    whole, half = map(Harness, workers, outputs)
+    needed = 2 * (whole.footprint.fixed - half.footprint.fixed)
+
+    def check(free):
+        pool = Pool(Memory(total=1 << 30, free=int(free)))
+        config, graphs = EngineConfig(model="m"), [Graph.ending_at(outputs[0])]
+        check_weights_fit(config, graphs, whole.settings, workers[0].capabilities(), pool)
+
+    check(1.01 * needed)
+    with pytest.raises(ValueError, match="Too little memory"):
+        check(0.99 * needed)

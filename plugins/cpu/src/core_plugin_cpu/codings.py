@@ -115,6 +115,8 @@ def is_screened(head: Weight, codings: Mapping[Weight, Coding], dtype: str) -> b
     """Whether a head gets `BOUNDS`, which have under half of the bytes of one in floats."""
     if codings[head] is not FLOATS or dtype not in (head.dtype, "float32"):
         return False
+    if dtype != "bfloat16" and not any(coding.bits for coding in codings.values()):
+        return False  # Only bfloat16 is compressed, which makes room for the copy.
     bits = sum(w.size * (c.stored_bits or 16) for w, c in codings.items())
     return BOUNDS.bits * head.size <= BOUNDS_SHARE * bits
 
