@@ -87,14 +87,14 @@ class LlamaEngine:
         flags, _, limit = self.setting.partition("slots=")
         slots = min(requests, int(limit or requests))
         groups = requests // slots
-        # The tool warms up on 16 tokens; a short workload also gets a whole pass, which is dropped.
-        passes = 1 + (requests * prompt <= WARM_UP_TOKENS)
+        # The tool warms up on 16 tokens. Short prompts also get a whole pass, which is dropped.
+        rehearsal = "1," * (requests * prompt <= WARM_UP_TOKENS)
         context = slots * -(-(prompt + output) // 256) * 256
         command = [
             *(self.tool, "-m", self.model, "-t", self.threads, "-tb", self.threads, "-c", context),
             # The prompt's pass gives the first token.
-            *("-b", 4096, "-npp", prompt, "-ntg", output - 1, *flags.split()),
-            *("-npl", ",".join([str(slots)] * passes * groups)),
+            *("-b", 4096, "-npp", prompt, "-ntg", f"{rehearsal}{output - 1}", *flags.split()),
+            *("-npl", ",".join([str(slots)] * groups)),
         ]
         with tempfile.TemporaryDirectory() as scratch:  # Some builds leave a log behind.
             done = subprocess.run(list(map(str, command)), capture_output=True, cwd=scratch)
