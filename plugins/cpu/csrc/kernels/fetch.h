@@ -48,15 +48,20 @@ class Prefetcher {
   }
 
  private:
-  // Unrolled, this loop loses a seventh of the bandwidth on Zen 5.
+  // Unrolled, this loop loses a seventh of the bandwidth on Zen 5. Asking for each line again when
+  // it is nearer gains up to as much there, as if a full queue dropped some prefetches.
   template <Fetch kFetch>
   ALWAYS_INLINE void step() {
     int left = count_;
     do {
       if constexpr (kFetch == Fetch::kBraided) {
         prefetch_braided(next_ + kBraidBytes);
+      } else if constexpr (kFetch == Fetch::kInOrder) {
+        __builtin_prefetch(next_, 0, 2);
       } else {
-        __builtin_prefetch(next_, 0, kFetch == Fetch::kNear ? 3 : kFetch == Fetch::kBypass ? 0 : 2);
+        constexpr int kLocality = kFetch == Fetch::kNear ? 3 : 0;
+        __builtin_prefetch(next_, 0, kLocality);
+        __builtin_prefetch(next_ - kStreamAhead, 0, kLocality);
       }
       next_ += pace_;
     } while (--left);

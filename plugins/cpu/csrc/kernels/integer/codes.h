@@ -1,9 +1,9 @@
 // Where a slab keeps its codes and its scales.
 //
-// A *step* is four inputs of the strip, and a *quad* four steps. Under 8 bits, the steps of a quad
-// share stored steps for their *low* bits: four, or two if a code has no more than three. Any other
-// bits follow: of one quad for 6 bits, and of two for 3 and 5. A code that is looked up is stored
-// as its index.
+// A *step* is four inputs of the strip, and a *quad* four steps. Under 8 bits, steps share a stored
+// step: two of them, or all four if a code has no more than three bits. What does not fit is a
+// code's lowest bits, its *rest*. The rests follow: of one quad for 6 bits, and of two for 3 and 5.
+// A code that is looked up is stored as its index.
 #pragma once
 
 #include "dot.h"
@@ -13,37 +13,39 @@ namespace cpu::ISA {
 constexpr int kStripVectors = kStrip / kLanes;
 constexpr uint32_t kEachByte = 0x01010101;
 
-// In bytes from the first code, and in bits within each byte.
+// In bytes from the first code, and in bits within each byte. With 5 or 6 bits, the first of two
+// steps is whole, and so takes one instruction to read.
 struct Place {
-  int low_bits, high_bits, low_shift, high_shift;
-  int64_t low, high;
+  int64_t top, rest;
+  int top_bits, top_shift, rest_bits, rest_shift;
 
-  ALWAYS_INLINE Place(int bits, uint64_t quad, int step)
-      : low_bits(bits == 8  ? 8
-                 : bits < 4 ? 2
-                            : 4),
-        high_bits(bits - low_bits),
-        low_shift(step * low_bits % 8),
-        high_shift(high_bits == 1 ? quad % 2 * 4 + step : 2 * step) {
-    const int64_t first = high_bits == 1 ? quad / 2 * bits : quad * (bits / 2);
-    low = (first + (high_bits == 1 ? quad % 2 * (low_bits / 2) : 0) + step * low_bits / 8) *
-          Matrix::kStep;
-    high = (first + (high_bits == 1 ? low_bits : 2)) * Matrix::kStep;
+  ALWAYS_INLINE Place(int bits, uint64_t quad, int step) {
+    const int own = bits == 8 ? 4 : bits < 4 ? 1 : 2;  // A quad's stored steps, without rests.
+    const int second = bits % 2 ? quad % 2 : 0;        // Of two quads whose rests share a step.
+    const int64_t first = bits % 2 ? quad / 2 * bits : quad * (bits / 2);
+    top = (first + second * own + step * own / 4) * Matrix::kStep;
+    rest = (first + (bits % 2 ? 2 : 1) * own) * Matrix::kStep;
+    top_bits = own == 1 ? 2 : own == 2 && step % 2 ? 8 - bits : bits;
+    top_shift = own == 1 ? 2 * step : own == 2 && step % 2 ? bits : 0;
+    rest_bits = bits - top_bits;
+    rest_shift = 4 * second + (own == 1 ? step : step / 2) * rest_bits;
   }
 };
 
 ALWAYS_INLINE constexpr uint32_t low_mask(int bits) { return ((1 << bits) - 1) * kEachByte; }
 
+ALWAYS_INLINE Words shifted_down(Words x, int count) {
+  return count >= 0 ? x >> count : x << -count;
+}
+
 // `codes` points at the lanes' part of the first step.
 ALWAYS_INLINE Words read_codes(int bits, const char* codes, int64_t quad, int step) {
   const Place place(bits, quad, step);
-  const auto stored = load<Words>(codes + place.low);
-  if (bits == 8) return stored;
-  const Words low = stored >> place.low_shift & low_mask(place.low_bits);
-  if (!place.high_bits) return low;
-  const auto high = load<Words>(codes + place.high);
-  const int up = place.low_bits - place.high_shift;
-  return low | ((up >= 0 ? high << up : high >> -up) & low_mask(place.high_bits) << place.low_bits);
+  const Words top =
+      shifted_down(load<Words>(codes + place.top), place.top_shift - place.rest_bits) &
+      low_mask(place.top_bits) << place.rest_bits;
+  if (!place.rest_bits) return top;
+  return top | (load<Words>(codes + place.rest) >> place.rest_shift & low_mask(place.rest_bits));
 }
 
 // The 16 codes that an index may stand for, repeated to fill a vector.
@@ -92,9 +94,8 @@ struct IndexedCodes {
 ALWAYS_INLINE void write_codes(int bits, char* codes, int quad, int step, Words values) {
   const Place place(bits, quad, step);
   const auto put = [=](int at, Words part) { store(codes + at, load<Words>(codes + at) | part); };
-  put(place.low, (values & low_mask(place.low_bits)) << place.low_shift);
-  if (place.high_bits)
-    put(place.high, (values >> place.low_bits & low_mask(place.high_bits)) << place.high_shift);
+  put(place.top, (values >> place.rest_bits & low_mask(place.top_bits)) << place.top_shift);
+  if (place.rest_bits) put(place.rest, (values & low_mask(place.rest_bits)) << place.rest_shift);
 }
 
 // Where a group's scales, and its factors, are among a slab's scales or minimums.
