@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from core import LLM, SamplingParams
+from core.config import NO_SPECULATION
 from tests.models.oracle import assert_agrees, logprobs_of
 
 PROMPTS = [
@@ -86,7 +87,8 @@ def decoded_distributions(llm, prompt, monkeypatch):
 def test_auto_dtype_is_as_close_to_float32_as_transformers_in_bfloat16(
     smol_folder, reference, monkeypatch
 ):
-    llm, rival = LLM(smol_folder, device="cpu"), load(smol_folder, torch.bfloat16)
+    llm = LLM(smol_folder, device="cpu", speculative_config=NO_SPECULATION)
+    rival = load(smol_folder, torch.bfloat16)
     assert llm._engine.runner.settings.dtype == "bfloat16"
     ours, theirs = [], []
     for prompt in PROMPTS[::5]:

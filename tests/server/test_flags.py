@@ -115,7 +115,7 @@ def test_a_config_file_in_another_encoding_is_refused_with_the_remedy(tmp_path, 
     [
         ([], None, "Name the model"),
         (["./M", "--served-model-nam", "a"], None, "did you mean '--served-model-name'"),
-        (["./M", "--kv-cache-dtype", "fp8_e5m2"], None, "'auto', 'int8' or 'fp8'"),
+        (["./M", "--kv-cache-dtype", "fp8_e5m2"], None, "'auto', 'float16', 'int8' or 'fp8'"),
         (["./M", "--enable-lora"], None, "serve: --enable-lora is not supported; leave it out"),
         (["./M", "--port", "-1"], None, "serve: --port '-1': "),
         (["./M"], "lora-modules: a", "unknown flag --lora-modules; "),

@@ -231,7 +231,7 @@ struct Range {
 };
 
 // A linear task takes up to this many rows and one strip, or fewer and a *band* of strips. It goes
-// through them a *run* of lines at a time.
+// through them a slab, or a *run* of slabs, at a time.
 constexpr int kLinearRows = 528, kBandRows = 256, kBandStrips = 8;
 constexpr int kTaskSums = most(kLinearRows, (kBandRows * kBandStrips)) * kStrip;
 constexpr int kRunSlabs = 6, kRunLines = kRunSlabs * kSlabLines;

@@ -178,13 +178,15 @@ def test_the_same_bits_for_any_rows_and_threads(load, from_gguf, rng, quantizati
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("kind", ["int8", "int4", "Q4_K", "IQ2_XS"])
+@pytest.mark.parametrize(
+    "kind", ["int8", "int4", "Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K", "MXFP4", "IQ2_XS"]
+)
 @pytest.mark.bitwise
 def test_the_same_bits_in_a_deep_product(load, from_gguf, rng, kind):
-    """It takes several runs of weights. With AMX, few rows and many take different instructions."""
+    """Few rows unpack the codes in their tiles. Many expand them first, or go to AMX."""
     own, inputs = kind in ERRORS, 1856 if kind in ERRORS else 1792
     weight = matrix(rng, 70, inputs) if own else from_gguf(kind, (70, inputs))[0]
     harness = load(linear(given(rng.normal(size=(100, inputs))), weight), kind if own else None)
     expected = run(harness, 100)
-    for start, stop in pairwise([0, 1, 4, 20, 53, 99, 100]):
+    for start, stop in pairwise([0, 1, 3, 6, 10, 15, 21, 37, 54, 99, 100]):
         np.testing.assert_array_equal(run(harness, stop, start), expected[start:stop])

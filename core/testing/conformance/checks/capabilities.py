@@ -167,8 +167,10 @@ def int8_cache(device: Device) -> None:
 
 @group.check()
 def float16_cache(device: Device) -> None:
-    if "float16" not in device.capabilities.kv_cache_dtypes or device.dtype == "float16":
-        raise Skip("the format is not declared, or is that of the weights")
+    if "float16" not in device.capabilities.kv_cache_dtypes:
+        raise Skip("the quantization is not declared")
+    if device.dtype == "float16":
+        raise Skip("the cache is in float16 anyway")
     _check_quantization(device, "kv_cache_dtype", "float16", "keys and values")
 
 

@@ -102,7 +102,7 @@ class SpanAttention {
   ALWAYS_INLINE void start_prefetching(bool first_span) {
     const int first = span_.first_page, end = least(span_.live_pages, kSpanPages);
     const int key_bytes = span_.head.layout.key_bytes();
-    if (first_span) span_.prefetch_keys(first);
+    if (first_span) span_.prefetch_first_keys();
     const char** half = halves_;
     for (int p = first + kPageBatch; p < end; ++p) *half++ = span_.pages[p];
     for (int p = first; p < end; ++p) *half++ = span_.pages[p] + key_bytes;

@@ -59,16 +59,9 @@ struct Span {
     return most(op.first_visible(tokens.position + row / head.group) - start, 0);
   }
 
-  // The first tile to read a span prefetches each batch of pages while working on the one before.
-  ALWAYS_INLINE void prefetch_batch(int first, int offset, int bytes) const {
-    for (int p = first; p < least(first + kPageBatch, live_pages); ++p)
-      prefetch(pages[p] + offset, bytes);
-  }
-  ALWAYS_INLINE void prefetch_keys(int first) const {
-    prefetch_batch(first, 0, head.layout.key_bytes());
-  }
-  ALWAYS_INLINE void prefetch_values(int first) const {
-    prefetch_batch(first, head.layout.key_bytes(), head.layout.value_bytes());
+  ALWAYS_INLINE void prefetch_first_keys() const {
+    for (int p = first_page; p < least(first_page + kPageBatch, live_pages); ++p)
+      prefetch(pages[p], head.layout.key_bytes());
   }
 
   const Attention& op;

@@ -1,101 +1,10 @@
 // Quantises a row of activations to 8 bits, with a scale for each group.
 #pragma once
 
-#include <utility>
-
 #include "dot.h"
+#include "rotation.h"
 
 namespace cpu::ISA {
-
-// A rotation multiplies a group of values by these signs, and then by Hadamard's matrix. Done to
-// weights and inputs alike, it leaves their product as it was, but for a factor of the group's size
-// that the weights' scales take. It spreads an outlier over its group, so that the others keep
-// their precision. The signs do the same for a common mean.
-constexpr struct Signs {
-  alignas(kLine) float of[kSlabInputs];
-  constexpr Signs() {
-    uint64_t state = 1;  // Knuth's generator.
-    for (float& sign : of)
-      sign = (state = state * 6364136223846793005 + 1442695040888963407) >> 63 ? -1 : 1;
-  }
-} kSigns;
-
-template <int kApart = 1, int kCount>
-ALWAYS_INLINE void hadamard_across(Floats (&x)[kCount]) {
-  if constexpr (kApart < kCount) {
-    UNROLL
-    for (int pair = 0; pair < kCount / 2; ++pair) {
-      const int i = pair + pair / kApart * kApart;
-      const Floats a = x[i], b = x[i + kApart];
-      x[i] = a + b, x[i + kApart] = a - b;
-    }
-    hadamard_across<2 * kApart>(x);
-  }
-}
-
-template <int kApart, class Vector, int... kLane>
-ALWAYS_INLINE Vector partners(Vector x, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(x, x, (kLane ^ kApart)...);
-}
-// Each lane takes the value of the one whose number differs by this bit.
-template <int kApart, class Vector>
-ALWAYS_INLINE Vector partners(Vector x) {
-  return partners<kApart>(x, std::make_integer_sequence<int, kLanes>{});
-}
-
-template <int kApart = 1>
-ALWAYS_INLINE Floats hadamard_within(Floats x) {
-  if constexpr (kApart == kLanes) {
-    return x;
-  } else {
-    const Floats signs = (lane_numbers() & kApart) != 0 ? splat(-1) : splat(1);
-    return hadamard_within<2 * kApart>(fma(x, signs, partners<kApart>(x)));
-  }
-}
-
-template <int kVectors>
-ALWAYS_INLINE void rotate(Floats (&x)[kVectors]) {
-  UNROLL
-  for (int v = 0; v < kVectors; ++v) x[v] = hadamard_within(x[v] * load(kSigns.of + v * kLanes));
-  hadamard_across(x);
-}
-
-// Gives each lane the combination of all those that agree with it in the bits below kApart.
-template <int kApart, class Vector, class Combine>
-ALWAYS_INLINE Vector spread(Vector x, Combine combine) {
-  if constexpr (kApart >= kLanes) {
-    return x;
-  } else {
-    return spread<2 * kApart>(combine(x, partners<kApart>(x)), combine);
-  }
-}
-
-// Gives the first two lanes of every four the sum of all such, and the other two likewise.
-template <class Vector>
-ALWAYS_INLINE Vector sum_pairs(Vector x) {
-  return spread<4>(x + partners<1>(x), [](Vector a, Vector b) { return a + b; });
-}
-
-template <int kOdd, int... kLane>
-ALWAYS_INLINE Ints every_other(Ints a, Ints b, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(a, b, (2 * kLane + kOdd)...);
-}
-
-// Lane i of the result combines all the lanes of `vector(i)`, for kCount vectors. Each shuffle
-// serves two of them.
-template <int kCount, int kLeft = kLanes, class Vectors, class Combine>
-ALWAYS_INLINE Ints combine_each(Vectors vector, Combine combine, int first = 0) {
-  if constexpr (kLeft == 1) {
-    return vector(first);
-  } else {
-    const Ints a = combine_each<kCount, kLeft / 2>(vector, combine, first);
-    Ints b = a;
-    if constexpr (kLeft <= kCount)
-      b = combine_each<kCount, kLeft / 2>(vector, combine, first + kLeft / 2);
-    constexpr auto kEvery = std::make_integer_sequence<int, kLanes>{};
-    return combine(every_other<0>(a, b, kEvery), every_other<1>(a, b, kEvery));
-  }
-}
 
 ALWAYS_INLINE Floats size_of_each(Floats x) { return bits<Floats>(bits<Words>(x) & 0x7fffffff); }
 

@@ -180,15 +180,6 @@ inline int64_t pack_integers(const Matrix& matrix, const char* rows, Format form
   return strip_bytes(matrix);
 }
 
-template <int kGroup>
-ALWAYS_INLINE void rotate_back(float* values) {
-  Floats x[kGroup / kLanes];
-  for (int v = 0; v < kGroup / kLanes; ++v) x[v] = hadamard_within(load(values + v * kLanes));
-  hadamard_across(x);
-  for (int v = 0; v < kGroup / kLanes; ++v)
-    store(values + v * kLanes, x[v] * load(kSigns.of + v * kLanes));
-}
-
 inline void embed_integers(const Embed& op, int row, int index) {
   const Coding& coding = op.table.coding;
   const int width = op.table.inputs, padded = padded_inputs(coding, width);
