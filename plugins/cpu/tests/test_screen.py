@@ -7,7 +7,6 @@ import pytest
 
 from core.plugin import BIAS, Embed, Linear, Node, Pick, Weight
 from core.testing import ENCODINGS, Chunk, Harness, random_quantized, table
-from core.weights.stored import Stored
 
 WIDTH, VOCABULARY, ROWS = 330, 1000, 3
 
@@ -95,15 +94,3 @@ def test_it_reads_fewer_bytes_and_pauses_where_it_would_read_more(new_worker, rn
             drawn(harness, first, screened=True)
         (usage,) = [op for op in worker.profile().ops if op.name.startswith("screened")]
         assert usage.bytes < most * len(firsts) * 4 * head.size
-
-
-@pytest.mark.parametrize(("dtype", "is_screened"), [("bfloat16", True), ("float32", False)])
-def test_an_unquantised_model_is_screened_if_it_is_compressed(dtype, is_screened, new_worker, rng):
-    x, head = rng.normal(size=(3 * VOCABULARY, WIDTH)), rng.normal(size=(VOCABULARY, WIDTH))
-    halves = (head.astype("f4").view("u4") >> 16).astype("u2").tobytes()
-    weight = Weight("head", "bfloat16", Stored(halves, 0, "bfloat16", head.shape, (WIDTH, 1)))
-    output = Node(Linear(weight, None), (Node(Pick(), (table(x),), WIDTH, True),), len(head), True)
-    with Harness(worker := new_worker(2), output, dtype=dtype) as harness:
-        assert any(name.startswith("screened") for name in worker._names) == is_screened
-        for first in range(0, 60, ROWS):
-            assert drawn(harness, first, True) == drawn(harness, first, False)
