@@ -1,6 +1,6 @@
 """Draws how close to the machine's limits core runs, from the output of `core bench --json`.
 
-Needs matplotlib. The targets, which this does not enforce, are 85 percent of memory bandwidth for
+Needs matplotlib. The targets, which this does not enforce, are 90 percent of memory bandwidth for
 decode and, on the 1B shape, 75 percent of the peak matmul rate for prefill.
 """
 
