@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 from typing import Any, ClassVar, Literal
@@ -11,34 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from core.pooling_params import PoolerConfig
 from core.utils.validation import Arguments, refuse_unsupported
-
-log = logging.getLogger(__name__)
-
-# vLLM options that only tune its speed or logging: accepted, with a warning.
-WITHOUT_EFFECT = frozenset({
-    "async_scheduling", "attention_backend", "compilation_config", "cpu_offload_gb",
-    "disable_cascade_attn", "disable_custom_all_reduce", "disable_hybrid_kv_cache_manager",
-    "disable_log_stats", "enable_chunked_prefill", "enable_expert_parallel", "language_model_only",
-    "limit_mm_per_prompt", "long_prefill_token_threshold", "max_cpu_loras", "max_lora_rank",
-    "max_loras", "max_parallel_loading_workers", "optimization_level", "prefix_caching_hash_algo",
-    "safetensors_load_strategy", "stream_interval", "swap_space", "use_tqdm_on_load",
-})  # fmt: skip
-
-# vLLM options that are not implemented, each with the values that leave the feature off.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "config_format": ("auto", "hf", "gguf"),
-    "enable_lora": (False,),
-}
-UNSUPPORTED_PER_REQUEST: dict[str, tuple[Any, ...]] = {"lora_request": ()}
-
-# Values of vLLM's options that mean the same as core's default.
-SAME_AS_DEFAULT: dict[str, tuple[Any, ...]] = {
-    "distributed_executor_backend": ("uni",),
-    "load_format": ("safetensors", "pt", "hf", "gguf"),
-    "max_model_len": (-1, "-1", "auto"),
-    "quantization": ("gguf",),
-    "tokenizer_mode": ("hf",),
-}
+from core.vllm_options import UNSUPPORTED, drop_idle
 
 QuantizationName = Literal[
     "int8", "int4", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq",
@@ -50,6 +22,8 @@ QuantizationName = Literal[
 SCHEMA_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
 NO_SPECULATION = {"num_speculative_tokens": 0}
 """The `speculative_config` that turns speculative decoding off, whatever the device's default."""
+MODALITIES = frozenset({"image", "video", "audio", "vision_chunk"})
+MAX_IMAGES = 64
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -202,6 +176,37 @@ class EngineConfig(Arguments):
         "(default: the device's)",
     )
 
+    enable_lora: bool = Field(default=False, description="let each request name a LoRA adapter")
+    max_loras: int = Field(
+        default=4, ge=1, le=256, description="adapters in one step; any more take turns"
+    )
+    max_lora_rank: int = Field(default=16, ge=1, le=1024, description="an adapter's highest rank")
+    lora_target_modules: list[str] | None = Field(
+        default=None, description="the only layers that adapters may change, such as q_proj"
+    )
+    enable_sleep_mode: bool = Field(
+        default=False, description="for vLLM's scripts: sleep works without it"
+    )
+
+    language_model_only: bool = Field(
+        default=False, description="take no images, and do not load the vision tower"
+    )
+    limit_mm_per_prompt: dict[str, Any] = Field(
+        default={}, description='the most images in a prompt, as {"image": 4} (default: 64)'
+    )
+    mm_processor_kwargs: dict[str, Any] = Field(
+        default={}, description="options of transformers' image processor, such as max_pixels"
+    )
+    mm_processor_cache_gb: float = Field(
+        default=1, ge=0, description="host memory for images that were seen before, in GiB"
+    )
+    allowed_media_domains: list[str] = Field(
+        default=[], description="hosts from which image URLs may be fetched (default: none)"
+    )
+    allowed_local_media_path: str | None = Field(
+        default=None, description="a folder under which file:// images may be read"
+    )
+
     block_size: int | None = Field(
         default=None, ge=1, description="tokens in a KV cache block (default: the device's)"
     )
@@ -256,6 +261,24 @@ class EngineConfig(Arguments):
             raise ValueError(f"it takes backend, and booleans for {' and '.join(SCHEMA_SWITCHES)}")
         return {name: True for name in given if given[name]}
 
+    @field_validator("limit_mm_per_prompt")
+    @classmethod
+    def _counts(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """vLLM's longer form also has the sizes with which it profiles memory."""
+        counts = {
+            k: v.get("count", MAX_IMAGES) if isinstance(v, dict) else v for k, v in given.items()
+        }
+        if counts.keys() - MODALITIES or not all(
+            type(n) is int and n >= 0 for n in counts.values()
+        ):
+            raise ValueError('give a count for "image", "video" or "audio", as in {"image": 4}')
+        return counts
+
+    @property
+    def max_images(self) -> int:
+        """The most images in one prompt."""
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.get("image", MAX_IMAGES)
+
     @property
     def rounding(self) -> Literal["int8", "int4"] | None:
         """The precision to which weights are quantised at load, if any."""
@@ -264,16 +287,12 @@ class EngineConfig(Arguments):
 
     @classmethod
     def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        for name, values in SAME_AS_DEFAULT.items():
-            if arguments.get(name) in values:
-                del arguments[name]
-        given = [name for name in arguments if name in WITHOUT_EFFECT]
-        if ignored := [name for name in given if arguments.pop(name) is not None]:
-            log.warning("These options have no effect in core: %s", ", ".join(ignored))
-        return arguments
+        return drop_idle(arguments)
 
     @field_validator(
-        "model", "tokenizer", "download_dir", "chat_template", "generation_config", mode="before"
+        *("model", "tokenizer", "download_dir", "chat_template", "generation_config"),
+        "allowed_local_media_path",
+        mode="before",
     )
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:

@@ -16,7 +16,7 @@ import re
 import pydantic
 import pytest
 
-from core import __version__, cli, config, plugin
+from core import __version__, cli, config, plugin, vllm_options
 from core.cli import serve
 from core.config import SpeculativeConfig
 from core.engine.client.messages import Ready
@@ -216,7 +216,7 @@ def test_the_manual_names_all_of_it():
     pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
     manual = " ".join(path.read_text() for path in pages)
     # Options without effect are not pinned, but the manual still lists them.
-    names = {*map(name_in, surface()), *config.WITHOUT_EFFECT, *config.UNSUPPORTED}
+    names = {*map(name_in, surface()), *vllm_options.WITHOUT_EFFECT, *vllm_options.UNSUPPORTED}
     names |= {"--" + name.replace("_", "-") for name in serve.WITHOUT_EFFECT}
     # Prometheus adds _total to the name of a counter.
     missing = [name for name in names if not re.search(rf"(?<!\w){name}(_total)?\b", manual)]

@@ -15,12 +15,13 @@ from collections.abc import Iterable, Set
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from core.config import UNSUPPORTED, WITHOUT_EFFECT, EngineConfig
+from core.config import EngineConfig
 from core.entrypoints.llm import LLM
 from core.sampling_params import SamplingParams
 from core.utils.json_files import parse_object
 from core.utils.startup import startup_line
 from core.utils.validation import Arguments
+from core.vllm_options import UNSUPPORTED, WITHOUT_EFFECT
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import argparse
 import logging
 import os
 
-from core import config
+from core import vllm_options
 from core.cli import flags
 from core.cli.messages import FlagFormatter
 from core.entrypoints.http.server import serve
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         _read_environment(arguments)
         options = flags.read_fields(ServerOptions, arguments)
-        idle = (config.WITHOUT_EFFECT | WITHOUT_EFFECT).difference(ServerOptions.model_fields)
+        idle = (vllm_options.WITHOUT_EFFECT | WITHOUT_EFFECT).difference(ServerOptions.model_fields)
         serve(flags.engine_config(arguments, idle), options)
     except (ValueError, OSError, BackendError) as error:
         if not as_json:

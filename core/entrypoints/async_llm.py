@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from core.config import UNSUPPORTED_PER_REQUEST, EngineConfig
+from core.config import EngineConfig
 from core.engine.client.engine_client import EngineClient
 from core.engine.client.stream import Stream, join, snapshot
 from core.engine.pooling.request import PooledOutput
@@ -23,6 +23,7 @@ from core.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from core.pooling_params import PoolingParams, Tokenization
 from core.sampling_params import Prompt, RequestOutputKind, SamplingParams
 from core.utils.validation import refuse_unsupported
+from core.vllm_options import UNSUPPORTED_PER_REQUEST
 
 
 class AsyncEngineArgs(SimpleNamespace):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from core.config import UNSUPPORTED_PER_REQUEST, EngineConfig
+from core.config import EngineConfig
 from core.engine.input_processor import InputProcessor, prompt_list
 from core.engine.launch import launch
 from core.engine.pooling.processor import PoolingProcessor
@@ -23,6 +23,7 @@ from core.loader import chat_template, hf_config
 from core.outputs import ChatRequestOutput, RequestOutput
 from core.sampling_params import Prompt, SamplingParams
 from core.utils.validation import refuse_unsupported
+from core.vllm_options import UNSUPPORTED_PER_REQUEST
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ from typing import Any, TypedDict, TypeVar
 
 from typing_extensions import Unpack
 
-from core.config import UNSUPPORTED_PER_REQUEST
 from core.engine.input_processor import prompt_list
 from core.engine.pooling.processor import Pair, PoolingProcessor
 from core.engine.shared_engine import SharedEngine
@@ -29,6 +28,7 @@ from core.outputs import (
 from core.pooling_params import PoolingParams, PoolingTask, Tokenization
 from core.sampling_params import Prompt
 from core.utils.validation import refuse_unsupported
+from core.vllm_options import UNSUPPORTED_PER_REQUEST
 
 T = TypeVar("T")
 Prompts = Prompt | Iterable[Prompt]

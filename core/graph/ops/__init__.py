@@ -49,6 +49,7 @@ from core.graph.ops.basic import (
     Transformers,
 )
 from core.graph.ops.collectives import AllGather, AllReduce, Receive, Send
+from core.graph.ops.lora import Lora
 from core.graph.ops.moe import ClampedSwiGlu, Experts, Route, RoutedExperts
 from core.graph.ops.recurrent import CausalConv, GatedDelta, SsmScan
 
@@ -56,8 +57,9 @@ __all__ = [
     "OPS", "Activation", "ActivationKind", "Add", "AllGather", "AllReduce", "Attention", "ByColumn",
     "ByHead", "ByInner", "Cache", "CausalConv", "ChunkedAttention", "ClampedSwiGlu", "Embed",
     "EncoderAttention", "Experts", "GatedDelta", "GroupedQuery", "Input", "LatentAttention",
-    "LayerNorm", "Linear", "Multiply", "Op", "Output", "Paged", "Pick", "Receive", "RmsNorm",
-    "Rope", "Route", "RoutedExperts", "Scale", "ScaleByPosition", "ScaleColumns", "Send", "Sigmoid",
+    "LayerNorm", "Linear", "Lora", "Multiply", "Op", "Output", "Paged", "Pick", "Receive",
+    "RmsNorm", "Rope",
+    "Route", "RoutedExperts", "Scale", "ScaleByPosition", "ScaleColumns", "Send", "Sigmoid",
     "SinkAttention", "SoftCap", "SsmScan", "State", "Transformers", "Weights", "WholeSequence",
     "as_tuple", "change_fields", "change_weights", "weight_fields", "weights_of",
 ]  # fmt: skip

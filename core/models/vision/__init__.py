@@ -1,0 +1,1 @@
+"""Vision towers, and the inputs by which their output enters a decoder."""
