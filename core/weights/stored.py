@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.weights.digests import PIECE, Extent
+from core.weights.dtypes import STORAGE, DType
+from core.weights.in_memory import InMemory, Zeros
 from core.weights.quantized import Encoding, Quantized
 
 TILE_ROWS = 128
@@ -53,7 +55,7 @@ def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 class Stored:
     """A tensor in a file, in a format that core may or may not be able to compute with."""
 
-    source: Path | bytes | Source
+    source: Path | bytes | InMemory | Zeros | Source
     offset: int
     """In bytes. A `Source` is addressed as the matrix of `dtype` that it decodes to."""
     dtype: str
@@ -65,6 +67,19 @@ class Stored:
     def from_array(cls, values: NDArray[Any]) -> Stored:
         data = values.astype("<f4").tobytes()
         return cls(data, 0, "float32", values.shape, packed_strides(values.shape))
+
+    @classmethod
+    def holding(cls, values: NDArray[Any], dtype: DType) -> Stored:
+        if values.dtype != STORAGE[dtype]:
+            raise TypeError(f"{dtype} is held as {STORAGE[dtype]}, not as {values.dtype}")
+        return cls(InMemory.of(values), 0, dtype, values.shape, packed_strides(values.shape))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A shard of a tensor in memory is sent to its rank without the rest."""
+        source = self.source
+        if isinstance(source, InMemory):
+            source = source.part(self.offset, self.shape, self.strides)
+        return Stored, (source, self.offset, self.dtype, self.shape, self.strides)
 
     @property
     def is_transposed(self) -> bool:
@@ -83,11 +98,15 @@ class Stored:
 
         Gaps of up to `short_gap` bytes are read through, not skipped.
         """
-        if not self.span:
+        if not self.span or isinstance(self.source, Zeros):
             return np.zeros(self.shape, storage)
         strides = [step * storage.itemsize for step in self.strides]
-        if isinstance(self.source, bytes):
-            view = np.ndarray(self.shape, storage, self.source, self.offset, strides)
+        if isinstance(self.source, bytes | InMemory):
+            view = (
+                self.source.view(self.offset, self.shape, self.strides)
+                if isinstance(self.source, InMemory)
+                else np.ndarray(self.shape, storage, self.source, self.offset, strides)
+            )
             return transposed_copy(view.T) if self.is_transposed else view.copy()
         if len(strides) == 2 and self.span > math.prod(self.shape) and 1 in self.strides:
             # Some columns of the file's matrix: skip the others, which may be another rank's.

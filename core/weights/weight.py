@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from core.version import __version__
 from core.weights.digests import Extent, covering_digests, stamp
 from core.weights.dtypes import STORAGE, DType, itemsize, to_float32
+from core.weights.in_memory import InMemory, Zeros
 from core.weights.progress import count_read
 from core.weights.quantized import Encoding, Quantized, each_field
-from core.weights.stored import Source, Stored
+from core.weights.stored import Source, Stored, packed_strides
 
 STRIP_ELEMENTS = 1 << 20
 STRIPS_IN_BAND = 16
@@ -40,8 +41,21 @@ class Weight:
 
     @classmethod
     def from_array(cls, name: str, values: NDArray[Any]) -> Weight:
-        """A float32 weight held in memory."""
+        """A float32 copy, equal to any other of the same name and values."""
         return cls(name, "float32", Stored.from_array(values))
+
+    @classmethod
+    def holding(cls, name: str, values: NDArray[Any], dtype: DType = "float32") -> Weight:
+        """The array itself, which nobody may change afterwards; bfloat16 comes as uint16 bits.
+
+        It is equal only to itself, in any process, so comparing it reads none of its values.
+        """
+        return cls(name, dtype, Stored.holding(values, dtype))
+
+    @classmethod
+    def zeros(cls, name: str, shape: tuple[int, ...], dtype: DType = "float32") -> Weight:
+        """Takes no memory until it is read. Zeros of different names are different weights."""
+        return cls(name, dtype, Stored(Zeros(), 0, dtype, shape, packed_strides(shape)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,7 +84,7 @@ class Weight:
     @property
     def _source(self) -> Source | None:
         source = self._stored.source
-        return None if isinstance(source, Path | bytes) else source
+        return None if isinstance(source, Path | bytes | InMemory | Zeros) else source
 
     @property
     def fingerprint(self) -> str | None:

@@ -1,0 +1,68 @@
+"""Weights that lie in no file."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from core.weights.dtypes import STORAGE
+from core.weights.weight import Weight, cut, squeeze, unstack
+
+
+def sent(weight):
+    return pickle.loads(pickle.dumps(weight))
+
+
+@pytest.mark.parametrize("dtype", STORAGE)
+def test_any_chain_of_views_reads_as_numpy_does_wherever_it_is_sent(dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        stack = rng.integers(1, 999, (3, *rng.integers(1, 9, 2))).astype(STORAGE[dtype])
+        index = rng.integers(3)
+        here = there = unstack(Weight.holding("w", stack, dtype))[index]
+        expected = stack[index]
+        for _ in range(4):
+            there, axis = sent(there), rng.integers(3)
+            if axis == 2:
+                here, there, expected = here.transposed(), there.transposed(), expected.T
+                continue
+            start = int(rng.integers(expected.shape[axis]))
+            part = range(start, int(rng.integers(start, expected.shape[axis] + 2)) + 1)
+            here, there = cut(here, axis, part), cut(there, axis, part)
+            expected = np.pad(expected, ((0, 3), (0, 3)))[
+                tuple(slice(part.start, part.stop) if a == axis else slice(-3) for a in (0, 1))
+            ]
+        assert here == there and hash(here) == hash(there)
+        np.testing.assert_array_equal(here.read(), expected)
+        np.testing.assert_array_equal(there.read(), expected)
+
+
+def test_vectors_taps_and_reordered_rows():
+    values = np.arange(24, dtype="f4")
+    assert sent(Weight.holding("w", values).rows(5, 8)).read().tolist() == [5, 6, 7]
+    taps = squeeze(Weight.holding("w", values.reshape(6, 1, 4)))
+    np.testing.assert_array_equal(sent(taps.take([4, 2])).read(), values.reshape(6, 4)[[4, 2]])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_shard_is_sent_without_the_rest(axis):
+    values = np.ones((256, 256), "f4")
+    shard = cut(Weight.holding("w", values), axis, range(64, 128))
+    assert len(pickle.dumps(shard)) < values.nbytes / 4 + 1000
+
+
+def test_what_is_read_is_a_copy_and_has_no_key_for_the_disk_cache():
+    weight = Weight.holding("w", np.ones((2, 2), "f4"))
+    weight.read()[:] = 7
+    assert weight.read().sum() == 4 and weight.fingerprint is None and weight.encoding is None
+    assert weight != Weight.holding("w", np.zeros((2, 2), "f4"))
+    with pytest.raises(TypeError, match="bfloat16 is held as uint16"):
+        Weight.holding("w", np.ones(2, "f4"), "bfloat16")
+
+
+def test_zeros_take_no_memory_and_differ_by_name_and_by_shard():
+    zeros = Weight.zeros("a", (1 << 20, 1 << 20), "bfloat16")
+    assert len(pickle.dumps(zeros)) < 1000 and sent(zeros) == zeros and zeros.fingerprint is None
+    assert zeros != Weight.zeros("b", zeros.shape, "bfloat16")
+    assert zeros.rows(0, 2) != zeros.rows(2, 4)
+    assert cut(zeros.rows(2, 4), 1, range(3)).read_float32().tolist() == [[0] * 3] * 2
