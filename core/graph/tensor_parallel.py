@@ -4,7 +4,8 @@ A *region* is the values that lie between linear layers and meet only ops which 
 heads, apart. A rank can compute some columns of a region alone: it takes those rows of the
 matrices that lead in and those columns of the ones that lead out, whose results are then summed.
 Every other value is whole, and the same on each rank. Each expert is split as an MLP is, so the
-ranks have equal work whichever are chosen.
+ranks have equal work whichever are chosen. An adapter is split as its linear layer is, and adds to
+a rank's term before the sum.
 """
 
 from __future__ import annotations
@@ -25,14 +26,31 @@ MAX_GROUP, SMALL_UNIT = 128, 32
 
 Columns = dict[Node, range]
 """For each sharded value, the columns that one rank has."""
+Adapters = dict[Node, tuple[ops.Lora, Node]]
+"""For a linear layer, the op that adapts it and the value that gives each row's slot."""
 
 
 def split_layers(graph: Graph, ranks: int) -> list[Graph]:
     if ranks == 1:
         return [graph]
     _check_heads(graph, ranks)
+    graph, adapters = _without_adapters(graph)
     each = enumerate(_columns_by_rank(graph, ranks))
-    return [_Sharder(columns, index, ranks).rewrite(graph) for index, columns in each]
+    return [_Sharder(columns, adapters, index, ranks).rewrite(graph) for index, columns in each]
+
+
+def _without_adapters(graph: Graph) -> tuple[Graph, Adapters]:
+    """Regions are found in the base model, so adapters cost no collective."""
+    moved: dict[Node, Node] = {}
+    adapters: Adapters = {}
+    for node in graph.nodes:
+        inputs = tuple(moved[source] for source in node.inputs)
+        moved[node] = replace(node, inputs=inputs)
+        if isinstance(node.op, ops.Lora) and graph.users[node.inputs[0]] == [node]:
+            y, x, slot = inputs
+            if isinstance(y.op, ops.Linear) and y.inputs == (x,) and y not in adapters:
+                moved[node], adapters[y] = y, (node.op, slot)
+    return Graph.ending_at(moved[graph.output]), adapters
 
 
 def _head_counts(op: ops.Op) -> dict[str, int]:
@@ -193,8 +211,8 @@ def _columns(graph: Graph, region: list[Node], index: int, ranks: int) -> Column
 class _Sharder:
     """Rewrites a graph for one rank."""
 
-    def __init__(self, columns: Columns, index: int, ranks: int) -> None:
-        self._columns, self._index, self._ranks = columns, index, ranks
+    def __init__(self, columns: Columns, adapters: Adapters, index: int, ranks: int) -> None:
+        self._columns, self._adapters, self._index, self._ranks = columns, adapters, index, ranks
 
     def rewrite(self, graph: Graph) -> Graph:
         moved: dict[Node, Node] = {}
@@ -208,7 +226,8 @@ class _Sharder:
     def _rewrite_node(self, node: Node, inputs: tuple[Node, ...]) -> Node:
         op = node.op
         if (own := self._columns.get(node)) is not None:
-            return Node(self._for_columns(op, own), inputs, len(own), node.picked)
+            part = Node(self._for_columns(op, own), inputs, len(own), node.picked)
+            return self._adapted(node, part)
 
         if isinstance(op, ops.Linear) and node.inputs[0] in self._columns:
             weight = cut(op.weight, 1, self._columns[node.inputs[0]])
@@ -219,9 +238,20 @@ class _Sharder:
         elif isinstance(split := op.split, ByInner):
             op = self._term_of(op, split)
         else:
-            return replace(node, inputs=inputs)
-        term = replace(node, op=op, inputs=inputs)
+            return self._adapted(node, replace(node, inputs=inputs))
+        term = self._adapted(node, replace(node, op=op, inputs=inputs))
         return replace(node, op=ops.AllReduce(), inputs=(term,))
+
+    def _adapted(self, node: Node, part: Node) -> Node:
+        """`part`, which is this rank's share of `node`, with its share of the node's adapters."""
+        if node not in self._adapters:
+            return part
+        op, slot = self._adapters[node]
+        if (rows := self._columns.get(node)) is not None:
+            op = replace(op, up=tuple(cut(weight, 0, rows) for weight in op.up))
+        elif (columns := self._columns.get(node.inputs[0])) is not None:
+            op = replace(op, down=tuple(cut(weight, 1, columns) for weight in op.down))
+        return replace(part, op=op, inputs=(part, *part.inputs, slot))
 
     def _for_columns(self, op: ops.Op, own: range) -> ops.Op:
         """The op that computes the columns `own` of a sharded value."""
