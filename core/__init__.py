@@ -27,6 +27,7 @@ from core.version import __version__
 if TYPE_CHECKING:
     from core.entrypoints.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from core.entrypoints.llm import LLM
+    from core.lora_request import LoRARequest
     from core.pooling_params import PoolerConfig, PoolingParams
     from core.sampling_params import SamplingParams, TextPrompt, TokensPrompt
 
@@ -43,6 +44,7 @@ __all__ = [
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "LoRARequest",
     "Logprob",
     "PoolerConfig",
     "PoolingOutput",
@@ -62,6 +64,7 @@ __all__ = [
 _LAZY = {
     "core.entrypoints.async_llm": ("AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"),
     "core.entrypoints.llm": ("LLM",),
+    "core.lora_request": ("LoRARequest",),
     "core.pooling_params": ("PoolerConfig", "PoolingParams"),
     "core.sampling_params": ("SamplingParams", "TextPrompt", "TokensPrompt"),
 }

@@ -40,6 +40,8 @@ class BlockTable:
 
     salt: bytes = b""
     """Begins the chain of hashes, so that only sequences with the same salt share blocks."""
+    marks: tuple[tuple[int, bytes], ...] = ()
+    """Positions from which on the cache depends on more than tokens, each with a digest of that."""
     ids: array[int] = field(default_factory=lambda: array("i"))
     """The blocks of the full layers."""
     windows: dict[int, WindowTable] = field(default_factory=dict)
@@ -61,7 +63,10 @@ class BlockTable:
         """The hashes of the first `count` blocks, and perhaps of more."""
         # The hash is cryptographic, since a collision would show one user what another wrote.
         while (known := len(self.hashes)) < count:
-            block = tokens[known * block_size : (known + 1) * block_size]
+            block = tokens[known * block_size : (known + 1) * block_size].tobytes()
+            for position, digest in self.marks:
+                if position // block_size == known:
+                    block += position.to_bytes(4, "little") + digest
             parent = self.hashes[-1] if known else self.salt
-            self.hashes.append(hashlib.sha256(parent + block.tobytes()).digest())
+            self.hashes.append(hashlib.sha256(parent + block).digest())
         return self.hashes

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
+from core.engine.intake import Intake
 from core.engine.kv_cache import KvCacheManager
 from core.engine.overlap import Overlap
 from core.engine.pace import Pace
@@ -17,7 +18,11 @@ from core.engine.spec_decode.speculator import Lookahead, Speculator
 from core.errors import BackendError
 from core.executor.model_runner import ModelRunner, allows_mixed_batches
 from core.outputs import FinishReason, Logprob, RequestOutput, TokenLogprobs
-from core.plugin import NO_TOKEN, StepPlan, StepResult
+from core.plugin import NO_TOKEN, StepPlan, StepResult, Weight
+
+if TYPE_CHECKING:
+    from core.engine.adapter_turns import AdapterTurns
+    from core.engine.image_encoder import ImageEncoder
 
 SHORT_STEP = 5 / 32
 """While clients stream, a step is capped at this fraction of `max_num_batched_tokens`, so that a
@@ -48,30 +53,50 @@ class Engine:
         short_steps: bool = False,
         speculator: Speculator | None = None,
         pace: Pace | None = None,
+        adapters: AdapterTurns | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         self.runner = runner
         self.pace = pace
         self.speculator = speculator
         self.requests: dict[str, Request] = {}
+        self.asleep = False
+        self._adapters, self._images = adapters, images
         self._short_steps = short_steps
         self._prefix_caching = prefix_caching
         self._reset_kv_cache()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a step has anything to do."""
+        return bool(self.requests) and not self.asleep
+
+    @property
+    def queued(self) -> int:
+        return self.scheduler.queued + self._intake.queued
 
     def step(self) -> int:
         """Returns how many tokens it computed."""
         scheduled = self.schedule()
         executed = self.run(scheduled)
         self.update(scheduled, executed)
-        return len(executed.plan.batch.tokens)
+        return len(executed.plan.batch.tokens) if executed else 0
 
     def schedule(self) -> Scheduled:
         """Choose the step's tokens and allocate their blocks, preempting if need be."""
-        chunks = (self._overlap or self.scheduler).schedule()
+        if not (self._overlap and self._overlap.in_flight):
+            for request in self._intake.advance():
+                self._abort(request)
+        if not (chunks := (self._overlap or self.scheduler).schedule()):
+            return Scheduled(chunks, None)
         lookahead = self.speculator.reserve(chunks, self.scheduler) if self.speculator else None
         return Scheduled(chunks, lookahead)
 
-    def run(self, scheduled: Scheduled) -> Executed:
-        """Run the model and sample. No request changes, so after an error, `cancel` suffices."""
+    def run(self, scheduled: Scheduled) -> Executed | None:
+        """Encode a tile, run the model and sample. After an error, `cancel` suffices."""
+        self._intake.encode()
+        if not scheduled.chunks:  # All requests are waiting for their images.
+            return None
         if self._overlap:
             return Executed(*self._overlap.run(scheduled.chunks))
         chunks, lookahead = scheduled
@@ -85,8 +110,10 @@ class Engine:
             return self._execute(chunks, {})
         return executed
 
-    def update(self, scheduled: Scheduled, executed: Executed) -> None:
+    def update(self, scheduled: Scheduled, executed: Executed | None) -> None:
         """Append the sampled tokens, and finish the sequences that stop."""
+        if executed is None:
+            return
         plan, result, owners, drafts = executed
         if not self._overlap:  # An overlapped step advanced as it began, to schedule the next.
             self.scheduler.advance(scheduled.chunks)
@@ -110,9 +137,11 @@ class Engine:
             request.pending, request.streamed = pending, streamed
             request.start()
             self.requests[request.id] = request
-            self._enqueue(request)
-            if request.error:  # Its grammar failed as it resumed.
+            request.error = request.error or self._oversized_run(request)
+            if request.error:  # Or its grammar failed as it resumed.
                 self._abort(request)
+            else:
+                self._enqueue(request)
 
     def abort(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
@@ -133,12 +162,32 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.reset_prefix_cache()
 
+    def update_weights(self, changes: Mapping[Weight, Weight]) -> None:
+        """Open requests keep their tokens, and go on from a cache that the new weights compute."""
+        try:
+            self.runner.replace_weights(changes)
+        finally:
+            if self._images:
+                self._images.cache.clear()
+            self._reset_kv_cache()
+
+    def sleep(self) -> None:
+        """Give the device's memory back. Open requests wait, and are recomputed once it wakes."""
+        self.asleep = True
+        self._reset_kv_cache()
+        self.runner.sleep()
+
+    def wake_up(self) -> None:
+        self.runner.wake_up()
+        self.asleep = False
+
     def close(self) -> None:
         self.abort_all()
         self.runner.close()
 
     def _execute(self, chunks: list[Chunk], drafts: DraftTokens | None) -> Executed:
         plan, owners = plan_step(chunks, self.runner.settings.block_size, drafts)
+        plan.inputs = self._intake.inputs(chunks, plan.batch)
         if not self.pace:
             return Executed(plan, self.runner.run(plan), owners, drafts)
         with self.pace.timing(len(plan.batch.tokens), len(owners)):
@@ -149,7 +198,8 @@ class Engine:
         runner = self.runner
         cache = KvCacheManager(runner.cache_sizes, runner.settings, self._prefix_caching)
         self.scheduler = self._make_scheduler(cache)
-        self._overlap = Overlap(runner, self.scheduler) if self._may_overlap() else None
+        self._intake = intake = Intake(self.scheduler, self._adapters, self._images)
+        self._overlap = Overlap(runner, self.scheduler, intake) if self._may_overlap() else None
         for request in self.requests.values():
             for sequence in request.sequences:
                 sequence.forget_cache()
@@ -165,8 +215,17 @@ class Engine:
         return self.runner.overlaps and self.speculator is None
 
     def _enqueue(self, request: Request) -> None:
-        if unfinished := [each for each in request.sequences if not each.finish_reason]:
-            self.scheduler.add(*unfinished)
+        if request.open_sequences:
+            self._intake.add(request)
+
+    def _oversized_run(self, request: Request) -> ValueError | None:
+        settings, longest = self.runner.settings, max(map(len, request.unbroken), default=0)
+        lead = f"This model computes the {longest} tokens of an image in one step"
+        if longest > settings.max_num_batched_tokens:
+            return ValueError(f"{lead}; raise max_num_batched_tokens to that many")
+        if longest > settings.max_scored_rows and request.prompt_logprobs is not None:
+            return ValueError(f"{lead}, and this device cannot score so many; omit prompt_logprobs")
+        return None
 
     def _record(
         self,
@@ -233,6 +292,7 @@ class Engine:
             request.metrics.finished_time = time.time()
             request.pending[request] = None
             del self.requests[request.id]
+            self._intake.remove(request)
 
 
 def take_outputs(pending: PendingOutputs) -> tuple[list[RequestOutput], dict[str, Exception]]:

@@ -10,7 +10,10 @@ import operator
 import os
 import random
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from core.config import EngineConfig
 from core.engine.prompt_encoder import PromptEncoder
@@ -18,7 +21,22 @@ from core.engine.request import Request
 from core.engine.resolved_params import ResolvedParams, check_token_ids
 from core.loader.model_info import ModelInfo
 from core.loader.tokenizer import Tokenizer
+from core.lora_request import LoRARequest
 from core.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from core.loader.adapters import Adapter, AdapterLoader
+    from core.loader.images import ImageProcessor
+    from core.models.vision.prompt_image import PromptImage
+
+LoRARequests = LoRARequest | Iterable[LoRARequest | None] | None
+"""One adapter for all prompts, or one for each. None is the base model."""
+
+
+class Tokenized(NamedTuple):
+    text: str | None
+    tokens: list[int]
+    images: tuple[PromptImage, ...] = ()
 
 
 class InputProcessor:
@@ -46,6 +64,27 @@ class InputProcessor:
         """The size of the KV cache, or None for an encoder."""
         return None if self.model.graph.is_encoder else self.capacity
 
+    @property
+    def images_refusal(self) -> str | None:
+        """Why this engine takes no images, and the remedy. None if it takes them."""
+        return self.model.images_refusal
+
+    @functools.cached_property
+    def images(self) -> ImageProcessor:
+        if self.images_refusal:
+            raise ValueError(self.images_refusal)
+        from core.loader.images import ImageProcessor
+
+        return ImageProcessor(self.model, self._config)
+
+    @functools.cached_property
+    def adapters(self) -> AdapterLoader:
+        if not self._config.enable_lora:
+            raise ValueError("lora_request needs enable_lora=True (--enable-lora)")
+        from core.loader.adapters import AdapterLoader
+
+        return AdapterLoader(self.model, self._config)
+
     def check_generates(self) -> None:
         if self.model.pooling:
             self.model.pooling.pooler.check_task("generate")
@@ -57,6 +96,7 @@ class InputProcessor:
         *,
         add_special_tokens: bool | None = True,
         priority: int | Iterable[int] | None = None,
+        lora_request: LoRARequests = None,
     ) -> list[Request]:
         """Make a request of every prompt, or raise without using up any id or seed.
 
@@ -64,6 +104,7 @@ class InputProcessor:
         """
         priorities = self.priorities(priority, len(prompts))
         self.check_generates()
+        adapters = self._adapters_of(lora_request, len(prompts))
         if self._process != os.getpid():  # Reseed, or all forked children would sample alike.
             self._seeds, self._process = random.Random(), os.getpid()
         distinct = {id(each): each for each in params}
@@ -71,25 +112,27 @@ class InputProcessor:
             key: ResolvedParams(each, self.model, self._config) for key, each in distinct.items()
         }
         encoder = functools.cache(lambda: PromptEncoder(self.tokenizer, add_special_tokens))
-        checked = []
+        requests = []
         for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
             own = resolved[id(each)]
             try:
-                text, tokens = self._tokenize(prompt, own.params, encoder)
+                text, tokens, images = self._tokenize(prompt, own.params, encoder)
                 length = self._max_length(len(tokens), own.params)
-                checked.append((text, tokens, own, length, read_salt(prompt)))
+                request = Request("", text, tokens, own, length, salt=read_salt(prompt))
+                self._attach(request, adapters[index], images)
+                requests.append(request)
             except ValueError as error:
                 if len(prompts) == 1:
                     raise
                 raise ValueError(f"Prompt {index}: {error}") from None
-        requests = []
-        for (text, tokens, own, length, salt), level in zip(checked, priorities, strict=True):
-            seed = self._seeds.getrandbits(64) if own.params.seed is None else own.params.seed
-            request = Request(str(next(self._ids)), text, tokens, own, length, seed, salt=salt)
-            request.priority = level
+        for request, level in zip(requests, priorities, strict=True):
+            own = request.resolved
+            request.id, request.priority = str(next(self._ids)), level
+            request.seed = (
+                self._seeds.getrandbits(64) if own.params.seed is None else own.params.seed
+            )
             if own.prompt_logprobs >= 0:
                 request.prompt_logprobs = [None]
-            requests.append(request)
         return requests
 
     def priorities(self, given: Any, count: int) -> list[int]:
@@ -115,10 +158,41 @@ class InputProcessor:
             )
         return priorities
 
+    def _adapters_of(self, given: Any, count: int) -> list[Adapter | None]:
+        each = list(given) if isinstance(given, list | tuple) else [given] * count
+        if not all(isinstance(one, LoRARequest | None) for one in each):
+            raise ValueError(f"lora_request must be core.LoRARequest, not {given!r:.100}")
+        if len(each) != count:
+            raise ValueError(
+                f"There are {count} prompts but {len(each)} LoRARequests; "
+                "pass one for all, or one for each"
+            )
+        distinct = {id(one): one for one in each}
+        loaded = {key: self.adapters.get(one) if one else None for key, one in distinct.items()}
+        return [loaded[id(one)] for one in each]
+
+    def _attach(
+        self, request: Request, adapter: Adapter | None, images: tuple[PromptImage, ...]
+    ) -> None:
+        if adapter:
+            request.adapter = adapter
+            request.salt = hashlib.blake2s(
+                request.salt + adapter.digest, person=b"adapter"
+            ).digest()
+        if images and (vision := self.model.vision):
+            request.images = images
+            request.token_inputs = vision.token_inputs(len(request.prompt_tokens), images)
+            if vision.whole_images:
+                request.unbroken = tuple(run for each in images for run in _runs(each.positions))
+
     def _tokenize(
         self, prompt: Any, params: SamplingParams, encoder: Callable[[], PromptEncoder]
-    ) -> tuple[str | None, list[int]]:
+    ) -> Tokenized:
+        prompt, images, options = split_images(prompt)
         text, ids = text_and_ids(prompt)
+        if images is not None:
+            ids, found = self.images.expand(text if ids is None else ids, images, options)
+            return Tokenized(text, ids, tuple(found))
         keep, context = params.truncate_prompt_tokens, self.max_model_len
         if keep == -1:
             keep = context - (params.max_tokens or 1)
@@ -138,7 +212,7 @@ class InputProcessor:
             raise ValueError("The prompt is empty; give it at least one token")
         if min(ids) < 0 or max(ids) >= self.model.vocab_size:
             check_token_ids(ids, self.model.vocab_size, "the prompt")
-        return text, ids
+        return Tokenized(text, ids)
 
     def _too_long(self, size: str) -> ValueError:
         """Clients recognise a full context by OpenAI's first sentence."""
@@ -162,6 +236,25 @@ class InputProcessor:
                 "max_tokens, or enlarge the cache with kv_cache_memory_bytes"
             )
         return length
+
+
+def _runs(positions: NDArray[np.int32]) -> list[range]:
+    parts = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
+    return [range(part[0], part[-1] + 1) for part in parts]
+
+
+def split_images(prompt: Any) -> tuple[Any, Any, Any]:
+    """A prompt without its images, the images or None, and the options of their processor."""
+    if not isinstance(prompt, Mapping):
+        return prompt, None, None
+    rest = dict(prompt)
+    media, options = rest.pop("multi_modal_data", None) or {}, rest.pop("mm_processor_kwargs", None)
+    if not isinstance(media, Mapping):
+        raise ValueError(f'multi_modal_data must be {{"image": image}}, not {type(media).__name__}')
+    given = {k: v for k, v in media.items() if not (v is None or (isinstance(v, list) and not v))}
+    if other := next(iter(given.keys() - {"image"}), None):
+        raise ValueError(f'multi_modal_data has {other!r:.100}, but core takes only "image"')
+    return rest, given.get("image"), options
 
 
 def read_salt(prompt: Any) -> bytes:

@@ -48,19 +48,28 @@ class KvCacheManager:
         """The share of the fullest pool that sequences hold."""
         return max(1 - pool.free / pool.size for pool in self.pools)
 
+    def look_up(
+        self, table: BlockTable, tokens: array[int], reusable: int
+    ) -> tuple[list[int], int]:
+        """The full layers' cached blocks of a prefix, and from how many every group can resume."""
+        shareable = self._shareable(table, reusable)
+        hashes = table.hash_blocks(tokens, shareable, self.block_size)
+        found: list[int] = []
+        while len(found) < shareable and (block := self._full.find(hashes[len(found)])):
+            found.append(block)
+        hits = len(found)
+        while (usable := min([hits, *(g.longest_hit(hashes, hits) for g in self.groups)])) < hits:
+            hits = usable
+        return found, hits
+
     def admit(self, table: BlockTable, tokens: array[int], reusable: int) -> int | None:
         """Allocate an empty table for `tokens`, of which the first `reusable` may be prefix hits.
 
         Returns how many tokens are already computed, or None if there is no room.
         """
         size, shareable = self.block_size, self._shareable(table, reusable)
-        hashes, blocks = table.hash_blocks(tokens, shareable, size), -(-len(tokens) // size)
-        found: list[int] = []
-        while len(found) < shareable and (block := self._full.find(hashes[len(found)])):
-            found.append(block)
-        hits = matched = len(found)
-        while (usable := min([hits, *(g.longest_hit(hashes, hits) for g in self.groups)])) < hits:
-            hits = usable
+        found, hits = self.look_up(table, tokens, reusable)
+        hashes, matched, blocks = table.hashes, len(found), -(-len(tokens) // size)
         if not self._full.has_room(blocks, found[:hits]) or not all(
             group.has_room(hashes, hits, blocks) for group in self.groups
         ):

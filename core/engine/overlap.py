@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from core.engine.intake import Intake
 from core.engine.plan_builder import plan_step
 from core.engine.request import Sequence
 from core.engine.scheduler import Chunk, Scheduler
@@ -27,9 +28,13 @@ class Overlap:
     once, and blocks may be shared while they are being filled, since a device runs steps in order.
     """
 
-    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
-        self._runner, self._scheduler = runner, scheduler
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler, intake: Intake) -> None:
+        self._runner, self._scheduler, self._intake = runner, scheduler, intake
         self._next: InflightStep | None = None
+
+    @property
+    def in_flight(self) -> bool:
+        return self._next is not None
 
     def schedule(self) -> list[Chunk]:
         return self._next.chunks if self._next else self._scheduler.schedule()
@@ -38,7 +43,7 @@ class Overlap:
         """Begin the step after this one, and then wait for this one's result."""
         flight = self._next or self._begin(chunks)
         self._scheduler.advance(flight.chunks)
-        self._next = self._begin_after(flight)
+        self._next = None if self._intake.due else self._begin_after(flight)
         return flight.plan, flight.collect(), flight.owners
 
     def _begin_after(self, flight: InflightStep) -> InflightStep | None:
@@ -59,4 +64,5 @@ class Overlap:
 
     def _begin(self, chunks: list[Chunk]) -> InflightStep:
         plan, owners = plan_step(chunks, self._runner.settings.block_size)
+        plan.inputs = self._intake.inputs(chunks, plan.batch)
         return InflightStep(chunks, plan, owners, self._runner.begin(plan))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,9 @@ from core.outputs import (
 
 if TYPE_CHECKING:
     from core.engine.structured_output import Matcher
+    from core.loader.adapters import Adapter
+    from core.models.vision.prompt_image import PromptImage
+    from core.plugin.step import Floats
 
 PendingOutputs = dict["Request", None]
 """One caller's requests that have unread output, as an ordered set."""
@@ -52,6 +56,12 @@ class Request:
     """Seeds the block hashes, so that only requests with the same salt share cached prefixes."""
     priority: int = 0
     """A lower value is more urgent."""
+    adapter: Adapter | None = None
+    images: tuple[PromptImage, ...] = ()
+    token_inputs: Mapping[str, Floats] = field(default_factory=dict)
+    """Named inputs with a row for each token of the prompt, and a last one for all that follow."""
+    unbroken: tuple[range, ...] = ()
+    """Runs of tokens that see each other, so that no chunk may end inside one."""
     content_finder: Callable[[], ContentFinder] | None = None
     """Finds the end of a reply's reasoning, where stop strings begin to apply."""
     sequences: list[Sequence] = field(default_factory=list)
@@ -63,6 +73,21 @@ class Request:
     pending: PendingOutputs = field(default_factory=dict)
     streamed: bool = False
     """Whether its caller gets an output at every token, or only at the end."""
+
+    @property
+    def open_sequences(self) -> list[Sequence]:
+        return [sequence for sequence in self.sequences if not sequence.finish_reason]
+
+    def new_table(self) -> BlockTable:
+        """An empty table, whose hashes cover all that the KV cache depends on beside tokens."""
+        marks = tuple(
+            (
+                int(each.positions[0]),
+                hashlib.sha256(each.digest + each.positions.tobytes()).digest(),
+            )
+            for each in self.images
+        )
+        return BlockTable(self.salt, marks)
 
     def start(self) -> None:
         count = self.resolved.params.n
@@ -109,7 +134,7 @@ class Sequence:
         self.seed = seed
         self.tokens = array("i", request.prompt_tokens)
         self.cached = 0
-        self.blocks = BlockTable(request.salt)
+        self.blocks = request.new_table()
         self.mask = request.resolved.mask
         """A bitmask of the tokens that may come next, or None for all."""
         self.must_end = False
@@ -132,6 +157,15 @@ class Sequence:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.cached
 
+    @property
+    def reusable(self) -> int:
+        """A token is computed afresh if its logits are needed, to sample or to score the next."""
+        return (self.unscored or len(self.tokens)) - 1
+
+    def run_around(self, position: int) -> range | None:
+        """The unbroken run that a chunk would cut if it ended at `position`."""
+        return next((run for run in self.request.unbroken if run.start < position < run.stop), None)
+
     def resume(self, delivered: ResumeState) -> None:
         """Replay earlier output, to restore the detokenizer, the grammar and the stop strings."""
         for token in delivered.tokens:
@@ -143,7 +177,7 @@ class Sequence:
 
     def forget_cache(self) -> None:
         """Drop its blocks for a new pool, and any placeholder that an overlapped step left."""
-        self.cached, self.blocks = 0, BlockTable(self.request.salt)
+        self.cached, self.blocks = 0, self.request.new_table()
         if self.tokens[-1] < 0:
             self.tokens.pop()
 

@@ -29,6 +29,12 @@ def _prefill_share(budget: int, decodes: int) -> int:
     return max(budget - decodes, (budget + 1) // 2)
 
 
+def _first_stop(sequence: Sequence) -> int:
+    """The earliest position at which its next chunk may end."""
+    run = sequence.run_around(sequence.cached + 1)
+    return run.stop if run else sequence.cached + 1
+
+
 def _priority(sequence: Sequence) -> int:
     return sequence.request.priority
 
@@ -61,7 +67,7 @@ class Scheduler:
         self.followers: dict[Sequence, list[Sequence]] = {}
         """The other choices of a request, which queue once the first has prefilled the prompt."""
         self.preemptions = 0
-        self._scored_rows = 0
+        self._scored_rows = self._room = 0
         self._steps = itertools.count(1)
         self._turns = itertools.cycle(["long", "decoding", "shorter"])
 
@@ -88,6 +94,18 @@ class Scheduler:
         self.cache.release(sequence.blocks)
         self._queue_followers(sequence)
 
+    def withdraw(self, sequences: list[Sequence]) -> None:
+        """Take back the choices of a request that is to be added again later."""
+        for sequence in sequences:
+            self.preemptions += sequence in self.running
+            self.remove(sequence)
+            sequence.forget_cache()
+
+    def expected_hit(self, sequence: Sequence) -> int:
+        """How many tokens the prefix cache would give a sequence that started now."""
+        _, blocks = self.cache.look_up(sequence.blocks, sequence.tokens, sequence.reusable)
+        return blocks * self.cache.block_size
+
     def schedule(self, may_preempt: bool = True) -> list[Chunk]:
         """The next step's chunks. Until `advance` is called, scheduling again loses nothing."""
         for sequence in self.running if self.cache.groups else ():
@@ -101,8 +119,9 @@ class Scheduler:
             return decoding
         prompts = [s for s in self.running if len(s.tokens) - s.cached > 1]
         if not self.mixed_batches:
+            self._room = self.settings.max_num_batched_tokens
             return self._schedule_unmixed(decoding, prompts)
-        tokens = self.settings.max_num_batched_tokens - len(decoding)
+        tokens = self._room = self.settings.max_num_batched_tokens - len(decoding)
         if len(prompts) + len(self.waiting) <= BACKLOG * max(len(decoding), 1):
             tokens = min(tokens, _prefill_share(self.prefill_budget, len(decoding)))
             if decoding and self._pace and (budget := self._pace.budget):
@@ -133,7 +152,7 @@ class Scheduler:
         """Spend `tokens` on prefills in order. A long prefill offers half to much shorter ones."""
         chunks: list[Chunk] = []
         queue = self._next_prompts(prompts, beside)
-        while tokens and (sequence := next(queue, None)):
+        while tokens > 0 and (sequence := next(queue, None)):
             own = self._chunk(sequence, (tokens + 1) // 2)
             if sequence.uncomputed > max(self.prefill_budget, tokens):
                 others = self._schedule_prefills(tokens - own, prompts, sequence)
@@ -160,19 +179,29 @@ class Scheduler:
                 if shorter is None:
                     break
                 sequence = shorter
-        return [(sequence, self._chunk(sequence, self.prefill_budget))] if sequence else decoding
+        if sequence and (count := self._chunk(sequence, self.prefill_budget)):
+            return [(sequence, count)]
+        return decoding
 
     def _chunk(self, sequence: Sequence, tokens: int, given: int = 0) -> int:
-        """How many of `tokens` the sequence can use, beyond those already `given` to it."""
-        count = min(sequence.uncomputed - given, tokens)
+        """How many of `tokens` the sequence can use, beyond those already `given` to it.
+
+        An unbroken run of tokens may exceed that share, though never the step's room.
+        """
+        start, done = sequence.cached, sequence.cached + given
+        if sequence.request.unbroken and not given:
+            tokens = max(tokens, _first_stop(sequence) - start)
+        count = max(min(sequence.uncomputed - given, tokens, self._room), 0)
         if sequence.unscored:
             count = min(count, self._scored_rows)
         if self.cache.groups and count:
-            start, length = sequence.cached, len(sequence.tokens)
-            stop = self.cache.fit_chunk(sequence.blocks, start, start + given + count, length)
-            count = max(stop - start - given, 0)
+            stop = self.cache.fit_chunk(sequence.blocks, start, done + count, len(sequence.tokens))
+            count = max(stop - done, 0)
+        if sequence.request.unbroken and (run := sequence.run_around(done + count)):
+            count = max(run.start - done, 0)
         if sequence.unscored:
             self._scored_rows -= count
+        self._room -= count
         return count
 
     def _next_prompts(
@@ -216,11 +245,12 @@ class Scheduler:
         return True
 
     def _allocate_or_preempt(self, may_preempt: bool) -> bool:
-        """Give every running sequence room for its next token."""
-        for sequence in [s for s in self.running if s.cached >= s.blocks.capacity]:
+        """Give every running sequence room for its smallest chunk."""
+        short = [s for s in self.running if s.cached >= s.blocks.capacity or s.request.unbroken]
+        for sequence in short:
             length = len(sequence.tokens)  # All are cached if its last step is still in flight.
             while sequence in self.running and not self.cache.grow(
-                sequence.blocks, length, min(sequence.cached + 1, length)
+                sequence.blocks, length, min(_first_stop(sequence), length)
             ):
                 if not may_preempt:
                     return False
@@ -236,9 +266,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         """Start a waiting sequence, if the KV cache has room for all of its tokens."""
-        # A token is computed afresh if its logits are needed, to sample or to score the next one.
-        reusable = (sequence.unscored or len(sequence.tokens)) - 1
-        cached = self.cache.admit(sequence.blocks, sequence.tokens, reusable)
+        cached = self.cache.admit(sequence.blocks, sequence.tokens, sequence.reusable)
         if cached is None:
             return False
         sequence.cached = cached

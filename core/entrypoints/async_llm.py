@@ -19,6 +19,7 @@ from core.engine.client.stream import Stream, join, snapshot
 from core.engine.pooling.request import PooledOutput
 from core.engine.request import Request
 from core.loader import hf_config
+from core.lora_request import LoRARequest
 from core.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from core.pooling_params import PoolingParams, Tokenization
 from core.sampling_params import Prompt, RequestOutputKind, SamplingParams
@@ -62,18 +63,20 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield as `sampling_params.output_kind` says. Closing or cancelling aborts the request."""
-        refuse_unsupported({"lora_request": lora_request}, UNSUPPORTED_PER_REQUEST)
         defaults = self._client.model.generation_defaults
         params = sampling_params or hf_config.default_sampling(defaults)
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be core.SamplingParams, not {params!r:.100}")
 
         def admit() -> Request:
-            return self._client.processor.admit([prompt], [params], priority=priority)[0]
+            processor = self._client.processor
+            return processor.admit(
+                [prompt], [params], priority=priority, lora_request=lora_request
+            )[0]
 
         async with self._running(request_id, admit) as (name, request, stream):
             kind, merged = request.resolved.params.output_kind, None

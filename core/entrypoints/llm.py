@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from core.config import EngineConfig
-from core.engine.input_processor import InputProcessor, prompt_list
+from core.engine.input_processor import InputProcessor, LoRARequests, prompt_list
 from core.engine.launch import launch
 from core.engine.pooling.processor import PoolingProcessor
 from core.engine.request import Request
@@ -81,12 +81,11 @@ class LLM(PoolingMethods):
         sampling_params: Params = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         priority: Priority = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. Returns one `RequestOutput` per prompt, in input order."""
-        refuse_unsupported({"lora_request": lora_request}, UNSUPPORTED_PER_REQUEST)
-        requests = self._admit(prompts, sampling_params, priority)
+        requests = self._admit(prompts, sampling_params, priority, lora_request)
         return self._complete(requests, use_tqdm, lambda result: result)
 
     def stream(
@@ -94,10 +93,12 @@ class LLM(PoolingMethods):
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
+        lora_request: LoRARequests = None,
         priority: Priority = None,
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate`, but yields deltas. Closing the generator aborts the requests."""
-        return self._stream(self._admit(prompts, sampling_params, priority), lambda result: result)
+        requests = self._admit(prompts, sampling_params, priority, lora_request)
+        return self._stream(requests, lambda result: result)
 
     def chat(
         self,
@@ -154,9 +155,16 @@ class LLM(PoolingMethods):
         """Free the device now. Dropping the last reference does the same."""
         self._shared.locked(self._engine.close)
 
-    def _admit(self, prompts: Any, params: Params, priority: Priority = None) -> list[Request]:
+    def _admit(
+        self,
+        prompts: Any,
+        params: Params,
+        priority: Priority = None,
+        lora_request: LoRARequests = None,
+    ) -> list[Request]:
         prompts = prompt_list(prompts)
-        return self._processor.admit(prompts, self._each(params, prompts), priority=priority)
+        each = self._each(params, prompts)
+        return self._processor.admit(prompts, each, priority=priority, lora_request=lora_request)
 
     def _each(self, params: Params, prompts: list[Any]) -> list[SamplingParams]:
         if params is None:

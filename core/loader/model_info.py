@@ -31,6 +31,7 @@ from core.weights.quant.scheme import Quantization
 
 if TYPE_CHECKING:
     from core.loader.gguf.model import GgufModel
+    from core.models.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,9 @@ class ModelInfo:
     files: ModelFiles = field(default_factory=ModelFiles)
     commits: dict[str, str] = field(default_factory=dict)
     """`revision` and `tokenizer_revision`, pinned to the Hub commits that were loaded."""
+    vision: Vision | None = None
+    images_refusal: str | None = "This model takes no images; give it only text"
+    """Why a prompt may not have images, or None if it may."""
 
 
 @collector_paused()

@@ -42,7 +42,8 @@ class PoolingEngine(Engine):
         plan = self._plan(scheduled.chunks)
         return Executed(plan, self.runner.run(plan), [])
 
-    def update(self, scheduled: Scheduled, executed: Executed) -> None:
+    def update(self, scheduled: Scheduled, executed: Executed | None) -> None:
+        assert executed is not None
         chunks, result = scheduled.chunks, executed.result
         values = result.logits if self._row is not None else (result.outputs or {}).get(HIDDEN)
         if values is None and (self._row is None or len(executed.plan.rows)):
