@@ -40,8 +40,8 @@ def _checked(op: ops.Op, width: int, *inputs: tuple[Node, int]) -> Node:
     return apply(op, *(x for x, _ in inputs), width=width)
 
 
-def named_input(label: str, width: int) -> Node:
-    return Node(ops.Input(label), (), width, picked=False)
+def named_input(label: str, width: int, *, exact: bool = False) -> Node:
+    return Node(ops.Input(label, exact), (), width, picked=False)
 
 
 def named_output(x: Node, label: str) -> Node:
@@ -128,10 +128,24 @@ def rope(x: Node, op: ops.Rope) -> Node:
     return Node(op, (x,), x.width, picked=False)
 
 
+def axial_rope(x: Node, coordinates: Node, op: ops.AxialRope) -> Node:
+    if x.width % op.head_size or 2 * op.frequencies.size > op.axes * op.head_size:
+        raise TypeError(f"axial_rope cannot turn {x} in heads of {op.head_size}")
+    return _checked(op, x.width, (x, x.width), (coordinates, op.axes))
+
+
 def attention(q: Node, k: Node, v: Node, op: ops.GroupedQuery) -> Node:
     """Layers that are given the same `k` and `v` nodes may share one cache."""
+    return _checked(op, q.width, *_heads(q, k, v, op))
+
+
+def range_attention(q: Node, k: Node, v: Node, reach: Node, op: ops.RangeAttention) -> Node:
+    return _checked(op, q.width, *_heads(q, k, v, op), (reach, 2))
+
+
+def _heads(q: Node, k: Node, v: Node, op: ops.GroupedQuery) -> list[tuple[Node, int]]:
     kv = op.kv_heads * op.head_size
-    return _checked(op, q.width, (q, op.heads * op.head_size), (k, kv), (v, kv))
+    return [(q, op.heads * op.head_size), (k, kv), (v, kv)]
 
 
 def latent_attention(
@@ -158,3 +172,17 @@ def ssm_scan(x: Node, dt: Node, b: Node, c: Node, op: ops.SsmScan) -> Node:
 
 def pick(x: Node) -> Node:
     return x if x.picked else Node(ops.Pick(), (x,), x.width, picked=True)
+
+
+def pick_groups(x: Node, count: int, *, mean: bool = False) -> Node:
+    if x.picked:
+        raise TypeError("pick_groups takes every token, so it cannot follow pick")
+    return Node(ops.PickGroups(count, mean), (x,), x.width * (1 if mean else count), picked=True)
+
+
+def replace_rows(x: Node, new: Node, flag: Node) -> Node:
+    return _checked(ops.ReplaceRows(), x.width, (x, x.width), (new, x.width), (flag, 1))
+
+
+def concat(a: Node, b: Node) -> Node:
+    return apply(ops.Concat(), a, b, width=a.width + b.width)

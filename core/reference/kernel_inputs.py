@@ -117,7 +117,7 @@ class TrialInputs:
         if isinstance(op, ops.Embed):
             end = op.table.shape[0] - op.offset
             return [index(rows, end + op.table.shape[0] if op.partial else end)]
-        if isinstance(op, ops.Pick):
+        if isinstance(op, ops.Pick | ops.PickGroups):
             return [index(3, rows)]
         if isinstance(op, ops.Rope):
             positions = index(rows, context)

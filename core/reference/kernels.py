@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from core.plugin import Graph
-from core.reference import encoder, lora, moe, ops, paged, recurrent
+from core.reference import encoder, lora, moe, ops, paged, recurrent, vision
 from core.reference.ops import Kernel
 
 _ALL: tuple[Kernel, ...] = (
@@ -15,7 +15,8 @@ _ALL: tuple[Kernel, ...] = (
     ops.scale, ops.soft_cap, ops.sigmoid, ops.scale_columns, ops.scale_by_position,
     moe.experts, moe.route, moe.routed_experts,
     paged.sink_attention, paged.chunked_attention, paged.latent_attention,
-    encoder.encoder_attention, lora.lora,
+    paged.lookahead_attention, encoder.encoder_attention, encoder.range_attention, lora.lora,
+    vision.axial_rope, vision.replace_rows, vision.pick_joined, vision.pick_mean, vision.concat,
     recurrent.causal_conv, recurrent.gated_delta, recurrent.ssm_scan,
 )  # fmt: skip
 _VARIANTS: dict[str, Kernel] = {"offset_rms_norm": ops.rms_norm, "scaled_rope": ops.rope}

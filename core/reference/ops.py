@@ -62,12 +62,16 @@ def layer_norm(op: LayerNorm, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor
 
 def rope(op: Rope, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`cos` and `sin` are float32 [tokens, frequencies], from `op.table` at each position."""
-    n = len(op.frequencies)
-    heads = x.float().reshape(x.shape[0], -1, op.head_size)
+    return rotated(x, op.head_size, cos, sin)
+
+
+def rotated(x: Tensor, head_size: int, cos: Tensor, sin: Tensor) -> Tensor:
+    n = cos.shape[1]
+    heads = x.float().reshape(x.shape[0], -1, head_size)
     # Use slices: `split` into unequal sizes is silently wrong on some XLA devices.
     a, b, cos, sin = heads[..., :n], heads[..., n : 2 * n], cos[:, None], sin[:, None]
     parts = [a * cos - b * sin, b * cos + a * sin]
-    if 2 * n < op.head_size:
+    if 2 * n < head_size:
         parts.append(heads[..., 2 * n :])
     return torch.cat(parts, -1).reshape(x.shape).to(x.dtype)
 

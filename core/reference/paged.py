@@ -12,7 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from core.plugin import Batch, ChunkedAttention, LatentAttention, Paged, Settings, SinkAttention
+from core.plugin import (
+    Batch,
+    ChunkedAttention,
+    LatentAttention,
+    LookaheadAttention,
+    Paged,
+    Settings,
+    SinkAttention,
+)
 from core.reference import kv_storage
 from core.reference.attention import MASKED, MAX_GATHERED, MAX_PAIRS, in_runs
 from core.reference.rectangles import rectangles, token_order
@@ -76,6 +84,20 @@ def chunked_attention(
     return _attend(queries, cache, (0,), 1, meta, None, op.chunk, None).to(q.dtype)
 
 
+def lookahead_attention(
+    op: LookaheadAttention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    ahead: Tensor,
+    cache: Tensors,
+    meta: Tensors,
+) -> Tensor:
+    _store(cache, (k, v), meta)
+    queries = q.reshape(q.shape[0], op.kv_heads, -1, op.head_size).float() * op.scale
+    return _attend(queries, cache, (0,), 1, meta, op.window, None, None, ahead).to(q.dtype)
+
+
 def latent_attention(
     op: LatentAttention,
     q: Tensor,
@@ -112,6 +134,7 @@ def _attend(
     window: int | None,
     chunk: int | None,
     sinks: Tensor | None,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     """`queries` are scaled, and [tokens, kv_heads, group, size].
 
@@ -125,7 +148,11 @@ def _attend(
         v = kv_storage.read(cache, value_store, table, kv_heads)
         keys = first[:, None] + torch.arange(k.shape[1], dtype=first.dtype, device=q.device)
         ages = positions[..., None] - keys[:, None]  # [sequences, count, keys]
-        visible = ages >= 0
+        if ahead is None:
+            visible = ages >= 0
+        else:
+            reach = ahead.index_select(0, rows.reshape(-1)).reshape(*rows.shape, 1)
+            visible = ages >= -reach.to(ages.dtype)
         if window is not None:
             visible = visible & (ages < window)
         if chunk is not None:

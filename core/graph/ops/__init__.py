@@ -10,6 +10,8 @@ from core.graph.ops.attention import (
     EncoderAttention,
     GroupedQuery,
     LatentAttention,
+    LookaheadAttention,
+    RangeAttention,
     SinkAttention,
 )
 from core.graph.ops.base import (
@@ -52,16 +54,17 @@ from core.graph.ops.collectives import AllGather, AllReduce, Receive, Send
 from core.graph.ops.lora import Lora
 from core.graph.ops.moe import ClampedSwiGlu, Experts, Route, RoutedExperts
 from core.graph.ops.recurrent import CausalConv, GatedDelta, SsmScan
+from core.graph.ops.vision import AxialRope, Concat, PickGroups, ReplaceRows
 
 __all__ = [
-    "OPS", "Activation", "ActivationKind", "Add", "AllGather", "AllReduce", "Attention", "ByColumn",
-    "ByHead", "ByInner", "Cache", "CausalConv", "ChunkedAttention", "ClampedSwiGlu", "Embed",
-    "EncoderAttention", "Experts", "GatedDelta", "GroupedQuery", "Input", "LatentAttention",
-    "LayerNorm", "Linear", "Lora", "Multiply", "Op", "Output", "Paged", "Pick", "Receive",
-    "RmsNorm", "Rope",
-    "Route", "RoutedExperts", "Scale", "ScaleByPosition", "ScaleColumns", "Send", "Sigmoid",
-    "SinkAttention", "SoftCap", "SsmScan", "State", "Transformers", "Weights", "WholeSequence",
-    "as_tuple", "change_fields", "change_weights", "weight_fields", "weights_of",
+    "OPS", "Activation", "ActivationKind", "Add", "AllGather", "AllReduce", "Attention",
+    "AxialRope", "ByColumn", "ByHead", "ByInner", "Cache", "CausalConv", "ChunkedAttention",
+    "ClampedSwiGlu", "Concat", "Embed", "EncoderAttention", "Experts", "GatedDelta", "GroupedQuery",
+    "Input", "LatentAttention", "LayerNorm", "Linear", "LookaheadAttention", "Lora", "Multiply",
+    "Op", "Output", "Paged", "Pick", "PickGroups", "RangeAttention", "Receive", "ReplaceRows",
+    "RmsNorm", "Rope", "Route", "RoutedExperts", "Scale", "ScaleByPosition", "ScaleColumns", "Send",
+    "Sigmoid", "SinkAttention", "SoftCap", "SsmScan", "State", "Transformers", "Weights",
+    "WholeSequence", "as_tuple", "change_fields", "change_weights", "weight_fields", "weights_of",
 ]  # fmt: skip
 
 

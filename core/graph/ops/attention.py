@@ -79,6 +79,40 @@ class ChunkedAttention(GroupedQuery):
 
 
 @dataclass(frozen=True)
+class LookaheadAttention(GroupedQuery):
+    """Like `Attention`, of (q, k, v, ahead), but a token also sees the next `ahead` positions.
+
+    `ahead` has one column, and those positions are in the same step. A window bounds only the
+    earlier positions: a token at p sees those above `p - window`, up to `p + ahead`.
+    """
+
+    window: int | None = None
+    name = "lookahead_attention"
+    split = ByHead(("heads", "kv_heads", "kv_heads", None))
+
+    @property
+    def cache(self) -> Paged:
+        return self._keys_and_values(self.window)
+
+
+@dataclass(frozen=True)
+class RangeAttention(GroupedQuery):
+    """Attention of (q, k, v, reach), in which row r sees the rows from `r - before` to `r + after`.
+
+    Those two are the columns of `reach`. The rows are all of r's own sequence.
+    """
+
+    longest: int
+    """The most rows that any row sees."""
+    name = "range_attention"
+    split = ByHead(("heads", "kv_heads", "kv_heads", None))
+
+    @property
+    def cache(self) -> WholeSequence:
+        return WholeSequence()
+
+
+@dataclass(frozen=True)
 class EncoderAttention(GroupedQuery):
     """Attention in which a token sees both the earlier and the later tokens of its sequence."""
 

@@ -48,6 +48,8 @@ class ByColumn:
     """
 
     size: int = 1
+    whole_inputs: int = 0
+    """So many of the last inputs are not divided: every run reads all of their columns."""
 
 
 @dataclass(frozen=True)

@@ -178,6 +178,8 @@ class Input(Op):
     """`StepPlan.inputs[label]`, with a row for each token. A plan without it gives zeros."""
 
     label: str
+    exact: bool = False
+    """Whether it holds whole numbers, and so stays in float32, whatever the model's dtype."""
     name = "input"
     row_wise = False
 
