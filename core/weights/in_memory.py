@@ -36,24 +36,29 @@ class InMemory:
 
     def view(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> NDArray[Any]:
         """Not a copy. `offset` is in bytes, and `strides` are in elements."""
-        down, across = self.held.strides
+        rows, columns = self._covered(offset, shape, strides)
+        held = self.part(offset, shape, strides).held
+        assert held.shape == (len(rows), len(columns)), "The view reaches beyond what is held"
         steps = (divmod(stride, self.columns) for stride in strides)
-        return np.lib.stride_tricks.as_strided(
-            self.part(offset, shape, strides).held,
-            shape,
-            [rows * down + columns * across for rows, columns in steps],
-            writeable=False,
-        )
+        in_bytes = [down * held.strides[0] + across * held.strides[1] for down, across in steps]
+        return np.lib.stride_tricks.as_strided(held, shape, in_bytes, writeable=False)
 
     def part(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> InMemory:
-        """Only the rows and columns that a view covers."""
+        """Only those of its rows and columns that a view covers."""
+        rows, columns = (
+            slice(max(each.start - first, 0), max(each.stop - first, 0))
+            for each, first in zip(self._covered(offset, shape, strides), self.corner, strict=True)
+        )
+        corner = self.corner[0] + rows.start, self.corner[1] + columns.start
+        return replace(self, held=self.held[rows, columns], corner=corner)
+
+    def _covered(
+        self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> tuple[range, range]:
         if 0 in shape:
-            return replace(self, held=self.held[:0, :0])
-        corner = divmod(offset // self.held.itemsize, self.columns)
-        top, left = corner[0] - self.corner[0], corner[1] - self.corner[1]
-        steps = [(n - 1, *divmod(s, self.columns)) for n, s in zip(shape, strides, strict=True)]
-        height = 1 + sum(count * rows for count, rows, _ in steps)
-        width = 1 + sum(count * columns for count, _, columns in steps)
-        held = self.held[top : top + height, left : left + width]
-        assert held.shape == (height, width), "The view reaches beyond what is held"
-        return replace(self, held=held, corner=corner)
+            return range(0), range(0)
+        top, left = bottom, right = divmod(offset // self.held.itemsize, self.columns)
+        for count, stride in zip(shape, strides, strict=True):
+            down, across = divmod(stride, self.columns)
+            bottom, right = bottom + (count - 1) * down, right + (count - 1) * across
+        return range(top, bottom + 1), range(left, right + 1)

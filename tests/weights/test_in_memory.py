@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 from core.weights.dtypes import STORAGE
+from core.weights.origins import files_of, trimmed
+from core.weights.quant.rounded import rounded
+from core.weights.stored import Stored
 from core.weights.weight import Weight, cut, squeeze, unstack
 
 
@@ -66,3 +69,20 @@ def test_zeros_take_no_memory_and_differ_by_name_and_by_shard():
     assert zeros != Weight.zeros("b", zeros.shape, "bfloat16")
     assert zeros.rows(0, 2) != zeros.rows(2, 4)
     assert cut(zeros.rows(2, 4), 1, range(3)).read_float32().tolist() == [[0] * 3] * 2
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_shard_of_a_rounded_matrix_is_sent_without_the_rest(axis, is_transposed):
+    values = np.random.default_rng(0).normal(size=(256, 256)).astype("f4")
+    floats = Weight.holding("w", values)
+    shard = cut(rounded(floats.transposed() if is_transposed else floats, 4), axis, range(80, 128))
+    assert len(pickle.dumps(trimmed(shard))) < values.nbytes / 4 + 2000
+    assert sent(trimmed(shard)) == shard
+    np.testing.assert_array_equal(sent(trimmed(shard)).read(), shard.read())
+
+
+def test_the_files_of_a_weight_are_found_through_rounding(tmp_path):
+    weight = Weight("w", "float32", Stored(tmp_path, 0, "float32", (32, 32), (32, 1)))
+    assert files_of(weight) == files_of(rounded(weight, 8)) == {tmp_path}
+    assert not files_of(rounded(Weight.holding("w", np.ones((32, 32), "f4")), 8))
