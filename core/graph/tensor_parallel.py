@@ -26,17 +26,19 @@ MAX_GROUP, SMALL_UNIT = 128, 32
 
 Columns = dict[Node, range]
 """For each sharded value, the columns that one rank has."""
+Cut = Callable[[Weight, int, range], Weight]
 Adapters = dict[Node, tuple[ops.Lora, Node]]
 """For a linear layer, the op that adapts it and the value that gives each row's slot."""
 
 
-def split_layers(graph: Graph, ranks: int) -> list[Graph]:
+def split_layers(graph: Graph, ranks: int, cut: Cut = cut) -> list[Graph]:
+    """A graph for each rank. Each of its weights is one of `graph`'s, or a result of `cut`."""
     if ranks == 1:
         return [graph]
     _check_heads(graph, ranks)
     graph, adapters = _without_adapters(graph)
     each = enumerate(_columns_by_rank(graph, ranks))
-    return [_Sharder(columns, adapters, index, ranks).rewrite(graph) for index, columns in each]
+    return [_Sharder(own, adapters, index, ranks, cut).rewrite(graph) for index, own in each]
 
 
 def _without_adapters(graph: Graph) -> tuple[Graph, Adapters]:
@@ -211,8 +213,11 @@ def _columns(graph: Graph, region: list[Node], index: int, ranks: int) -> Column
 class _Sharder:
     """Rewrites a graph for one rank."""
 
-    def __init__(self, columns: Columns, adapters: Adapters, index: int, ranks: int) -> None:
+    def __init__(
+        self, columns: Columns, adapters: Adapters, index: int, ranks: int, cut: Cut
+    ) -> None:
         self._columns, self._adapters, self._index, self._ranks = columns, adapters, index, ranks
+        self._cut = cut
 
     def rewrite(self, graph: Graph) -> Graph:
         moved: dict[Node, Node] = {}
@@ -230,11 +235,13 @@ class _Sharder:
             return self._adapted(node, part)
 
         if isinstance(op, ops.Linear) and node.inputs[0] in self._columns:
-            weight = cut(op.weight, 1, self._columns[node.inputs[0]])
+            weight = self._cut(op.weight, 1, self._columns[node.inputs[0]])
             op = ops.Linear(weight, op.bias if self._index == 0 else None)
         elif isinstance(op, ops.Embed) and op.by == "token":
             rows = _part(op.table.shape[0], self._index, self._ranks)  # Matches a tied LM head.
-            op = ops.Embed(cut(op.table, 0, rows), op.by, op.offset - rows.start, partial=True)
+            op = ops.Embed(
+                self._cut(op.table, 0, rows), op.by, op.offset - rows.start, partial=True
+            )
         elif isinstance(split := op.split, ByInner):
             op = self._term_of(op, split)
         else:
@@ -248,9 +255,9 @@ class _Sharder:
             return part
         op, slot = self._adapters[node]
         if (rows := self._columns.get(node)) is not None:
-            op = replace(op, up=tuple(cut(weight, 0, rows) for weight in op.up))
+            op = replace(op, up=tuple(self._cut(weight, 0, rows) for weight in op.up))
         elif (columns := self._columns.get(node.inputs[0])) is not None:
-            op = replace(op, down=tuple(cut(weight, 1, columns) for weight in op.down))
+            op = replace(op, down=tuple(self._cut(weight, 1, columns) for weight in op.down))
         return replace(part, op=op, inputs=(part, *part.inputs, slot))
 
     def _for_columns(self, op: ops.Op, own: range) -> ops.Op:
@@ -259,19 +266,21 @@ class _Sharder:
         if isinstance(op.split, ByHead):
             heads, total = _own_heads(op, self._index, self._ranks), _head_counts(op)["heads"]
             op = ops.change_weights(
-                op, lambda w: cut(w, 0, _widened(heads["heads"], w.shape[0] // total)), names
+                op, lambda w: self._cut(w, 0, _widened(heads["heads"], w.shape[0] // total)), names
             )
             return ops.change_fields(op, {name: len(part) for name, part in heads.items()})
         if isinstance(op.split, ByColumn) and op.split.size > 1:
             return op
-        return ops.change_weights(op, lambda w: cut(w, 0, own), names)
+        return ops.change_weights(op, lambda w: self._cut(w, 0, own), names)
 
     def _term_of(self, op: ops.Op, split: ByInner) -> ops.Op:
         """The op that computes this rank's term of the sum."""
         unit = _unit(w for name in split.columns for w in ops.as_tuple(getattr(op, name)))
 
         def along(axis: int) -> Callable[[Weight], Weight]:
-            return lambda w: cut(w, axis, _part(w.shape[axis], self._index, self._ranks, unit))
+            return lambda w: self._cut(
+                w, axis, _part(w.shape[axis], self._index, self._ranks, unit)
+            )
 
         op = ops.change_weights(op, along(0), split.rows)
         op = ops.change_weights(op, along(1), split.columns)
