@@ -30,6 +30,15 @@ NO_TELEMETRY = {
 HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
 GGUF_WEIGHTS = "bf16" if HAS_BF16 else "f16"
 
+IMAGE_MODEL, IMAGE_FOLDER = "HuggingFaceTB/SmolVLM-256M-Instruct", "smolvlm"
+IMAGE_TILE_TOKENS = 64
+IMAGE_GGUF_TYPES = [GGUF_WEIGHTS, "f32"]
+# The dtype, and whether the tower is compiled.
+IMAGE_TRANSFORMERS = [
+    ("float32", False),
+    *([("bfloat16", False), ("bfloat16", True)] if HAS_BF16 else [("float32", True)]),
+]
+
 # Flags of llama-batched-bench. "slots=N" is ours: serve N requests at a time and add up the times.
 LLAMA_SETTINGS = ["-fa on -ub 512", "-fa on -ub 128", "-fa off -ub 512"]
 # Flags of llama-server. A smaller batch lowers its inter-token latency.

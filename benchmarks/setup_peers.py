@@ -95,9 +95,10 @@ def model(root: Path, shape: str) -> None:
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def to_gguf(root: Path, source: Path, kind: str, out: Path) -> None:
+def to_gguf(root: Path, source: Path, kind: str, out: Path, *flags: str) -> None:
     converter = next(root.glob("src/*/vendor/llama.cpp/convert_hf_to_gguf.py"))
-    call(python_of(root, "transformers"), converter, source, "--outtype", kind, "--outfile", out)
+    python = python_of(root, "transformers")
+    call(python, converter, source, "--outtype", kind, "--outfile", out, *flags)
 
 
 def gguf(root: Path, shape: str) -> None:
@@ -122,6 +123,15 @@ def ctranslate2(root: Path, shape: str) -> None:
     call(python_of(root, "ctranslate2").with_name("ct2-transformers-converter"), "--force",
          "--model", model_of(root, "transformers", shape=shape), "--quantization", "float32",
          "--output_dir", model_of(root, "ctranslate2", shape=shape))  # fmt: skip
+
+
+def image_model(root: Path) -> None:
+    folder = root / peers.IMAGE_FOLDER
+    fetched = ModelSource(peers.IMAGE_MODEL).fetch(["*.json", "merges.txt", "model.safetensors"])
+    shutil.copytree(fetched, folder / "hf", dirs_exist_ok=True)
+    for kind in peers.IMAGE_GGUF_TYPES:
+        to_gguf(root, folder / "hf", kind, folder / f"{kind}.gguf")
+        to_gguf(root, folder / "hf", kind, folder / f"mmproj-{kind}.gguf", "--mmproj")
 
 
 def encoder_tools(root: Path) -> None:
@@ -171,6 +181,7 @@ def main() -> None:
     parser.add_argument("--encoders", type=Path, metavar="PROSE", help=help)
     help = "the encoders, which must use mean pooling"
     parser.add_argument("--models", nargs="+", default=settings.MODELS, metavar="NAME", help=help)
+    parser.add_argument("--images", action="store_true", help="prepare SmolVLM instead")
     arguments = parser.parse_args()
     root = arguments.folder.resolve()
     (root / "done").mkdir(parents=True, exist_ok=True)
@@ -182,6 +193,9 @@ def main() -> None:
 
     once("environments", environments)
     once("llama", llama)
+    if arguments.images:
+        once("smolvlm", image_model)
+        return
     if arguments.encoders is None:
         for convert in model, gguf, openvino, ctranslate2:
             once(f"{convert.__name__}-{arguments.shape}", convert, arguments.shape)
