@@ -32,6 +32,10 @@ class DistributedWorker(Worker, ABC):
         """The pools of memory that the ranks allocate from."""
 
     @abstractmethod
+    def beside(self, name: str) -> Worker:
+        """A worker for another model, unsharded, in the first rank. It closes with this one."""
+
+    @abstractmethod
     def check(self) -> None:
         """Raises `BackendError` if a rank has been lost."""
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from core.config import EngineConfig
 from core.executor import buckets, memory
 from core.executor.distributed_worker import total_footprint
+from core.executor.hosted_model import warm_up
 from core.executor.lowering import lower
-from core.executor.model_runner import warm_up
 from core.executor.negotiate import check_graph
 from core.executor.optional_methods import size_groups
 from core.executor.quantization import prepare_weights, report_expanded
@@ -51,7 +51,7 @@ class WorkerWithDraft(Worker):
         report_expanded([draft], own, capabilities, config)
         check_graph(draft, capabilities, config.device)
         pool = memory.Pool(self.memory())
-        memory.check_weights_fit(config, [graph], settings, capabilities, pool, (draft, own))
+        memory.check_weights_fit(config, [graph], settings, capabilities, pool, [(draft, own)])
         target = self._worker.load(graph, settings)
         return total_footprint([target, self._drafter.load(draft, own)])
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -51,13 +53,16 @@ def check_weights_fit(
     settings: Settings,
     capabilities: Capabilities,
     pool: Pool,
-    draft: tuple[Graph, Settings] | None = None,
+    beside: Sequence[tuple[Graph, Settings]] = (),
 ) -> None:
-    """Raise if the weights of the pool's ranks exceed its budget. `graphs` is indexed by rank."""
-    models = [(graphs[rank], settings) for rank in pool.ranks] + ([draft] if draft else [])
+    """Raise if the weights of the pool's ranks, and of the models `beside` them, exceed its budget.
+
+    `graphs` is indexed by rank.
+    """
+    models = [(graphs[rank], settings) for rank in pool.ranks] + list(beside)
     sizes = [_weight_bytes(*model, capabilities) for model in models]
     needed, precision = sum(size for size, _ in sizes), str(settings.quantization or settings.dtype)
-    if any(kept or own != settings for (_, kept), (_, own) in zip(sizes, models, strict=True)):
+    if any(kept for _, kept in sizes) or len({own.quantization for _, own in models}) > 1:
         precision = "their quantised formats"
     room, remedy = budget(config, pool)
     if needed > room:
@@ -66,6 +71,13 @@ def check_weights_fit(
             f"{config.device} device has {size_text(room)} to give; {remedy}, "
             "or use a smaller model or dtype"
         )
+
+
+def return_to_system() -> None:
+    """Free what closed workers left in cycles, and the free pages that glibc would keep."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _unpacked_bits(encoding: Encoding, capabilities: Capabilities) -> float:

@@ -35,9 +35,7 @@ def cut(
 
     def into(count: int) -> list[StepPlan]:
         cuts, starts = [tokens * index // count for index in range(count + 1)], plan.batch.starts
-        return _parts(
-            plan, np.unique(starts[starts.searchsorted(cuts)]).tolist() if whole else cuts
-        )
+        return parts(plan, np.unique(starts[starts.searchsorted(cuts)]).tolist() if whole else cuts)
 
     def padded_duration(parts: list[StepPlan]) -> int:
         sizes = [
@@ -54,10 +52,10 @@ def cut(
 def fit(plan: StepPlan, shapes: tuple[Shape, ...]) -> list[StepPlan]:
     """Split `plan` if it reads more blocks in total than any bucket holds."""
     cuts = bounds(plan.batch, shapes)
-    return _parts(plan, cuts) if len(cuts) > 2 else [plan]
+    return parts(plan, cuts) if len(cuts) > 2 else [plan]
 
 
-def _parts(plan: StepPlan, cuts: list[int]) -> list[StepPlan]:
+def parts(plan: StepPlan, cuts: list[int]) -> list[StepPlan]:
     return [_part(plan, start, stop) for start, stop in itertools.pairwise(cuts)]
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from core.plugin import Footprint, Graph, GroupSizes, Settings, Worker
+from core.plugin import Footprint, Graph, GroupSizes, Settings, Weight, Worker
 
 
 def load_graph(worker: Worker, graph: Graph, settings: Settings) -> Footprint:
@@ -22,3 +23,14 @@ def load_graph(worker: Worker, graph: Graph, settings: Settings) -> Footprint:
 def size_groups(worker: Worker, sizes: GroupSizes) -> None:
     if method := getattr(worker, "size_groups", None):
         method(sizes)
+
+
+def update_weights(worker: Worker, changes: Mapping[Weight, Weight]) -> bool:
+    """False if the worker cannot do it in place. It may then hold only some of the changes."""
+    if (method := getattr(worker, "update_weights", None)) is None:
+        return False
+    try:
+        method(changes)
+    except NotImplementedError:
+        return False
+    return True

@@ -20,20 +20,35 @@ from core.weights.weight import Weight, as_floats, quantized_bytes
 log = logging.getLogger(__name__)
 
 
-def prepare_weights(graph: Graph, capabilities: Capabilities, config: EngineConfig) -> Graph:
-    """Round the matrices unless the worker does that, and hide the encodings that it lacks."""
-    if (wanted := config.rounding) and wanted not in capabilities.quantizations:
-        roles = matrix_roles(graph)
-        graph = with_weights(graph, lambda weight: _rounded(weight, roles.get(weight), wanted))
-        if left := [w for w, role in matrix_roles(graph).items() if role and not w.encoding]:
+class WeightForms:
+    """Rounds matrices unless the worker does that, and hides the encodings that it lacks."""
+
+    def __init__(self, graph: Graph, capabilities: Capabilities, config: EngineConfig) -> None:
+        self._wanted = None if config.rounding in capabilities.quantizations else config.rounding
+        self._roles = matrix_roles(graph) if self._wanted else {}
+        self._kinds = frozenset() if config.dequantize else capabilities.encodings
+
+    def __call__(self, weight: Weight, values: Weight) -> Weight:
+        """`values`, as the worker must get them in the place of the graph's `weight`."""
+        if self._wanted:
+            values = _rounded(values, self._roles.get(weight), self._wanted)
+        encoding = values.encoding
+        return as_floats(values) if encoding and encoding.kind not in self._kinds else values
+
+    def report_unrounded(self) -> None:
+        wanted, roles = self._wanted or "", self._roles.items()
+        if left := [w for w, role in roles if role and not _rounded(w, role, wanted).encoding]:
             log.warning(
                 "%d matrices, such as %s, are not rounded to %s: their widths do not divide by %d",
                 *(len(left), left[0].name, wanted, MIN_GROUP),
             )
-    kinds = frozenset() if config.dequantize else capabilities.encodings
-    return with_weights(
-        graph, lambda w: as_floats(w) if w.encoding and w.encoding.kind not in kinds else w
-    )
+
+
+def prepare_weights(graph: Graph, capabilities: Capabilities, config: EngineConfig) -> Graph:
+    """The graph with each weight in the form in which the worker gets it."""
+    forms = WeightForms(graph, capabilities, config)
+    forms.report_unrounded()
+    return with_weights(graph, lambda weight: forms(weight, weight))
 
 
 def _rounded(weight: Weight, role: Role | None, wanted: str) -> Weight:

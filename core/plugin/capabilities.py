@@ -74,6 +74,11 @@ class Capabilities:
     """Whether `TorchWorker`'s `capture` keeps every write to its `cache_tensors`, not only the
     attention backend's. If not, other ops with a cache run between the captured pieces.
     """
+    live_weights: bool = False
+    """For a `TorchWorker` with a `capture`, or with its own `load` and `step`: whether these read
+    the weights' tensors anew in each step, and so see an update. If not, the first captures every
+    shape again after an update, and the second is loaded again.
+    """
     window_tables: bool = False
     """For a `TorchWorker` with its own `step`, `inputs`, `prepare` or `attend`: whether it passes
     on `Batch.window_tables`, may call `prepare` once for each table, and masks NaN behind a window.

@@ -23,6 +23,10 @@ class Worker(Protocol):
 
     A worker may also have `size_groups(sizes: GroupSizes)`, which core calls just before `start`.
     Without it, windowed layers keep all their blocks, and recurrent models are refused.
+
+    It may have `update_weights(changes: Mapping[Weight, Weight])`, which gives new values to
+    weights of the loaded graph, between steps, and leaves the caches alone. Without it, or if it
+    raises `NotImplementedError`, core closes the worker and loads a new one.
     """
 
     def capabilities(self) -> Capabilities: ...

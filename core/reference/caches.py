@@ -21,6 +21,7 @@ from core.plugin import (
     GroupSizes,
     Input,
     LatentAttention,
+    LookaheadAttention,
     Node,
     Op,
     Paged,
@@ -36,6 +37,8 @@ from core.reference.paged import prepare_pages
 from core.reference.recurrent import prepare_states
 
 log = logging.getLogger(__name__)
+
+_ZERO = np.zeros(1, np.float32)
 
 
 def layer_cache(
@@ -78,7 +81,7 @@ def warn_of_unquantized_caches(graph: Graph, settings: Settings) -> None:
 
 def _holds_fp8(op: Op, settings: Settings) -> bool:
     """The reference of a model plugin's op expects plain tensors."""
-    is_ours = type(op) in (SinkAttention, ChunkedAttention, LatentAttention)
+    is_ours = type(op) in (SinkAttention, ChunkedAttention, LatentAttention, LookaheadAttention)
     return is_ours and settings.kv_cache_dtype == "fp8"
 
 
@@ -153,10 +156,17 @@ class Sections:
             return prepare_states(batch)
         if section.kind == "sequences":
             return prepare_sequences(batch)
-        values = np.zeros((len(batch.tokens), self._widths[section.label]), np.float32)
-        if plan.inputs and (given := plan.inputs.get(section.label)) is not None:
-            values[: len(given)] = given
+        shape = len(batch.tokens), self._widths[section.label]
+        if (given := (plan.inputs or {}).get(section.label)) is None:
+            return (np.ndarray(shape, np.float32, _ZERO, strides=(0, 0)),)
+        values = np.zeros(shape, np.float32)
+        values[: len(given)] = given
         return (values,)
+
+
+def is_absent(array: NDArray[Any]) -> bool:
+    """Whether one of a step's arrays is an input that the plan lacks: zeros, in no memory."""
+    return array.base is _ZERO
 
 
 def split_sections(tensors: tuple[Any, ...], markers: int) -> list[tuple[Any, ...]]:

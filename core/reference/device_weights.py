@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 
@@ -27,9 +29,32 @@ def joined(weights: Sequence[Weight], dtype: torch.dtype, device: str, stack: bo
     rows = [weight.shape[0] for weight in weights]
     whole = torch.empty((sum(rows), *weights[0].shape[1:]), dtype=dtype)
     for part, weight in zip(whole.split(rows), weights, strict=True):
-        for start, strip in weight.strips():
-            part[start : start + strip.shape[0]] = torch.from_numpy(strip.read_float32())
+        _fill(part, weight)
     return (whole.view(len(weights), *weights[0].shape) if stack else whole).to(device)
+
+
+def _fill(tensor: Tensor, weight: Weight) -> None:
+    for start, strip in weight.strips():
+        tensor[start : start + strip.shape[0]] = torch.from_numpy(strip.read_float32())
+
+
+def _overwrite(target: Tensor, values: Tensor | Weight) -> None:
+    # A tensor that was made in a caller's inference mode can be written only in that mode.
+    with torch.inference_mode() if target.is_inference() else contextlib.nullcontext():
+        if isinstance(values, Tensor):
+            target.copy_(values)
+        elif target.device.type == "cpu":
+            _fill(target.view(values.shape), values)
+        else:
+            target.copy_(joined([values], target.dtype, "cpu", stack=False).view(target.shape))
+
+
+def _repack(target: Packed, weight: Weight, stack: bool) -> None:
+    fields, new = target.tensors, pack([weight], stack).tensors
+    if fields.keys() != new.keys() or any(new[name].shape != x.shape for name, x in fields.items()):
+        raise NotImplementedError(f"The new scales of {weight.name} take another layout")
+    for name, tensor in fields.items():
+        _overwrite(tensor, new[name])
 
 
 class Constants:
@@ -70,6 +95,28 @@ class Constants:
         if isinstance(op, tuple):
             return self._merged[op]
         return [key and self.weights[key] for key in self._keys(op)]
+
+    def update(self, old: Weight, new: Weight) -> None:
+        """Write `new` wherever `old` is held. Raises `NotImplementedError` if it does not fit."""
+        for held, entry in self._places[old]:
+            own = held if entry is None else held.narrow(0, entry, 1)
+            part = own.parts[0] if isinstance(own, Compact) else own
+            if isinstance(part, Packed):
+                _repack(part, new, stack=entry is not None)
+            elif part.dtype in (held.dtype, getattr(torch, new.dtype)):
+                _overwrite(part, new)
+            else:
+                raise NotImplementedError(f"{old.name} is held in {part.dtype}, not {new.dtype}")
+
+    @functools.cached_property
+    def _places(self) -> dict[Weight, list[tuple[Held, int | None]]]:
+        """What holds each weight, and its entry if that is a stack. Merged ones have views."""
+        places: dict[Weight, list[tuple[Held, int | None]]] = {}
+        for (stored, _), held in self.weights.items():
+            for entry, weight in enumerate(as_tuple(stored)):
+                is_stack = isinstance(stored, tuple)
+                places.setdefault(weight, []).append((held, entry if is_stack else None))
+        return places
 
     def _keys(self, op: Op) -> Iterator[tuple[Weights, torch.dtype] | None]:
         for stored in weight_fields(op).values():

@@ -21,6 +21,7 @@ from core.plugin import (
     Output,
     Parts,
     Pick,
+    PickGroups,
     Receive,
     Rope,
     Send,
@@ -108,7 +109,7 @@ class Segment:
             elif isinstance(op, COLLECTIVES):
                 value = _collective(self._communicator, op, inputs[0])
             elif isinstance(op, Input):
-                value = meta[0].to(self._dtype)
+                value = meta[0] if op.exact else meta[0].to(self._dtype)
             elif isinstance(op, Output):
                 value = inputs[0]
             else:
@@ -116,7 +117,7 @@ class Segment:
                     inputs.append(positions)
                 elif isinstance(op, Embed):
                     inputs.append(tokens if op.by == "token" else positions)
-                elif isinstance(op, Pick):
+                elif isinstance(op, (Pick, PickGroups)):
                     inputs.append(rows)
                 elif isinstance(op, Rope):
                     inputs += angles[rope]

@@ -31,18 +31,26 @@ from core.plugin import (
     Output,
     Paged,
     Parts,
+    RangeAttention,
     RoutedExperts,
     Settings,
     Shape,
     State,
     StepPlan,
     StepResult,
+    Weight,
     host_cores,
     host_memory,
 )
 from core.plugin.step import Floats
 from core.reference.attention import TorchAttention
-from core.reference.caches import Sections, block_bytes, layer_cache, warn_of_unquantized_caches
+from core.reference.caches import (
+    Sections,
+    block_bytes,
+    is_absent,
+    layer_cache,
+    warn_of_unquantized_caches,
+)
 from core.reference.communicator import TorchCommunicator, self_test
 from core.reference.compact import kept_small
 from core.reference.device_weights import Constants
@@ -81,7 +89,7 @@ def _reference_scratch(node: Node, tokens: int, settings: Settings) -> int:
     op, cache = node.op, node.op.cache
     if isinstance(op, Experts | RoutedExperts):
         return experts_working_bytes(op, tokens, itemsize(settings.dtype))
-    if isinstance(op, EncoderAttention):
+    if isinstance(op, EncoderAttention | RangeAttention):
         return encoder_working_bytes(op, tokens, settings)
     if isinstance(cache, State):
         return states_working_bytes(cache, sum(x.width for x in node.inputs), settings)
@@ -136,6 +144,8 @@ class TorchWorker:
         self._call_kernels: dict[KernelCall, Kernel | None] = {}
         self._packed_ops: set[Any] = set()
         self._captured: dict[tuple[Forward, Shape], Forward] = {}
+        self._absent: dict[tuple[int, ...], Tensor] = {}
+        """By shape, the zeros of the named inputs that padded steps have lacked."""
         self.rejected_kernels: dict[str, str] = {}
         """By op name, why the plugin's kernel is not in use for this model."""
         self.loaded_weight_bytes = 0
@@ -244,6 +254,19 @@ class TorchWorker:
 
         return collect
 
+    def update_weights(self, changes: Mapping[Weight, Weight]) -> None:
+        """Write new values into the tensors that hold these weights."""
+        assert self._constants is not None, "Call load() before update_weights()"
+        is_live = self._capabilities.live_weights
+        may_copy = not any(_inherits(self, TorchWorker, name) for name in ("load", "step"))
+        if self._fallback or (may_copy and not is_live):
+            raise NotImplementedError("This model's weights change only by loading it again")
+        with self._on_device():
+            for old, new in changes.items():
+                self._constants.update(old, new)
+        if not is_live:  # A compiler may have made constants of the old values.
+            self._captured.clear()
+
     def inputs(self, plan: StepPlan) -> tuple[NDArray[Any], ...]:
         """The host arrays that `forward` needs, tokens first. For a subclass's own `step`."""
         batch, shape = plan.batch, plan.batch.shape
@@ -254,10 +277,18 @@ class TorchWorker:
     def upload(self, plan: StepPlan) -> Values:
         """Copy `inputs` to the device without blocking. Call this inside `scope`."""
         device = self._capabilities.device
-        return tuple(
-            torch.from_numpy(np.array(array, order="C")).to(device, non_blocking=True)
-            for array in self.inputs(plan)
-        )
+
+        def on_device(array: NDArray[Any]) -> Tensor:
+            if not is_absent(array):
+                return torch.from_numpy(np.array(array, order="C")).to(device, non_blocking=True)
+            if plan.batch.shape is None:
+                return torch.zeros(array.shape, dtype=torch.float32, device=device)
+            # A lazy compiler would fold fresh zeros into its graph, and a capture may write here.
+            if array.shape not in self._absent:
+                self._absent[array.shape] = on_device(np.zeros(array.shape, np.float32))
+            return self._absent[array.shape].clone()
+
+        return tuple(map(on_device, self.inputs(plan)))
 
     def forward(self, inputs: Values, shape: Shape | None = None) -> Tensor:
         """Logits, or what this stage sent. Call this inside `scope`; a `shape` uses `capture`."""
@@ -300,7 +331,7 @@ class TorchWorker:
 
     def close(self) -> None:
         self._program = self._constants = self._fallback = None
-        self._call_kernels, self._packed_ops = {}, set()
+        self._call_kernels, self._packed_ops, self._absent = {}, set(), {}
         self.cache_tensors = []
         self._captured.clear()
         if self._parts.communicator is not None:
@@ -376,5 +407,6 @@ class TorchWorker:
             (slab_bytes(op, self._constants.of(op), tokens) for op in expanding), default=0
         )
         activations = 6 * tokens * max(node.width for node in graph.body)
+        activations += tokens * sum(graph.inputs.values())
         logits = 2 * rows * graph.output.width if graph.head else 0
         return scratch + 4 * (activations + logits)

@@ -118,5 +118,9 @@ class Harness:
         assert logits is not None, "The plan set return_logits, but the worker returned no logits"
         return logits
 
+    def replace_weights(self, changes: Mapping[Weight, Weight]) -> bool:
+        """Give new values to weights of the graph. Returns whether that was done in place."""
+        return self._runner.replace_weights(changes)
+
     def close(self) -> None:
         self._runner.close()

@@ -14,13 +14,15 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from core.executor import rank_state
 from core.executor.discovery import find_plugin
 from core.executor.distributed import serialization
-from core.executor.optional_methods import load_graph, size_groups
-from core.plugin import Rank, StepResult, Worker
+from core.executor.optional_methods import load_graph, size_groups, update_weights
+from core.executor.workers import MODEL, Workers
+from core.plugin import Rank, StepResult, Weight
 from core.utils.processes import Channel
 from core.weights.progress import loading
 
@@ -110,12 +112,13 @@ def _without_preempting() -> Iterator[None]:
 
 
 def _serve(driver: DriverConnection) -> None:
-    worker = None
+    workers = None
     try:
         device, rank, log_level = driver.receive_command()
         logging.getLogger().setLevel(log_level)
-        worker = _make_worker(device, rank)
-        driver.send("reply", None)
+        workers = RankWorkers(device, rank)
+        worker = workers[MODEL]
+        driver.send("reply", (0, None))
         in_flight: dict[int, Callable[[], StepResult]] = {}
         while True:
             method, *arguments = driver.receive_command()
@@ -127,7 +130,9 @@ def _serve(driver: DriverConnection) -> None:
             elif method == "collect":
                 (serial,) = arguments
             else:
-                driver.send("reply", _call_worker(worker, rank, method, arguments))
+                serial, name, *rest = arguments
+                driver.send("reply", (serial, workers.call(name, method, rest)))
+                del arguments, rest  # New weights would otherwise stay until the next command.
                 continue
             result = in_flight[serial]()
             if rank.samples:
@@ -143,23 +148,35 @@ def _serve(driver: DriverConnection) -> None:
             driver.send("error", failure)  # Repeated, since Ctrl-C may make the driver drop one.
             driver.receive_command()
     finally:
-        if worker is not None:
-            worker.close()
+        if workers is not None:
+            workers.close()
 
 
-def _call_worker(worker: Worker, rank: Rank, method: str, arguments: list[Any]) -> Any:
-    if method == "load":
-        bar = loading(sum(weight.size for weight in arguments[0].weights))
-        with contextlib.nullcontext() if rank.local_index else bar:  # One progress bar per host.
-            return load_graph(worker, *arguments)
-    if method == "size_groups":
-        return size_groups(worker, *arguments)
-    return getattr(worker, method)(*arguments)
+class RankWorkers(Workers):
+    """A rank's shard of the model, and the whole models that the driver puts beside it."""
 
+    def __init__(self, device: str, rank: Rank) -> None:
+        plugin = find_plugin(device)
+        backend = plugin.load()
+        with plugin.wrap_errors("give a rank its environment"):
+            os.environ.update(backend.environment(rank))
+        alone = replace(rank, index=0, size=1, stages=1, rendezvous="", hosts=())
+        super().__init__(plugin.start(backend, rank), lambda: plugin.start(backend, alone))
+        self._shows_progress = not rank.local_index  # One progress bar per host.
+        self._weights: dict[str, list[Weight]] = {}
 
-def _make_worker(device: str, rank: Rank) -> Worker:
-    plugin = find_plugin(device)
-    backend = plugin.load()
-    with plugin.wrap_errors("give a rank its environment"):
-        os.environ.update(backend.environment(rank))
-    return plugin.start(backend, rank)
+    def call(self, name: str, method: str, arguments: list[Any]) -> Any:
+        worker = self[name]
+        if method == "load":
+            weights = self._weights[name] = arguments[0].weights
+            bar = loading(sum(weight.size for weight in weights))
+            with bar if self._shows_progress else contextlib.nullcontext():
+                return load_graph(worker, *arguments)
+        if method == "size_groups":
+            return size_groups(worker, *arguments)
+        if method == "update_weights":
+            changes = {self._weights[name][index]: new for index, new in arguments[0].items()}
+            return update_weights(worker, changes)
+        if method == "run":
+            return worker.step(*arguments)()
+        return getattr(worker, method)(*arguments)

@@ -8,7 +8,7 @@ import os
 import pickle
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Protocol
@@ -18,9 +18,12 @@ from core.errors import BackendError
 from core.executor.distributed import serialization
 from core.executor.distributed.failure_report import describe_failure
 from core.executor.distributed.rank_process import RankStatus
+from core.executor.distributed.shards import Shards
+from core.executor.distributed.side_worker import SideWorker
 from core.executor.distributed.sockets import RankSockets
 from core.executor.distributed_worker import DistributedWorker, common_capabilities, total_footprint
 from core.executor.memory import Pool
+from core.executor.workers import MODEL
 from core.graph.nodes import Graph
 from core.graph.sharding import shard
 from core.plugin import (
@@ -33,6 +36,8 @@ from core.plugin import (
     Shape,
     StepPlan,
     StepResult,
+    Weight,
+    Worker,
 )
 
 LOADING_FACTOR = 10
@@ -96,7 +101,10 @@ class WorkerGroup(DistributedWorker):
         """The shapes that have run. The first step of each may have to be compiled."""
         self._serial = 0
         self._results: dict[int, list[Any]] = {}
+        self._calls = 0
+        """Numbers the calls, so that the late reply to an interrupted one is told apart."""
         self._replies: dict[int, Any] = {}
+        self._shards: dict[str, Shards] = {}
         self._logged: set[tuple[str, int, str]] = set()
         self._step_seconds = config.distributed_timeout_seconds
         self._loading_seconds = max(LOADING_FACTOR * self._step_seconds, MIN_LOADING_SECONDS)
@@ -131,11 +139,33 @@ class WorkerGroup(DistributedWorker):
         return pools
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
-        loads = [("load", each, settings) for each in self.shard_graph(graph)]
-        other_hosts = self._config.distributed_executor_backend == "ray"
-        commands = serialization.dumps_with_files(loads, other_hosts)
-        self.footprints = self._call(commands, "load the model")
+        sizes = self._config.tensor_parallel_size, self._config.pipeline_parallel_size
+        self.footprints = self.load_shards(MODEL, Shards(graph, *sizes), settings)
         return total_footprint(self.footprints)
+
+    def update_weights(self, changes: Mapping[Weight, Weight], name: str = MODEL) -> None:
+        for parts in self._shards[name].divide(changes):
+            if not all(self.call(name, "update_weights", [(part,) for part in parts])):
+                raise NotImplementedError("A rank cannot change these weights in place")
+
+    def beside(self, name: str) -> Worker:
+        return SideWorker(self, name)
+
+    def load_shards(self, name: str, shards: Shards, settings: Settings) -> list[Footprint]:
+        self._shards[name] = shards
+        loads = [(graph, settings) for graph in shards.graphs]
+        return self.call(name, "load", loads, f"load the {name}")
+
+    def call(
+        self, name: str, method: str, arguments: Sequence[tuple[Any, ...]], task: str = ""
+    ) -> list[Any]:
+        """Call a method of the worker `name`, in as many ranks as have `arguments`."""
+        self._live_sockets()  # Launches the ranks at the first call.
+        self._calls += 1
+        calls = [(method, self._calls, name, *each) for each in arguments]
+        other_hosts = self._config.distributed_executor_backend == "ray"
+        commands = serialization.dumps_with_files(calls, other_hosts)
+        return self._call(commands, task or f"answer {method}()")
 
     def size_groups(self, sizes: GroupSizes) -> None:
         self._call_all("size_groups", sizes)
@@ -190,8 +220,7 @@ class WorkerGroup(DistributedWorker):
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
         self._live_sockets()  # Launches the ranks at the first call.
-        command = pickle.dumps((method, *arguments))
-        return self._call([command] * len(self._handles), f"answer {method}()")
+        return self.call(MODEL, method, [arguments] * len(self._handles))
 
     def _call(self, commands: list[bytes], task: str) -> list[Any]:
         sockets = self._live_sockets()
@@ -221,7 +250,8 @@ class WorkerGroup(DistributedWorker):
             if kind == "result":
                 self._results[content[0]] = content[1]
             elif kind == "reply":
-                self._replies[rank] = content
+                if content[0] == self._calls:
+                    self._replies[rank] = content[1]
             elif kind == "log":
                 self._log(content)
             else:

@@ -13,6 +13,7 @@ from core.models.transformers_config import make_config
 from core.reference.device_weights import joined
 from core.reference.transformers import hooks
 from core.weights.checkpoint import check_unused, misshapen_tensor, missing_tensor
+from core.weights.origins import files_of
 from core.weights.weight import Weight, quantized_bytes, unstack
 
 
@@ -25,8 +26,9 @@ def load(op: Transformers, dtype: torch.dtype) -> Any:
         "attn_implementation": hooks.IMPLEMENTATION,
         "trust_remote_code": op.remote_code,
     }
-    is_quantized = any(map(quantized_bytes, op.weights))
-    floats = {w.name: _expanded(w, dtype) for w in op.weights} if is_quantized else None
+    # In the folder, transformers would find no update, and could not read a quantised matrix.
+    reads_folder = op.dummy or all(files_of(w) and not quantized_bytes(w) for w in op.weights)
+    floats = None if reads_folder else {w.name: _expanded(w, dtype) for w in op.weights}
     try:
         maker: Any = AutoModelForCausalLM
         if op.dummy or floats:
@@ -68,7 +70,7 @@ def load(op: Transformers, dtype: torch.dtype) -> Any:
 
 def _expanded(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
     if not quantized_bytes(weight):
-        tensor = torch.empty(weight.shape, dtype=dtype)
+        tensor = torch.empty(weight.shape, dtype=getattr(torch, weight.dtype))
         return tensor.copy_(torch.from_numpy(weight.read_float32()).view(weight.shape))
     stack = len(weight.shape) == 3
     return joined(unstack(weight) if stack else [weight], dtype, "cpu", stack)

@@ -24,6 +24,7 @@ def static_worker(
         device=device.name,
         buckets=buckets or Buckets(),
         captures_caches=True,
+        live_weights=True,
         # Every bucket is computed in full, and its graph keeps all of its activations.
         default_max_num_seqs=8,
         default_max_num_batched_tokens=64,

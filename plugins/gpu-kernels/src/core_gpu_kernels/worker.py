@@ -70,6 +70,7 @@ class GpuWorker(TorchWorker):
             dtypes=gpu.dtypes,
             kv_cache_dtypes=("fp8",),
             captures_caches=True,
+            live_weights=True,
             window_tables=True,
             head_sizes=tuple(range(1, LARGEST_HEAD + 1)),
             default_max_num_seqs=256,
