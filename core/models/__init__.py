@@ -54,6 +54,7 @@ FAMILIES = {
     "gpt2": "core.models.gpt2:Gpt2",
     "gpt_oss": "core.models.gpt_oss:GptOss",
     "granitemoehybrid": "core.models.granite:GraniteMoeHybrid",
+    "idefics3": "core.models.llama:Llama",
     "lfm2": "core.models.lfm2:Lfm2",
     "llama": "core.models.llama:Llama",
     "llama4": "core.models.llama4:Llama4",
@@ -66,6 +67,8 @@ FAMILIES = {
     "opt": "core.models.opt:Opt",
     "phi3": "core.models.phi3:Phi3",
     "qwen2": "core.models.qwen:Qwen2",
+    "qwen2_5_vl": "core.models.qwen:Qwen2",
+    "qwen2_vl": "core.models.qwen:Qwen2",
     "qwen3": "core.models.qwen:Qwen3",
     "qwen3_5": "core.models.qwen3_5:Qwen35",
     "qwen3_5_moe": "core.models.qwen3_5:Qwen35Moe",
@@ -76,8 +79,23 @@ FAMILIES = {
     "qwen3_vl": "core.models.qwen:Qwen3Vl",
     "qwen3_vl_moe": "core.models.moe:Qwen3VlMoe",
     "smollm3": "core.models.smollm3:SmolLm3",
+    "smolvlm": "core.models.llama:Llama",
 }
 """By the `model_type` of config.json. Each is imported only when it is used."""
+
+TOWERS = {
+    "gemma3": "core.models.vision.siglip:Gemma3",
+    "idefics3": "core.models.vision.siglip:Idefics3",
+    "mistral3": "core.models.vision.pixtral:Mistral3",
+    "qwen2_5_vl": "core.models.vision.qwen:Qwen25",
+    "qwen2_vl": "core.models.vision.qwen:Qwen2",
+    "qwen3_5": "core.models.vision.qwen:Qwen35",
+    "qwen3_5_moe": "core.models.vision.qwen:Qwen35",
+    "qwen3_vl": "core.models.vision.qwen:Qwen3",
+    "qwen3_vl_moe": "core.models.vision.qwen:Qwen3",
+    "smolvlm": "core.models.vision.siglip:Idefics3",
+}
+"""The vision towers of the families that take images."""
 
 ENCODERS = {
     "bert": "core.models.bert:Bert",

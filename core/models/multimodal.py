@@ -1,4 +1,4 @@
-"""Checkpoints that wrap a decoder with towers for images or sound. core runs only their text."""
+"""Finding the decoder in a checkpoint that wraps it with towers for images or sound."""
 
 from __future__ import annotations
 
@@ -7,23 +7,35 @@ from typing import Any
 from core.weights.checkpoint import Checkpoint
 
 WRAPPERS = {
-    "gemma3", "gemma4", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe",
+    "gemma3", "gemma4", "idefics3", "llama4", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_5",
+    "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "smolvlm",
 }  # fmt: skip
 """The values of `model_type` whose `text_config` describes the decoder."""
 
 UNREAD = (
-    "audio_tower", "embed_audio", "embed_vision", "multi_modal_projector", "vision_model",
-    "vision_tower", "visual", "mtp",
+    "audio_tower", "connector", "embed_audio", "embed_vision", "multi_modal_projector",
+    "vision_model", "vision_tower", "visual", "mtp",
 )  # fmt: skip
-"""The towers, and the head for multi-token prediction (MTP)."""
+"""What is no part of the decoder: the towers, and the head for multi-token prediction (MTP)."""
 
 
 def decoder_type(config: dict[str, Any]) -> str:
-    """The type whose family runs a config. Only `mistral3` wraps a decoder of any type."""
+    """The type whose family runs a config. Three wrap a decoder of any type."""
     match config:
-        case {"model_type": "mistral3", "text_config": {"model_type": str(inner)}}:
+        case {
+            "model_type": "idefics3" | "mistral3" | "smolvlm",
+            "text_config": {"model_type": str(inner)},
+        }:
             return inner
     return str(config["model_type"])
+
+
+def with_text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Qwen2-VL and Qwen2.5-VL were published with their decoder's keys beside the others."""
+    if config.get("model_type") not in ("qwen2_5_vl", "qwen2_vl") or config.get("text_config"):
+        return config
+    outer = "model_type", "text_config", "vision_config", "quantization_config"
+    return config | {"text_config": {k: v for k, v in config.items() if k not in outer}}
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -43,8 +55,8 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 def locate_text(w: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     """Where a checkpoint keeps its decoder and its LM head, whether or not it has towers.
 
-    The decoder is `model`, `model.language_model` or `language_model.model`.
+    The decoder is `model`, `model.language_model`, `model.text_model` or `language_model.model`.
     """
     w.skip(*UNREAD, *(f"model.{name}" for name in UNREAD))
-    text = w.under("model").under("language_model")
+    text = w.under("model").under("language_model").under("text_model")
     return text.under("model"), (text if "lm_head.weight" in text else w) / "lm_head"

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from core.models.multimodal import with_text_config
+
 Config = dict[str, Any]
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
@@ -17,7 +19,7 @@ def overridden(config: Config, override: Config) -> Config:
         return in_decoder(config, override, _change_ropes_by_layer)
     is_gemma3 = config.get("model_type") in ("gemma3", "gemma3_text")
     change = functools.partial(_change, _two_older_ropes if is_gemma3 else _older_rope)
-    return in_decoder(config, override, change)
+    return in_decoder(with_text_config(config), override, change)
 
 
 def in_decoder(
