@@ -143,8 +143,8 @@ def _sums_once(graph: Graph, parts: list[Columns]) -> bool:
 def _sharded_inputs(node: Node) -> Iterable[Node]:
     """The inputs of which a rank needs only some columns to compute some of `node`."""
     match node.op.split:
-        case ByColumn():
-            return node.inputs
+        case ByColumn(whole_inputs=whole):
+            return node.inputs[: len(node.inputs) - whole]
         case ByHead(counts):
             return [x for x, count in zip(node.inputs, counts, strict=True) if count]
     return ()
@@ -205,7 +205,7 @@ def _columns(graph: Graph, region: list[Node], index: int, ranks: int) -> Column
                 not has_heads or part.start % split.size or len(part) % split.size
             ):
                 return {}
-            wanted += [(source, part) for source in node.inputs]
+            wanted += [(source, part) for source in _sharded_inputs(node)]
         wanted += [(u, part) for u in graph.users[node] if isinstance(u.op.split, ByColumn)]
     return columns
 

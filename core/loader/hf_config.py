@@ -98,8 +98,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     if (folder / "adapter_config.json").is_file():
         raise ValueError(
-            f"{folder} holds an adapter, which core cannot apply; merge it into its base model, "
-            "and save that in a folder without adapter_config.json"
+            f"{folder} holds an adapter, where a whole model is needed; merge it into its base "
+            "model, and save that in a folder without adapter_config.json"
         )
     if not path.is_file():
         raise ValueError(

@@ -27,6 +27,7 @@ SMALL_FILES = [
     *ESSENTIAL_FILES, "quant*_config.json", "hf_quant_config.json",
     "*.index.json", "added_tokens.json", "special_tokens_map.json", "vocab.*", "merges.txt",
     "tekken.json", "chat_template.json", "*.model", "*.tiktoken",
+    "preprocessor_config.json", "processor_config.json",
 ]  # fmt: skip
 REMOTE_CODE_FILES = ["*.py", "*.json", "*.txt"]
 IN_SUBFOLDERS = ["*/*/*", "*/*.json", "*/*.model", "*/*.py", "*/*.tiktoken", "*/*.txt"]
