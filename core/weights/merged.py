@@ -22,7 +22,7 @@ Wide = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Merged:
-    """`base`, a matrix or a stack of them, with some rows replaced and then `left @ right` added."""
+    """`base`, a matrix or a stack, with some rows replaced and then `left @ right` added."""
 
     base: Weight
     dtype: DType
