@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import functools
+import logging
 import math
 import warnings
 from typing import Annotated, Any, ClassVar, Literal, TypedDict
@@ -11,7 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from core.utils.validation import Arguments, FailFastDict
 
-__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["BeamSearchParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+
+log = logging.getLogger(__name__)
 
 MIN_TEMPERATURE = 0.01
 MAX_BIAS = 1e30
@@ -22,16 +26,19 @@ TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Biases = Annotated[dict[int, Annotated[float, Field(allow_inf_nan=True)]], FailFastDict]
 
 
-class _Salted(TypedDict, total=False):
+class _Extras(TypedDict, total=False):
     cache_salt: str
     """Only prompts with the same salt share the KV cache of a prefix."""
+    multi_modal_data: dict[str, Any]
+    """`{"image": ...}`, with one image or a list of them."""
+    mm_processor_kwargs: dict[str, Any]
 
 
-class TextPrompt(_Salted):
+class TextPrompt(_Extras):
     prompt: str
 
 
-class TokensPrompt(_Salted):
+class TokensPrompt(_Extras):
     prompt_token_ids: list[int]
 
 
@@ -89,6 +96,12 @@ with warnings.catch_warnings():
             return self
 
 
+@functools.cache
+def _note_stream_interval() -> None:
+    """Once, since a program may make parameters for each request."""
+    log.warning("These options have no effect in core: stream_interval")
+
+
 class SamplingParams(Arguments):
     """How to choose tokens and when to stop. `docs/python-api.md` describes each field.
 
@@ -99,7 +112,13 @@ class SamplingParams(Arguments):
     nullable: ClassVar[frozenset[str]] = frozenset({"max_tokens"})
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         "spaces_between_special_tokens": (True, False),  # It has no effect on a fast tokenizer.
-        "flat_logprobs": (False,),
+        "skip_clone": (True, False),  # A request always has a copy.
+        "extra_args": ({},),
+        "routed_experts_prompt_start": (0,),
+        **dict.fromkeys(["flat_logprobs", "skip_reading_prefix_cache", "watermarking"], (False,)),
+        **dict.fromkeys(["logprob_token_ids", "prompt_logprob_token_ids"], ()),
+        **dict.fromkeys(["prompt_logprob_start", "repetition_detection"], ()),
+        **dict.fromkeys(["thinking_token_budget", "trace_decode_token_ids"], ()),
     }
 
     n: int = Field(default=1, ge=1, le=16384)
@@ -130,6 +149,12 @@ class SamplingParams(Arguments):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    @classmethod
+    def _translate(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if arguments.pop("stream_interval", None) is not None:
+            _note_stream_interval()
+        return arguments
 
     def clone(self) -> SamplingParams:
         return self.model_copy(deep=True)
@@ -175,3 +200,27 @@ class SamplingParams(Arguments):
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True; or use stop_token_ids")
         return self
+
+
+class BeamSearchParams(Arguments):
+    """How `LLM.beam_search` searches. `docs/from-vllm.md` describes each field."""
+
+    label: ClassVar[str] = "BeamSearchParams"
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "include_stop_str_in_output": (True, False),  # As in vLLM, a beam always keeps its EOS.
+        "structured_outputs": (),
+        "watermarking": (False,),
+    }
+
+    beam_width: int = Field(ge=1, le=1024)
+    max_tokens: int = Field(ge=1)
+    ignore_eos: bool = False
+    temperature: float = Field(default=0.0, ge=0, le=2)
+    length_penalty: float = Field(default=1.0, ge=-32, le=32)
+    skip_special_tokens: bool = True
+    allowed_token_ids: TokenIds | None = Field(default=None, min_length=1, max_length=1 << 19)
+
+    def __init__(
+        self, beam_width: int | None = None, max_tokens: int | None = None, **others: Any
+    ) -> None:
+        super().__init__(**{"beam_width": beam_width, "max_tokens": max_tokens, **others})

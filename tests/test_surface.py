@@ -31,6 +31,7 @@ from tests.support import ROOT
 MODULES = [
     "core",
     "core.sampling_params",
+    "core.metrics",
     "core.plugin",
     "core.models",
     "core.reference",
@@ -67,12 +68,16 @@ def fields(owner, model):
         yield f"{owner}({name}={'' if field.is_required() else repr(field.default)})"
 
 
+def has_generated_init(cls):
+    return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.init
+
+
 def members(owner, cls):
     if issubclass(cls, pydantic.BaseModel):
         yield from fields(owner, cls)
     elif issubclass(cls, enum.Enum):
         yield from (f"{owner}.{each.name} = {each.value}" for each in cls)
-    elif dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"):
+    elif has_generated_init(cls) or hasattr(cls, "_fields"):
         yield from parameters(owner, cls)
     elif "__init__" in vars(cls) and not getattr(cls, "_is_protocol", False):
         yield from parameters(owner, cls.__init__)
@@ -216,8 +221,8 @@ def test_the_manual_names_all_of_it():
     pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
     manual = " ".join(path.read_text() for path in pages)
     # Options without effect are not pinned, but the manual still lists them.
-    names = {*map(name_in, surface()), *vllm_options.WITHOUT_EFFECT, *vllm_options.UNSUPPORTED}
-    names |= {"--" + name.replace("_", "-") for name in serve.WITHOUT_EFFECT}
+    names = {*map(name_in, surface()), *vllm_options.ENGINE_OPTIONS}
+    names |= {"--" + name.replace("_", "-") for name in serve.UNLISTED}
     # Prometheus adds _total to the name of a counter.
     missing = [name for name in names if not re.search(rf"(?<!\w){name}(_total)?\b", manual)]
     assert not missing, f"Document {' '.join(sorted(missing))}"

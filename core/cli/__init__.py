@@ -13,6 +13,7 @@ from types import ModuleType
 
 from core.cli.messages import FlagFormatter, flag_suggestion
 from core.errors import BackendError
+from core.utils.arg_parser import FlexibleArgumentParser
 from core.version import __version__
 
 COMMANDS = {
@@ -73,10 +74,10 @@ def top_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parser_of(name: str) -> argparse.ArgumentParser:
+def parser_of(name: str) -> FlexibleArgumentParser:
     operands, summary = COMMANDS[name]
     usage = f"core {name} {operands}"  # argparse's own would list every flag, before each error.
-    parser = argparse.ArgumentParser(f"core {name}", usage, summary, allow_abbrev=False)
+    parser = FlexibleArgumentParser(f"core {name}", usage, summary, allow_abbrev=False)
     parser.add_argument("-v", "--verbose", action="store_true", help="log choices and tracebacks")
     _module(name).configure(parser)
     return parser
@@ -91,6 +92,7 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namesp
     arguments, unknown = parser.parse_known_intermixed_args(words)
     if unknown:
         flag = unknown[0].partition("=")[0]
+        flag = flag.partition(".")[0] if flag.startswith("-") else flag
         hint = flag_suggestion(flag, _listed_flags(parser))
         parser.error(f"unknown argument {flag}{hint}; see `{parser.prog} --help`")
     return arguments
@@ -103,11 +105,11 @@ def _listed_flags(parser: argparse.ArgumentParser) -> list[str]:
 
 
 def _fill_in_from_file(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace, path: Path
+    parser: FlexibleArgumentParser, arguments: argparse.Namespace, path: Path
 ) -> None:
     from core.cli.config_file import words_from
 
-    words = words_from(path, parser._option_string_actions, _listed_flags(parser))
+    words = words_from(path, parser, _listed_flags(parser))
     for name, value in vars(_parse(parser, words)).items():
-        if getattr(arguments, name) is None:
+        if getattr(arguments, name, None) is None:
             setattr(arguments, name, value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ from core.utils.json_files import read_limited
 MAX_BYTES = 1 << 20
 MAX_VALUES = 10_000
 MAX_NESTING = 20
+OPPOSITES = {"enable-": "disable-", "disable-": "enable-"}
 REMEDY = "write it like `port: 8000`, with any odd text in quotes"
 
 
-def words_from(path: Path, known: Collection[str], listed: Collection[str] = ()) -> list[str]:
+def words_from(path: Path, known: Container[str], listed: Collection[str] = ()) -> list[str]:
     """The file as command-line words. `known` flags are accepted, and `listed` ones suggested."""
     data = read_limited(path, MAX_BYTES)
     try:
@@ -39,8 +40,9 @@ def words_from(path: Path, known: Collection[str], listed: Collection[str] = ())
     words = []
     for key, node in root.value:
         try:
-            name = key.value.strip().lower().lstrip("-").replace("_", "-")
-            words += _words(name, node, known)
+            name, dot, keys = key.value.strip().partition(".")
+            name = name.lower().lstrip("-").replace("_", "-")
+            words += _words(name + dot + keys, node, known)
         except Exception as error:  # PyYAML raises many kinds for a value that defies its tag.
             raise ValueError(
                 f"Line {key.start_mark.line + 1} of {path} is not a flag and its value "
@@ -71,16 +73,16 @@ def _check_limits(data: bytes) -> None:
             raise yaml.YAMLError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
 
 
-def _words(name: str, node: yaml.Node, known: Collection[str]) -> list[str]:
+def _words(name: str, node: yaml.Node, known: Container[str]) -> list[str]:
     if node.tag.endswith(":null"):
         # A template that was not filled in must not leave the server without a key.
         return ["--api-key="] if name == "api-key" else []
     if node.tag.endswith(":bool"):
-        if f"--no-{name}" in known:
-            return [f"--{name}" if _typed(node) else f"--no-{name}"]
-        if name.startswith("no-") and f"--{name}" in known:
-            return [f"--{name}" if _typed(node) else f"--{name.removeprefix('no-')}"]
-    if isinstance(node, yaml.MappingNode):
+        other_side = re.sub("^(en|dis)able-", lambda match: OPPOSITES[match[0]], name)
+        for opposite in f"no-{name}", name.removeprefix("no-"), other_side:
+            if opposite != name and f"--{opposite}" in known:
+                return [f"--{name if _typed(node) else opposite}"]
+    if isinstance(node, yaml.MappingNode) or "." in name:
         return [f"--{name}={json.dumps(_typed(node), default=str)}"]
     written = yaml.BaseLoader("").construct_document(node)  # As text, to keep 0123 and 3.10.
     return [f"--{name}={json.dumps(written) if isinstance(written, list) else written}"]

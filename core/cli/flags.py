@@ -1,27 +1,21 @@
-"""Flags made from the fields of the options that they set, so the two cannot drift apart."""
+"""The flags that the commands share, and the options and the `LLM` that they make."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import json
 import logging
-import os
-import re
 import sys
-import types
-import typing
-from collections.abc import Iterable, Set
-from decimal import Decimal
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from core import vllm_options
 from core.config import EngineConfig
+from core.engine_args import add_engine_flags, is_option
 from core.entrypoints.llm import LLM
 from core.sampling_params import SamplingParams
-from core.utils.json_files import parse_object
+from core.utils.field_flags import add_field
 from core.utils.startup import startup_line
 from core.utils.validation import Arguments
-from core.vllm_options import UNSUPPORTED, WITHOUT_EFFECT
 
 log = logging.getLogger(__name__)
 
@@ -38,102 +32,20 @@ SAMPLING_FLAGS = {
     "stop": "end at this text; may be repeated",
     "ignore_eos": "keep generating after the EOS token",
 }
-SHORT_FLAGS = {
-    "tensor_parallel_size": "-tp",
-    "pipeline_parallel_size": "-pp",
-    "data_parallel_size": "-dp",
-    "quantization": "-q",
-    "optimization_level": "-O",
-}
-SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"}
-SWITCH_PREFIXES = ("enable_", "disable_", "use_", "async_", "language_model_only")
 
 A = TypeVar("A", bound=Arguments)
-
-
-class _Gather(argparse.Action):
-    """Collects a list from several values, a repeated flag, or (as in vLLM) one JSON list."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
-        if len(values) == 1 and values[0].startswith("["):
-            with contextlib.suppress(ValueError, RecursionError):  # Then it is one value.
-                values = json.loads(values[0])
-        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *values])
-
-
-def _json(text: str) -> dict[str, Any] | None:
-    try:
-        return None if text == "null" else parse_object(os.fsencode(text), "the value")
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error).partition("; fix")[0]) from None
-
-
-def _size(text: str) -> int | str:
-    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text)
-    if not match:
-        return text
-    unit = (1000 if match[2].islower() else 1024) ** (1 + "kmg".index(match[2].lower()))
-    return int(Decimal(match[1]) * unit)
-
-
-def _flag(group: Any, name: str, help: str | None, **kind: Any) -> None:
-    """Values stay text for pydantic to check. Both --max-tokens and --max_tokens are taken."""
-    short = [SHORT_FLAGS[name]] if name in SHORT_FLAGS else []
-    group.add_argument(f"--{name.replace('_', '-')}", *short, help=help, **kind)
-    if "_" in name:
-        group.add_argument(f"--{name}", help=argparse.SUPPRESS, **kind)
-    if kind.get("action") is argparse.BooleanOptionalAction:
-        group.add_argument(
-            f"--no_{name}", dest=name, action="store_false", default=None, help=argparse.SUPPRESS
-        )
-
-
-def _add(
-    group: Any, model: type[Arguments], name: str, help: str, choices: Iterable[str] = ()
-) -> None:
-    annotation, default = model.model_fields[name].annotation, model.model_fields[name].default
-    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
-        annotation = typing.get_args(annotation)[0]
-    if typing.get_origin(annotation) is typing.Literal:
-        choices = choices or typing.get_args(annotation)
-    metavar = "{" + ",".join(choices) + "}" if choices else name.rpartition("_")[2].upper()
-    if default not in (None, "", [], {}) and "(default:" not in help:
-        shown = ("on" if default else "off") if annotation is bool else default
-        help += f" (default: {shown})"
-    several = {"action": "append"} if model is SamplingParams else {"action": _Gather, "nargs": "+"}
-    kinds: dict[Any, dict[str, Any]] = {
-        bool: {"action": argparse.BooleanOptionalAction},
-        int: {"type": _size if name in SIZES else str, "metavar": "N"},
-        float: {"metavar": "FLOAT"},
-        list: {**several, "metavar": metavar},
-        dict: {"type": _json, "metavar": "JSON"},
-    }
-    kind = kinds.get(typing.get_origin(annotation) or annotation, {"metavar": metavar})
-    _flag(group, name, help, **kind)
-
-
-def _add_fields(group: Any, model: type[Arguments], **choices: Iterable[str]) -> None:
-    for name, field in model.model_fields.items():
-        if name != "model":
-            _add(group, model, name, field.description or "", choices.get(name, ()))
 
 
 def add_api_flags(group: Any, model: type[Arguments]) -> None:
     from core.entrypoints.parsers import REASONING_FORMATS, TOOL_FORMATS  # Slow to import.
 
-    _add_fields(group, model, tool_call_parser=TOOL_FORMATS, reasoning_parser=REASONING_FORMATS)
+    choices = {"tool_call_parser": TOOL_FORMATS, "reasoning_parser": REASONING_FORMATS}
+    for name, field in model.model_fields.items():
+        add_field(group, name, field, choices=choices.get(name, ()))
 
 
 def read_fields(model: type[A], arguments: argparse.Namespace) -> A:
     return model(**{name: getattr(arguments, name) for name in model.model_fields})
-
-
-def add_unlisted(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    """vLLM's flags that core only warns about or refuses."""
-    for name in names:
-        switch = {"action": argparse.BooleanOptionalAction}
-        _flag(parser, name, argparse.SUPPRESS, **switch if name.startswith(SWITCH_PREFIXES) else {})
 
 
 def add_model_flags(
@@ -146,29 +58,27 @@ def add_model_flags(
         parser.add_argument(
             "--model", dest="model_flag", metavar="MODEL", help="the model, as a flag"
         )
-    group = parser.add_argument_group("model and device")
-    _add_fields(group, EngineConfig, quantization=("int8", "int4"))  # The others change nothing.
-    add_unlisted(parser, [*WITHOUT_EFFECT.difference(own), *UNSUPPORTED])
+    add_engine_flags(parser, own)
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling (the model's own defaults come first)")
     for name, help in SAMPLING_FLAGS.items():
-        _add(group, SamplingParams, name, help)
+        add_field(group, name, SamplingParams.model_fields[name], help)
 
 
 def engine_config(
-    arguments: argparse.Namespace, idle_flags: Set[str] = WITHOUT_EFFECT
+    arguments: argparse.Namespace, own: Iterable[str] = (), also_idle: Iterable[str] = ()
 ) -> EngineConfig:
-    """`idle_flags` names those that have no effect in this command."""
+    """`own` is as for `add_model_flags`. The notice of idle flags also names `also_idle`."""
     given = {name: value for name, value in vars(arguments).items() if value is not None}
-    if idle := sorted(given.keys() & idle_flags):
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in idle)
-        log.warning("These flags have no effect in core: %s", flags)
     if not given.setdefault("model", given.get("model_flag")):
         raise ValueError("Name the model: a Hugging Face name, or a folder")
-    options = given.keys() & {*EngineConfig.model_fields, *UNSUPPORTED}
-    return EngineConfig(**{name: given[name] for name in options})
+    options = {name: given[name] for name in given.keys() - own if is_option(name)}
+    if idle := sorted([*vllm_options.translate(options), *also_idle]):
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in idle)
+        log.warning("These flags have no effect in core: %s", flags)
+    return EngineConfig(**options)
 
 
 def open_llm(arguments: argparse.Namespace) -> LLM:

@@ -19,12 +19,12 @@ from core.entrypoints.serving.service import Service
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_flags(parser, also_as_flag=True)
+    flags.add_model_flags(parser, also_as_flag=True, own=ServiceOptions.model_fields)
     for letter, name, help in [
         ("i", "input", "OpenAI's batch format: one JSON request per line"),
         ("o", "output", "one result per line; a run resumes from those already there"),
     ]:
-        spellings = f"-{letter}", f"--{name}-file", f"--{name}_file"
+        spellings = f"-{letter}", f"--{name}-file"
         parser.add_argument(*spellings, type=Path, required=True, metavar="FILE", help=help)
     parser.add_argument(
         "--keep-earlier-results",
@@ -35,7 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config, options = flags.engine_config(arguments), flags.read_fields(ServiceOptions, arguments)
+    config = flags.engine_config(arguments, ServiceOptions.model_fields)
+    options = flags.read_fields(ServiceOptions, arguments)
     source, target = arguments.input_file, arguments.output_file
     keep_all = arguments.keep_earlier_results
     if source.is_file() and target.exists() and source.samefile(target):

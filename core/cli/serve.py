@@ -9,6 +9,7 @@ import os
 from core import vllm_options
 from core.cli import flags
 from core.cli.messages import FlagFormatter
+from core.engine_args import add_unlisted
 from core.entrypoints.http.server import serve
 from core.entrypoints.serving.options import ServerOptions
 from core.errors import BackendError
@@ -16,18 +17,16 @@ from core.utils.logs import LineFormatter, capture_libraries
 
 log = logging.getLogger(__name__)
 
-# vLLM's flags that change only its logs, its processes or its documentation pages.
-WITHOUT_EFFECT = frozenset({
-    "api_server_count", "disable_fastapi_docs", "enable_log_requests", "max_log_len",
-})  # fmt: skip
+OWN = ServerOptions.model_fields.keys()
+UNLISTED = vllm_options.SERVER_IDLE.union(*vllm_options.SERVER_LACKING.values()) - OWN
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_flags(parser, also_as_flag=True, own=ServerOptions.model_fields)
+    flags.add_model_flags(parser, also_as_flag=True, own=OWN)
     help = "more flags, in YAML; the command line wins, and then the later file"
     parser.add_argument("--config", action="append", metavar="FILE", help=help)
     flags.add_api_flags(parser.add_argument_group("the server"), ServerOptions)
-    flags.add_unlisted(parser, WITHOUT_EFFECT)
+    add_unlisted(parser, UNLISTED, vllm_options.SERVER_LACKING)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,8 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         _read_environment(arguments)
         options = flags.read_fields(ServerOptions, arguments)
-        idle = (vllm_options.WITHOUT_EFFECT | WITHOUT_EFFECT).difference(ServerOptions.model_fields)
-        serve(flags.engine_config(arguments, idle), options)
+        unlisted = {name: getattr(arguments, name) for name in UNLISTED}
+        idle = vllm_options.sift(unlisted, vllm_options.SERVER_IDLE, vllm_options.SERVER_LACKING)
+        serve(flags.engine_config(arguments, OWN, idle), options)
     except (ValueError, OSError, BackendError) as error:
         if not as_json:
             raise
