@@ -226,8 +226,10 @@ class EngineConfig(Arguments):
     data_parallel_size: int = Field(
         default=1, ge=1, le=256, description="replicas of the model, for serve and run-batch"
     )
-    distributed_executor_backend: Literal["mp", "ray"] | None = Field(
-        default=None, description="start ranks as local processes (mp) or on a Ray cluster"
+    distributed_executor_backend: Literal["mp", "ray", "external_launcher"] | None = Field(
+        default=None,
+        description="start ranks as local processes (mp) or on a Ray cluster; with "
+        " external_launcher, this process is the only rank",
     )
     distributed_timeout_seconds: float = Field(
         default=300, gt=0, description="seconds that a rank may take for a step before it fails"

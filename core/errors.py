@@ -1,4 +1,4 @@
-"""Bad input raises `ValueError`. This module holds the one other error, and shared wording."""
+"""Bad input raises `ValueError`. This module holds the other errors, and shared wording."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from collections.abc import Iterable
 
 class BackendError(RuntimeError):
     """A device plugin is broken, cannot run here, or gave an unusable result."""
+
+
+class TooLittleMemory(ValueError):
+    """The model and its KV cache do not fit the device."""
 
 
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -54,7 +54,7 @@ class AdapterTurns:
     waits only for those that are in that slot already.
     """
 
-    def __init__(self, slots: int, load: Callable[[Adapter, int], None]) -> None:
+    def __init__(self, slots: int, load: Callable[[Adapter, int], object]) -> None:
         """`load` fills a slot, counted from 1. Its `ValueError` fails the adapter's requests."""
         self._count, self._load = slots, load
         self._slots: dict[Adapter, int] = {}  # Least recently used first.

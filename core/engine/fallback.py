@@ -39,7 +39,7 @@ def worker_for(graph: Graph, worker: Worker, config: EngineConfig) -> Worker:
                 "quantised caches; leave out kv_cache_dtype"
             )
         worker.close()
-        worker, where = _on_plain_torch(config), f" and plain torch, not {config.device} kernels"
+        worker, where = on_plain_torch(config), f" and plain torch, not {config.device} kernels"
     log.warning("%s%s: that is slower than %s", lead, where, faster)
     return worker
 
@@ -70,7 +70,7 @@ def _refuse_options(lead: str, config: EngineConfig) -> None:
         raise ValueError(f"{lead}, whose weights core does not quantise; leave out quantization")
 
 
-def _on_plain_torch(config: EngineConfig) -> Worker:
+def on_plain_torch(config: EngineConfig) -> Worker:
     from core.reference import TorchWorker
 
     defaults = Backend(name=config.device, api=API_VERSION)

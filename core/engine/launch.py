@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from core.config import EngineConfig
+from core.engine.adapter_turns import AdapterTurns
 from core.engine.engine import Engine
-from core.engine.fallback import worker_for
+from core.engine.fallback import on_plain_torch, worker_for
+from core.engine.image_encoder import ImageEncoder
 from core.engine.pace import Pace
 from core.engine.pooling.engine import PoolingEngine
-from core.engine.spec_decode.setup import make_speculator, with_draft_model
+from core.engine.spec_decode.setup import draft_for, make_speculator
+from core.errors import BackendError, TooLittleMemory
 from core.executor.factory import open_worker
 from core.executor.model_runner import ModelRunner
+from core.executor.tower import Tower, why_no_images
+from core.graph.lora import AdapterSlots, with_adapter_slots
 from core.graph.nodes import Graph
 from core.graph.ops import Experts, RoutedExperts, Transformers
 from core.loader.model_info import ModelInfo, load_model_info
+from core.plugin import Worker
 from core.weights.progress import loading
+
+if TYPE_CHECKING:
+    from core.loader.adapters import Adapter
+
+log = logging.getLogger(__name__)
 
 
 def launch(
@@ -22,27 +38,88 @@ def launch(
     """Also returns the device's name. `interactive` caps steps, for a low inter-token latency."""
     device, worker = open_worker(config, replica)
     config = config.model_copy(update={"device": device})
+
+    def new_worker() -> Worker:
+        return open_worker(config, replica)[1]
+
     try:
         model = load_model_info(config)
-        worker = worker_for(model.graph, worker, config)
-        worker = with_draft_model(worker, model, config)
+        if (vision := model.vision) and (
+            reason := why_no_images(worker.capabilities(), vision.decoder, vision.tower, config)
+        ):
+            model = _for_text(model, reason)
+        try:
+            return device, model, _start(worker, new_worker, model, config, interactive)
+        except TooLittleMemory as error:
+            if model.vision is None:
+                raise
+            model = _for_text(model, f"its vision tower does not fit beside it ({error})")
+        worker = new_worker()
+        return device, model, _start(worker, new_worker, model, config, interactive)
     except BaseException:
         worker.close()
         raise
-    with loading(sum(weight.size for weight in model.graph.weights)):
-        runner = ModelRunner(worker, model.graph, config, model.max_model_len)
+    finally:
+        del worker  # A library may keep this frame, and so the device's memory.
+
+
+def _for_text(model: ModelInfo, reason: str) -> ModelInfo:
+    refusal = f"This model takes only text here, since {reason}"
+    log.warning("%s", refusal)
+    return replace(model, vision=None, images_refusal=refusal)
+
+
+def _start(
+    given: Worker,
+    new_worker: Callable[[], Worker],
+    model: ModelInfo,
+    config: EngineConfig,
+    interactive: bool,
+) -> Engine:
+    vision = model.vision
+    graph, slots = _with_slots(vision.decoder if vision else model.graph, model, config)
+    tower = Tower(vision.tower, vision.max_rows, vision.min_rows) if vision else None
+    weights = [*model.graph.weights, *(tower.graph.weights if tower else ())]
+    worker, runner = worker_for(graph, given, config), None
     try:
+        draft = draft_for(worker, model, config)
+        again = new_worker if worker is given else lambda: on_plain_torch(config)
+        with loading(sum(weight.size for weight in weights)):
+            runner = ModelRunner(
+                *(worker, graph, config, model.max_model_len),
+                draft=draft,
+                tower=tower,
+                new_worker=again,
+            )
         model.files.check_unchanged()
-        return device, model, _engine(runner, model, config, interactive)
+        return _engine(runner, model, slots, config, interactive)
     except BaseException:
-        runner.close()
+        (runner or worker).close()
         raise
     finally:
-        del worker, runner  # A library may keep this frame, and so the device's memory.
+        del given, worker, runner  # As in `launch`.
+
+
+def _with_slots(
+    graph: Graph, model: ModelInfo, config: EngineConfig
+) -> tuple[Graph, AdapterSlots | None]:
+    if not config.enable_lora:
+        return graph, None
+    if model.pooling:
+        raise ValueError(
+            "enable_lora is for generating, and this model pools; pass the adapter itself as the "
+            "model, which merges it"
+        )
+    targets = config.lora_target_modules
+    return with_adapter_slots(graph, config.max_loras, config.max_lora_rank, targets)
 
 
 def _engine(
-    runner: ModelRunner, model: ModelInfo, config: EngineConfig, interactive: bool
+    runner: ModelRunner,
+    model: ModelInfo,
+    slots: AdapterSlots | None,
+    config: EngineConfig,
+    interactive: bool,
 ) -> Engine:
     caching, tokens = config.enable_prefix_caching, config.max_num_batched_tokens
     if model.pooling:
@@ -50,7 +127,33 @@ def _engine(
         return PoolingEngine(runner, model.graph, model.pooling.pooler, caching, tokens)
     shorten = interactive and tokens is None
     pace = Pace() if shorten and _can_pace(runner, model.graph) else None
-    return Engine(runner, caching, shorten, make_speculator(runner, model, config), pace)
+    adapters = _adapter_turns(runner, slots, config) if slots else None
+    images = None
+    if model.vision:  # The other half of the memory for images holds their pixels.
+        cache_bytes = int(config.mm_processor_cache_gb * 2**30 / 2)
+        step_tokens = runner.settings.max_num_batched_tokens
+        images = ImageEncoder(model.vision, runner.encode, cache_bytes, step_tokens)
+    speculator = make_speculator(runner, model, config)
+    return Engine(runner, caching, shorten, speculator, pace, adapters, images)
+
+
+def _adapter_turns(runner: ModelRunner, slots: AdapterSlots, config: EngineConfig) -> AdapterTurns:
+    if not runner.updates_in_place:
+        raise ValueError(
+            f"enable_lora needs a worker with update_weights, which the {config.device} plugin's "
+            "lacks; pass the adapter itself as the model, which merges it"
+        )
+
+    def load(adapter: Adapter, slot: int) -> None:
+        changes = slots.changes(adapter, slot)
+        lost = BackendError(f"The KV cache was lost as the adapter {adapter.name!r} was loaded")
+        try:
+            if not runner.replace_weights(changes):
+                raise lost
+        except ValueError as error:  # It concerns every request, unlike a file that is gone.
+            raise lost from error
+
+    return AdapterTurns(config.max_loras, load)
 
 
 def _can_pace(runner: ModelRunner, graph: Graph) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from core.loader.quantization.methods import check_option, read_quantization
 from core.loader.registry import open_model
 from core.loader.tokenizer import Tokenizer, has_tokenizer
 from core.loader.tokenizer_cache import open_tokenizer, tokenizer_paths
+from core.models import TOWERS
 from core.models.base import Model
 from core.models.transformers_config import Fallback
 from core.utils.collector import collector_paused
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+NO_IMAGES = "This model takes no images; give it only text"
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,11 @@ class ModelInfo:
     commits: dict[str, str] = field(default_factory=dict)
     """`revision` and `tokenizer_revision`, pinned to the Hub commits that were loaded."""
     vision: Vision | None = None
-    images_refusal: str | None = "This model takes no images; give it only text"
+    images_refusal: str | None = NO_IMAGES
     """Why a prompt may not have images, or None if it may."""
+    source: ModelSource | None = None
+    path: Path | None = None
+    """The folder that holds config.json, or the GGUF file."""
 
 
 @collector_paused()
@@ -92,9 +99,18 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
             return tracer(DummyCheckpoint({}, dtype=files.stored_dtype(settings)))
         return files.trace(tracer, quantization)
 
+    def trace_generator(checkpoint: Checkpoint) -> tuple[Graph, Vision | str]:
+        graph = model.trace(checkpoint)
+        if not isinstance(model, Model) or settings.get("model_type") not in TOWERS:
+            return graph, NO_IMAGES
+        if not isinstance(files, _Folder):
+            return graph, "core reads no vision tower from GGUF files; use the original checkpoint"
+        return graph, _trace_vision(graph, settings, checkpoint, config, length)
+
     length, pooling = model.context_length, None
+    vision: Vision | str = NO_IMAGES
     if recipe is None:
-        graph = traced(model.trace)
+        graph, vision = traced(trace_generator)
     else:
         assert isinstance(model, Model)
         padding = settings.get("pad_token_id")
@@ -123,7 +139,34 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
         pooling=pooling,
         files=tracked,
         commits={option: commit for option, commit in commits.items() if commit},
+        vision=None if isinstance(vision, str) else vision,
+        images_refusal=vision if isinstance(vision, str) else None,
+        source=source,
+        path=files.path,
     )
+
+
+def _trace_vision(
+    text: Graph,
+    settings: dict[str, Any],
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    context: int,
+) -> Vision | str:
+    """The tower, or why there is none. Such a model still takes text."""
+    if not config.max_images:
+        option = "language_model_only" if config.language_model_only else "limit_mm_per_prompt"
+        return f"This model takes no images, since {option} turns them off"
+    try:
+        if not importlib.util.find_spec("PIL"):
+            raise ValueError("Pillow is not installed; `pip install pillow`")
+        from core.models.vision.trace import trace_vision
+
+        length = config.max_model_len or context
+        return trace_vision(text, settings, checkpoint, length, config.mm_processor_kwargs)
+    except ValueError as error:
+        log.warning("%s", refusal := f"This model takes only text, since {error}")
+        return refusal
 
 
 def _with_text_config(config: dict[str, Any]) -> dict[str, Any]:

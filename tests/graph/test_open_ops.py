@@ -10,7 +10,7 @@ import torch
 
 from core.config import EngineConfig
 from core.engine.fallback import worker_for
-from core.engine.spec_decode.setup import with_draft_model
+from core.engine.spec_decode.setup import draft_for
 from core.executor import microbatches
 from core.executor.discovery import create_parts, open_device
 from core.executor.draft_worker import WorkerWithDraft
@@ -133,7 +133,7 @@ def test_speculation_is_refused_with_a_state_that_a_decomposition_brings():
     model = mock.Mock(graph=Graph.ending_at(apply(op, table(VALUES))), pooling=None)
     speculation = {"method": "ngram", "num_speculative_tokens": 2}
     with pytest.raises(ValueError, match=r"recurrent layers \(causal_conv\)"):
-        with_draft_model(on_torch(), model, EngineConfig(model="m", speculative_config=speculation))
+        draft_for(on_torch(), model, EngineConfig(model="m", speculative_config=speculation))
 
 
 def test_a_model_and_its_draft_model_are_told_that_they_have_no_groups():

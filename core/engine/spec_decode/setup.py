@@ -6,9 +6,7 @@ from core.config import EngineConfig, SpeculativeConfig
 from core.engine.spec_decode.draft_model import DraftModel
 from core.engine.spec_decode.ngram import NgramProposer
 from core.engine.spec_decode.speculator import Proposer, Speculator
-from core.executor.discovery import open_device
-from core.executor.distributed_worker import DistributedWorker
-from core.executor.draft_worker import WorkerWithDraft
+from core.executor.hosted_model import Draft
 from core.executor.lowering import simplify
 from core.executor.model_runner import ModelRunner, allows_mixed_batches
 from core.loader.model_info import ModelInfo, load_model_info
@@ -18,10 +16,10 @@ from core.plugin import State, Worker
 SHARED_OPTIONS = {"device", "download_dir", "hf_token", "load_format", "trust_remote_code"}
 
 
-def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> Worker:
-    """`worker`, paired with one for the draft model if there is any. Loads nothing yet."""
+def draft_for(worker: Worker, model: ModelInfo, config: EngineConfig) -> Draft | None:
+    """The draft model, if there is any. Refuses speculation that `worker` cannot do."""
     if (speculation := config.speculation) is None:
-        return worker
+        return None
     if model.pooling:
         raise ValueError("speculative_config is for generating, and this model pools; leave it out")
     _refuse_recurrent(model, config.model, worker)
@@ -31,16 +29,9 @@ def with_draft_model(worker: Worker, model: ModelInfo, config: EngineConfig) -> 
             f"{config.device} plugin does not run; leave it out"
         )
     if speculation.method == "ngram":
-        return worker
-    if isinstance(worker, DistributedWorker):
-        raise ValueError(
-            'A draft model runs only beside a model with a single worker; use method="ngram", or '
-            "leave out the options for several ranks and replicas"
-        )
+        return None
     draft = _load_draft(speculation, model, config, worker) if speculation.model else model
-    rounding = {"quantization": speculation.quantization or config.quantization}
-    drafter = open_device(config.device)[1]
-    return WorkerWithDraft(worker, drafter, draft.graph, config.model_copy(update=rounding))
+    return Draft(draft.graph, speculation.quantization or config.quantization)
 
 
 def _load_draft(
@@ -48,6 +39,7 @@ def _load_draft(
 ) -> ModelInfo:
     options = config.model_dump(include=SHARED_OPTIONS)
     options |= speculation.model_dump(include={"model", "revision", "quantization"})
+    options["language_model_only"] = True
     draft = load_model_info(EngineConfig(**options, skip_tokenizer_init=True, runner="generate"))
     _refuse_recurrent(draft, options["model"], worker)
     if draft.vocab_size != model.vocab_size:
@@ -92,8 +84,8 @@ def make_speculator(
     if speculation is None:
         return None
     proposer: Proposer
-    if isinstance(runner.worker, WorkerWithDraft):
-        proposer = DraftModel(runner.worker.run_draft, runner.settings.block_size)
+    if speculation.method == "draft_model":
+        proposer = DraftModel(runner.run_draft, runner.settings.block_size)
     else:
         overhead = runner.capabilities.min_microbatch_tokens / 2
         shortest, longest = speculation.prompt_lookup_min, speculation.prompt_lookup_max
