@@ -11,16 +11,21 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from core.engine.engine import Engine, take_outputs
+from core.engine.lifecycle import Lifecycle, SleepMode, sleep_engine, update_engine
 from core.engine.request import PendingOutputs, Request
+from core.errors import BackendError
+from core.loader.model_info import ModelInfo
+from core.loader.updates.updater import Update
 from core.outputs import RequestOutput
 
 T = TypeVar("T")
 
 
-class SharedEngine:
+class SharedEngine(Lifecycle):
     """Has no thread of its own: whichever caller waits for output runs the next step for all."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, model: ModelInfo = None) -> None:
+        super().__init__(model, engine.runner.settings.dtype)
         self._engine = engine
         self._aborts: deque[str] = deque()
         self._callers: set[int] = set()
@@ -36,11 +41,14 @@ class SharedEngine:
         """Yield the new outputs of `requests` after each step. Leaving early aborts them."""
         pending: PendingOutputs = {}
         unfinished = len(requests)
+        self.apply_staged()
         try:
             self._callers.add(id(pending))
             self.locked(lambda: self._add(requests, pending, streamed))
             while unfinished:
                 outputs = self.locked(lambda: self._next_outputs(pending))
+                if outputs is None:
+                    raise BackendError(self.refusal)
                 if len(self._callers) > 1:
                     time.sleep(1e-4)  # Locks are not fair, so let another thread take this one.
                 unfinished -= sum(output.finished for output in outputs)
@@ -70,26 +78,64 @@ class SharedEngine:
 
     def after_fork(self) -> None:
         """Open requests stay the parent's, as do the threads that may hold the lock."""
-        self._lock = threading.Lock()
+        self._lock, self._control = threading.Lock(), threading.RLock()
         self._consistent &= not self._engine.requests
         self._callers.clear()
 
-    def _add(self, requests: list[Request], pending: PendingOutputs, streamed: bool) -> None:
-        if not self._engine.runner.close.alive:
-            raise RuntimeError("This LLM is closed; make a new one")
-        self._engine.add(requests, pending, streamed=streamed)
+    def _update_engines(self, update: Update) -> None:
+        self._attempt(lambda: update_engine(self._engine, self._model, update))
 
-    def _next_outputs(self, pending: PendingOutputs) -> list[RequestOutput]:
-        if not pending:
-            scheduled = self._engine.schedule()
+    def _sleep_engines(self, mode: SleepMode) -> None:
+        if mode == "abort":
+            self.locked(lambda: self._engine.abort(list(self._engine.requests)))
+        while mode == "wait" and self._engine.busy:
+            self.locked(self._step)
+        self._attempt(lambda: sleep_engine(self._engine))
+
+    def _wake_engines(self) -> None:
+        self._attempt(self._engine.wake_up)
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        """Like `locked`, for an action whose refusal leaves the other callers' requests sound."""
+
+        def attempt() -> None:
+            self._check_open()
             try:
-                executed = self._engine.run(scheduled)
-            except BaseException:  # Most interrupts strike here, and cost other callers nothing.
-                self._engine.cancel()
+                action()
+            except (ValueError, BackendError):
                 self._consistent = True
                 raise
-            self._engine.update(scheduled, executed)
+
+        self.locked(attempt)
+
+    def _check_open(self) -> None:
+        if not self._engine.runner.close.alive:
+            raise RuntimeError("This LLM is closed; make a new one")
+
+    def _add(self, requests: list[Request], pending: PendingOutputs, streamed: bool) -> None:
+        self._check_open()
+        if self.refusal:
+            self._consistent = True
+            raise BackendError(self.refusal)
+        self._engine.add(requests, pending, streamed=streamed)
+
+    def _next_outputs(self, pending: PendingOutputs) -> list[RequestOutput] | None:
+        """None if there are none, and the engine is asleep."""
+        if not pending:
+            if self._engine.asleep:
+                return None
+            self._step()
         return take_outputs(pending)[0]
+
+    def _step(self) -> None:
+        scheduled = self._engine.schedule()
+        try:
+            executed = self._engine.run(scheduled)
+        except BaseException:  # Most interrupts strike here, and cost other callers nothing.
+            self._engine.cancel()
+            self._consistent = True
+            raise
+        self._engine.update(scheduled, executed)
 
 
 _ENGINES: weakref.WeakSet[SharedEngine] = weakref.WeakSet()

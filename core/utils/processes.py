@@ -49,7 +49,11 @@ class Channel:
 
     def _exactly(self, size: int) -> bytearray:
         data = bytearray(size)
-        rest = memoryview(data)
+        self.receive_into(memoryview(data))
+        return data
+
+    def receive_into(self, rest: memoryview) -> None:
+        """Fill a buffer with bytes that have no header."""
         while rest:
             try:
                 count = self.socket.recv_into(rest)
@@ -58,7 +62,6 @@ class Channel:
             if not count:
                 raise EOFError("The other process has closed its end")
             rest = rest[count:]
-        return data
 
 
 class Child:

@@ -38,6 +38,8 @@ class Checkpoint:
     used: set[str] = field(default_factory=set)
     faults: dict[str, str] = field(default_factory=dict)
     """Why some quantised tensors cannot be read. A tower's may be in a format of their own."""
+    taken: dict[str, Stored] = field(default_factory=dict)
+    """The tensors that a model has asked for. `used` also has those that it skips."""
 
     @classmethod
     def open(cls, files: Iterable[Path], quantization: Quantization | None = None) -> Checkpoint:
@@ -104,6 +106,7 @@ class Checkpoint:
         if weight.shape != shape:
             raise misshapen_tensor(name, weight.shape, shape)
         self.used.add(name)
+        self.taken[name] = self.tensors[name]
         return weight
 
     def check_leftovers(self) -> None:

@@ -31,4 +31,5 @@ class DummyCheckpoint(Checkpoint):
         values = generator.normal(is_gain, INIT_STD, sum(shape)).astype("<f4")
         data = values.view("<u4") >> 16 if self.dtype == "bfloat16" else values
         source = data.astype(STORAGE[self.dtype]).tobytes()
-        return Weight(name, self.dtype, Stored(source, 0, self.dtype, shape, (1,) * len(shape)))
+        self.taken[name] = Stored(source, 0, self.dtype, shape, (1,) * len(shape))
+        return Weight(name, self.dtype, self.taken[name])

@@ -39,6 +39,7 @@ class InMemory:
         rows, columns = self._covered(offset, shape, strides)
         held = self.part(offset, shape, strides).held
         assert held.shape == (len(rows), len(columns)), "The view reaches beyond what is held"
+        held = held[:, offset // held.itemsize % self.columns - columns.start :]
         steps = (divmod(stride, self.columns) for stride in strides)
         in_bytes = [down * held.strides[0] + across * held.strides[1] for down, across in steps]
         return np.lib.stride_tricks.as_strided(held, shape, in_bytes, writeable=False)
@@ -61,4 +62,6 @@ class InMemory:
         for count, stride in zip(shape, strides, strict=True):
             down, across = divmod(stride, self.columns)
             bottom, right = bottom + (count - 1) * down, right + (count - 1) * across
+        if right >= self.columns:  # It joins several rows into one, as a flattened kernel does.
+            return range(top, bottom + right // self.columns + 1), range(self.columns)
         return range(top, bottom + 1), range(left, right + 1)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 
 from core.config import EngineConfig
 from core.engine.client.feeding import feed, in_parts
+from core.engine.client.fleet import Fleet
 from core.engine.client.load_balancing import Backlog
 from core.engine.client.messages import Ready
 from core.engine.client.metrics import EngineMetrics, ModelMetrics
@@ -57,6 +59,8 @@ class EngineClient:
                 replica.stop(0)
             raise
         self.device, self.dtype = ready[0].device, ready[0].dtype
+        self.model = replace(self.model, images_refusal=ready[0].images_refusal)
+        self.fleet = Fleet(self.model, self.dtype, self.router)
         # A replica that restarts must load the same commit, even if the branch has moved.
         self.config = config.model_copy(update={"device": self.device, **self.model.commits})
         self.max_num_seqs = sum(each.max_num_seqs for each in ready)
@@ -99,7 +103,7 @@ class EngineClient:
     def _register(self, index: int, ready: Ready) -> None:
         metrics = EngineMetrics(self.metrics, index, self.config, ready)
         cached = ready.capacity * ready.caches_prefixes
-        self.router.replica_up(index, ReplicaState(self._replicas[index], metrics, Backlog(cached)))
+        self.fleet.join(index, ReplicaState(self._replicas[index], metrics, Backlog(cached)))
 
     def _watch(self, index: int) -> None:
         while True:
@@ -131,6 +135,7 @@ class EngineClient:
                 ready = self._replicas[index].ready(again=True)
                 self._check_digest(ready.digest)
                 self._check_capacity(ready.capacity)
+                self._register(index, ready)
             except Exception as error:
                 self._replicas[index].stop()
                 if not self.router.num_replicas_up or self._closed.is_set():
@@ -141,7 +146,6 @@ class EngineClient:
                 backoff = min(2 * backoff, MAX_BACKOFF)
             else:
                 log.warning("%s is up again", name)
-                self._register(index, ready)
                 return True
         return False
 

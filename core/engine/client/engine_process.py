@@ -15,12 +15,13 @@ from logging.handlers import QueueHandler
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from core.engine.client import messages
+from core.engine.client import messages, wire
 from core.engine.engine import Engine, take_outputs
 from core.engine.launch import launch
+from core.engine.lifecycle import sleep_engine, update_engine
 from core.engine.request import PendingOutputs, Request
 from core.errors import BackendError
-from core.loader.tokenizer import Tokenizer
+from core.loader.model_info import ModelInfo
 from core.outputs import RequestOutput
 from core.utils.logs import capture_libraries
 from core.utils.processes import Channel
@@ -44,8 +45,8 @@ def main(channel: Channel) -> None:
             model.files.check_unchanged()
             steps = engine.scheduler.prefill_budget, engine.scheduler.cache.prefix_caching
             ready = messages.Ready(device, *sizes, runner.blocks, settings.dtype, digest, *steps)
-            channel.send(ready)
-            EngineProcess(engine, model.tokenizer, channel).serve()
+            channel.send(ready._replace(images_refusal=model.images_refusal))
+            EngineProcess(engine, model, channel).serve()
     except Exception as error:
         with contextlib.suppress(ConnectionError):  # The error may be that the parent has exited.
             channel.send(messages.Failed(_portable(error), traceback.format_exc()))
@@ -65,9 +66,9 @@ class Unpacked(NamedTuple):
 
 
 class EngineProcess:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, channel: Channel) -> None:
+    def __init__(self, engine: Engine, model: ModelInfo, channel: Channel) -> None:
         self._engine = engine
-        self._tokenizer = tokenizer
+        self._model = model
         self._channel = channel
         self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._pending: PendingOutputs = {}
@@ -78,19 +79,20 @@ class EngineProcess:
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="commands", daemon=True).start()
         while self._run_commands():
-            tokens = self._engine.step() if self._busy and not self._pending else 0
+            tokens = self._engine.step() if self._engine.busy and not self._pending else 0
             self._report(*take_outputs(self._pending), tokens)
 
     def _listen(self) -> None:
         with ThreadPoolExecutor(2, "grammars") as grammar_pool:
             try:
                 while True:
-                    command = self._channel.receive()
+                    command = wire.receive(self._channel)
                     self._commands.put(command)
                     if isinstance(command, messages.Submit) and command.slow:
                         grammar_pool.submit(self._unpack, command)
                     elif isinstance(command, messages.Submit):
                         self._unpack(command)
+                    del command  # It may hold weights, which must go once they are replaced.
             except EOFError:
                 pass
             finally:
@@ -98,15 +100,14 @@ class EngineProcess:
 
     def _unpack(self, command: messages.Submit) -> None:
         try:
-            requests = messages.unpack(command.requests, self._tokenizer)
+            requests = messages.unpack(command.requests, self._model.tokenizer)
             self._commands.put(Unpacked(command.ids, requests))
         except Exception as error:  # Fail only these requests, and not the engine.
             self._commands.put(Unpacked(command.ids, error))
 
     @property
     def _busy(self) -> bool:
-        scheduler = self._engine.scheduler
-        return bool(scheduler.running or scheduler.waiting or self._pending)
+        return self._engine.busy or bool(self._pending)
 
     def _run_commands(self) -> bool:
         """Run the queued commands, waiting for one if the engine is idle. False means stop."""
@@ -135,7 +136,24 @@ class EngineProcess:
                     self._engine.abort(ids)
                 case messages.ResetPrefixCache():
                     self._engine.reset_prefix_cache()
+                case messages.Order():
+                    self._channel.send(messages.Busy())
+                    self._channel.send(messages.Done(self._follow(command)))
         return True
+
+    def _follow(self, order: messages.Order) -> Exception | None:
+        """A failure is not fatal: a wake may find no memory, and succeed later."""
+        engine = self._engine
+        try:
+            if order.asleep and not engine.asleep:
+                sleep_engine(engine)
+            if order.update:
+                update_engine(engine, self._model, order.update)
+            if engine.asleep and not order.asleep:
+                engine.wake_up()
+        except Exception as error:
+            return _portable(error)
+        return None
 
     def _report(
         self, outputs: list[RequestOutput], errors: dict[str, Exception], step_tokens: int = 0
@@ -148,7 +166,7 @@ class EngineProcess:
         totals = (scheduler.preemptions, self._engine.runner.compilations, *drafts)
         stats = messages.EngineStats(
             len(scheduler.running),
-            scheduler.queued + len(self._unpacking),
+            self._engine.queued + len(self._unpacking),
             scheduler.cache.usage,
             step_tokens,
             *map(operator.sub, totals, self._totals),

@@ -5,6 +5,9 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from core.models.vision.prompt_image import PromptImage
 
 SPAN = 32
 """Prefixes are compared in steps of this many tokens."""
@@ -14,9 +17,14 @@ SLACK = 4
 """For a prefix-cache hit, a replica may have 1.5 times the idlest one's sequences, plus this."""
 
 
-def prefix_keys(tokens: Sequence[int], salt: Hashable) -> list[int]:
+def prefix_keys(
+    tokens: Sequence[int], salt: Hashable, images: Sequence[PromptImage] = ()
+) -> list[int]:
     """A chained hash for each span of tokens. A collision only misroutes a request."""
-    spans = (tuple(tokens[end - SPAN : end]) for end in range(SPAN, len(tokens) + 1, SPAN))
+    spans: list[Any] = [tuple(tokens[i : i + SPAN]) for i in range(0, len(tokens) - SPAN + 1, SPAN)]
+    for image in images:  # All images have the same tokens, so each marks the span where it starts.
+        if (index := int(image.positions[0]) // SPAN) < len(spans):
+            spans[index] += (image.digest,)
     return list(itertools.accumulate(spans, lambda *pair: hash(pair), initial=hash(salt)))[1:]
 
 

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from core.config import EngineConfig
+from core.engine.client.wire import setting_aside
 from core.engine.pooling.request import PooledOutput
 from core.engine.request import Request
 from core.loader.tokenizer import Tokenizer
+from core.loader.updates.updater import Update
 from core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 
 HEARTBEAT = 1.0
@@ -27,10 +29,15 @@ class Start(NamedTuple):
     """Whether `Ready` is to give the digest of the model's files."""
 
 
+class Packed(NamedTuple):
+    pickled: bytes
+    arrays: list[pickle.PickleBuffer]
+    """The large ones, such as an image's pixels. They are not copies."""
+
+
 class Submit(NamedTuple):
     ids: list[str]
-    requests: bytes
-    """The result of `pack`."""
+    requests: Packed
     slow: bool
     """Whether unpacking has a grammar to compile."""
 
@@ -41,6 +48,26 @@ class Abort(NamedTuple):
 
 class ResetPrefixCache(NamedTuple):
     pass
+
+
+class Order(NamedTuple):
+    """Change the weights, and be asleep or awake. The engine answers `Busy`, and then `Done`."""
+
+    update: Update | None
+    asleep: bool
+
+    def then(self, later: Order) -> Order:
+        first, second = self.update, later.update
+        return Order(first.then(second) if first and second else first or second, later.asleep)
+
+
+class Busy(NamedTuple):
+    """The next message may take as long as loading the model does."""
+
+
+class Done(NamedTuple):
+    error: Exception | None
+    """Why the order changed nothing, if it did not."""
 
 
 class Ready(NamedTuple):
@@ -55,6 +82,7 @@ class Ready(NamedTuple):
     """The most tokens of prompts in a step."""
     caches_prefixes: bool = True
     """False for most pooling models, whatever the options say."""
+    images_refusal: str | None = None
 
     @property
     def capacity(self) -> int:
@@ -123,15 +151,15 @@ class _Unpacker(pickle.Unpickler):
         return (lambda: tokenizer) if found is _own_tokenizer else found
 
 
-def pack(requests: list[Request]) -> bytes:
+def pack(requests: list[Request]) -> Packed:
     """Pickle requests without the tokenizer, since each process has its own."""
-    packed = io.BytesIO()
-    _Packer(packed, pickle.HIGHEST_PROTOCOL).dump(requests)
-    return packed.getvalue()
+    packed, arrays = io.BytesIO(), list[pickle.PickleBuffer]()
+    _Packer(packed, pickle.HIGHEST_PROTOCOL, buffer_callback=setting_aside(arrays)).dump(requests)
+    return Packed(packed.getvalue(), arrays)
 
 
-def unpack(packed: bytes, tokenizer: Tokenizer | None) -> list[Request]:
-    unpacker = _Unpacker(io.BytesIO(packed))
+def unpack(packed: Packed, tokenizer: Tokenizer | None) -> list[Request]:
+    unpacker = _Unpacker(io.BytesIO(packed.pickled), buffers=packed.arrays)
     unpacker.tokenizer = tokenizer
     requests: list[Request] = unpacker.load()
     return requests

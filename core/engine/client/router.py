@@ -37,6 +37,8 @@ class Router:
     def __init__(self, routed: bool) -> None:
         self.error: Exception | None = None
         """Why the router has been shut, if it has."""
+        self.refusal: str | None = None
+        """Why it takes no requests for now."""
         self._routed, self._owner = routed, os.getpid()
         self._states: dict[int, ReplicaState] = {}
         self._inflight: dict[str, InflightRequest] = {}
@@ -49,6 +51,18 @@ class Router:
         return len(self._states)
 
     @property
+    def replicas(self) -> list[Replica]:
+        """Those that are up."""
+        with self._lock:
+            return [state.replica for state in self._states.values()]
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any request is open, apart from those that wait for a slow reader."""
+        with self._lock:
+            return any(not each.stream.paused for each in self._inflight.values())
+
+    @property
     def is_inherited(self) -> bool:
         """Whether this is a forked child's copy, which has neither the threads nor the sockets."""
         return os.getpid() != self._owner
@@ -59,9 +73,14 @@ class Router:
         stream = Stream(len(requests), sum(r.resolved.params.n for r in requests), self._resume)
         group = [InflightRequest.create(request, stream) for request in requests]
         for each in group if self._routed else ():
-            each.keys = load_balancing.prefix_keys(each.request.prompt_tokens, each.request.salt)
+            request = each.request
+            each.keys = load_balancing.prefix_keys(
+                request.prompt_tokens, request.salt, request.images
+            )
         with self._lock:
             self.check()
+            if self.refusal:
+                raise BackendError(self.refusal)
             self._inflight |= {inflight.request.id: inflight for inflight in group}
             self._send(group)
         return stream
@@ -85,10 +104,19 @@ class Router:
                 self._deliver(inflight, inflight.aborted(), error)
         wake(inflight.stream for inflight in group)
 
+    def abort_all(self) -> None:
+        with self._lock:
+            self.abort(list(self._inflight))
+
     def reset_prefix_cache(self) -> None:
         with self._lock:
             for state in self._states.values():
                 state.replica.send(ResetPrefixCache())
+            self.forget_prefixes()
+
+    def forget_prefixes(self) -> None:
+        with self._lock:
+            for state in self._states.values():
                 state.backlog.forget_prefixes()
 
     def shut(self, error: Exception) -> None:

@@ -1,0 +1,28 @@
+"""Copies of a caller's torch tensors, on the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from core.weights.dtypes import STORAGE, DType
+
+NARROW: dict[torch.dtype, DType] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+
+
+def copy_to_host(name: str, tensor: torch.Tensor) -> tuple[NDArray[Any], DType]:
+    """One copy, from any device and any strides. Floats of any other width become float32."""
+    if hasattr(tensor, "full_tensor"):
+        raise ValueError(f"{name} is sharded over processes; give its full_tensor()")
+    if tensor.is_meta or tensor.layout != torch.strided:
+        kind = "on the meta device, with no values" if tensor.is_meta else "sparse"
+        raise ValueError(f"{name} is {kind}; give a dense tensor on a real device")
+    dtype = NARROW.get(tensor.dtype, "float32")
+    # numpy asks for huge pages, which take a fraction of the time to fill.
+    values = np.empty(tuple(tensor.shape), STORAGE[dtype])
+    bits = torch.from_numpy(values.view(f"<i{values.itemsize}"))
+    bits.view(getattr(torch, dtype)).copy_(tensor.detach())
+    return values, dtype
