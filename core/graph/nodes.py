@@ -149,10 +149,11 @@ class Graph:
     def stored_dtype(self) -> DType | None:
         """The precision of most of the checkpoint's floats. A quantised GGUF file has none."""
         sizes: Counter[DType] = Counter()
+        slots = {w for n in self.nodes if isinstance(n.op, ops.Lora) for w in ops.weights_of(n.op)}
         for weight in self.weights:
             if weight.encoding and weight.encoding.kind in GGUF_KINDS:
                 return None
-            if not quantized_bytes(weight):
+            if not quantized_bytes(weight) and weight not in slots:
                 sizes[weight.dtype] += weight.size
         return max(sizes, key=sizes.__getitem__, default=None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
@@ -65,12 +66,13 @@ class TrialInputs:
         if self._cache:
             for batch in self._steps():
                 positions = [batch.positions()] if self._call.op.reads_positions else []
-                inputs = self._values(len(batch.tokens))
+                inputs = self._values(len(batch.tokens), batch)
                 yield Trial([*inputs, *map(self._upload, positions)], batch)
             return
         picked = self._call.outputs[0].picked
         full_step = settings.max_num_seqs if picked else settings.max_num_batched_tokens
-        for rows in sorted({1, 19, full_step}):  # 19 rows fill no tile evenly.
+        fewest = self._call.op.count if isinstance(self._call.op, ops.PickGroups) else 1
+        for rows in sorted({max(n, fewest) for n in (1, 19, full_step)}):  # 19 fill no tile evenly.
             yield Trial([*self._values(rows), *self._indices(rows)])
 
     def new_cache(self) -> tuple[Tensor, ...]:
@@ -97,13 +99,22 @@ class TrialInputs:
     def _upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(np.array(array, order="C")).to(self._device)
 
-    def _values(self, rows: int) -> list[Tensor]:
+    def _values(self, rows: int, batch: Batch | None = None) -> list[Tensor]:
         op, sources = self._call.op, self._call.inputs
         values = [random_values(self._rng, (rows, x.width), self._settings, "cpu") for x in sources]
         if isinstance(op, ops.Route):
             values[0] = _decisive_logits(op, values[0])
         elif isinstance(op, ops.RoutedExperts):
             values[1] = _routing_weights(op, values[1])
+        elif isinstance(op, ops.Lora):
+            values[2] = (torch.arange(rows) % (len(op.up) + 1))[:, None].to(values[2].dtype)
+        elif isinstance(op, ops.ReplaceRows):
+            values[2] = (values[2] > 0).to(values[2].dtype)
+        elif isinstance(op, ops.AxialRope):
+            values[1] = torch.from_numpy(self._rng.integers(-300, 300, (rows, op.axes))).float()
+        elif isinstance(op, ops.LookaheadAttention | ops.RangeAttention):
+            assert batch is not None
+            values[3] = torch.from_numpy(_reach(op, batch))
         on_device = zip((x.to(self._device) for x in values), sources, strict=True)
         return [as_slice(x) if source in self._sliced else x for x, source in on_device]
 
@@ -117,8 +128,10 @@ class TrialInputs:
         if isinstance(op, ops.Embed):
             end = op.table.shape[0] - op.offset
             return [index(rows, end + op.table.shape[0] if op.partial else end)]
-        if isinstance(op, ops.Pick | ops.PickGroups):
+        if isinstance(op, ops.Pick):
             return [index(3, rows)]
+        if isinstance(op, ops.PickGroups):
+            return [index(3, rows - op.count + 1)]
         if isinstance(op, ops.Rope):
             positions = index(rows, context)
             return [table.index_select(0, positions) for table in self._constants.tables[op]]
@@ -166,6 +179,16 @@ def _padded(batch: Batch) -> Batch:
         Shape(sequences + empty, tokens + 2, blocks, sequences + empty),
         state_slots=np.pad(batch.state_slots, rows, constant_values=SPARE_SLOT),
     )
+
+
+def _reach(op: ops.LookaheadAttention | ops.RangeAttention, batch: Batch) -> NDArray[np.float32]:
+    """Cuts each sequence into runs whose tokens see each other."""
+    size = op.longest if isinstance(op, ops.RangeAttention) else 5
+    reach = np.zeros((len(batch.tokens), 2), np.float32)
+    for start, stop in itertools.pairwise(batch.starts):
+        own = np.arange(stop - start)
+        reach[start:stop] = np.stack([own % size, np.minimum(size - 1 - own % size, own[::-1])], 1)
+    return reach if isinstance(op, ops.RangeAttention) else reach[:, 1:].copy()
 
 
 def _routing_weights(op: ops.RoutedExperts, values: Tensor) -> Tensor:
