@@ -104,7 +104,8 @@ class GenerationHandler:
         await send({"type": "http.response.body", "body": frame(last) + end})
 
     def _with_status(self, error: Exception) -> Exception:
-        gone = isinstance(error, BackendError) and self._service.client.router.error
+        router = self._service.client.router
+        gone = isinstance(error, BackendError) and (router.error or router.refusal)
         return ApiError(503, str(error)) if gone else error
 
     @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from core.engine.client.metrics import SECONDS
+from core.metrics import SECONDS
 
 METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 STATUS_ROUTES = {"/health", "/ping", "/metrics", "/load", "/version"}

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from core.entrypoints import anthropic
+from core.entrypoints.http.adapter_routes import add_adapter_routes
 from core.entrypoints.http.generation import GenerationHandler
 from core.entrypoints.http.openapi import takes
 from core.entrypoints.http.transport import MESSAGES, BodyReader, json_response
@@ -61,6 +62,9 @@ def add_api_routes(app: FastAPI, service: Service, options: ServerOptions) -> No
     without_engine(f"{MESSAGES}/count_tokens", anthropic.count_tokens, anthropic.CountTokens)
     without_engine("/tokenize", tokenizing.tokenize, protocol.Tokenize, protocol.Conversation)
     without_engine("/detokenize", tokenizing.detokenize, protocol.Detokenize)
+    is_admin = options.enable_admin_endpoints and service.client.config.enable_lora
+    if is_admin or options.allow_runtime_lora_updating:
+        add_adapter_routes(app, service, bodies)
 
     @app.api_route(
         "/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False
@@ -70,7 +74,7 @@ def add_api_routes(app: FastAPI, service: Service, options: ServerOptions) -> No
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [*map(service.model_card, service.names)]})
+        return json_response({"object": "list", "data": service.model_cards()})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

@@ -35,6 +35,7 @@ NOT_FINGERPRINTED = {
     "max_num_batched_tokens", "max_num_seqs", "model", "num_gpu_blocks_override",
     "pipeline_parallel_size", "revision", "served_model_name", "speculative_config",
     "tensor_parallel_size", "tokenizer", "tokenizer_revision", "trust_request_chat_template",
+    "enable_lora", "lora_modules", "lora_target_modules", "max_lora_rank", "max_loras",
 }  # fmt: skip
 """Options left out of the fingerprint: they change only rounding, or it hashes their effect."""
 ENDPOINTS: dict[str, Endpoint[ResponseBuilder]] = {
@@ -68,6 +69,8 @@ def fingerprint(service: Service) -> str:
     client = service.client
     given = (each.model_dump(exclude_defaults=True) for each in (client.config, service.options))
     settings = {k: v for each in given for k, v in each.items() if k not in NOT_FINGERPRINTED}
+    if adapters := service.model.adapters.digests():
+        settings["lora_modules"] = sorted(adapters.items())
     outcomes = client.dtype, client.processor.max_model_len, client.chat_template
     digest = digest_of(client.digest, settings, outcomes, client.model.generation_defaults)
     return f"fp_{digest[:16]}"

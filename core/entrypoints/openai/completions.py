@@ -43,6 +43,7 @@ class CompletionResponseBuilder(ChoicesBuilder):
             [params] * len(prompts),
             add_special_tokens=body.add_special_tokens,
             priority=body.priority,
+            lora_request=model.adapter(body.model),
         )
         super().__init__(body, requests, model)
         self._body = body

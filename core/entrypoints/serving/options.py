@@ -2,16 +2,43 @@
 
 from __future__ import annotations
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from core.entrypoints.parsers import REASONING_FORMATS, TOOL_FORMATS
 from core.errors import suggestion
 from core.loader.chat_template import ContentFormat
+from core.lora_request import LoRARequest
 from core.utils.validation import Arguments
 
 Name = Annotated[str, Field(min_length=1)]
+LOOPBACK = "127.0.0.1", "::1", "localhost"
+
+
+class LoraModule(BaseModel):
+    """One of --lora-modules, in vLLM's JSON form."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: Name
+    path: Name
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> LoraModule:
+        name, _, path = text.partition("=")
+        try:
+            if text.lstrip().startswith("{"):
+                return cls.model_validate_json(text)
+            return cls(name=name, path=path)
+        except ValueError:
+            raise ValueError(
+                f'{text!r:.200} must be NAME=PATH, or JSON with "name", "path" and perhaps '
+                '"base_model_name"'
+            ) from None
 
 
 class ServiceOptions(Arguments):
@@ -20,6 +47,9 @@ class ServiceOptions(Arguments):
     label: ClassVar[str] = "flags"
 
     served_model_name: list[Name] = Field(default=[], description="the model's names in the API")
+    lora_modules: list[str] = Field(
+        default=[], description="adapters to serve, each as NAME=PATH; this needs --enable-lora"
+    )
     enable_auto_tool_choice: bool = Field(
         default=False, description="not needed: tool calls are read whenever a request has tools"
     )
@@ -50,6 +80,25 @@ class ServiceOptions(Arguments):
         default=False, description="name tokens in logprobs as token_id:N"
     )
 
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _as_texts(cls, given: Any) -> Any:
+        if not isinstance(given, list):
+            return given
+        return [json.dumps(each) if isinstance(each, dict) else each for each in given if each]
+
+    @field_validator("lora_modules")
+    @classmethod
+    def _name_adapters_once(cls, given: list[str]) -> list[str]:
+        if len({LoraModule.parse(each).name for each in given}) < len(given):
+            raise ValueError("two adapters have the same name; give each its own")
+        return given
+
+    @property
+    def adapters(self) -> list[LoRARequest]:
+        modules = enumerate(map(LoraModule.parse, self.lora_modules), 1)
+        return [LoRARequest(m.name, number, m.path, m.base_model_name) for number, m in modules]
+
     @field_validator("tool_call_parser", "reasoning_parser")
     @classmethod
     def _is_known(cls, name: str, info: ValidationInfo) -> str:
@@ -79,7 +128,11 @@ class ServerOptions(ServiceOptions):
     enable_tokenizer_info_endpoint: bool = Field(default=False, description="add /tokenizer_info")
     enable_server_load_tracking: bool = Field(default=True, description="add /load")
     enable_admin_endpoints: bool = Field(
-        default=False, description="add /reset_prefix_cache; this needs a key"
+        default=False, description="add the routes that change the server; this needs a key"
+    )
+    allow_runtime_lora_updating: bool = Field(
+        default=False,
+        description="add the routes that load and unload adapters; off loopback this needs a key",
     )
     enable_request_id_headers: bool = Field(
         default=True, description="send X-Request-Id with every response"
@@ -127,6 +180,17 @@ class ServerOptions(ServiceOptions):
     def _guards_admin_endpoints(self) -> ServerOptions:
         if self.enable_admin_endpoints and not self.api_key:
             raise ValueError("--enable-admin-endpoints needs a key; set CORE_API_KEY or --api-key")
+        return self
+
+    @model_validator(mode="after")
+    def _guards_adapter_routes(self) -> ServerOptions:
+        is_guarded = self.api_key or self.uds or self.host in LOOPBACK
+        if self.allow_runtime_lora_updating and not is_guarded:
+            raise ValueError(
+                "loading adapters at run time (--allow-runtime-lora-updating, or "
+                "VLLM_ALLOW_RUNTIME_LORA_UPDATING) lets clients name files, so off loopback it "
+                "needs a key; set CORE_API_KEY or --api-key"
+            )
         return self
 
     @model_validator(mode="after")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,17 +14,20 @@ from core.engine.pooling.processor import PoolingProcessor
 from core.engine.prompt_encoder import PromptEncoder
 from core.engine.request import Request
 from core.entrypoints.chat import ChatInput, ChatModel, Turn, params_of
+from core.entrypoints.serving.adapters import ServedAdapters
 from core.entrypoints.serving.body import ForModel
 from core.entrypoints.serving.errors import ApiError
 from core.entrypoints.serving.options import ServiceOptions
 from core.entrypoints.serving.sampled_body import SampledBody
 from core.loader.chat_template import ChatOptions
+from core.lora_request import LoRARequest
 from core.sampling_params import SamplingParams
 
 B = TypeVar("B", bound=ForModel)
 
 MAX_STOPS_AND_BIASES = 1 << 14
 """Per request: stops, bad words and biases, summed over the choices. Each step checks them all."""
+MAX_LISTED = 16
 MAX_TOKENIZED = 1 << 21
 """Characters whose tokens are only counted. The limit is 8 * max_model_len if that is more."""
 
@@ -38,6 +42,7 @@ class ServedModel:
     chat_template: str | None
     """The operator's, which replaces the model's own."""
     pooling_processor: PoolingProcessor | None
+    adapters: ServedAdapters
 
     @functools.cached_property
     def chat(self) -> ChatModel:
@@ -57,14 +62,17 @@ class ServedModel:
         if issubclass(kind, SampledBody):
             self.processor.check_generates()
         body = kind.read(value)
-        if body.model:
-            self.check_name(body.model)
+        self.adapter(body.model)
         return body
 
-    def check_name(self, name: str) -> None:
-        if name not in self.names:
-            known = ", ".join(self.names)
-            raise ApiError(404, f"The model {name!r:.200} is not here; use {known}", "model")
+    def adapter(self, name: str | None) -> LoRARequest | None:
+        """The adapter that a request's `model` names, or None for the base model."""
+        if not name or name in self.names:
+            return None
+        if adapter := (adapters := self.adapters.by_name).get(name):
+            return adapter
+        known = ", ".join([*self.names, *itertools.islice(adapters, MAX_LISTED)])
+        raise ApiError(404, f"The model {name!r:.200} is not here; use {known}", "model")
 
     def params(self, given: dict[str, Any], prompts: int = 1) -> SamplingParams:
         bias = (self.defaults.get("logit_bias") or {}) | (given.get("logit_bias") or {})
@@ -109,6 +117,7 @@ class ServedModel:
             params_of(turns),
             add_special_tokens=add_special_tokens,
             priority=body.priority,
+            lora_request=self.adapter(body.model),
         )
         for request, turn in zip(requests, turns, strict=True):
             request.content_finder = turn.plan.content_finder if turn.plan else None

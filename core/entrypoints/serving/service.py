@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 
 from core.config import EngineConfig
 from core.engine.client.engine_client import EngineClient
+from core.entrypoints.serving.adapters import ServedAdapters
 from core.entrypoints.serving.body import read_json
 from core.entrypoints.serving.options import ServiceOptions
 from core.entrypoints.serving.response import Json, ResponseBuilder
 from core.entrypoints.serving.served_model import ServedModel
 from core.loader import hf_config
+from core.lora_request import LoRARequest
 from core.outputs import RequestOutput
 from core.utils.startup import startup_line
 
@@ -44,6 +46,8 @@ class Service:
         verified: bool = False,
     ) -> None:
         """`verified` makes the engines check the digest of the model's files."""
+        if options.lora_modules and not config.enable_lora:
+            raise ValueError("--lora-modules needs --enable-lora; add it")
         self.options = options
         self.names = options.served_model_name or [config.model]
         self.client = client = EngineClient(config, metrics_label or self.names[0], verified)
@@ -61,7 +65,10 @@ class Service:
                 defaults,
                 client.chat_template,
                 client.pooling,
+                ServedAdapters(client.processor, self.names),
             )
+            for adapter in options.adapters:
+                self.model.adapters.load(adapter)
         except BaseException:
             self.close()
             raise
@@ -117,14 +124,24 @@ class Service:
             **hf_tokenizer.special_tokens_map,
         }
 
+    def model_cards(self) -> list[Json]:
+        named = {**dict.fromkeys(self.names), **self.model.adapters.by_name}
+        return [self._card(name, adapter) for name, adapter in named.items()]
+
     def model_card(self, name: str) -> Json:
-        self.model.check_name(name)
+        return self._card(name or self.names[0], self.model.adapter(name))
+
+    def _card(self, name: str, adapter: LoRARequest | None) -> Json:
+        parent = None
+        if adapter:
+            is_known = adapter.base_model_name in self.names
+            parent = adapter.base_model_name if is_known else self.names[0]
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "core",
-            "root": self.client.config.model,
-            "parent": None,
+            "root": adapter.path if adapter else self.client.config.model,
+            "parent": parent,
             "max_model_len": self.client.processor.max_model_len,
         }

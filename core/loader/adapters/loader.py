@@ -17,10 +17,11 @@ import xxhash
 
 from core.config import EngineConfig
 from core.graph.lora import LinearModule, LowRank, linear_modules
-from core.loader.adapters.names import LM_HEAD, common_name, in_tower
+from core.loader.adapters.names import in_tower
 from core.loader.adapters.saved import Factors, SavedAdapter, naming, read_adapter, weight_file
 from core.loader.adapters.settings import CONFIG, Settings, ends_with_any
 from core.loader.hub import ModelSource
+from core.loader.updates.names import HEAD, common_form
 from core.lora_request import LoRARequest
 from core.weights.weight import Weight, quantized_bytes
 
@@ -50,7 +51,7 @@ class Adapter:
             factors = _decoder_factors(_nonzero(read_adapter(self.path)))
             if _digest(factors) != self.digest:
                 raise ValueError("its files changed while the request waited; send it again")
-        names = ((module, common_name(f"{module}.weight")) for module in modules)
+        names = ((module, common_form(f"{module}.weight")) for module in modules)
         return {module: factors[name] for module, name in names if name in factors}
 
 
@@ -61,9 +62,9 @@ class AdapterLoader:
         self._config = config
         self._modules = _by_weight(linear_modules(model.graph))
         self._targets = _by_weight(linear_modules(model.graph, config.lora_target_modules or None))
-        self._weights = {common_name(weight.name): weight for weight in model.graph.weights}
-        if head := self._modules.get(LM_HEAD):
-            self._weights[LM_HEAD] = head.matrices[0]
+        self._weights = {common_form(weight.name): weight for weight in model.graph.weights}
+        if head := self._modules.get(HEAD):
+            self._weights[HEAD] = head.matrices[0]
         self._downloaded: dict[str, Path] = {}
         self._lock_of = functools.lru_cache(REMEMBERED)(lambda path: threading.Lock())
         self._remembered = functools.lru_cache(REMEMBERED)(lambda path, stamps: self._admit(path))
@@ -116,7 +117,7 @@ class AdapterLoader:
 
     def _check_whole(self, name: str, weight: Weight, settings: Settings) -> None:
         """peft saves frozen embeddings beside an adapter of the LM head. They change nothing."""
-        base = self._weights.get(common_name(name))
+        base = self._weights.get(common_form(name))
         if base and base.shape == weight.shape:
             if _same_values(base, weight):
                 return
@@ -132,7 +133,7 @@ class AdapterLoader:
         )
 
     def _check_fit(self, name: str, factors: Factors, has_effect: bool) -> None:
-        key, module = common_name(name), name.removesuffix(".weight")
+        key, module = common_form(name), name.removesuffix(".weight")
         shape, config = (factors.b.shape[0], factors.a.shape[1]), self._config
         if key in self._modules and self._modules[key].shape != shape:
             raise ValueError(
@@ -172,11 +173,11 @@ class AdapterLoader:
 
 
 def _by_weight(modules: Mapping[str, LinearModule]) -> dict[str, LinearModule]:
-    return {common_name(f"{name}.weight"): module for name, module in modules.items()}
+    return {common_form(f"{name}.weight"): module for name, module in modules.items()}
 
 
 def _last_layer(weights: Collection[str], targets: list[str]) -> int:
-    layers = (LAYER.fullmatch(common_name(name)) for name in weights if not in_tower(name))
+    layers = (LAYER.fullmatch(common_form(name)) for name in weights if not in_tower(name))
     own = (x for x in layers if x and ends_with_any(x[3][1:].removesuffix(".weight"), targets))
     return max((int(layer[2]) for layer in own), default=-1)
 
@@ -188,7 +189,7 @@ def _nonzero(saved: SavedAdapter) -> dict[str, LowRank]:
 
 
 def _decoder_factors(factors: Mapping[str, LowRank]) -> dict[str, LowRank]:
-    return {common_name(name): each for name, each in factors.items() if not in_tower(name)}
+    return {common_form(name): each for name, each in factors.items() if not in_tower(name)}
 
 
 def _digest(factors: Mapping[str, LowRank]) -> bytes:

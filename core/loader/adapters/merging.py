@@ -10,9 +10,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from core.loader.adapters.names import LM_HEAD, TABLES, VOCABULARIES, by_common_name, common_name
+from core.loader.adapters.names import has_vocabulary
 from core.loader.adapters.saved import Factors, SavedAdapter, finite
 from core.loader.adapters.settings import MERGE_WITH_PEFT
+from core.loader.updates.names import EMBEDDING, HEAD, common_form
 from core.weights.checkpoint import Checkpoint
 from core.weights.dtypes import DType
 from core.weights.merged import Merged
@@ -47,9 +48,9 @@ class Merger:
             saved,
             dtype,
         )
-        self._tensors, self._names = self._base.tensors, by_common_name(base.tensors)
+        self._tensors, self._names = self._base.tensors, {common_form(n): n for n in base.tensors}
         self._is_conv1d = model_type in CONV1D_MODELS
-        self._table = next((name for name in TABLES if name in self._names), None) if tied else None
+        self._table = next(filter(EMBEDDING.fullmatch, self._names), None) if tied else None
         self._expanded, self.has_untied = 0, False
 
     def merged(self) -> Checkpoint:
@@ -82,27 +83,27 @@ class Merger:
     def _set(self, key: str, stored: Stored, shared: bool = False) -> None:
         """With `shared`, a tied LM head and its embedding change together."""
         keys = [key]
-        if self._table and key in (self._table, LM_HEAD) and shared:
-            keys = [each for each in (self._table, LM_HEAD) if each in self._names]
+        if self._table and key in (self._table, HEAD) and shared:
+            keys = [each for each in (self._table, HEAD) if each in self._names]
         for each in keys:
             self._tensors[self._names.setdefault(each, each)] = stored
 
     def _untie(self, key: str) -> None:
         """peft gives an adapted layer a matrix of its own, so the other stays as it is."""
-        if self._table and key in (self._table, LM_HEAD):
-            if LM_HEAD not in self._names:
-                self._set(LM_HEAD, self._tensors[self._names[self._table]])
+        if self._table and key in (self._table, HEAD):
+            if HEAD not in self._names:
+                self._set(HEAD, self._tensors[self._names[self._table]])
             self._table, self.has_untied = None, True
 
     def _replace(self, name: str, weight: Weight) -> None:
-        key, values = common_name(name), finite(weight)
+        key, values = common_form(name), finite(weight)
         if self._saved.settings.saves_whole(name):
             self._untie(key)
-        known = self._table if self._table and key == LM_HEAD else key
+        known = self._table if self._table and key == HEAD else key
         dtype = weight.dtype
         if known in self._names and not NEW_HEAD.match(key):
             old = self._tensors[self._names[known]]
-            axis = int(key in VOCABULARIES)
+            axis = int(has_vocabulary(key))
             if old.shape[axis:] != weight.shape[axis:]:  # A vocabulary may have been resized.
                 raise _misfit(name, weight.shape, old.shape)
             dtype = cast(DType, old.dtype)
@@ -123,8 +124,8 @@ class Merger:
         return key
 
     def _replace_rows(self, name: str, rows: Weight) -> None:
-        key = common_name(name)
-        base = self._weight(self._table if self._table and key == LM_HEAD else key)
+        key = common_form(name)
+        base = self._weight(self._table if self._table and key == HEAD else key)
         tokens = self._saved.settings.trained_tokens(name.removesuffix(".weight"))
         if rows.shape != (len(tokens), *base.shape[1:]) or max(tokens) >= base.shape[0]:
             raise ValueError(
@@ -135,7 +136,7 @@ class Merger:
         self._set(key, replace(self._merge_of(base), new_rows=new).stored(), shared=True)
 
     def _add(self, name: str, factors: Factors) -> None:
-        key, (down, up) = common_name(name), factors.read()
+        key, (down, up) = common_form(name), factors.read()
         if not (factors.magnitude or factors.bias or up.any() or key in self._names):
             return  # Training never reached it, and nor does the model.
         if factors.is_stack:
@@ -194,7 +195,7 @@ class Merger:
         """
         module = key.rpartition(".")[0]
         for name, factors in self._saved.factors.items():
-            if factors.is_stack and (own := common_name(name)).rpartition(".")[0] == module:
+            if factors.is_stack and (own := common_form(name)).rpartition(".")[0] == module:
                 if (rows := factors.b.shape[0]) == factors.a.shape[1]:
                     continue
                 if own in self._names:

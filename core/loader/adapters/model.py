@@ -11,12 +11,13 @@ from typing import Any, Protocol, TypeVar
 from core.config import EngineConfig
 from core.loader import hf_config
 from core.loader.adapters.merging import Merger
-from core.loader.adapters.names import VOCABULARIES, common_name
+from core.loader.adapters.names import has_vocabulary
 from core.loader.adapters.saved import naming, read_adapter, weight_file
 from core.loader.adapters.settings import CONFIG, MERGE_WITH_PEFT
 from core.loader.hub import ModelSource
 from core.loader.pooling.recipe import Recipe
 from core.loader.tokenizer import Tokenizer
+from core.loader.updates.names import common_form
 from core.models.base import Model
 from core.models.transformers_config import Fallback
 from core.weights.checkpoint import Checkpoint
@@ -83,7 +84,7 @@ class AdapterModel:
             except ValueError as error:
                 raise ValueError(f"for base_model_name_or_path in its {CONFIG}: {error}") from None
         log.info("Merging the adapter %s into %s", self._name, name)
-        self._rows = {common_name(key): each.shape[0] for key, each in self._saved.whole.items()}
+        self._rows = {common_form(key): each.shape[0] for key, each in self._saved.whole.items()}
 
     def quantization(self, config: EngineConfig) -> Quantization | None:
         return self.base.quantization(config)
@@ -91,7 +92,7 @@ class AdapterModel:
     def config(self) -> dict[str, Any]:
         """The base model's, with the vocabulary and the head that the adapter saved."""
         given = dict(self._base_config)
-        if size := next((self._rows[key] for key in VOCABULARIES if key in self._rows), None):
+        if size := next((rows for key, rows in self._rows.items() if has_vocabulary(key)), None):
             if isinstance(text := given.get("text_config"), dict):
                 given["text_config"] = text | {"vocab_size": size}
             else:
