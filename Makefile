@@ -58,6 +58,7 @@ dev: .venv/.cpu .venv/.dev
 	$(PIP) --no-build-isolation $(addprefix --editable=,$(ACCELERATORS))
 	touch $@
 
-.venv/.ci: .venv/.dev requirements-ci.txt
+.venv/.ci: .venv/.dev requirements-ci.txt compat/vllm/pyproject.toml
 	$(PIP) --requirement requirements-ci.txt
+	$(PIP) --no-build-isolation --editable compat/vllm
 	touch $@

@@ -25,11 +25,15 @@ from core.utils.collector import import_uncollected
 from core.version import __version__
 
 if TYPE_CHECKING:
-    from core.entrypoints.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
+    from core.engine_args import AsyncEngineArgs, EngineArgs
+    from core.entrypoints.async_llm import AsyncLLM, AsyncLLMEngine
+    from core.entrypoints.beam_search import BeamSearchOutput, BeamSearchSequence
     from core.entrypoints.llm import LLM
+    from core.entrypoints.tokenizers import get_tokenizer
     from core.lora_request import LoRARequest
     from core.pooling_params import PoolerConfig, PoolingParams
-    from core.sampling_params import SamplingParams, TextPrompt, TokensPrompt
+    from core.sampling_params import BeamSearchParams, SamplingParams, TextPrompt, TokensPrompt
+    from core.utils.arg_parser import FlexibleArgumentParser
 
 __all__ = [
     "LLM",
@@ -37,6 +41,9 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "BackendError",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "ChatOutput",
     "ChatRequestOutput",
     "ClassificationOutput",
@@ -44,6 +51,8 @@ __all__ = [
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
+    "FlexibleArgumentParser",
     "LoRARequest",
     "Logprob",
     "PoolerConfig",
@@ -58,15 +67,20 @@ __all__ = [
     "TokensPrompt",
     "ToolCall",
     "__version__",
+    "get_tokenizer",
 ]
 
 # Imported on first use, so that a plugin or a worker process pays only for what it needs.
 _LAZY = {
-    "core.entrypoints.async_llm": ("AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"),
+    "core.engine_args": ("AsyncEngineArgs", "EngineArgs"),
+    "core.entrypoints.async_llm": ("AsyncLLM", "AsyncLLMEngine"),
+    "core.entrypoints.beam_search": ("BeamSearchOutput", "BeamSearchSequence"),
     "core.entrypoints.llm": ("LLM",),
+    "core.entrypoints.tokenizers": ("get_tokenizer",),
     "core.lora_request": ("LoRARequest",),
     "core.pooling_params": ("PoolerConfig", "PoolingParams"),
-    "core.sampling_params": ("SamplingParams", "TextPrompt", "TokensPrompt"),
+    "core.sampling_params": ("BeamSearchParams", "SamplingParams", "TextPrompt", "TokensPrompt"),
+    "core.utils.arg_parser": ("FlexibleArgumentParser",),
 }
 
 

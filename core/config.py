@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from core.pooling_params import PoolerConfig
 from core.utils.validation import Arguments, refuse_unsupported
-from core.vllm_options import UNSUPPORTED, drop_idle
+from core.vllm_options import drop_idle
 
 QuantizationName = Literal[
     "int8", "int4", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq",
@@ -80,7 +80,6 @@ class EngineConfig(Arguments):
     """Each description is also the help of the command-line flag of the same name."""
 
     label: ClassVar[str] = "LLM"
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
 
     model: str = Field(min_length=1, description="a Hugging Face name, folder or GGUF file")
     tokenizer: str | None = Field(default=None, description="another source for the tokenizer")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
@@ -71,6 +72,20 @@ class RequestMetrics:
     first_scheduled_time: float | None = None
     first_token_time: float | None = None
     finished_time: float | None = None
+    num_generation_tokens: int = 0
+
+    # vLLM's names for the same moments, on the clock of `time.monotonic()`, and 0 until they come.
+    queued_ts = property(lambda self: _monotonic(self.arrival_time))
+    scheduled_ts = property(lambda self: _monotonic(self.first_scheduled_time))
+    first_token_ts = property(lambda self: _monotonic(self.first_token_time))
+    last_token_ts = property(lambda self: _monotonic(self.finished_time))
+
+
+_MONOTONIC_ZERO = time.time() - time.monotonic()
+
+
+def _monotonic(moment: float | None) -> float:
+    return 0.0 if moment is None else moment - _MONOTONIC_ZERO
 
 
 @dataclass(slots=True)

@@ -64,7 +64,7 @@ class Engine:
         self._adapters, self._images = adapters, images
         self._short_steps = short_steps
         self._prefix_caching = prefix_caching
-        self._reset_kv_cache()
+        self._make_cache()
 
     @property
     def busy(self) -> bool:
@@ -195,15 +195,20 @@ class Engine:
 
     def _reset_kv_cache(self) -> None:
         """Make a new cache manager and scheduler, in which unfinished sequences queue again."""
+        preemptions = self.scheduler.preemptions
+        self._make_cache()
+        self.scheduler.preemptions = preemptions
+        for request in self.requests.values():
+            for sequence in request.sequences:
+                sequence.forget_cache()
+            self._enqueue(request)
+
+    def _make_cache(self) -> None:
         runner = self.runner
         cache = KvCacheManager(runner.cache_sizes, runner.settings, self._prefix_caching)
         self.scheduler = self._make_scheduler(cache)
         self._intake = intake = Intake(self.scheduler, self._adapters, self._images)
         self._overlap = Overlap(runner, self.scheduler, intake) if self._may_overlap() else None
-        for request in self.requests.values():
-            for sequence in request.sequences:
-                sequence.forget_cache()
-            self._enqueue(request)
 
     def _make_scheduler(self, cache: KvCacheManager) -> Scheduler:
         settings, mixed = self.runner.settings, allows_mixed_batches(self.runner.capabilities)

@@ -104,6 +104,8 @@ class Request:
     def take_output(self) -> RequestOutput:
         """The output since the last call."""
         outputs = [sequence.take_output() for sequence in self.sequences if sequence.has_output]
+        prompts = len(self.prompt_tokens) * len(self.sequences)
+        self.metrics.num_generation_tokens = sum([len(s.tokens) for s in self.sequences]) - prompts
         prompt_logprobs = None
         if not self.sequences[0].unscored or not self.unfinished:
             prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None

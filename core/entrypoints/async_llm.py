@@ -10,7 +10,6 @@ import weakref
 from array import array
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 from core.config import EngineConfig
@@ -18,6 +17,7 @@ from core.engine.client.engine_client import EngineClient
 from core.engine.client.stream import Stream, join, snapshot
 from core.engine.pooling.request import PooledOutput
 from core.engine.request import Request
+from core.engine_args import EngineArgs
 from core.loader import hf_config
 from core.lora_request import LoRARequest
 from core.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
@@ -25,13 +25,6 @@ from core.pooling_params import PoolingParams, Tokenization
 from core.sampling_params import Prompt, RequestOutputKind, SamplingParams
 from core.utils.validation import refuse_unsupported
 from core.vllm_options import UNSUPPORTED_PER_REQUEST
-
-
-class AsyncEngineArgs(SimpleNamespace):
-    """The options of `LLM`, kept for `AsyncLLM.from_engine_args`."""
-
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        super().__init__(model=model, **options)
 
 
 @dataclass
@@ -54,7 +47,7 @@ class AsyncLLM:
         del self  # As in `LLM`: libraries keep the stack on which they were first imported.
 
     @classmethod
-    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> AsyncLLM:
+    def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
         return cls(**vars(engine_args))
 
     async def generate(

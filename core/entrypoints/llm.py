@@ -6,24 +6,29 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from core.config import EngineConfig
 from core.engine.input_processor import InputProcessor, LoRARequests, prompt_list
 from core.engine.launch import launch
 from core.engine.pooling.processor import PoolingProcessor
 from core.engine.request import Request
-from core.engine.shared_engine import SharedEngine
+from core.entrypoints.beam_search import BeamSearchMethods
 from core.entrypoints.chat.offline import OfflineChat
+from core.entrypoints.engine_view import engine_view
+from core.entrypoints.offline_metrics import MeteredEngine
 from core.entrypoints.pooling.methods import PoolingMethods
 from core.entrypoints.progress import Progress, generation_status
 from core.errors import BackendError
 from core.loader import chat_template, hf_config
+from core.metrics import Metric
 from core.outputs import ChatRequestOutput, RequestOutput
 from core.sampling_params import Prompt, SamplingParams
 from core.utils.validation import refuse_unsupported
 from core.vllm_options import UNSUPPORTED_PER_REQUEST
+
+if TYPE_CHECKING:
+    from core.engine_args import EngineArgs
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +39,10 @@ Message = Mapping[str, Any]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 
 
-class LLM(PoolingMethods):
+class LLM(BeamSearchMethods, PoolingMethods):
     """A model on a device. `docs/python-api.md` lists the options. Threads may share one."""
+
+    _shared: MeteredEngine
 
     def __init__(
         self,
@@ -53,7 +60,7 @@ class LLM(PoolingMethods):
                 "data_parallel_size needs `core serve`, `core run-batch` or AsyncLLM; leave it out"
             )
         device, self._model, self._engine = launch(config)
-        self._shared, runner = SharedEngine(self._engine), self._engine.runner
+        self._shared, runner = MeteredEngine(self._engine, config.model), self._engine.runner
         max_model_len = runner.settings.max_model_len
         limits = max_model_len, runner.capacity
         self._processor = InputProcessor(self._model, config, *limits)
@@ -69,11 +76,15 @@ class LLM(PoolingMethods):
         )
         self.device = device
         """The name of the plugin in use."""
-        self.llm_engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=max_model_len))
-        """Only `model_config.max_model_len`, where vLLM's scripts look for it."""
+        self.llm_engine = engine_view(self, max_model_len)
+        """The few attributes of vLLM's engine that its users' tools reach for."""
         # Some libraries keep a reference to the stack on which they were first imported. Through
         # this frame, they would hold the device's memory after the user has dropped the LLM.
         del self, runner
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> LLM:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -146,6 +157,10 @@ class LLM(PoolingMethods):
     def get_default_sampling_params(self) -> SamplingParams:
         """The defaults from generation_config.json, used when a call passes no `SamplingParams`."""
         return hf_config.default_sampling(self._model.generation_defaults)
+
+    def get_metrics(self) -> list[Metric]:
+        """What this LLM has done so far, under the names of the server's metrics."""
+        return self._shared.metrics()
 
     def reset_prefix_cache(self) -> bool:
         self._shared.locked(self._engine.reset_prefix_cache)

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from core.config import EngineConfig
 from core.graph.nodes import Graph
 from core.loader import hf_config
+from core.loader.adapters.model import AdapterModel, Files
+from core.loader.adapters.settings import CONFIG as ADAPTER_CONFIG
 from core.loader.gguf.locate import find_gguf
 from core.loader.hub import ModelSource
 from core.loader.pooling.keys import pools, split_keys
@@ -32,7 +34,6 @@ from core.weights.dummy import DummyCheckpoint
 from core.weights.quant.scheme import Quantization
 
 if TYPE_CHECKING:
-    from core.loader.gguf.model import GgufModel
     from core.models.vision import Vision
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class ModelInfo:
     """Why a prompt may not have images, or None if it may."""
     source: ModelSource | None = None
     path: Path | None = None
-    """The folder that holds config.json, or the GGUF file."""
+    """The folder in which to look for an image processor, or the GGUF file."""
 
 
 @collector_paused()
@@ -78,6 +79,7 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     )
     tracked = ModelFiles()
     files = _open_files(source, tracked)
+    path = _processor_folder(files)
     quantization = files.quantization(config)
     check_option(config, quantization)
     given, recipe = files.config(), None
@@ -103,7 +105,7 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
         graph = model.trace(checkpoint)
         if not isinstance(model, Model) or settings.get("model_type") not in TOWERS:
             return graph, NO_IMAGES
-        if not isinstance(files, _Folder):
+        if path.is_file():
             return graph, "core reads no vision tower from GGUF files; use the original checkpoint"
         return graph, _trace_vision(graph, settings, checkpoint, config, length)
 
@@ -142,8 +144,14 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
         vision=None if isinstance(vision, str) else vision,
         images_refusal=vision if isinstance(vision, str) else None,
         source=source,
-        path=files.path,
+        path=path,
     )
+
+
+def _processor_folder(files: Files) -> Path:
+    """An adapter uses its base model's image processor, unless it has its own."""
+    own = any(files.path.glob("*processor_config.json"))
+    return files.base.path if isinstance(files, AdapterModel) and not own else files.path
 
 
 def _trace_vision(
@@ -234,7 +242,16 @@ class _Folder:
         return open_tokenizer(self.path, slow=slow, trust_remote_code=config.trust_remote_code)
 
 
-def _open_files(source: ModelSource, tracked: ModelFiles) -> _Folder | GgufModel:
+def _open_files(source: ModelSource, tracked: ModelFiles) -> Files:
+    # An adapter's folder may also hold its conversion to GGUF.
+    is_adapter = source.is_local and (source.folder() / ADAPTER_CONFIG).is_file()
+    own = _Folder(source, tracked) if is_adapter else _open_whole(source, tracked)
+    if not (own.path / ADAPTER_CONFIG).is_file():
+        return own
+    return AdapterModel(source, own, lambda base: _open_whole(base, tracked), tracked)
+
+
+def _open_whole(source: ModelSource, tracked: ModelFiles) -> Files:
     if not (parts := find_gguf(source)):
         return _Folder(source, tracked)
     tracked.track(parts)
@@ -244,7 +261,7 @@ def _open_files(source: ModelSource, tracked: ModelFiles) -> _Folder | GgufModel
 
 
 def _find_tokenizer(
-    config: EngineConfig, model: ModelSource, files: _Folder | GgufModel, tracked: ModelFiles
+    config: EngineConfig, model: ModelSource, files: Files, tracked: ModelFiles
 ) -> tuple[Tokenizer | None, str | None]:
     """The tokenizer, and its commit if it came from the Hub."""
     if config.skip_tokenizer_init:

@@ -34,7 +34,9 @@ class Speculator:
 
     def __init__(self, proposer: Proposer, max_drafts: int) -> None:
         self.proposer, self._max_drafts = proposer, max_drafts
-        self.drafted = self.accepted = 0
+        self.drafts = self.drafted = self.accepted = 0
+        self.accepted_at = [0] * max_drafts
+        """How often the token at each position of a draft was accepted."""
         self._borrowers: Lookahead = {}
 
     def reserve(self, chunks: list[Chunk], scheduler: Scheduler) -> Lookahead | None:
@@ -79,6 +81,9 @@ class Speculator:
             verified[row + count + 1 : row + len(drafted) + 1] = [None] * (len(drafted) - count)
             self.drafted += len(drafted)
             self.accepted += count
+            self.drafts += bool(drafted)
+            for position in range(count):
+                self.accepted_at[position] += 1
             row += len(drafted) + 1
         return verified
 
