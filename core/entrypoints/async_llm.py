@@ -18,6 +18,7 @@ from core.engine.client.stream import Stream, join, snapshot
 from core.engine.pooling.request import PooledOutput
 from core.engine.request import Request
 from core.engine_args import EngineArgs
+from core.entrypoints.training import AsyncTrainingMethods
 from core.loader import hf_config
 from core.lora_request import LoRARequest
 from core.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
@@ -35,7 +36,7 @@ class _Handle:
     aborted: bool = False
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncTrainingMethods):
     """Takes the options of `LLM`. The constructor blocks until the model has loaded."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:

@@ -19,6 +19,7 @@ from core.entrypoints.engine_view import engine_view
 from core.entrypoints.offline_metrics import MeteredEngine
 from core.entrypoints.pooling.methods import PoolingMethods
 from core.entrypoints.progress import Progress, generation_status
+from core.entrypoints.training import TrainingMethods
 from core.errors import BackendError
 from core.loader import chat_template, hf_config
 from core.metrics import Metric
@@ -39,7 +40,7 @@ Message = Mapping[str, Any]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 
 
-class LLM(BeamSearchMethods, PoolingMethods):
+class LLM(BeamSearchMethods, PoolingMethods, TrainingMethods):
     """A model on a device. `docs/python-api.md` lists the options. Threads may share one."""
 
     _shared: MeteredEngine
@@ -60,7 +61,10 @@ class LLM(BeamSearchMethods, PoolingMethods):
                 "data_parallel_size needs `core serve`, `core run-batch` or AsyncLLM; leave it out"
             )
         device, self._model, self._engine = launch(config)
-        self._shared, runner = MeteredEngine(self._engine, config.model), self._engine.runner
+        self._shared, runner = (
+            MeteredEngine(self._engine, self._model, config.model),
+            self._engine.runner,
+        )
         max_model_len = runner.settings.max_model_len
         limits = max_model_len, runner.capacity
         self._processor = InputProcessor(self._model, config, *limits)

@@ -10,6 +10,7 @@ from collections.abc import Generator
 from core.engine.engine import Engine
 from core.engine.request import Request
 from core.engine.shared_engine import SharedEngine
+from core.loader.model_info import ModelInfo
 from core.metrics import SECONDS, TOKENS, Counter, Gauge, Histogram, Metric, Vector
 from core.outputs import RequestOutput
 
@@ -41,8 +42,8 @@ class _Buckets:
 class MeteredEngine(SharedEngine):
     """Counts the outputs as callers take them, and a request that its caller left as aborted."""
 
-    def __init__(self, engine: Engine, model_name: str) -> None:
-        super().__init__(engine)
+    def __init__(self, engine: Engine, model: ModelInfo, model_name: str) -> None:
+        super().__init__(engine, model)
         self._labels = {"model_name": model_name, "engine": "0"}
         self._totals = dict.fromkeys(COUNTERS, 0)
         self._ended = dict.fromkeys(["stop", "length", "abort", "error"], 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from core.loader import hf_config
 from core.loader.adapters.model import AdapterModel, Files
 from core.loader.adapters.settings import CONFIG as ADAPTER_CONFIG
 from core.loader.gguf.locate import find_gguf
+from core.loader.graphs import NO_IMAGES, Graphs, generator_tracer, pooling_tracer
 from core.loader.hub import ModelSource
 from core.loader.pooling.keys import pools, split_keys
 from core.loader.pooling.model import Pooling, PoolingModel
@@ -23,7 +23,7 @@ from core.loader.quantization.methods import check_option, read_quantization
 from core.loader.registry import open_model
 from core.loader.tokenizer import Tokenizer, has_tokenizer
 from core.loader.tokenizer_cache import open_tokenizer, tokenizer_paths
-from core.models import TOWERS
+from core.loader.updates.tracing import Tracing
 from core.models.base import Model
 from core.models.transformers_config import Fallback
 from core.utils.collector import collector_paused
@@ -39,8 +39,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-NO_IMAGES = "This model takes no images; give it only text"
 
 
 @dataclass(frozen=True)
@@ -63,6 +61,7 @@ class ModelInfo:
     vision: Vision | None = None
     images_refusal: str | None = NO_IMAGES
     """Why a prompt may not have images, or None if it may."""
+    tracing: Tracing | None = None
     source: ModelSource | None = None
     path: Path | None = None
     """The folder in which to look for an image processor, or the GGUF file."""
@@ -96,28 +95,24 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     tokenizer, tokenizer_commit = _find_tokenizer(config, source, files, tracked)
     commits = {"revision": source.commit_of(files.path), "tokenizer_revision": tokenizer_commit}
 
-    def traced(tracer: Callable[[Checkpoint], T]) -> T:
-        if config.load_format == "dummy":
-            return tracer(DummyCheckpoint({}, dtype=files.stored_dtype(settings)))
-        return files.trace(tracer, quantization)
-
-    def trace_generator(checkpoint: Checkpoint) -> tuple[Graph, Vision | str]:
-        graph = model.trace(checkpoint)
-        if not isinstance(model, Model) or settings.get("model_type") not in TOWERS:
-            return graph, NO_IMAGES
-        if path.is_file():
-            return graph, "core reads no vision tower from GGUF files; use the original checkpoint"
-        return graph, _trace_vision(graph, settings, checkpoint, config, length)
-
-    length, pooling = model.context_length, None
-    vision: Vision | str = NO_IMAGES
+    length = model.context_length
     if recipe is None:
-        graph, vision = traced(trace_generator)
+        tracer = generator_tracer(model, settings, config, has_towers=path.is_dir())
     else:
         assert isinstance(model, Model)
-        padding = settings.get("pad_token_id")
-        graph, pooling = traced(PoolingModel(model, keys, recipe, config, tokenizer, padding).trace)
-        length = int(min(length, recipe.max_length or length))
+        pooled = PoolingModel(model, keys, recipe, config, tokenizer, settings.get("pad_token_id"))
+        tracer, length = pooling_tracer(pooled), int(min(length, recipe.max_length or length))
+
+    def trace(checkpoint: Checkpoint) -> tuple[Checkpoint, Graphs]:
+        return checkpoint, tracer(checkpoint)
+
+    if config.load_format == "dummy":
+        checkpoint, graphs = trace(DummyCheckpoint({}, dtype=files.stored_dtype(settings)))
+    else:
+        checkpoint, graphs = files.trace(trace, quantization)
+    if graphs.lost_images:
+        log.warning("%s", graphs.images_refusal)
+    tied = bool(getattr(model, "tie_word_embeddings", settings.get("tie_word_embeddings")))
 
     generation = files.generation_config()
     defaults = _generation_defaults(config.generation_config, generation)
@@ -128,7 +123,7 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
     operator_settings = overrides if config.generation_config == "auto" else defaults
     eos = tokenizer.eos_token if tokenizer else min(eos_ids, default=None)
     return ModelInfo(
-        graph=graph,
+        graph=graphs.text,
         vocab_size=model.vocab_size,
         max_model_len=config.max_model_len or length,
         tokenizer=tokenizer,
@@ -138,11 +133,12 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
         ),
         generation_defaults=defaults,
         output_limit=operator_settings.get("max_new_tokens"),
-        pooling=pooling,
+        pooling=graphs.pooling,
         files=tracked,
         commits={option: commit for option, commit in commits.items() if commit},
-        vision=None if isinstance(vision, str) else vision,
-        images_refusal=vision if isinstance(vision, str) else None,
+        vision=graphs.vision,
+        images_refusal=graphs.images_refusal,
+        tracing=Tracing(checkpoint, lambda w: tracer(w).parts, graphs.parts, settings, tied),
         source=source,
         path=path,
     )
@@ -152,29 +148,6 @@ def _processor_folder(files: Files) -> Path:
     """An adapter uses its base model's image processor, unless it has its own."""
     own = any(files.path.glob("*processor_config.json"))
     return files.base.path if isinstance(files, AdapterModel) and not own else files.path
-
-
-def _trace_vision(
-    text: Graph,
-    settings: dict[str, Any],
-    checkpoint: Checkpoint,
-    config: EngineConfig,
-    context: int,
-) -> Vision | str:
-    """The tower, or why there is none. Such a model still takes text."""
-    if not config.max_images:
-        option = "language_model_only" if config.language_model_only else "limit_mm_per_prompt"
-        return f"This model takes no images, since {option} turns them off"
-    try:
-        if not importlib.util.find_spec("PIL"):
-            raise ValueError("Pillow is not installed; `pip install pillow`")
-        from core.models.vision.trace import trace_vision
-
-        length = config.max_model_len or context
-        return trace_vision(text, settings, checkpoint, length, config.mm_processor_kwargs)
-    except ValueError as error:
-        log.warning("%s", refusal := f"This model takes only text, since {error}")
-        return refusal
 
 
 def _with_text_config(config: dict[str, Any]) -> dict[str, Any]:

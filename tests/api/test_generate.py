@@ -47,7 +47,9 @@ def test_the_fields_of_a_result(smol):
     assert output.token_ids == smol.get_tokenizer().encode(ABC_TEXT)
     unset = result.prompt_logprobs, output.logprobs, output.cumulative_logprob, output.stop_reason
     assert unset == (None,) * 4
-    assert all(isinstance(moment, float) for moment in dataclasses.astuple(result.metrics))
+    *moments, generated = dataclasses.astuple(result.metrics)
+    assert all(isinstance(moment, float) for moment in moments)
+    assert generated == len(output.token_ids)
     assert pickle.loads(pickle.dumps(result)) == result
 
 

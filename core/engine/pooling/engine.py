@@ -33,7 +33,7 @@ class PoolingEngine(Engine):
         step_tokens: int,
     ) -> None:
         """An encoder's step has up to `step_tokens` tokens, unless one text alone has more."""
-        self._pooler, self._row, self._step_tokens = pooler, pooler.row, step_tokens
+        self.pooler, self._row, self._step_tokens = pooler, pooler.row, step_tokens
         self._is_encoder, self._has_segments = graph.is_encoder, SEGMENT in graph.inputs
         # The KV cache holds no hidden states, so a cached prefix could not be pooled.
         super().__init__(runner, prefix_caching and self._row == -1 and not self._is_encoder)
@@ -108,7 +108,7 @@ class PoolingEngine(Engine):
         parts, request.states = request.states, []
         states: Floats = parts[0] if len(parts) == 1 else np.concatenate(parts)
         with np.errstate(all="ignore"):
-            result = self._pooler(states, request.unpooled, request.dimensions, request.activate)
+            result = self.pooler(states, request.unpooled, request.dimensions, request.activate)
         if np.isfinite(result).all():
             request.result = result
             self._finish(sequence, "stop")
