@@ -24,7 +24,7 @@ T = TypeVar("T")
 class SharedEngine(Lifecycle):
     """Has no thread of its own: whichever caller waits for output runs the next step for all."""
 
-    def __init__(self, engine: Engine, model: ModelInfo = None) -> None:
+    def __init__(self, engine: Engine, model: ModelInfo) -> None:
         super().__init__(model, engine.runner.settings.dtype)
         self._engine = engine
         self._aborts: deque[str] = deque()

@@ -22,7 +22,7 @@ PATIENCE = 0.01
 
 
 class Fleet(Lifecycle):
-    """An order holds if any replica follows it. The others are restarted, and then follow it too."""
+    """An order holds if any replica follows it. The others are restarted, and follow it then."""
 
     def __init__(self, model: ModelInfo, precision: str, router: Router) -> None:
         self._router = router
@@ -41,7 +41,7 @@ class Fleet(Lifecycle):
         self._router.refusal = reason
 
     def join(self, index: int, state: ReplicaState) -> None:
-        """Call this on the thread that listens to the replica. It gets requests once it is level."""
+        """Call this on the thread that listens to the replica. It serves once it is level."""
         followed = AS_LOADED
         while True:
             with self._membership:

@@ -13,11 +13,10 @@ from core.engine.client.inflight import InflightRequest
 from core.engine.client.messages import EngineStats, Ready
 from core.engine.pooling.request import PooledOutput
 from core.executor.memory import DEFAULT_UTILIZATION
+from core.metrics import SECONDS, TOKENS
 from core.outputs import RequestOutput
 
 LABELS = ["model_name", "engine"]
-SECONDS = [round(step * 10**power, 6) for power in range(-3, 4) for step in (1, 1.5, 2.5, 5, 7.5)]
-TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
 
 class ModelMetrics:

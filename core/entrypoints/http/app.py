@@ -16,6 +16,7 @@ from core.entrypoints.http.metrics import HttpMetrics
 from core.entrypoints.http.monitor import MonitorMiddleware
 from core.entrypoints.http.openapi import add_schemas
 from core.entrypoints.http.routes import add_api_routes
+from core.entrypoints.http.sleep import add_sleep_routes
 from core.entrypoints.http.transport import error_response, json_response
 from core.entrypoints.serving.errors import ApiError
 from core.entrypoints.serving.options import ServerOptions
@@ -104,6 +105,7 @@ def _add_operator_routes(
             return json_response({"server_load": state.traffic.load})
 
     if options.enable_admin_endpoints:
+        add_sleep_routes(app, service.client)
 
         @app.post("/reset_prefix_cache")
         async def reset_prefix_cache() -> Response:

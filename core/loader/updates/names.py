@@ -22,6 +22,7 @@ RENAMES = [
         (r"\.block_sparse_moe\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
         (r"\.block_sparse_moe\.output_linear\.weight$", ".mlp.experts.down_proj"),
         (r"\.block_sparse_moe\.", ".mlp."),
+        (r"\.moe\.experts\.", ".experts."),
         (r"\.router\.layer\.", ".router."),
         (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
         (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
