@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from core.entrypoints.async_llm import AsyncLLM, AsyncLLMEngine
     from core.entrypoints.beam_search import BeamSearchOutput, BeamSearchSequence
     from core.entrypoints.llm import LLM
+    from core.entrypoints.llm_engine import LLMEngine
     from core.entrypoints.tokenizers import get_tokenizer
     from core.lora_request import LoRARequest
     from core.pooling_params import PoolerConfig, PoolingParams
@@ -53,6 +54,7 @@ __all__ = [
     "EmbeddingRequestOutput",
     "EngineArgs",
     "FlexibleArgumentParser",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
     "PoolerConfig",
@@ -76,6 +78,7 @@ _LAZY = {
     "core.entrypoints.async_llm": ("AsyncLLM", "AsyncLLMEngine"),
     "core.entrypoints.beam_search": ("BeamSearchOutput", "BeamSearchSequence"),
     "core.entrypoints.llm": ("LLM",),
+    "core.entrypoints.llm_engine": ("LLMEngine",),
     "core.entrypoints.tokenizers": ("get_tokenizer",),
     "core.lora_request": ("LoRARequest",),
     "core.pooling_params": ("PoolerConfig", "PoolingParams"),
