@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import logging
 import numbers
 import operator
 import os
@@ -20,14 +21,16 @@ from core.engine.prompt_encoder import PromptEncoder
 from core.engine.request import Request
 from core.engine.resolved_params import ResolvedParams, check_token_ids
 from core.loader.model_info import ModelInfo
-from core.loader.tokenizer import Tokenizer
+from core.loader.tokenizer import SEAM, Tokenizer
 from core.lora_request import LoRARequest
 from core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from core.loader.adapters import Adapter, AdapterLoader
-    from core.loader.images import ImageProcessor
+    from core.loader.images import ImageProcessor, Intake
     from core.models.vision.prompt_image import PromptImage
+
+log = logging.getLogger(__name__)
 
 LoRARequests = LoRARequest | Iterable[LoRARequest | None] | None
 """One adapter for all prompts, or one for each. None is the base model."""
@@ -49,6 +52,7 @@ class InputProcessor:
         self._config = config
         self._ids = itertools.count()
         self._seeds, self._process = random.Random(config.seed), os.getpid()
+        self._images = _open_images(model, config)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -67,15 +71,18 @@ class InputProcessor:
     @property
     def images_refusal(self) -> str | None:
         """Why this engine takes no images, and the remedy. None if it takes them."""
-        return self.model.images_refusal
+        return self._images if isinstance(self._images, str) else None
 
-    @functools.cached_property
+    @property
     def images(self) -> ImageProcessor:
-        if self.images_refusal:
-            raise ValueError(self.images_refusal)
-        from core.loader.images import ImageProcessor
+        if isinstance(self._images, str):
+            raise ValueError(self._images)
+        return self._images
 
-        return ImageProcessor(self.model, self._config)
+    def prepare_to_send(self) -> None:
+        """Call this if the engine has a process of its own, before the first request."""
+        if not self.images_refusal:
+            self.images.prepare_to_send()
 
     @functools.cached_property
     def adapters(self) -> AdapterLoader:
@@ -112,11 +119,11 @@ class InputProcessor:
             key: ResolvedParams(each, self.model, self._config) for key, each in distinct.items()
         }
         encoder = functools.cache(lambda: PromptEncoder(self.tokenizer, add_special_tokens))
-        requests = []
+        requests, intake = [], functools.cache(lambda: self.images.intake())
         for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
             own = resolved[id(each)]
             try:
-                text, tokens, images = self._tokenize(prompt, own.params, encoder)
+                text, tokens, images = self._tokenize(prompt, own.params, encoder, intake)
                 length = self._max_length(len(tokens), own.params)
                 request = Request("", text, tokens, own, length, salt=read_salt(prompt))
                 self._attach(request, adapters[index], images)
@@ -186,33 +193,55 @@ class InputProcessor:
                 request.unbroken = tuple(run for each in images for run in _runs(each.positions))
 
     def _tokenize(
-        self, prompt: Any, params: SamplingParams, encoder: Callable[[], PromptEncoder]
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        encoder: Callable[[], PromptEncoder],
+        intake: Callable[[], Intake],
     ) -> Tokenized:
         prompt, images, options = split_images(prompt)
         text, ids = text_and_ids(prompt)
-        if images is not None:
-            ids, found = self.images.expand(text if ids is None else ids, images, options)
-            return Tokenized(text, ids, tuple(found))
-        keep, context = params.truncate_prompt_tokens, self.max_model_len
+        keep = params.truncate_prompt_tokens
         if keep == -1:
-            keep = context - (params.max_tokens or 1)
+            keep = self.max_model_len - (params.max_tokens or 1)
             if keep < 1:
                 raise ValueError(
                     f"truncate_prompt_tokens=-1 leaves no room for a prompt when max_tokens is "
-                    f"max_model_len={context} or more; lower max_tokens"
+                    f"max_model_len={self.max_model_len} or more; lower max_tokens"
                 )
-        if ids is None:
-            assert text is not None
-            if (keep is None or keep > context) and encoder().exceeds(text, context):
-                raise self._too_long(f"{len(text):,} characters, far more than that can hold")
-            ids = encoder().encode(text, keep, params.truncation_side)
-        elif keep:
-            ids = ids[-keep:] if params.truncation_side == "left" else ids[:keep]
+        given = (text or "") if ids is None else ids
+        tokenize = functools.partial(self._ids_of, encoder, keep, params.truncation_side)
+        if images is None:
+            return Tokenized(text, tokenize(given))
+        if ids:  # Expanding them may decode a few.
+            check_token_ids(ids, self.model.vocab_size, "the prompt")
+
+        def check_length(tokens: int, of_images: int) -> None:
+            if (least := max(min(tokens, keep or tokens), of_images)) > self.max_model_len:
+                raise self._too_long(f"at least {least} tokens, {of_images} of them for images")
+
+        ids, found = self.images.expand(given, images, options, tokenize, check_length, intake())
+        return Tokenized(text and text.replace(SEAM, ""), ids, tuple(found))
+
+    def _ids_of(
+        self,
+        encoder: Callable[[], PromptEncoder],
+        keep: int | None,
+        side: str,
+        prompt: str | list[int],
+    ) -> list[int]:
+        if isinstance(prompt, str):
+            context = self.max_model_len
+            if (keep is None or keep > context) and encoder().exceeds(prompt, context):
+                raise self._too_long(f"{len(prompt):,} characters, far more than that can hold")
+            ids = encoder().encode(prompt, keep, side)
+        else:
+            ids = prompt if not keep else prompt[-keep:] if side == "left" else prompt[:keep]
         if not ids:
             raise ValueError("The prompt is empty; give it at least one token")
         if min(ids) < 0 or max(ids) >= self.model.vocab_size:
             check_token_ids(ids, self.model.vocab_size, "the prompt")
-        return Tokenized(text, ids)
+        return ids
 
     def _too_long(self, size: str) -> ValueError:
         """Clients recognise a full context by OpenAI's first sentence."""
@@ -238,6 +267,20 @@ class InputProcessor:
         return length
 
 
+def _open_images(model: ModelInfo, config: EngineConfig) -> ImageProcessor | str:
+    """The processor, or why there is none. Only a wrong option stops the model taking text."""
+    if model.images_refusal or not (model.vision and model.path and model.tokenizer):
+        return model.images_refusal or "Images need the model's tokenizer; let it load one"
+    from core.loader.images import ImageProcessor, read_processor_files
+
+    try:
+        files = read_processor_files(model.path, model.tokenizer, model.vision.image_token)
+    except ValueError as error:
+        log.warning("This model takes only text. %s", error)
+        return str(error)
+    return ImageProcessor(files, model.vision, config)
+
+
 def _runs(positions: NDArray[np.int32]) -> list[range]:
     parts = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
     return [range(part[0], part[-1] + 1) for part in parts]
@@ -248,10 +291,15 @@ def split_images(prompt: Any) -> tuple[Any, Any, Any]:
     if not isinstance(prompt, Mapping):
         return prompt, None, None
     rest = dict(prompt)
-    media, options = rest.pop("multi_modal_data", None) or {}, rest.pop("mm_processor_kwargs", None)
+    media, options = rest.pop("multi_modal_data", None), rest.pop("mm_processor_kwargs", None)
+    rest.pop("multi_modal_uuids", None)  # They would only spare hashing the images.
+    if media is None:
+        return rest, None, None
     if not isinstance(media, Mapping):
         raise ValueError(f'multi_modal_data must be {{"image": image}}, not {type(media).__name__}')
-    given = {k: v for k, v in media.items() if not (v is None or (isinstance(v, list) and not v))}
+    given = {
+        k: v for k, v in media.items() if not (v is None or (isinstance(v, list | tuple) and not v))
+    }
     if other := next(iter(given.keys() - {"image"}), None):
         raise ValueError(f'multi_modal_data has {other!r:.100}, but core takes only "image"')
     return rest, given.get("image"), options

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from core.loader.tokenizer import Tokenizer
+from core.loader.tokenizer import SEAM, Tokenizer
 
 SLICE = 1 << 16
 """Tokenising takes a hundred times a text's memory, so a text is measured in slices this long."""
@@ -66,4 +66,8 @@ class PromptEncoder:
         return text
 
     def _plain(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        first, *rest = text.split(SEAM)
+        tokens = self._tokenizer.encode(first, add_special_tokens=False)
+        for piece in rest:
+            tokens += self._tokenizer.encode(piece, add_special_tokens=False)
+        return tokens

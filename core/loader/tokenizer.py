@@ -32,6 +32,8 @@ VOCABULARY_FILES = [
 MAX_TEMPLATE_BYTES = 1 << 20
 SPACED_TEXT = "two words\nand more"
 PROBE_TEXT = "a two words  and \ufb01ve more\nwordy, caf\xe9 1234"
+SEAM = "core7c1f0e9aSeam"
+"""Marks a place in a prompt that no token may span, so that a special token's name stays text."""
 SCRATCH_PLACES = (None, "/dev/shm")
 """The usual temporary folder, and then memory, for when the disk is full or read-only."""
 

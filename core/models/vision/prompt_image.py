@@ -22,4 +22,7 @@ class PromptImage:
     grid: tuple[int, ...]
     """The rows and columns of its patches, for a model whose positions depend on them."""
     pixels: Callable[[], Pixels]
-    """Called only if the tower's output is not cached."""
+    """Called only if the tower's output is not cached. It raises `ValueError` if the caller has
+    changed the image since. Pickled, it carries the resized image, and needs no processor."""
+    nbytes: int = 0
+    """The size of that resized image."""

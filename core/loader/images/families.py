@@ -1,0 +1,304 @@
+"""Each family's processor: its options, and the tokens that an image of a given size becomes.
+
+The tokens are worked out from the size alone, so limits are checked before any pixel is touched.
+transformers' whole processors cannot do that, and most of them need torchvision.
+"""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing_extensions import Self, TypedDict
+
+from core.errors import suggestion
+from core.loader.images.limits import MAX_PIXELS
+from core.utils.validation import explain
+
+FOR_VIDEOS = frozenset({"fps", "num_frames", "do_sample_frames", "videos_kwargs"})
+"""Scripts pass these beside the options for images, on which they have no effect."""
+Count = Annotated[int, Field(ge=1, lt=2**53)]
+Edge = Annotated[int, Field(ge=1, le=math.isqrt(MAX_PIXELS))]
+
+
+class Longest(TypedDict):
+    longest_edge: Edge
+
+
+class Exact(TypedDict):
+    height: Edge
+    width: Edge
+
+
+class Area(TypedDict):
+    shortest_edge: Annotated[int, Field(ge=1, le=MAX_PIXELS)]
+    longest_edge: Count
+
+
+class Layout(NamedTuple):
+    """What an image of some size becomes."""
+
+    text: str
+    """Replaces the placeholder, with {0} for the image token."""
+    tokens: int
+    """How many image tokens the text has."""
+    shape: tuple[int, ...]
+    """Of `pixel_values`."""
+    grid: tuple[int, ...] = ()
+    """The rows and columns of its patches, if they vary."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape)
+
+
+class Family(BaseModel):
+    """The settings of an image processor. The defaults are those of transformers."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    processor: ClassVar[str]
+    """The name of transformers' class."""
+    adjustable: ClassVar[frozenset[str]]
+    """The settings that `mm_processor_kwargs` may change. The others must suit the weights."""
+    outer: ClassVar[tuple[str, ...]] = ()
+    """The settings that are in processor_config.json."""
+    placeholder: ClassVar[str | None] = None
+    """What stands for an image in a prompt, if not the image token itself."""
+    in_chat: ClassVar[str] = "{}"
+    """The placeholder, with any tokens that the prompt itself puts around it."""
+    has_margins: ClassVar[bool] = False
+    """Whether an image's tokens begin and end with plain text."""
+
+    do_resize: bool = True
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], outer: Mapping[str, Any], source: str) -> Self:
+        given = {**settings, **{name: outer[name] for name in cls.outer if name in outer}}
+        return cls._checked({}, given, source)
+
+    def adjusted(self, options: Any) -> Self:
+        """With the user's `mm_processor_kwargs`."""
+        if not isinstance(options, Mapping | None):
+            raise ValueError(f"mm_processor_kwargs must be a dict, not {reprlib.repr(options)}")
+        if not options:
+            return self
+        given, own = {k: v for k, v in options.items() if k not in FOR_VIDEOS}, self.model_dump()
+        if isinstance(given.get("images_kwargs"), Mapping):
+            given |= given.pop("images_kwargs")
+        for name, value in given.items():
+            if not (name in self.adjustable or value is None or own.get(name) == value):
+                hint = suggestion(str(name)[:64], self.adjustable)
+                raise ValueError(
+                    f"mm_processor_kwargs cannot set {name!r:.100}{hint}. "
+                    f"This model takes {', '.join(sorted(self.adjustable))}"
+                )
+        changes = {name: value for name, value in given.items() if name in self.adjustable}
+        return self._checked(own, changes, "mm_processor_kwargs")
+
+    @classmethod
+    def _checked(cls, old: dict[str, Any], new: dict[str, Any], source: str) -> Self:
+        try:
+            given = {name: value for name, value in new.items() if value is not None}
+            return cls.model_validate(cls._merged(old, given))
+        except ValidationError as error:
+            raise ValueError(f"{source}: {explain(error)}") from None
+
+    @classmethod
+    def _merged(cls, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        return old | new
+
+    def arguments(self) -> dict[str, Any]:
+        """For transformers' class."""
+        return self.model_dump(exclude=set(self.outer))
+
+    def layout(self, width: int, height: int) -> Layout:
+        raise NotImplementedError
+
+    def _unresized(self, width: int, height: int, cell: int) -> tuple[int, int]:
+        if width % cell or height % cell:
+            raise ValueError(f"with do_resize=False, its sides must be multiples of {cell}")
+        return width, height
+
+
+class Idefics3(Family):
+    """Square tiles, and then the whole image at the size of one."""
+
+    processor = "Idefics3ImageProcessor"
+    adjustable = frozenset({"size", "do_image_splitting", "do_resize"})
+    outer = ("image_seq_len",)
+    MAX_EDGE: ClassVar[int] = 4096
+
+    size: Longest = Field(default={"longest_edge": 1456})
+    max_image_size: Longest = Field(default={"longest_edge": 364})
+    do_image_splitting: bool = True
+    image_seq_len: Edge = 169
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {"do_pad": False}  # The tiles of one image need none.
+
+    def layout(self, width: int, height: int) -> Layout:
+        edge = self.max_image_size["longest_edge"]
+        rows, columns = self._tiles(width, height) if self.do_image_splitting else (1, 1)
+        fake, tile, text, count = "<fake_token_around_image>", "{0}" * self.image_seq_len, "", 1
+        if rows * columns > 1:
+            for row in range(1, rows + 1):
+                text += "".join(f"{fake}<row_{row}_col_{n + 1}>{tile}" for n in range(columns))
+                text += "\n"
+            text, count = text + "\n", rows * columns + 1
+        text += f"{fake}<global-img>{tile}{fake}"
+        return Layout(text, count * self.image_seq_len, (1, count, 3, edge, edge))
+
+    def _tiles(self, width: int, height: int) -> tuple[int, int]:
+        def scaled(long: int) -> tuple[int, int]:
+            """To that longer side, rounded as transformers does."""
+            ratio = width / height
+            return (long, int(long / ratio)) if width >= height else (int(long * ratio), long)
+
+        edge, long = self.max_image_size["longest_edge"], self.size["longest_edge"]
+        if self.do_resize:
+            short = min(scaled(long))
+            short = max(short + short % 2, 1)
+            width, height = (long, short) if width >= height else (short, long)
+            if max(width, height) > self.MAX_EDGE:
+                width, height = (max(side, 1) for side in scaled(self.MAX_EDGE))
+        width, height = scaled(math.ceil(max(width, height) / edge) * edge)
+        return math.ceil(height / edge), math.ceil(width / edge)
+
+
+class SmolVLM(Idefics3):
+    processor = "SmolVLMImageProcessor"
+
+
+class Qwen(Family):
+    """The image keeps its size, within bounds on its area."""
+
+    processor = "Qwen2VLImageProcessor"
+    adjustable = frozenset({"min_pixels", "max_pixels", "size", "do_resize"})
+    in_chat = "<|vision_start|>{}<|vision_end|>"
+
+    size: Area = Field(default={"shortest_edge": 3136, "longest_edge": 1003520})
+    patch_size: Edge = 14
+    merge_size: Edge = 2
+    temporal_patch_size: Edge = 2
+
+    @classmethod
+    def _merged(cls, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        """Each bound has two names, and may come without the other bound."""
+        if not isinstance(given := new.pop("size", {}), Mapping):
+            return old | new | {"size": given}
+        size = {**old.get("size", cls.model_fields["size"].default), **given}
+        for holder in size, new:
+            for name, bound in ("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"):
+                if name in holder:
+                    size[bound] = holder.pop(name)
+        return old | new | {"size": size}
+
+    def layout(self, width: int, height: int) -> Layout:
+        cell = self.patch_size * self.merge_size
+        sizer = self._resized if self.do_resize else self._unresized
+        columns, rows = (side // self.patch_size for side in sizer(width, height, cell))
+        tokens = rows * columns // self.merge_size**2
+        shape = rows * columns, 3 * self.temporal_patch_size * self.patch_size**2
+        return Layout("{0}" * tokens, tokens, shape, (rows, columns))
+
+    def _resized(self, width: int, height: int, cell: int) -> tuple[int, int]:
+        least, most, sides = self.size["shortest_edge"], self.size["longest_edge"], (width, height)
+        cells = [round(side / cell) for side in sides]
+        if math.prod(cells) * cell**2 > most:
+            shrink = math.sqrt(width * height / most)
+            cells = [max(math.floor(side / shrink / cell), 1) for side in sides]
+        elif math.prod(cells) * cell**2 < least:
+            growth = math.sqrt(least / (width * height))
+            cells = [math.ceil(side * growth / cell) for side in sides]
+        return cells[0] * cell, cells[1] * cell
+
+
+class Gemma3(Family):
+    """One square, and with pan and scan a few crops of a long image."""
+
+    processor = "Gemma3ImageProcessor"
+    adjustable = frozenset({
+        "do_pan_and_scan", "pan_and_scan_min_crop_size", "pan_and_scan_max_num_crops",
+        "pan_and_scan_min_ratio_to_activate",
+    })  # fmt: skip
+    outer = ("image_seq_length",)
+    placeholder = "<start_of_image>"
+    has_margins = True
+
+    size: Exact = Field(default={"height": 224, "width": 224})
+    image_seq_length: Edge = 256
+    do_pan_and_scan: bool = False
+    pan_and_scan_min_crop_size: Count = 256
+    pan_and_scan_max_num_crops: Annotated[int, Field(ge=1, le=64)] = 4
+    pan_and_scan_min_ratio_to_activate: float = 1.2
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], outer: Mapping[str, Any], source: str) -> Self:
+        """transformers' processor overrides what the file says of pan and scan."""
+        kept = {name: value for name, value in settings.items() if name not in cls.adjustable}
+        return super().of(kept, outer, source)
+
+    def layout(self, width: int, height: int) -> Layout:
+        text = f"\n\n{self.placeholder}{'{0}' * self.image_seq_length}<end_of_image>\n\n"
+        if crops := self._crops(max(width, height), min(width, height)):
+            text = (
+                f"Here is the original image {text} and here are some crops to help you see better "
+                + " ".join([text] * crops)
+            )
+        shape = 1 + crops, 3, self.size["height"], self.size["width"]
+        return Layout(text, (1 + crops) * self.image_seq_length, shape)
+
+    def _crops(self, long: int, short: int) -> int:
+        least = self.pan_and_scan_min_crop_size
+        if not self.do_pan_and_scan or long / short < self.pan_and_scan_min_ratio_to_activate:
+            return 0
+        crops = max(min(int(long / short + 0.5), long // least), 2)
+        crops = min(crops, self.pan_and_scan_max_num_crops)
+        return crops if min(math.ceil(long / crops), short) >= least else 0
+
+
+class Pixtral(Family):
+    """Rows of tokens, each of which ends in a token of text."""
+
+    processor = "PixtralImageProcessor"
+    adjustable = frozenset({"size", "do_resize"})
+    outer = ("patch_size", "spatial_merge_size", "image_break_token", "image_end_token")
+
+    size: Longest = Field(default={"longest_edge": 1024})
+    patch_size: Edge = 16
+    spatial_merge_size: Edge = 1
+    image_break_token: str = "[IMG_BREAK]"
+    image_end_token: str = "[IMG_END]"
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], outer: Mapping[str, Any], source: str) -> Self:
+        return super().of({**settings, "patch_size": None}, outer, source)
+
+    def arguments(self) -> dict[str, Any]:
+        cell = self.patch_size * self.spatial_merge_size
+        return super().arguments() | {"patch_size": {"height": cell, "width": cell}}
+
+    def layout(self, width: int, height: int) -> Layout:
+        merge, cell = self.spatial_merge_size, self.patch_size * self.spatial_merge_size
+        if not self.do_resize:
+            self._unresized(width, height, cell)
+        elif (shrink := max(width, height) / self.size["longest_edge"]) > 1:
+            width, height = math.floor(width / shrink), math.floor(height / shrink)
+        rows, columns = math.ceil(height / cell), math.ceil(width / cell)
+        text = self.image_break_token.join(["{0}" * columns] * rows) + self.image_end_token
+        shape = 1, 3, rows * cell, columns * cell
+        return Layout(text, rows * columns, shape, (rows * merge, columns * merge))
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "Idefics3": Idefics3,
+    "SmolVLM": SmolVLM,
+    "Gemma3": Gemma3,
+    "Pixtral": Pixtral,
+    **dict.fromkeys(["Qwen2VL", "Qwen2_5_VL", "Qwen3VL"], Qwen),
+}
+"""By how `image_processor_type` begins."""
