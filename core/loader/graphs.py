@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -59,11 +58,11 @@ def generator_tracer(
         text = model.trace(checkpoint)
         if refusal:
             return Graphs(text, images_refusal=refusal)
-        try:
-            if not importlib.util.find_spec("PIL"):
-                raise ValueError("Pillow is not installed; `pip install pillow`")
-            from core.models.vision.trace import trace_vision
+        from core.loader.images.files import check_installed
+        from core.models.vision.trace import trace_vision
 
+        try:
+            check_installed()
             length = config.max_model_len or model.context_length
             vision = trace_vision(text, settings, checkpoint, length, config.mm_processor_kwargs)
         except ValueError as error:
