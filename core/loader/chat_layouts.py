@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from core.loader.chat_messages import Message
+from core.loader.chat_messages import Message, Part
 
 CallWriter = Callable[[list[tuple[str, Any]]], str]
 """Formats tool calls, each a name and its arguments, as the model would generate them."""
@@ -65,9 +65,9 @@ class Layout(NamedTuple):
     replies: Replies = Replies.AS_GIVEN
 
     def arrange(
-        self, messages: list[Message], tools: list[Any], write: CallWriter
+        self, messages: list[Message], tools: list[Any], write: CallWriter, image: str = ""
     ) -> list[Message]:
-        """The messages to give to the template."""
+        """The messages to give to the template. In a string, an image is written as `image`."""
         if self.tools is Tools.DESCRIBED:
             messages = _with_tools_described(messages, tools, write)
         if self.ids is Ids.SHORT:
@@ -81,10 +81,15 @@ class Layout(NamedTuple):
             messages = [{"role": "system", "content": [" "]}, *messages]
         if self.replies is Replies.FILLED_IN:
             messages = [_filled_in(m) if m["role"] == "assistant" else m for m in messages]
-        return [message | {"content": self._content(message["content"])} for message in messages]
+        return [each | {"content": self._content(each["content"], image)} for each in messages]
 
-    def _content(self, texts: list[str]) -> Any:
-        return [{"type": "text", "text": t} for t in texts] if self.parts else "\n".join(texts)
+    def _content(self, parts: list[Part], image: str) -> Any:
+        if not self.parts:
+            return "\n".join(part if isinstance(part, str) else image for part in parts)
+        return [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            for part in parts
+        ]
 
     def _with_calls(self, message: Message, write: CallWriter) -> Iterator[Message]:
         calls = message.get("tool_calls", [])

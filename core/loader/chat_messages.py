@@ -8,8 +8,11 @@ from typing import Any
 
 import pydantic_core
 
+from core.loader.chat_media import ImagePart, read_media
+
+Part = str | ImagePart
 Message = dict[str, Any]
-"""Its "content" is a list of texts, one for each part."""
+"""Its "content" is a list of parts."""
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 """The key that holds the text, by the part's type."""
@@ -35,6 +38,11 @@ def read_conversation(conversation: Any) -> list[Message]:
     return messages
 
 
+def images_of(messages: list[Message]) -> list[Any]:
+    parts = (part for message in messages for part in message["content"])
+    return [part.source for part in parts if isinstance(part, ImagePart)]
+
+
 def stray_keys(message: Message) -> list[str]:
     """The non-standard keys that seem to hold content, which few templates would render."""
     return [
@@ -56,7 +64,7 @@ def _read(given: Any) -> Message:
     may_be_empty = given["role"] == "assistant" or (given["role"] == "tool" and "content" in given)
     if "content" not in message and not may_be_empty:
         raise ValueError(f'has no "content", only {list(message)!r:.200}; put its text there')
-    message["content"] = _texts(message.get("content") or message.get("refusal") or "")
+    message["content"] = _parts(message.get("content") or message.get("refusal") or "")
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         message |= dict.fromkeys(REASONING_KEYS, reasoning)
     calls = message.pop("tool_calls", None)
@@ -69,14 +77,20 @@ def _read(given: Any) -> Message:
     return message
 
 
-def _texts(content: Any) -> list[str]:
-    texts = []
-    for part in content if isinstance(content, list | tuple) else [content]:
-        key = TEXT_PARTS.get(str(part.get("type", "text"))) if isinstance(part, Mapping) else None
-        if not isinstance(text := part.get(key) if key else part, str):
-            raise ValueError(f"has {part!r:.200}, but content must be text or text parts")
-        texts.append(text)
-    return texts
+def _parts(content: Any) -> list[Part]:
+    return list(map(_part, content if isinstance(content, list | tuple) else [content]))
+
+
+def _part(part: Any) -> Part:
+    try:
+        if image := read_media(part):
+            return image
+    except ValueError as error:
+        raise ValueError(f"cannot be read: {error}") from None
+    key = TEXT_PARTS.get(str(part.get("type", "text"))) if isinstance(part, Mapping) else None
+    if not isinstance(text := part.get(key) if key else part, str):
+        raise ValueError(f"has {part!r:.200}, but content must be text, or text or image parts")
+    return text
 
 
 def _call(call: Any) -> dict[str, Any]:

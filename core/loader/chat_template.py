@@ -7,9 +7,9 @@ import functools
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -23,11 +23,14 @@ from core.loader.chat_layouts import (
     Tools,
     plain_calls,
 )
-from core.loader.chat_messages import Message, read_conversation, stray_keys
+from core.loader.chat_messages import Message, images_of, read_conversation, stray_keys
 from core.loader.chat_tracers import TRACER, TRACERS, ContentDropped, TracedChat
 from core.loader.tokenizer import Tokenizer, read_template_file
 from core.utils.locks import TRANSFORMERS
 from core.utils.validation import Arguments
+
+if TYPE_CHECKING:
+    from core.loader.images.placeholders import Placeholders
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +41,13 @@ OPEN_END = "core7c1f0e9aOpenEnd"
 
 class ChatOptions(Arguments):
     label: ClassVar[str] = "chat"
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"mm_processor_kwargs": ({},)}
 
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default={})
     chat_template_content_format: ContentFormat = "auto"
+    mm_processor_kwargs: dict[str, Any] = Field(default={})
 
     @model_validator(mode="after")
     def _consistent(self) -> ChatOptions:
@@ -78,10 +81,37 @@ def render(
 
     With `write_calls`, tools that the template ignores are described in the system prompt.
     """
-    messages = read_conversation(conversation)
+    return render_messages(
+        tokenizer, read_conversation(conversation), template, options, write_calls
+    )
+
+
+def render_messages(
+    tokenizer: Tokenizer,
+    messages: list[Message],
+    template: str | None,
+    options: ChatOptions,
+    write_calls: CallWriter | None,
+    placeholders: Placeholders | None = None,
+) -> str:
+    """`render`, after `read_conversation`. Messages with images need `placeholders`."""
     if template is None and not tokenizer.chat_template:
         raise ValueError("This model has no chat template; pass chat_template, or use generate")
-    return _Renderer(tokenizer, template, options, write_calls).prompt(messages)
+    if placeholders:
+        escaped = functools.partial(_with_texts, placeholders.as_text)
+        changes = {key: escaped(getattr(options, key)) for key in ("tools", "chat_template_kwargs")}
+        messages, options = escaped(messages), options.model_copy(update=changes)
+    elif images_of(messages):
+        raise ValueError("This model takes no images here; give it only text")
+    return _Renderer(tokenizer, template, options, write_calls, placeholders).prompt(messages)
+
+
+def _with_texts(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_with_texts(change, k): _with_texts(change, v) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_with_texts(change, each) for each in value]
+    return change(value) if isinstance(value, str) else value
 
 
 class _Renderer:
@@ -93,10 +123,11 @@ class _Renderer:
         template: str | None,
         options: ChatOptions,
         write_calls: CallWriter | None,
+        placeholders: Placeholders | None,
     ) -> None:
         self._tokenizer, self._template, self._options = tokenizer, template, options
         self._tools = tool_schemas(options.tools or ())
-        self._write_calls = write_calls
+        self._write_calls, self._placeholders = write_calls, placeholders
 
     def prompt(self, messages: list[Message]) -> str:
         if any(each["role"] == "developer" for each in messages) and not self._knows_developer():
@@ -104,7 +135,8 @@ class _Renderer:
         layout = self._fitting_layout(messages)
         if self._options.continue_final_message:
             *texts, last = messages[-1]["content"]
-            messages[-1] = messages[-1] | {"content": [*texts, f"{last}{OPEN_END} "]}
+            ending = [f"{last}{OPEN_END} "] if isinstance(last, str) else [last, f"{OPEN_END} "]
+            messages[-1] = messages[-1] | {"content": [*texts, *ending]}
         text = self._apply(messages, self._tools, layout)
         self._check_stray_keys(messages, layout, text)
         return _cut_at_open_end(text) if self._options.continue_final_message else text
@@ -112,7 +144,8 @@ class _Renderer:
     def _fitting_layout(self, messages: list[Message]) -> Layout:
         """The least changed layout in which the template drops nothing."""
         trial = TracedChat(messages, self._tools, self._options.chat_template_kwargs)
-        formats = {"auto": [False, True], "string": [False], "openai": [True]}
+        images = len(images_of(messages))
+        formats = {"auto": [images > 0, images == 0], "string": [False], "openai": [True]}
         as_parts = formats[self._options.chat_template_content_format]
         failures: list[ValueError] = []
 
@@ -121,6 +154,7 @@ class _Renderer:
             try:
                 text = self._apply(trial.messages, trial.tools, layout, trial.variables)
                 trial.check(text, layout.parts)
+                self._check_images(text, images)
             except ValueError as error:
                 failures.append(error)
                 return False
@@ -150,6 +184,13 @@ class _Renderer:
         original, plainest = failures[:2]
         raise plainest if isinstance(plainest, ContentDropped) else original
 
+    def _check_images(self, text: str, images: int) -> None:
+        if self._placeholders and (count := text.count(self._placeholders.text)) != images:
+            raise ContentDropped(
+                f"The chat template writes {self._placeholders.text} {count} times for {images} "
+                "image(s); put images in a user's message, or pass another chat template"
+            )
+
     def _apply(
         self,
         messages: list[Message],
@@ -157,7 +198,8 @@ class _Renderer:
         layout: Layout,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        arranged = layout.arrange(messages, tools, self._write_calls or plain_calls)
+        image = self._placeholders.in_chat if self._placeholders else ""
+        arranged = layout.arrange(messages, tools, self._write_calls or plain_calls, image)
         try:
             return self._tokenizer.apply_template(
                 arranged,

@@ -57,6 +57,9 @@ class TracedChat:
     def _message(self, part: str, message: Message) -> Message:
         role, texts = message["role"], []
         for text in message["content"]:
+            if not isinstance(text, str):  # Images are counted by their placeholders instead.
+                texts.append(text)
+                continue
             tracer = self._tracer(f"{part}, whose role is {role!r:.40}") if text.strip() else ""
             # Templates strip reasoning from earlier replies, so mark both ends and accept either.
             texts.append(tracer * (role == "assistant") + text + tracer)

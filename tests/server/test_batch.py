@@ -70,7 +70,7 @@ def test_a_line_may_ask_for_a_response(run):
 
 
 def test_a_bad_line_is_reported_and_stops_nothing(run, monkeypatch, caplog):
-    monkeypatch.setattr(batch_files, "MAX_BODY_BYTES", 5000)
+    monkeypatch.setattr(batch_files, "MAX_IMAGE_BODY_BYTES", 5000)
     lines = [
         line("a", stream=True).encode(),
         b"{oops",
@@ -150,7 +150,7 @@ def test_every_damaged_line_gets_a_result_and_none_is_the_servers_fault(run, tmp
 
 def test_only_a_result_is_read_past_the_limit_of_a_line(run, tmp_path, monkeypatch):
     before, _ = run(line("a").encode())
-    monkeypatch.setattr(batch_files, "MAX_BODY_BYTES", 200)
+    monkeypatch.setattr(batch_files, "MAX_IMAGE_BODY_BYTES", 200)
     assert run(line("a").encode()) == (before, {"succeeded": 0, "failed": 0, "done earlier": 1})
     assert run(b" " * 300 + line("b").encode(), keep_all=True)[1]["failed"] == 1
     with (huge := tmp_path / "huge").open("wb") as file:

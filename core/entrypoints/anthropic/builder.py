@@ -25,7 +25,7 @@ INVALID = "INVALID_JSON"
 
 def count_tokens(model: ServedModel, value: Any) -> Json:
     chat = chat_input(model.read(CountTokens, value), model)
-    return {"input_tokens": len(model.encode(model.chat.render(chat)))}
+    return {"input_tokens": len(model.encode_chat(chat))}
 
 
 class MessageBuilder(BlockBuilder):

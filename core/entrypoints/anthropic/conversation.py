@@ -12,6 +12,8 @@ from core.entrypoints.serving.errors import ApiError, located
 from core.entrypoints.serving.sampled_body import MAX_MESSAGES
 from core.entrypoints.serving.sealed import unseal
 from core.entrypoints.serving.served_model import ServedModel
+from core.loader.chat_media import read_media
+from core.loader.chat_messages import Part
 
 BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code's first system block, which is for Anthropic and would defeat the prefix cache."""
@@ -40,6 +42,7 @@ def chat_input(body: CountTokens, model: ServedModel) -> ChatInput:
         tools=reader.tools() or None,
         add_generation_prompt=not is_continued,
         continue_final_message=is_continued,
+        mm_processor_kwargs=body.mm_processor_kwargs,
     )
     if is_prefilled and not is_continued:
         messages.pop()
@@ -92,7 +95,7 @@ class _Reader:
         self._tools.append(ClientTool.read(tool))
 
     def _add_message(self, role: str, content: Any) -> None:
-        transcript, texts = self.transcript, []
+        transcript, parts = self.transcript, []
         for block in _blocks(content):
             match role, block:
                 case "assistant", {"type": "thinking", "thinking": str(text)}:
@@ -102,9 +105,12 @@ class _Reader:
                 case "assistant", {"type": "tool_use", "id": str(), "name": str(), "input": dict()}:
                     transcript.call(block["id"], block["name"], block["input"])
                 case "user", {"type": "tool_result", "tool_use_id": str(id)}:
-                    result = [*map(self._text, _blocks(block.get("content") or ""))]
+                    result = [*map(self._part, _blocks(block.get("content") or ""))]
                     if block.get("is_error"):
-                        result[0] = f"Error: {result[0]}"
+                        first = result[0]
+                        result[:1] = (
+                            [f"Error: {first}"] if isinstance(first, str) else ["Error:", first]
+                        )
                     transcript.result(id, result)
                 case "system", {"type": "tool_addition", "tool": {"definition": dict(tool)}}:
                     self._add_tool(tool)
@@ -115,13 +121,15 @@ class _Reader:
                 }:
                     self._shown[name] = block["type"] == "tool_addition"
                 case _:
-                    text = self._text(block)
-                    if not (role == "system" and text.startswith(BILLING_HEADER)):
-                        texts.append(text)
-        if texts or (role == "user" and not content):
-            transcript.say(role, texts)
+                    part = self._part(block)
+                    if not (role == "system" and str(part).startswith(BILLING_HEADER)):
+                        parts.append(part)
+        if parts or (role == "user" and not content):
+            transcript.say(role, parts)
 
-    def _text(self, block: Any) -> str:
+    def _part(self, block: Any) -> Part:
+        if image := read_media(block):
+            return image
         match block:
             case str(text) | {"type": "text", "text": str(text)}:
                 return text
@@ -133,7 +141,7 @@ class _Reader:
             case {"type": str(kind)}:
                 raise ValueError(
                     f"a block of the type {kind!r:.100} is not supported; "
-                    "send only text, thinking, tool_use and tool_result"
+                    "send only text, image, thinking, tool_use and tool_result"
                 )
         raise ValueError(f"content is text or a list of blocks, not {reprlib.repr(block)}")
 

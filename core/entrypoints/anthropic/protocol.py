@@ -115,6 +115,7 @@ class CountTokens(SampledBody):
     context_management: ContextManagement | None = None
     stop_sequences: Phrases = Field(default=[])
     chat_template_kwargs: dict[str, Any] = Field(default={})
+    mm_processor_kwargs: dict[str, Any] = Field(default={})
 
 
 class Messages(CountTokens):

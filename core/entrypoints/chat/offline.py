@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from core.engine.input_processor import InputProcessor
+from core.engine.input_processor import InputProcessor, LoRARequests
 from core.engine.request import Request
 from core.entrypoints.chat.chat_input import ChatInput, ToolChoice
 from core.entrypoints.chat.chat_model import ChatModel, Turn, params_of
@@ -46,7 +46,7 @@ class OfflineChat:
     @functools.cached_property
     def _model(self) -> ChatModel:
         formats = self.tool_format, self.reasoning_format
-        return ChatModel(self.processor.tokenizer, self.name, self.template, *formats)
+        return ChatModel(self.processor, self.name, self.template, *formats)
 
     def inputs(self, messages: Any, template: str | None, given: dict[str, Any]) -> list[ChatInput]:
         """One for each conversation. `given` holds the other keywords of `LLM.chat`."""
@@ -63,14 +63,19 @@ class OfflineChat:
         return [ChatInput(each, options, choice, template) for each in conversations]
 
     def admit(
-        self, chats: list[ChatInput], params: list[SamplingParams], priority: Any
+        self,
+        chats: list[ChatInput],
+        params: list[SamplingParams],
+        priority: Any,
+        lora_request: LoRARequests = None,
     ) -> tuple[list[Request], Replies]:
         turns = [self._turn(chat, each) for chat, each in zip(chats, params, strict=True)]
         requests = self.processor.admit(
-            [turn.prompt for turn in turns],
+            [{"prompt": turn.prompt, **turn.media} for turn in turns],
             params_of(turns),
             add_special_tokens=None,
             priority=priority,
+            lora_request=lora_request,
         )
         replies = Replies()
         for request, turn, asked in zip(requests, turns, params, strict=True):
@@ -86,7 +91,8 @@ class OfflineChat:
     def _turn(self, chat: ChatInput, params: SamplingParams) -> Turn:
         calls = chat.tool_choice.among(chat.options.tools or ())[1] != "none"
         if params.structured_outputs and not (calls or self.reasoning_format):
-            return Turn(self._model.render(chat), params, plan=None)
+            prompt, media = self._model.render(chat)
+            return Turn(prompt, params, None, media)
         try:
             return self._model.turn(chat, params)
         except ValueError as error:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from core.loader.chat_messages import Part
+
 
 class Transcript:
     """The assistant's reasoning, text and calls join into one message until another role speaks."""
@@ -11,11 +13,11 @@ class Transcript:
     def __init__(self) -> None:
         self._messages: list[dict[str, Any]] = []
 
-    def say(self, role: str, texts: list[str]) -> None:
+    def say(self, role: str, parts: list[Part]) -> None:
         if role == "assistant":
-            self._reply()["content"] += texts
+            self._reply()["content"] += parts
         else:
-            self._messages.append({"role": role, "content": texts})
+            self._messages.append({"role": role, "content": parts})
 
     def think(self, text: str) -> None:
         if text:
@@ -25,8 +27,8 @@ class Transcript:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._reply().setdefault("tool_calls", []).append(call)
 
-    def result(self, id: str, texts: list[str]) -> None:
-        self._messages.append({"role": "tool", "tool_call_id": id, "content": texts})
+    def result(self, id: str, parts: list[Part]) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": id, "content": parts})
 
     def messages(self) -> list[dict[str, Any]]:
         return [

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pydantic_core import to_json
 
-from core.entrypoints.serving.body import MAX_BODY_BYTES
+from core.entrypoints.serving.body import MAX_IMAGE_BODY_BYTES
 
 RESULT_START = b'{"id":"batch_req_'
 RESULT_ID = re.compile("batch_req_([0-9a-f]{32})")
@@ -46,12 +46,12 @@ def numbered_lines(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
     # Bytes that are not UTF-8 pass through, so that they fail only their own line.
     text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
     number = 0
-    while line := text.readline(MAX_BODY_BYTES + 1):
+    while line := text.readline(MAX_IMAGE_BODY_BYTES + 1):
         number += 1
         rest = line
-        while len(rest) > MAX_BODY_BYTES and not rest.endswith("\n"):
-            rest = text.readline(MAX_BODY_BYTES + 1)
-        if line.strip() or len(line) > MAX_BODY_BYTES:
+        while len(rest) > MAX_IMAGE_BODY_BYTES and not rest.endswith("\n"):
+            rest = text.readline(MAX_IMAGE_BODY_BYTES + 1)
+        if line.strip() or len(line) > MAX_IMAGE_BODY_BYTES:
             yield number, line.encode(errors="surrogateescape")
     text.detach()
 
@@ -122,7 +122,7 @@ class Results:
     def _lines(self) -> Iterator[bytes]:
         """Only a result is read past the limit: the file may be anything, named by mistake."""
         self._file.seek(0)
-        while line := self._file.readline(MAX_BODY_BYTES):
+        while line := self._file.readline(MAX_IMAGE_BODY_BYTES):
             is_cut = not line.endswith(b"\n") and line.startswith(RESULT_START)
             yield line + self._file.readline() if is_cut else line
 

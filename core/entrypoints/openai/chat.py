@@ -34,6 +34,7 @@ def chat_input(body: Conversation, model: ServedModel) -> ChatInput:
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         tools=body.tools or None,
+        mm_processor_kwargs=body.mm_processor_kwargs,
     )
     return ChatInput(body.messages, options, template=body.chat_template)
 
@@ -119,7 +120,8 @@ class ChatResponseBuilder(ChoicesBuilder):
 def _echo(chat: ChatInput) -> str:
     """The last message's text, if it is the assistant's own."""
     (last,) = read_conversation(chat.messages[-1:])
-    return "\n".join(last["content"]) if last["role"] == "assistant" else ""
+    texts = (part for part in last["content"] if isinstance(part, str))
+    return "\n".join(texts) if last["role"] == "assistant" else ""
 
 
 def _tool_call(call: ToolCallDelta, streamed: bool) -> Json:

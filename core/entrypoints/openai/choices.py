@@ -145,7 +145,10 @@ class ChoicesBuilder(ResponseBuilder):
             "total_tokens": self.prompt_tokens + self.generated_tokens,
         }
         if self._reports_cached:
-            usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
+            details: Json = {"cached_tokens": self.cached_tokens}
+            usage["prompt_tokens_details"] = details
+            if images := sum(len(i.positions) for each in self.requests for i in each.images):
+                details["multimodal_tokens"] = {"image": images}
         return usage
 
 

@@ -183,6 +183,7 @@ class Conversation(ForModel):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default={})
+    mm_processor_kwargs: dict[str, Any] = Field(default={})
     add_special_tokens: bool | None = None
     """None adds only a BOS token, and only if the template writes none."""
 

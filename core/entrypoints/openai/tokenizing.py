@@ -19,7 +19,7 @@ def tokenize(model: ServedModel, value: Any) -> Json:
     body = model.read(Tokenize, value)
     if body.prompt is None:
         own = Conversation.read({name: value[name] for name in value.keys() & Conversation.names()})
-        tokens = model.encode(model.chat.render(chat_input(own, model)), own.add_special_tokens)
+        tokens = model.encode_chat(chat_input(own, model), own.add_special_tokens)
     elif value.get("messages"):
         raise ApiError(400, "Give prompt or messages, not both", "messages")
     else:

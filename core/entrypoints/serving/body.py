@@ -13,13 +13,15 @@ from core.entrypoints.serving.errors import ApiError
 from core.utils.validation import explain
 
 MAX_BODY_BYTES = 16 << 20
+MAX_IMAGE_BODY_BYTES = 64 << 20
+"""The limit for a request that has images."""
 
 B = TypeVar("B", bound="Body")
 
 
 def read_json(data: bytes) -> Any:
-    if len(data) > MAX_BODY_BYTES:
-        raise too_large()
+    if len(data) > MAX_IMAGE_BODY_BYTES:
+        raise too_large(MAX_IMAGE_BODY_BYTES)
     try:  # Unlike json.loads, this limits nesting, and refuses NaN and lone surrogates.
         return pydantic_core.from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
@@ -28,8 +30,8 @@ def read_json(data: bytes) -> Any:
         ) from None
 
 
-def too_large() -> ApiError:
-    return ApiError(413, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB; split this one")
+def too_large(limit: int = MAX_BODY_BYTES) -> ApiError:
+    return ApiError(413, f"A request may have at most {limit >> 20} MiB; split this one")
 
 
 class Body(BaseModel):

@@ -47,7 +47,7 @@ class ServedModel:
     @functools.cached_property
     def chat(self) -> ChatModel:
         formats = self.options.tool_call_parser, self.options.reasoning_parser
-        return ChatModel(self.processor.tokenizer, self.names[0], self.chat_template, *formats)
+        return ChatModel(self.processor, self.names[0], self.chat_template, *formats)
 
     def pooling(self) -> PoolingProcessor:
         """Raises if the model generates text."""
@@ -113,7 +113,7 @@ class ServedModel:
         params = self.params(given, len(chats))
         turns = [self.chat.turn(chat, params) for chat in chats]
         requests = self.processor.admit(
-            [body.prompt_for(turn.prompt) for turn in turns],
+            [body.prompt_for(turn.prompt) | turn.media for turn in turns],
             params_of(turns),
             add_special_tokens=add_special_tokens,
             priority=body.priority,
@@ -122,6 +122,9 @@ class ServedModel:
         for request, turn in zip(requests, turns, strict=True):
             request.content_finder = turn.plan.content_finder if turn.plan else None
         return list(zip(requests, turns, strict=True))
+
+    def encode_chat(self, chat: ChatInput, add_special_tokens: bool | None = None) -> list[int]:
+        return self.chat.tokens(chat, lambda text: self.encode(text, add_special_tokens))
 
     def encode(self, text: str, add_special_tokens: bool | None = None) -> list[int]:
         """The tokens of a text, which need not fit the context."""

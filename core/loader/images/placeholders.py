@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from core.loader.images.families import Family, Layout
 from core.loader.tokenizer import SEAM, Tokenizer
 
 Prompt = str | list[int]
+P = TypeVar("P", str, list[int], Prompt)
 CUT = "truncate_prompt_tokens would cut into an image; keep more tokens, or send fewer images"
 
 
@@ -44,7 +46,7 @@ class Placeholders:
             raise self._mismatch(prompt, images)
         return False
 
-    def expanded(self, prompt: Prompt, layouts: Sequence[Layout]) -> Prompt:
+    def expanded(self, prompt: P, layouts: Sequence[Layout]) -> P:
         if not isinstance(prompt, str):
             return self._in_tokens(prompt, layouts)
         first, *rest = prompt.split(self.text)

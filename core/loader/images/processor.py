@@ -18,6 +18,7 @@ from core.loader.images import limits
 from core.loader.images.families import Family, Layout
 from core.loader.images.files import ProcessorFiles
 from core.loader.images.pixels import PixelCache, Resized, processor_class, resize
+from core.loader.images.placeholders import P
 from core.loader.images.sources import Sources, numbered
 from core.models.vision.prompt_image import Pixels, PromptImage
 
@@ -86,10 +87,10 @@ class ImageProcessor:
 
     def expand(
         self,
-        prompt: str | list[int],
+        prompt: P,
         images: Any,
         options: Any,
-        tokenize: Callable[[str | list[int]], list[int]],
+        tokenize: Callable[[P], list[int]],
         check_length: Callable[[int, int], None] | None = None,
         intake: Intake | None = None,
     ) -> tuple[list[int], list[PromptImage]]:

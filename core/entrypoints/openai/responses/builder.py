@@ -23,7 +23,7 @@ ECHOED = "instructions", "max_output_tokens", "metadata", "reasoning", "user"
 
 def count_tokens(model: ServedModel, value: Any) -> Json:
     chat = Conversation(model.read(Responses, value), model).chat
-    count = len(model.encode(model.chat.render(chat)))
+    count = len(model.encode_chat(chat))
     return {"object": "response.input_tokens", "input_tokens": count}
 
 

@@ -12,6 +12,8 @@ from core.entrypoints.serving.errors import ApiError, located
 from core.entrypoints.serving.sampled_body import MAX_MESSAGES
 from core.entrypoints.serving.sealed import unseal
 from core.entrypoints.serving.served_model import ServedModel
+from core.loader.chat_media import read_media
+from core.loader.chat_messages import Part
 
 NEEDS = {
     "message": "content, and the role user, assistant, system or developer",
@@ -46,6 +48,7 @@ class Conversation:
             tools=self._tools or None,
             add_generation_prompt=not is_continued,
             continue_final_message=is_continued,
+            mm_processor_kwargs=body.mm_processor_kwargs,
         )
         self.chat = ChatInput(messages, options, _tool_choice(body))
         if body.truncation == "auto":
@@ -91,14 +94,16 @@ class Conversation:
             }:
                 if item.get("tool_calls"):
                     raise ValueError('tool_calls is not read; send each as a "function_call" item')
-                transcript.say(item["role"], _texts(text))
+                transcript.say(item["role"], _parts(text))
             case "reasoning", _:
-                text = "\n".join(_texts(item.get("content") or item.get("summary") or []))
+                text = "\n".join(
+                    map(_text, _listed(item.get("content") or item.get("summary") or []))
+                )
                 transcript.think(text or unseal(item.get("encrypted_content")))
             case "function_call", {"call_id": str(id), "name": str(name), "arguments": str(text)}:
                 transcript.call(id, _full_name(item.get("namespace"), name), text)
             case "function_call_output", {"call_id": str(id), "output": output}:
-                transcript.result(id, _texts(output))
+                transcript.result(id, _parts(output))
             case "additional_tools", {"tools": list(tools)}:
                 for tool in tools:
                     self._add_tool(tool)
@@ -130,19 +135,25 @@ def _is_unfinished(last: dict[str, Any], messages: list[dict[str, Any]]) -> bool
     return False
 
 
-def _texts(content: Any) -> list[str]:
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        match part:
-            case str(text) | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case {"type": str(kind), "text": str(text)} if kind.endswith("text"):
-                texts.append(text)
-            case {"type": str(kind)} if not kind.endswith("text"):
-                raise ValueError(f"a part of the type {kind!r:.100} is not supported; send text")
-            case _:
-                raise ValueError(f"content is text or text parts, not {reprlib.repr(part)}")
-    return texts
+def _listed(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content]
+
+
+def _parts(content: Any) -> list[Part]:
+    return [read_media(part) or _text(part) for part in _listed(content)]
+
+
+def _text(part: Any) -> str:
+    match part:
+        case str(text) | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind), "text": str(text)} if kind.endswith("text"):
+            return text
+        case {"type": str(kind)} if not kind.endswith("text"):
+            raise ValueError(
+                f"a part of the type {kind!r:.100} is not supported; send text or images"
+            )
+    raise ValueError(f"content is text or text parts, not {reprlib.repr(part)}")
 
 
 def _full_name(namespace: Any, name: str) -> str:

@@ -106,6 +106,7 @@ class Responses(SampledBody):
     truncation: Literal["auto", "disabled"] = "disabled"
     include_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default={})
+    mm_processor_kwargs: dict[str, Any] = Field(default={})
 
     @model_validator(mode="after")
     def _no_logprobs(self) -> Responses:
