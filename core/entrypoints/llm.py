@@ -25,8 +25,6 @@ from core.loader import chat_template, hf_config
 from core.metrics import Metric
 from core.outputs import ChatRequestOutput, RequestOutput
 from core.sampling_params import Prompt, SamplingParams
-from core.utils.validation import refuse_unsupported
-from core.vllm_options import UNSUPPORTED_PER_REQUEST
 
 if TYPE_CHECKING:
     from core.engine_args import EngineArgs
@@ -120,7 +118,7 @@ class LLM(BeamSearchMethods, PoolingMethods, TrainingMethods):
         messages: Conversations,
         sampling_params: Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         *,
         priority: Priority = None,
@@ -131,9 +129,9 @@ class LLM(BeamSearchMethods, PoolingMethods, TrainingMethods):
         `template_options` are `add_generation_prompt`, `continue_final_message`, `tools`,
         `tool_choice`, `parallel_tool_calls` and `chat_template_kwargs`.
         """
-        refuse_unsupported({"lora_request": lora_request}, UNSUPPORTED_PER_REQUEST)
         chats = self._chat.inputs(messages, chat_template, template_options)
-        requests, replies = self._chat.admit(chats, self._each(sampling_params, chats), priority)
+        params = self._each(sampling_params, chats)
+        requests, replies = self._chat.admit(chats, params, priority, lora_request)
         return self._complete(requests, use_tqdm, replies.read)
 
     def stream_chat(
@@ -141,13 +139,15 @@ class LLM(BeamSearchMethods, PoolingMethods, TrainingMethods):
         messages: Conversations,
         sampling_params: Params = None,
         *,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         priority: Priority = None,
         **template_options: Any,
     ) -> Generator[ChatRequestOutput, None, None]:
         """Like `chat`, but yields deltas, as `stream` does."""
         chats = self._chat.inputs(messages, chat_template, template_options)
-        requests, replies = self._chat.admit(chats, self._each(sampling_params, chats), priority)
+        params = self._each(sampling_params, chats)
+        requests, replies = self._chat.admit(chats, params, priority, lora_request)
         return self._stream(requests, replies.read)
 
     def abort(self, request_id: str) -> None:
