@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from core.config import EngineConfig
+from core.errors import TooLittleMemory
 from core.executor.memory import SHARED_HEADROOM, Pool, budget, size_text
 from core.plugin import Footprint, GroupSizes, Settings
 
@@ -120,7 +121,7 @@ def size_cache(
         states = f" and recurrent states {size_text(layout.slots(1) * cost.per_state)}" * bool(
             cost.per_state
         )
-        raise ValueError(
+        raise TooLittleMemory(
             f"Too little memory for a KV cache: the model takes {size_text(cost.footprint.fixed)}, "
             f"and a block {max(cost.footprint.per_block, 1):,} bytes{states}; {remedy}, or lower "
             "max_model_len or max_num_batched_tokens"
@@ -178,7 +179,7 @@ def _check_set_size(config: EngineConfig, pool: Pool, cost: Cost, wanted: int) -
     name = "num_gpu_blocks_override" if config.num_gpu_blocks_override else "kv_cache_memory_bytes"
     free = pool.memory.free - cost.footprint.fixed
     if getattr(config, name) and wanted + _spare_bytes(cost) > free:
-        raise ValueError(
+        raise TooLittleMemory(
             f"Too little memory: {name} asks for a cache of {size_text(wanted)}, but only "
             f"{size_text(max(free, 0))} is free beside the model; lower it"
         )

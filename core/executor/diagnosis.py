@@ -17,7 +17,13 @@ from urllib.request import url2pathname
 import importlib_metadata
 
 from core.errors import BackendError
-from core.executor.discovery import DeviceUnavailable, Plugin, by_preference, installed_plugins
+from core.executor.discovery import (
+    DeviceUnavailable,
+    Plugin,
+    by_preference,
+    installed_plugins,
+    pinned_device,
+)
 from core.plugin import API_VERSION, Backend
 from core.version import __version__
 
@@ -57,6 +63,7 @@ def diagnose() -> Diagnosis:
     plugins = installed_plugins().values()
     examined = [_examine(plugin) for plugin in plugins]
     ready = [backend for state, backend in examined if backend and state.state == "ready"]
+    ready = [backend for backend in ready if pinned_device() in (None, backend.name)]
     core = next(iter(importlib_metadata.distributions(name="core")), None)
     packages: list[tuple[str, Any]] = [("core", core)] if core else []
     packages += [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
+import os
 import pkgutil
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 NO_PLUGIN = "No device plugin is installed; in a clone of core, run: pip install ./plugins/cpu"
 
 GROUP = "core.backends"
+PIN = "CORE_DEVICE"
 
 T = TypeVar("T")
 
@@ -113,8 +115,27 @@ def open_device(device: str) -> tuple[str, Worker]:
     return first_usable(device, Plugin.start)
 
 
+def pinned_device() -> str | None:
+    """The one device that the environment allows, if it names one."""
+    name = os.environ.get(PIN, "").strip()
+    return None if name in ("", "auto") else name
+
+
 def first_usable(device: str, attempt: Callable[[Plugin, Backend], T]) -> tuple[str, T]:
     """Call `attempt` on the device; for "auto", on each until one raises no `BackendError`."""
+    if pinned := pinned_device():
+        if device not in ("auto", pinned):
+            raise ValueError(
+                f"device={device!r} contradicts {PIN}={pinned}; leave out one, or make them agree"
+            )
+        try:
+            plugin = find_plugin(pinned)
+        except ValueError as error:
+            raise ValueError(f"{PIN} is {pinned}. {error}") from None
+        try:
+            return pinned, attempt(plugin, plugin.load())
+        except DeviceUnavailable as error:
+            raise DeviceUnavailable(f"{PIN} is {pinned}, but {error}") from None
     if device != "auto":
         plugin = find_plugin(device)
         return device, attempt(plugin, plugin.load())

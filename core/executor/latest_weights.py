@@ -76,7 +76,8 @@ class LatestWeights:
 
         `before` is what `updated` was without them.
         """
-        if not (own := self._own(changes)):
+        own = [w for w in self._own(changes) if before.get(w) != self.updated.get(w)]
+        if not own:
             return {}
         simple, forms, decomposed = self._lowering()
         pairs: Changes | None = {self._loaded.get(w, w): self.updated.get(w, w) for w in own}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from core.config import EngineConfig
+from core.errors import TooLittleMemory
 from core.graph.nodes import Graph
 from core.graph.roles import matrix_roles
 from core.plugin import Capabilities, Memory, Settings
@@ -66,7 +67,7 @@ def check_weights_fit(
         precision = "their quantised formats"
     room, remedy = budget(config, pool)
     if needed > room:
-        raise ValueError(
+        raise TooLittleMemory(
             f"Too little memory: the weights take {size_text(needed)} in {precision}, but the "
             f"{config.device} device has {size_text(room)} to give; {remedy}, "
             "or use a smaller model or dtype"

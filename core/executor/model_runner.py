@@ -204,7 +204,8 @@ class ModelRunner:
             self._models[DRAFT] = HostedModel(draft.graph, theirs, own, lambda _: settings)
         if tower:
             theirs = self._workers[TOWER].capabilities()
-            limits = tower_settings(tower, main.settings, theirs)
+            dtype, block_size = main.settings.dtype, main.settings.block_size
+            limits = tower_settings(tower, theirs, dtype, block_size, config.enforce_eager)
             hosted = HostedModel(tower.graph, theirs, tower_config(config), lambda _: limits)
             self._models[TOWER] = hosted
         shards = shards if shards and main.graph is graph else self._shard(main.graph)

@@ -14,7 +14,16 @@ from core.executor.lowering import missing_ops, simplify
 from core.executor.negotiate import check_graph
 from core.graph.nodes import Graph
 from core.graph.ops import Pick, PickGroups
-from core.plugin import SPARE_BLOCK, Batch, Capabilities, Settings, Shape, StepPlan, StepResult
+from core.plugin import (
+    SPARE_BLOCK,
+    Batch,
+    Capabilities,
+    DType,
+    Settings,
+    Shape,
+    StepPlan,
+    StepResult,
+)
 from core.plugin.step import Floats, Ints, greedy_plan
 
 MAX_SEQUENCES = 256
@@ -35,7 +44,9 @@ def tower_config(config: EngineConfig) -> EngineConfig:
     return config.model_copy(update={"quantization": None, "batch_invariant": False})
 
 
-def tower_settings(tower: Tower, decoder: Settings, capabilities: Capabilities) -> Settings:
+def tower_settings(
+    tower: Tower, capabilities: Capabilities, dtype: DType, block_size: int, eager: bool = False
+) -> Settings:
     """The plugin's buckets are sized for text, so a tower's halve from `max_rows` instead."""
     is_static = capabilities.buckets is not None and not capabilities.buckets.decode_only
     max_rows, smallest = tower.max_rows, max(tower.min_rows, SMALLEST_BUCKET)
@@ -44,14 +55,14 @@ def tower_settings(tower: Tower, decoder: Settings, capabilities: Capabilities) 
     picks = (node.op for node in tower.graph.head if isinstance(node.op, Pick | PickGroups))
     group = min(op.count if isinstance(op, PickGroups) else 1 for op in picks)
     return Settings(
-        dtype=decoder.dtype,
-        block_size=decoder.block_size,
+        dtype=dtype,
+        block_size=block_size,
         max_model_len=max_rows,
         max_num_seqs=1 if is_static else min(MAX_SEQUENCES, max_rows),
         max_num_batched_tokens=max_rows,
         max_scored_rows=max_rows // group,
-        enforce_eager=decoder.enforce_eager,
-        shapes=tuple(Shape(1, n, -(-n // decoder.block_size), n // group) for n in sizes),
+        enforce_eager=eager,
+        shapes=tuple(Shape(1, n, -(-n // block_size), n // group) for n in sizes),
     )
 
 

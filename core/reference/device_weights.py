@@ -98,6 +98,8 @@ class Constants:
 
     def update(self, old: Weight, new: Weight) -> None:
         """Write `new` wherever `old` is held. Raises `NotImplementedError` if it does not fit."""
+        if old not in self._places:  # A plugin has rewritten the graph on its way here.
+            raise NotImplementedError(f"{old.name} is not among the weights that were loaded")
         for held, entry in self._places[old]:
             own = held if entry is None else held.narrow(0, entry, 1)
             part = own.parts[0] if isinstance(own, Compact) else own

@@ -53,7 +53,7 @@ from core.reference.caches import (
 )
 from core.reference.communicator import TorchCommunicator, self_test
 from core.reference.compact import kept_small
-from core.reference.device_weights import Constants
+from core.reference.device_weights import Constants, tensors_of
 from core.reference.encoder import encoder_working_bytes
 from core.reference.fusion import MERGED_LINEAR, KernelCall, calls_of
 from core.reference.kernel_checks import KernelChecker, checked_kernels
@@ -318,6 +318,11 @@ class TorchWorker:
                 }
 
         return collect
+
+    @property
+    def weight_tensors(self) -> list[Tensor]:
+        """Every tensor that `update_weights` may write to. Valid after `load`."""
+        return tensors_of(self._constants.weights.values()) if self._constants else []
 
     @property
     def capturable(self) -> bool:

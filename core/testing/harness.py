@@ -72,6 +72,7 @@ class Harness:
         self._runner = ModelRunner(worker, graph, config, context, groups)
         self.settings = self._runner.settings
         self.footprint = self._runner.footprint
+        self.updates_in_place = self._runner.updates_in_place
 
     def __enter__(self: H) -> H:
         return self

@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from core import LLM, BackendError, SamplingParams
+from core.config import EngineConfig
 from core.executor.discovery import open_device
+from core.executor.factory import open_worker
 from core.testing import tiny_model
 from tests.support import run_python, write_plugin
 
@@ -146,3 +148,37 @@ print({"torch", "transformers", "core.reference", "core_plugin_cpu.native"} & se
 """
     done = run_python("-c", script, path=[tmp_path])
     assert done.stdout.splitlines() == ["True", "set()"], done.stderr
+
+
+def test_the_environment_pins_the_device(install, monkeypatch):
+    install("fast")
+    install("absent", "probe=lambda: 'no card was found'")
+    monkeypatch.setenv("CORE_DEVICE", "cpu")
+    assert chosen() == chosen("cpu") == "cpu"
+    with pytest.raises(ValueError, match="device='fast' contradicts CORE_DEVICE=cpu"):
+        chosen("fast")
+    monkeypatch.setenv("CORE_DEVICE", "absent")
+    with pytest.raises(BackendError, match=r"CORE_DEVICE is absent, but .* no card was found"):
+        chosen()
+    monkeypatch.setenv("CORE_DEVICE", "fats")
+    with pytest.raises(ValueError, match=r"CORE_DEVICE is fats\. No plugin .*'fast'"):
+        chosen()
+    monkeypatch.setenv("CORE_DEVICE", "")
+    assert chosen() == "fast"
+
+
+def test_under_an_external_launcher_the_worker_is_in_this_process(install, monkeypatch):
+    def index(device, **options):
+        options |= {"distributed_executor_backend": "external_launcher"}
+        _, worker = open_worker(EngineConfig(model="m", device=device, **options))
+        return worker.rank.local_index
+
+    for name, count in ("pair", 2), ("lone", 1), ("any", None):
+        install(name, f"device_count=lambda: {count}, worker='copy:copy'")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert (index("pair"), index("lone"), index("any")) == (1, 0, 0)
+    with pytest.raises(ValueError, match=r"external_launcher.* tensor_parallel_size.* must be 1"):
+        index("pair", tensor_parallel_size=2)
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    with pytest.raises(ValueError, match="LOCAL_RANK is '2', but this host has 2 pair devices"):
+        index("pair")

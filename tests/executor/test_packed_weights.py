@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from core.config import EngineConfig
-from core.executor.draft_worker import WorkerWithDraft
+from core.executor.hosted_model import Draft
+from core.executor.model_runner import ModelRunner
 from core.executor.quantization import prepare_weights
 from core.graph import functions as f
 from core.plugin import Buckets, Capabilities, Encoding, Graph, Memory, Quantized, Weight
@@ -218,8 +219,8 @@ def test_a_worker_that_names_no_encodings_gets_low_bit_gguf_as_floats(tmp_path):
 def test_a_draft_model_that_is_expanded_is_logged_too(caplog):
     x, floats = table(weights()(50, WIDTH).read()), Capabilities(declined_ops=frozenset({"unpack"}))
     draft = Graph.ending_at(f.linear(x, matrices("int4")(WIDTH)))
-    both = WorkerWithDraft(on_host(floats), on_host(floats), draft, EngineConfig(model="graph"))
-    Harness(both, x, **LIMITS).close()
+    config, beside = EngineConfig(model="graph"), {"new_worker": lambda: on_host(floats)}
+    ModelRunner(on_host(floats), Graph.ending_at(x), config, 64, draft=Draft(draft), **beside)
     assert "cannot keep 1 matrices quantised" in caplog.text
 
 

@@ -13,7 +13,8 @@ from core.engine.fallback import worker_for
 from core.engine.spec_decode.setup import draft_for
 from core.executor import microbatches
 from core.executor.discovery import create_parts, open_device
-from core.executor.draft_worker import WorkerWithDraft
+from core.executor.hosted_model import Draft
+from core.executor.model_runner import ModelRunner
 from core.executor.lowering import lower
 from core.graph.functions import attention, causal_conv, sigmoid
 from core.graph.sharding import shard
@@ -140,11 +141,9 @@ def test_a_model_and_its_draft_model_are_told_that_they_have_no_groups():
     workers, output = [on_torch(), on_torch()], table(VALUES)
     for worker in workers:
         worker.size_groups = mock.Mock()
-    pair = WorkerWithDraft(*workers, Graph.ending_at(output), EngineConfig(model="m"))
-    with Harness(pair, output):
-        assert [worker.size_groups.mock_calls for worker in workers] == [
-            [mock.call(GroupSizes())]
-        ] * 2
+    graph, config = Graph.ending_at(output), EngineConfig(model="m")
+    ModelRunner(workers[0], graph, config, 64, draft=Draft(graph), new_worker=lambda: workers[1])
+    assert [worker.size_groups.mock_calls for worker in workers] == [[mock.call(GroupSizes())]] * 2
 
 
 def test_a_backends_kernel_comes_first_and_is_no_slow_path(caplog):

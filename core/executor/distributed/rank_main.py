@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from core.errors import TooLittleMemory
 from core.executor import rank_state
 from core.executor.discovery import find_plugin
 from core.executor.distributed import serialization
@@ -36,6 +37,7 @@ class RankError(NamedTuple):
     """The exception and its traceback."""
     while_waiting: bool
     """Raised while waiting for another rank, so probably a result of that rank's failure."""
+    lacks_memory: bool = False
 
 
 def main(parent: Channel) -> None:
@@ -142,7 +144,8 @@ def _serve(driver: DriverConnection) -> None:
         raise
     except BaseException as error:
         report = f"{type(error).__name__}: {error}\n\n{traceback.format_exc().rstrip()}"
-        failure = RankError(report, while_waiting=rank_state.get() == rank_state.WAITING)
+        is_waiting = rank_state.get() == rank_state.WAITING
+        failure = RankError(report, is_waiting, isinstance(error, TooLittleMemory))
         # Exiting now would make the other ranks fail too, and hide which failed first.
         while True:
             driver.send("error", failure)  # Repeated, since Ctrl-C may make the driver drop one.

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Protocol
 
 from core.config import EngineConfig
-from core.errors import BackendError
+from core.errors import BackendError, TooLittleMemory
 from core.executor.distributed import serialization
 from core.executor.distributed.failure_report import describe_failure
 from core.executor.distributed.rank_process import RankStatus
@@ -272,7 +272,8 @@ class WorkerGroup(DistributedWorker):
             reason = self._diagnose(messages, symptom)
         finally:
             self._stop(reason, 0)
-        raise BackendError(reason)
+        lacks_memory = any(kind == "error" and what.lacks_memory for _, (kind, what) in messages)
+        raise (TooLittleMemory if lacks_memory else BackendError)(reason)
 
     def _diagnose(self, messages: list[tuple[int, Any]], symptom: str) -> str:
         time.sleep(GRACE_SECONDS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from core.graph import ops
 from core.plugin import Graph, Node, Weight
+from core.testing.conformance import steered_maths
 
 Array = NDArray[Any]
 Attend = Callable[[ops.Attention, Array, Array, Array], Array]
@@ -50,8 +51,13 @@ def attend(
     return mixed.swapaxes(0, 1).reshape(q.shape[1], -1)
 
 
-def evaluate(graph: Graph, tokens: Sequence[int], attend: Attend = attend) -> Array:
-    """The output at every position of one whole sequence. Named inputs are zeros."""
+def evaluate(
+    graph: Graph,
+    tokens: Sequence[int],
+    attend: Attend = attend,
+    named: Mapping[str, Array] | None = None,
+) -> Array:
+    """The output at every position of one whole sequence. Inputs that are not `named` are zeros."""
     values: dict[Node, Array] = {}
     for node in graph.nodes:
         inputs = [values[source] for source in node.inputs]
@@ -107,11 +113,11 @@ def evaluate(graph: Graph, tokens: Sequence[int], attend: Attend = attend) -> Ar
             case ops.Multiply():
                 value = inputs[0] * inputs[1]
             case ops.Input():
-                value = np.zeros((len(tokens), node.width))
+                value = np.zeros((len(tokens), node.width)) + (named or {}).get(op.label, 0)
             case ops.Pick() | ops.Output():  # The caller takes the rows that it wants.
                 value = inputs[0]
             case _:
-                raise NotImplementedError(f"The conformance suite has no equations for {op.name}")
+                value = steered_maths.evaluate(op, inputs)
         values[node] = value
     return values[graph.output]
 

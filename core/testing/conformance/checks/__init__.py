@@ -14,13 +14,16 @@ from core.testing.conformance.checks import (
     quantized,
     sampling,
     state,
+    steered,
+    tower,
+    updates,
     windows,
 )
 
 # From single parts to whole models, so that the first failure is the closest to its cause.
 _ORDER = (
-    lifecycle, ops, attention, windows, encoder, state, named, quantized, generator, sampling,
-    capabilities, overlap, collectives, models,
+    lifecycle, ops, attention, windows, encoder, state, named, steered, tower, quantized,
+    updates, generator, sampling, capabilities, overlap, collectives, models,
 )  # fmt: skip
 CHECKS = tuple(check for module in _ORDER for check in module.group.checks)
 

@@ -18,6 +18,8 @@ ALIGNMENT = 16
 """Triton compiles a kernel again for a pointer that is less aligned."""
 IN_FLIGHT = 2
 KNOWN_LAYOUTS = 512
+SMALLEST_FILL = 1 << 15
+"""From so many bytes on, an array that repeats one value is filled on the device, not copied."""
 
 ArraySpecs = tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
 """The shape and dtype of each array."""
@@ -30,6 +32,7 @@ class Layout(NamedTuple):
     target: Tensor
     arrays: list[NDArray[Any]]
     tensors: tuple[Tensor, ...]
+    offsets: list[int]
 
 
 class Staging:
@@ -50,7 +53,7 @@ class Staging:
 
     def upload(self, arrays: Sequence[NDArray[Any]]) -> tuple[Tensor, ...]:
         """The tensors last until the next upload, before which `fence` must be called."""
-        self._events[self._turn].wait()  # The last step's caller may have had another stream.
+        self.follow()
         self._turn = (self._turn + 1) % IN_FLIGHT
         if not (event := self._events[self._turn]).query():  # Its step was never collected.
             event.synchronize()
@@ -60,14 +63,27 @@ class Staging:
             host = self._gpu.pinned(_offsets(specs)[-1:], torch.uint8)
             layout = _lay_out(host, self._device.new_empty(host.shape), specs)
             assert layout is not None
-        for place, array in zip(layout.arrays, arrays, strict=True):
-            place[...] = array
-        layout.target.copy_(layout.source, non_blocking=True)
+        source, target, done = layout.source, layout.target, 0
+        for index, array in enumerate(arrays):
+            if array.nbytes < SMALLEST_FILL or any(array.strides):
+                layout.arrays[index][...] = array
+                continue
+            start, stop = layout.offsets[index : index + 2]
+            target[done:start].copy_(source[done:start], non_blocking=True)
+            layout.tensors[index].fill_(array.flat[0].item())
+            done = stop
+        if done:
+            source, target = source[done:], target[done:]
+        target.copy_(source, non_blocking=True)
         return layout.tensors
 
     def download(self, tensor: Tensor) -> Tensor:
         """A copy on the host, which must not be read before the next `fence` has been reached."""
         return self._gpu.pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def follow(self) -> None:
+        """Queue later work behind the last `fence`, whose caller may have had another stream."""
+        self._events[self._turn].wait()
 
     def fence(self) -> Any:
         """Record an event after all work so far. The pinned buffer is not reused before it."""
@@ -105,4 +121,4 @@ def _lay_out(host: Tensor, device: Tensor, specs: ArraySpecs) -> Layout | None:
         .view(array.shape)
         for array, start in zip(arrays, starts, strict=True)
     )
-    return Layout(host[:size], device[:size], arrays, tensors)
+    return Layout(host[:size], device[:size], arrays, tensors, [*starts, size])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +25,7 @@ from core.plugin import (
     Shape,
     StepPlan,
     StepResult,
+    Weight,
 )
 from core.reference import TorchWorker
 from core_gpu_kernels import profiling
@@ -50,6 +51,7 @@ LOADING = (
     "or raise tensor_parallel_size"
 )
 STARTING = "making the KV cache; lower gpu_memory_utilization, or kv_cache_memory_bytes if set"
+UPDATING = "changing its weights; lower gpu_memory_utilization"
 RUNNING = "running a step; lower gpu_memory_utilization or max_num_batched_tokens"
 CAPTURING = "capturing or running a graph; lower gpu_memory_utilization, or set enforce_eager"
 
@@ -127,6 +129,13 @@ class GpuWorker(TorchWorker):
                 raise
             doing = CAPTURING if self._graphs and plan.batch.shape else RUNNING
             raise RuntimeError(f"{self._gpu.device} ran out of memory {doing}") from error
+
+    def update_weights(self, changes: Mapping[Weight, Weight]) -> None:
+        assert self._staging is not None, "An update comes after start, and before close"
+        with self._setting_up(UPDATING):
+            self._staging.follow()
+            super().update_weights(changes)
+            self._staging.fence()
 
     def close(self) -> None:
         self._drop_buffers()  # NCCL does not close while a graph holds its collectives.

@@ -21,6 +21,7 @@ def capabilities(description: str = "Intel Gaudi") -> Capabilities:
         dtypes=("bfloat16", "float32"),
         ops=OPS - {"transformers"},  # That op's shapes and control flow are not static.
         captures_caches=True,
+        live_weights=True,
         window_tables=True,
         default_block_size=128,
         max_scored_rows=128,  # One bucket of tokens, so scoring adds few shapes.

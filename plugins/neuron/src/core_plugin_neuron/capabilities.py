@@ -37,6 +37,7 @@ def capabilities(description: str = "AWS Neuron") -> Capabilities:
         max_scored_rows=min(chunks[0], CHUNKS[0]),  # So only one chunk needs a scoring variant.
         min_microbatch_tokens=chunks[0],
         mixed_batches=False,
+        live_weights=True,
         buckets=Buckets(
             default_max_model_len=None if decode else reach or DEFAULT_CONTEXT,
             prefill_tokens=chunks,

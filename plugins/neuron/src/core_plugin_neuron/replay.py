@@ -8,7 +8,7 @@ makes that backend's calls, and also donates the cache's memory to the graph's o
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -25,10 +25,21 @@ def can_replay(xla: Xla) -> bool:
 
 
 class Replay:
-    """Like `forward`, for inputs of the shapes of `example`. It may write to any of `caches`."""
+    """Like `forward`, for inputs of the shapes of `example`. It may write to any of `caches`.
 
-    def __init__(self, xla: Xla, caches: list[Tensor], forward: Forward, example: Values) -> None:
+    An update gives a weight another buffer, so each call looks those of `weights` up again.
+    """
+
+    def __init__(
+        self,
+        xla: Xla,
+        caches: list[Tensor],
+        forward: Forward,
+        example: Values,
+        weights: Sequence[Tensor] = (),
+    ) -> None:
         self._native: Any = xla.module._XLAC
+        self._weights = weights
         native = self._native
         self._materialise(example)
         native._xla_wait_device_ops([])  # Buffers are told apart only once they are filled.
@@ -52,7 +63,7 @@ class Replay:
 
     def __call__(self, *inputs: Tensor) -> Values:
         self._materialise(inputs)
-        native, varying = self._native, [*self._caches, *inputs]
+        native, varying = self._native, [*self._caches, *inputs, *self._weights]
         arguments = [varying[each] if isinstance(each, int) else each for each in self._arguments]
         # Running destroys the old caches. So the run and the storing of the new caches are one call
         # into C, which Ctrl-C cannot interrupt.
@@ -70,11 +81,12 @@ class Replay:
     def _compile(self, results: list[Tensor], caches: list[Tensor], inputs: Values) -> None:
         native = self._native
         buffers = native._get_tensors_xla_device_data_node  # Their ids, and their tensors.
-        places = {buffers([x])[0][0]: place for place, x in enumerate([*caches, *inputs])}
+        varying = [*caches, *inputs, *self._weights]
+        places = {buffers([x])[0][0]: place for place, x in enumerate(varying)}
         self._arguments: list[int | Tensor] = [
             places.get(key, constant) for key, constant in zip(*buffers(results), strict=True)
         ]
-        """For each buffer that the graph reads: a place among caches and inputs, or a weight."""
+        """For each buffer that the graph reads: its place in `varying`, or a constant."""
         for cache in caches:
             native._set_buffer_donation(cache, True)
         donating = native._xla_get_enable_alias_with_buffer_donor_config()

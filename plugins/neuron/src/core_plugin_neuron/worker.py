@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from core.plugin import Footprint, Graph, Memory, Parts, Settings, StepPlan, StepResult, host_memory
+from core.plugin import (
+    Footprint,
+    Graph,
+    Memory,
+    Parts,
+    Settings,
+    StepPlan,
+    StepResult,
+    Weight,
+    host_memory,
+)
 from core.reference import TorchWorker
 from core_plugin_neuron import compiler, host
 from core_plugin_neuron.capabilities import capabilities
@@ -38,7 +48,7 @@ class NeuronWorker(TorchWorker):
         xla, communicator = Xla(), parts.communicator
 
         def capture(forward: Forward, example: Values) -> Forward:
-            replay = Replay(xla, self.cache_tensors, forward, example)
+            replay = Replay(xla, self.cache_tensors, forward, example, self.weight_tensors)
             if isinstance(communicator, NeuronCommunicator):  # Others may compile for longer.
                 communicator.barrier()
             return replay
@@ -78,6 +88,11 @@ class NeuronWorker(TorchWorker):
                 return replace(wait(), compilations=self._xla.compilations() - before)
 
         return collect
+
+    def update_weights(self, changes: Mapping[Weight, Weight]) -> None:
+        with compiler.explained():
+            super().update_weights(changes)
+            self._xla.launch()  # Or the copies would be part of the next step's graph.
 
     def close(self) -> None:
         _held.pop(self, None)
