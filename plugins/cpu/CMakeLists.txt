@@ -31,8 +31,8 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 include_directories(${csrc})
 
-set(sources api arena attention dispatch encoder engine experts head_linear instructions linear
-  links noise packed pool profile program recurrent routing sampler screen step)
+set(sources adapters api arena attention dispatch encoder engine experts head_linear instructions
+  linear links lora noise packed pool profile program recurrent routing sampler screen step)
 list(TRANSFORM sources REPLACE ".+" "${csrc}/\\0.cpp")
 add_library(core_cpu SHARED ${sources})
 target_link_libraries(core_cpu PRIVATE Threads::Threads)

@@ -70,7 +70,10 @@ Engine* cpu_create(const char* isa, Format format, Format cache_format, int32_t 
   });
 }
 
-void cpu_destroy(Engine* engine) { delete engine; }
+void cpu_destroy(Engine* engine) {
+  delete engine;
+  trim_heap();
+}
 
 int32_t cpu_operand_format(Engine* engine) {
   return status(engine, [&] { return engine->program().kernels().operand; });
@@ -94,9 +97,29 @@ int32_t cpu_matrix(Engine* engine, int32_t outputs, int32_t inputs, const Coding
   return status(engine, [&] { return engine->program().add_matrix(outputs, inputs, *coding); });
 }
 
-int32_t cpu_pack(Engine* engine, int32_t matrix, const char* rows, int64_t size, Format format) {
-  return status(engine,
-                [&] { engine->program().pack(engine->pool(), matrix, rows, size, format); });
+int32_t cpu_adapters(Engine* engine, int32_t slots, int32_t inputs, int32_t gated,
+                     const AdaptedLayer* layers, int32_t count) {
+  return status(engine, [&] {
+    return engine->program().add_adapters(slots, inputs, gated, span_of(layers, count));
+  });
+}
+
+int32_t cpu_fill_vector(Engine* engine, int32_t vector, const float* values, int32_t count) {
+  return status(engine, [&] { engine->weights().fill_vector(vector, span_of(values, count)); });
+}
+
+int32_t cpu_fill_adapter(Engine* engine, int32_t adapters, int32_t layer, int32_t slot,
+                         int32_t is_up, const float* values, int64_t count) {
+  return status(engine, [&] {
+    engine->weights().adapters(adapters).fill(layer, slot, is_up, span_of(values, count));
+  });
+}
+
+int32_t cpu_pack(Engine* engine, int32_t matrix, int32_t first, const char* rows, int64_t size,
+                 Format format) {
+  return status(engine, [&] {
+    engine->weights().pack(engine->pool(), matrix, first, span_of(rows, size), format);
+  });
 }
 
 int32_t cpu_save(Engine* engine, int32_t file, const uint64_t* keys, int32_t count) {

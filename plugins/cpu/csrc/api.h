@@ -8,7 +8,7 @@
 
 namespace cpu {
 
-constexpr int32_t kAbiVersion = 9;
+constexpr int32_t kAbiVersion = 10;
 constexpr int32_t kNone = -1;
 constexpr int32_t kBrokenLink = -2;
 
@@ -46,6 +46,12 @@ struct Coding {
   int8_t levels[16];
 };
 
+// One of the linear layers of a product that has LoRA slots.
+struct AdaptedLayer {
+  int32_t outputs;
+  int32_t rank;  // The most that a slot holds; 0 if this layer has none.
+};
+
 // The layers that share a window, or that have none. A block holds a share for each of them.
 struct CacheGroup {
   int32_t blocks;
@@ -75,9 +81,10 @@ struct Sizes {
   int64_t noise;          // A row for each draw that samples; or nothing, for Philox.
   int64_t window_tables;  // End to end, each of the shape of `block_table`.
   int64_t state_slots;
-  int64_t inputs;  // A row for each token, with the named inputs side by side.
+  int64_t given_inputs;  // The indices of the named inputs that are not zeros.
+  int64_t inputs;        // Those, one after another, each with a row for every token.
   int64_t chosen, logprobs, ranks, top_tokens, top_logprobs, logits;
-  int64_t outputs;  // The same for the named outputs, and then a row for each that is picked.
+  int64_t outputs;  // The named outputs side by side: a row for each token, then each picked.
 };
 
 // `core.plugin.Usage`.
@@ -124,11 +131,20 @@ int32_t cpu_buffer(cpu::Engine* engine, int32_t width, cpu::Format format, int32
                    int32_t depth);
 int32_t cpu_vector(cpu::Engine* engine, const float* values, int32_t count);
 int32_t cpu_matrix(cpu::Engine* engine, int32_t outputs, int32_t inputs, const cpu::Coding* coding);
-// Appends rows to a matrix, a multiple of 64 of them. `coding.h` has the layout of rows that are
-// quantised already.
-int32_t cpu_pack(cpu::Engine* engine, int32_t matrix, const char* rows, int64_t size,
+// The LoRA slots of the layers of one product, which also get an id.
+int32_t cpu_adapters(cpu::Engine* engine, int32_t slots, int32_t inputs, int32_t gated,
+                     const cpu::AdaptedLayer* layers, int32_t count);
+
+// These three may also come between steps, to change the weights.
+int32_t cpu_fill_vector(cpu::Engine* engine, int32_t vector, const float* values, int32_t count);
+int32_t cpu_fill_adapter(cpu::Engine* engine, int32_t adapters, int32_t layer, int32_t slot,
+                         int32_t is_up, const float* values, int64_t count);
+// Writes whole strips of a matrix, from strip `first` on, leaving no gap before them. `coding.h`
+// has the layout of rows that are quantised already.
+int32_t cpu_pack(cpu::Engine* engine, int32_t matrix, int32_t first, const char* rows, int64_t size,
                  cpu::Format format);
-// Writes every matrix as a record (`packed.h`), with a key for each.
+
+// Writes a record (`packed.h`) for each matrix whose key is not 0.
 int32_t cpu_save(cpu::Engine* engine, int32_t file, const uint64_t* keys, int32_t count);
 // In place of `cpu_pack`: takes the record at `data`, which must outlive the engine, and returns
 // its size. If it is stale or damaged, returns 0 and leaves the matrix empty.

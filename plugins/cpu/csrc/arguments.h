@@ -17,7 +17,7 @@
 
 namespace cpu::arguments {
 
-using Id = int32_t;    // Of a vector or a matrix, or kNone.
+using Id = int32_t;    // Of a vector, a matrix or adapters; or kNone.
 using Flag = int32_t;  // 0 or 1.
 
 // Some columns of a buffer; `buffer` is kNone for an operand that is absent.
@@ -41,10 +41,9 @@ ARGUMENTS(Embed,
   int32_t offset;
 );
 
-// `column` is where the value starts in each row of the step's named inputs, or outputs.
 ARGUMENTS(Input,
   Columns out;
-  int32_t column;
+  int32_t index;
 );
 ARGUMENTS(Output,
   Columns out;  // It is only read.
@@ -52,15 +51,19 @@ ARGUMENTS(Output,
 );
 
 ARGUMENTS(Linear,
-  Columns out, x, residual;
-  Id matrix, bias, factors;
+  Columns out, x, residual, slots;
+  Id matrix, bias, factors, adapters;
   Flag gated;
   Activation activation;
   float amount;
 );
 ARGUMENTS(ScreenedLinear,
-  Columns out, x;
-  Id matrix, bounds, bias;
+  Columns out, x, slots;
+  Id matrix, bounds, bias, adapters;
+);
+ARGUMENTS(Lora,
+  Columns out, y, x, slots;
+  Id adapters;
 );
 ARGUMENTS(HeadLinear,
   Columns out, x;
@@ -104,8 +107,8 @@ ARGUMENTS(HeadNorm,
 );
 
 ARGUMENTS(Angles,
-  Columns out;
-  Id frequencies;
+  Columns out, coordinates;
+  Id frequencies, axial_frequencies;
   float scale;
 );
 ARGUMENTS(Rope,
@@ -114,7 +117,7 @@ ARGUMENTS(Rope,
 );
 
 ARGUMENTS(Attention,
-  Columns out, q, k, v, angles;
+  Columns out, q, k, v, angles, ahead;
   Id q_norm, k_norm, sinks;
   int32_t heads, kv_heads, head_size, window, chunk;
   Flag only_picked;
@@ -131,7 +134,7 @@ ARGUMENTS(LatentAttention,
   CachePlace cache;
 );
 ARGUMENTS(EncoderAttention,
-  Columns out, q, k, v, angles;
+  Columns out, q, k, v, angles, ranges;
   Id q_norm, k_norm, bias;
   int32_t heads, kv_heads, head_size, radius, reach;
   Flag only_picked, may_round;
@@ -171,8 +174,19 @@ ARGUMENTS(ScaleByPosition,
   int32_t period, offset;
   float strength;
 );
+ARGUMENTS(ReplaceRows,
+  Columns out, x, replacement, flags;
+);
+ARGUMENTS(Concat,
+  Columns out, a, b;
+);
 ARGUMENTS(Pick,
   Columns out, x;
+);
+ARGUMENTS(PickGroups,
+  Columns out, x;
+  int32_t count;
+  Flag mean;
 );
 ARGUMENTS(Exchange,
   Columns out, x;  // kSend sends `out`.
@@ -181,10 +195,11 @@ ARGUMENTS(Exchange,
 // clang-format on
 
 // An instruction's opcode is its index here.
-using All = std::tuple<Embed, Input, Output, Linear, ScreenedLinear, HeadLinear, Experts, Route,
-                       RoutedExperts, Norm, HeadNorm, Angles, Rope, Attention, LatentAttention,
-                       EncoderAttention, CausalConv, GatedDelta, SsmScan, Elementwise, ScaleColumns,
-                       ScaleByPosition, Pick, Exchange>;
+using All =
+    std::tuple<Embed, Input, Output, Linear, ScreenedLinear, Lora, HeadLinear, Experts, Route,
+               RoutedExperts, Norm, HeadNorm, Angles, Rope, Attention, LatentAttention,
+               EncoderAttention, CausalConv, GatedDelta, SsmScan, Elementwise, ScaleColumns,
+               ScaleByPosition, ReplaceRows, Concat, Pick, PickGroups, Exchange>;
 
 }  // namespace cpu::arguments
 

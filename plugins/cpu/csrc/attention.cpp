@@ -13,8 +13,7 @@ constexpr int kPieceTokens = 2 * kPage;
 constexpr int kTasksPerThread = 8;
 
 Range visible_spans(const Attention& op, const Tokens& tokens) {
-  return {op.first_visible(tokens.position) / kSpan,
-          ceil_div(tokens.position + tokens.count, kSpan)};
+  return {op.first_visible(tokens.position) / kSpan, ceil_div(tokens.seen_end(), kSpan)};
 }
 
 }  // namespace
@@ -72,7 +71,9 @@ void PagedAttention::begin_step(const Batch& batch) {
     spans_ = std::max(spans_, ceil_div(all.position + all.count, kSpan));
     for (int done = 0, count; done < all.count; done += count) {
       count = std::min(all.count - done, kPieceTokens - (all.position + done) % kPieceTokens);
-      pieces_.push_back({{all.blocks, all.row + done, all.position + done, count}, false});
+      pieces_.push_back({{all.blocks, all.row + done, all.position + done, count},
+                         all.count - done - count,
+                         false});
     }
   }
   for (const int row : batch.rows) {
@@ -86,6 +87,7 @@ void PagedAttention::run(Pool& pool, const Attention& op) {
   const AttentionMemory memory{blocks + op.cache_offset, block_bytes, table_offsets_[table],
                                pages_per_block_,         queries_,    tokens_};
   const int pieces = pieces_.size();
+  look_ahead(op);
   // In the order of attention's tasks, so that a thread mostly reads the pages that it wrote.
   pool.run(op.kv_heads * pieces, [&](int task, int) {
     const auto [piece, kv_head] = task_of(op, task);
@@ -99,11 +101,22 @@ void PagedAttention::run(Pool& pool, const Attention& op) {
   }
 }
 
+void PagedAttention::look_ahead(const Attention& op) {
+  for (auto& [tokens, later, picked] : pieces_) {
+    tokens.beyond = 0;
+    for (int t = 0; op.ahead.data && later && t < tokens.count; ++t) {
+      const int own = tokens.count - 1 - t;
+      tokens.beyond =
+          most(tokens.beyond, at_most(*op.ahead.floats(tokens.row + t), own + later) - own);
+    }
+  }
+}
+
 Work PagedAttention::work(const Attention& op) const {
   const auto seen = [&](int position) { return position + 1 - op.first_visible(position); };
   double pairs = 0, positions = 0;
   for (size_t i = 0; i < pieces_.size(); ++i) {
-    const auto& [tokens, picked] = pieces_[i];
+    const auto& [tokens, later, picked] = pieces_[i];
     if (op.only_picked && !picked) continue;
     for (int t = 0; t < tokens.count; ++t) pairs += seen(tokens.position + t);
     if (i + 1 == pieces_.size() || pieces_[i + 1].tokens.blocks != tokens.blocks)
@@ -123,7 +136,7 @@ PagedAttention::Task PagedAttention::task_of(const Attention& op, int index) con
 void PagedAttention::attend_whole(Pool& pool, const Attention& op, const AttentionMemory& memory) {
   pool.run(op.kv_heads * pieces_.size(), [&](int task, int thread) {
     const auto [piece, kv_head] = task_of(op, task);
-    const auto& [tokens, picked] = pieces_[piece];
+    const auto& [tokens, later, picked] = pieces_[piece];
     if (op.only_picked && !picked) return;
     float* partials = scratch_ + thread * scratch_floats_;
     kernels_.attend(op, memory, tokens, kv_head, visible_spans(op, tokens), partials,

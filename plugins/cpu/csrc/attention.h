@@ -38,12 +38,14 @@ class PagedAttention {
   };
   struct Piece {
     Tokens tokens;
+    int later;    // How many tokens of its sequence follow it in the step.
     bool picked;  // Whether any of its rows needs logits.
   };
   struct PieceSpan {
     int piece, span;
   };
 
+  void look_ahead(const Attention& op);
   Task task_of(const Attention& op, int index) const;
   void attend_whole(Pool& pool, const Attention& op, const AttentionMemory& memory);
   void attend_by_span(Pool& pool, const Attention& op, const AttentionMemory& memory);

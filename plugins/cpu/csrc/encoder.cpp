@@ -16,8 +16,9 @@ void Texts::begin_step(const Batch& batch) {
   all_.clear(), picked_.clear();
   rows_.assign(batch.rows.begin(), batch.rows.end());
   std::ranges::sort(rows_);
-  for (const auto [blocks, row, cached, length] : batch.sequences) {
-    require(!cached, "an encoder's text must come whole in one step");
+  for (const Tokens& text : batch.sequences) {
+    const int row = text.row, length = text.count;
+    require(!text.position, "an encoder's text must come whole in one step");
     const int each = ceil_div(length, ceil_div(length, kMaxQueries));
     for (int begin = 0; begin < length; begin += each) {
       const int end = least(begin + each, length);
@@ -39,8 +40,10 @@ void Texts::run(Pool& pool, const EncoderAttention& op) {
 Work Texts::work(const EncoderAttention& op) const {
   double pairs = 0;
   for (const auto [row, length, positions] : pieces(op)) {
-    for (int position = positions.begin; position < positions.end; ++position)
-      pairs += least(position + op.radius + 1, length) - most(position - op.radius, 0);
+    for (int position = positions.begin; position < positions.end; ++position) {
+      const auto [begin, end] = op.seen_by(row, position, length);
+      pairs += end - begin;
+    }
   }
   return {0, 4 * pairs * op.heads * op.head_size};
 }

@@ -28,6 +28,13 @@ const Linear* first_linear(const std::vector<Op>& ops, size_t from, const Linear
   return after;
 }
 
+const Adapters* adapters_of(const Op& op) {
+  if (auto* layer = std::get_if<Linear>(&op)) return layer->adapters;
+  if (auto* layer = std::get_if<ScreenedLinear>(&op)) return layer->exact.adapters;
+  if (auto* layer = std::get_if<Lora>(&op)) return layer->adapters;
+  return nullptr;
+}
+
 }  // namespace
 
 Engine::Engine(const Kernels& kernels, const Kernels& cache_kernels, int threads, int max_tokens,
@@ -41,6 +48,7 @@ Engine::Engine(const Kernels& kernels, const Kernels& cache_kernels, int threads
       recurrence_(kernels_, batch_),
       head_products_(kernels_),
       quantizer_(kernels_),
+      lora_(kernels_),
       mixture_(kernels_, quantizer_),
       screen_(kernels_, quantizer_) {
   require(threads > 0 && threads <= kMaxThreads, "the number of threads is out of range");
@@ -76,7 +84,8 @@ void Engine::emit(int opcode, std::span<const char> arguments) {
 
 int64_t Engine::bytes() const {
   return program_.bytes() + attention_.scratch_bytes() + texts_.scratch_bytes() +
-         mixture_.scratch_bytes() + quantizer_.scratch_bytes() + head_products_.scratch_bytes();
+         mixture_.scratch_bytes() + quantizer_.scratch_bytes() + head_products_.scratch_bytes() +
+         lora_.scratch_bytes();
 }
 
 void Engine::start(std::span<const CacheGroup> groups, int state_slots) {
@@ -104,14 +113,14 @@ void Engine::reserve(const Op& op, int max_rows) {
   if (auto* layer = std::get_if<Linear>(&op)) quantizer_.reserve(layer->matrix, layer->x, max_rows);
   if (auto* layer = std::get_if<ScreenedLinear>(&op)) screen_.reserve(*layer);
   if (auto* layer = std::get_if<HeadLinear>(&op)) head_products_.reserve(*layer, threads_);
+  if (const Adapters* adapters = adapters_of(op)) lora_.reserve(*adapters, max_rows, threads_);
 }
 
 void Engine::step(const Step& step) {
   require(started_, "the engine has not started");
   batch_.read(step,
               {program_.max_tokens(), block_size_, attention_.table_blocks(), recurrence_.slots(),
-               program_.named_width(Program::kInputs), program_.named_width(Program::kOutputs),
-               program_.named_width(Program::kPickedOutputs)});
+               program_.input_widths(), program_.output_width(false), program_.output_width(true)});
   const int picked = batch_.rows.size();
   if (!samplers_.empty()) sampling_.read(step, picked, program_.logits().width);
 
@@ -196,16 +205,17 @@ void Engine::run(const Embed& op, Rows rows) {
 }
 
 void Engine::run(const Input& op, Rows rows) {
-  const int64_t width = program_.named_width(Program::kInputs);
-  pool_->for_each_row(rows.count, op.out.width, [&](int row) {
-    std::copy_n(&batch_.inputs[row * width + op.column], op.out.width, op.out.floats(row));
+  const float* const given = batch_.inputs[op.index];
+  const int64_t width = op.out.width;
+  pool_->for_each_row(rows.count, width, [&](int row) {
+    float* const out = op.out.floats(row);
+    given ? std::copy_n(given + row * width, width, out) : std::fill_n(out, width, 0.0f);
     op.out.clear_padding(row);
   });
 }
 
 void Engine::run(const Output& op, Rows rows) {
-  const int64_t width =
-      program_.named_width(rows.picked ? Program::kPickedOutputs : Program::kOutputs);
+  const int64_t width = program_.output_width(rows.picked);
   float* const first = rows.picked
                            ? &batch_.picked_outputs[(rows.picked - batch_.rows.data()) * width]
                            : batch_.outputs.data();
@@ -219,15 +229,26 @@ Fetch Engine::fetch() const {
   return stays_cached ? kept(kernels_.fetch) : kernels_.fetch;
 }
 
-void Engine::run(const Linear& op, Rows rows) {
-  Linear product = op;
-  product.fetch = fetch();
-  product.x = quantizer_.inputs_for(*pool_, op.matrix, op.x, rows.count);
-  if (upcoming_) expect_linear(*pool_, kernels_, *upcoming_, rows.count);
-  run_linear(*pool_, kernels_, product, rows.count, linear_scratch_);
+bool Engine::shrink(const Linear& op, int rows) {
+  const Adapters* const next = upcoming_ ? upcoming_->adapters : nullptr;
+  return op.adapters && lora_.shrink(*pool_, *op.adapters, op.x, op.slots, rows, next);
 }
 
+void Engine::multiply(const Linear& op, int rows, bool adapted) {
+  Linear product = op;
+  product.fetch = fetch();
+  product.x = quantizer_.inputs_for(*pool_, op.matrix, op.x, rows);
+  if (upcoming_) expect_linear(*pool_, kernels_, *upcoming_, rows);
+  run_linear(*pool_, kernels_, product, rows, linear_scratch_, adapted ? &lora_ : nullptr);
+}
+
+void Engine::run(const Linear& op, Rows rows) { multiply(op, rows.count, shrink(op, rows.count)); }
+
+void Engine::run(const Lora& op, Rows rows) { lora_.run(*pool_, op, rows.count); }
+
 void Engine::run(const ScreenedLinear& op, Rows rows) {
+  // The bounds know nothing of adapters.
+  if (shrink(op.exact, rows.count)) return multiply(op.exact, rows.count, true);
   ScreenedLinear products = op;
   products.exact.fetch = products.bounds.fetch = fetch();
   if (upcoming_) expect_linear(*pool_, kernels_, *upcoming_, rows.count);
@@ -260,9 +281,15 @@ void Engine::run(const Angles& op, Rows rows) {
   pool_->for_each_row(rows.count, 16 * op.out.width, [&](int row) {
     float* out = op.out.floats(row);
     for (int i = 0; i < count; ++i) {
-      const float angle = static_cast<float>(batch_.positions[row]) * op.frequencies[i];
-      out[i] = std::cos(angle) * op.scale;
-      out[count + i] = std::sin(angle) * op.scale;
+      const float angle = op.frequencies ? batch_.positions[row] * op.frequencies[i] : 0;
+      float turn = 0;
+      for (int axis = 0; axis < op.coordinates.width; ++axis)
+        turn += op.coordinates.floats(row)[axis] * op.axial_frequencies[axis * count + i];
+      // The sum of two large angles would lose bits in float32.
+      const bool both = angle && turn;
+      out[i] = float(both ? std::cos(double{angle} + turn) : std::cos(angle + turn)) * op.scale;
+      out[count + i] =
+          float(both ? std::sin(double{angle} + turn) : std::sin(angle + turn)) * op.scale;
     }
   });
 }
@@ -289,6 +316,38 @@ void Engine::run(const ScaleByPosition& op, Rows rows) {
     const int64_t periods = (int64_t{batch_.positions[row]} + op.offset) / op.period;
     const float factor = 1 + op.strength * std::log1p(static_cast<float>(periods));
     kernels_.elementwise({op.out, op.x, {}, Activation::kScale, factor, false}, row, row);
+  });
+}
+
+void Engine::run(const ReplaceRows& op, Rows rows) {
+  pool_->for_each_row(rows.count, op.out.width, [&](int row) {
+    const View& source = *op.flags.floats(row) != 0 ? op.replacement : op.x;
+    kernels_.elementwise({op.out, source, {}, Activation::kIdentity, 0, false}, row, row);
+  });
+}
+
+void Engine::run(const Concat& op, Rows rows) {
+  pool_->for_each_row(rows.count, op.out.width, [&](int row) {
+    std::copy_n(op.a.floats(row), op.a.width, op.out.floats(row));
+    std::copy_n(op.b.floats(row), op.b.width, op.out.floats(row) + op.a.width);
+    op.out.clear_padding(row);
+  });
+}
+
+void Engine::run(const PickGroups& op, Rows rows) {
+  const int width = op.x.width, last = batch_.tokens.size() - 1;
+  pool_->for_each_row(rows.count, op.out.width, [&](int row) {
+    float* const out = op.out.floats(row);
+    for (int member = 0; member < op.count; ++member) {
+      const float* const x = op.x.floats(least(rows.picked[row] + member, last));
+      if (op.mean && member) {
+        for (int i = 0; i < width; ++i) out[i] += x[i];
+      } else {
+        std::copy_n(x, width, out + member * width);
+      }
+    }
+    for (int i = 0; op.mean && i < width; ++i) out[i] /= op.count;
+    op.out.clear_padding(row);
   });
 }
 

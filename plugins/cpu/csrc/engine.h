@@ -29,6 +29,7 @@ class Engine {
   ~Engine();
 
   Program& program();
+  Program& weights() { return program_; }  // Their values may change after the start, too.
   Pool& pool();
   // Appends an instruction, and allocates the scratch memory that it needs.
   void emit(int opcode, std::span<const char> arguments);
@@ -56,11 +57,14 @@ class Engine {
   // `first` is the index of the first instruction in `tallies_`.
   void run_all(const std::vector<Op>& ops, Rows rows, const Linear* after, size_t first);
   void tally(size_t number, const Work& work = {});
+  bool shrink(const Linear& op, int rows);
+  void multiply(const Linear& op, int rows, bool adapted);
   void run(const Embed& op, Rows rows);
   void run(const Input& op, Rows rows);
   void run(const Output& op, Rows rows);
   void run(const Linear& op, Rows rows);
   void run(const ScreenedLinear& op, Rows rows);
+  void run(const Lora& op, Rows rows);
   void run(const HeadLinear& op, Rows rows);
   void run(const Route& op, Rows rows);
   void run(const Experts& op, Rows rows);
@@ -74,7 +78,10 @@ class Engine {
   void run(const Scan& op, Rows rows);
   void run(const Elementwise& op, Rows rows);
   void run(const ScaleByPosition& op, Rows rows);
+  void run(const ReplaceRows& op, Rows rows);
+  void run(const Concat& op, Rows rows);
   void run(const Pick& op, Rows rows);
+  void run(const PickGroups& op, Rows rows);
   void run(const Exchange& op, Rows rows);
 
   const Kernels kernels_;
@@ -86,6 +93,7 @@ class Engine {
   Recurrence recurrence_;
   HeadProducts head_products_;
   Quantizer quantizer_;
+  LoraTerms lora_;
   Mixture mixture_;
   Screen screen_;
   std::unique_ptr<Pool> pool_;

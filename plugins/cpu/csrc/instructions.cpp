@@ -94,14 +94,33 @@ class Resolver {
 
   Input resolve(const arguments::Input& in) const {
     require_every_token();
-    program_.name_columns(Program::kInputs, in.column, float_out().width);
-    return {out_, in.column};
+    program_.name_input(in.index, float_out().width);
+    return {out_, in.index};
   }
 
   Output resolve(const arguments::Output& in) const {
-    program_.name_columns(picked_ ? Program::kPickedOutputs : Program::kOutputs, in.column,
-                          float_out().width);
+    program_.name_output(picked_, in.column, float_out().width);
     return {out_, in.column};
+  }
+
+  const Adapters* adapters(Id id, int inputs, int strips) const {
+    const Adapters& own = program_.adapters(id);
+    require(own.inputs() == inputs && own.strips() == strips, "adapters do not match their layers");
+    return &own;
+  }
+
+  template <class Arguments>
+  Linear adapted(Linear op, const Arguments& in) const {
+    if (in.adapters == kNone) return op;
+    op.adapters = adapters(in.adapters, op.matrix.inputs, op.matrix.strips);
+    op.slots = input(in.slots, 1);
+    return op;
+  }
+
+  Lora resolve(const arguments::Lora& in) const {
+    require(in.out.first == 0, "lora writes a buffer of its own");
+    return {float_out(), like_out(in.y), any_input(in.x), input(in.slots, 1),
+            adapters(in.adapters, in.x.width, ceil_div(out_.width, kStrip))};
   }
 
   Linear resolve(const arguments::Linear& in) const {
@@ -113,14 +132,15 @@ class Resolver {
             "a matrix does not match its output");
     check_activation(in.activation, in.amount);
     require(in.activation < Activation::kClampedSwiglu, "a product cannot take this activation");
-    return {.out = out_of(matrix),
-            .x = input(in.x, matrix.inputs, operand_of(matrix)),
-            .residual = optional_input(in.residual, out_.width),
-            .matrix = matrix,
-            .bias = optional_vector(in.bias, matrix.outputs),
-            .activation = in.activation,
-            .amount = in.amount,
-            .gated = in.gated != 0};
+    const Linear op{.out = out_of(matrix),
+                    .x = input(in.x, matrix.inputs, operand_of(matrix)),
+                    .residual = optional_input(in.residual, out_.width),
+                    .matrix = matrix,
+                    .bias = optional_vector(in.bias, matrix.outputs),
+                    .activation = in.activation,
+                    .amount = in.amount,
+                    .gated = in.gated != 0};
+    return adapted(op, in);
   }
 
   ScreenedLinear resolve(const arguments::ScreenedLinear& in) const {
@@ -133,7 +153,8 @@ class Resolver {
                        .x = input(in.x, matrix.inputs, operand_of(matrix)),
                        .matrix = matrix,
                        .bias = optional_vector(in.bias, matrix.outputs)};
-    return {exact, {.out = exact.out, .x = exact.x, .matrix = bounds, .bias = exact.bias}};
+    return {adapted(exact, in),
+            {.out = exact.out, .x = exact.x, .matrix = bounds, .bias = exact.bias}};
   }
 
   HeadLinear resolve(const arguments::HeadLinear& in) const {
@@ -240,7 +261,13 @@ class Resolver {
 
   Angles resolve(const arguments::Angles& in) const {
     require(!picked_ && out_.width % 2 == 0 && std::isfinite(in.scale), "bad rotary angles");
-    return {float_out(), program_.vector(in.frequencies, out_.width / 2), in.scale};
+    Angles op{float_out(), {}, optional_vector(in.frequencies, out_.width / 2), nullptr, in.scale};
+    if (in.coordinates.buffer != kNone) {
+      op.coordinates = any_input(in.coordinates);
+      op.axial_frequencies =
+          program_.vector(in.axial_frequencies, int64_t{in.coordinates.width} * (out_.width / 2));
+    }
+    return op;
   }
 
   View angles(const Columns& columns, int head_size) const {
@@ -290,6 +317,7 @@ class Resolver {
       op.v = input(in.v, op.k.width);
     }
     if (in.angles.buffer != kNone) op.angles = angles(in.angles, in.head_size);
+    op.ahead = optional_input(in.ahead, 1);
     op.q_norm = optional_vector(in.q_norm, in.head_size);
     op.k_norm = optional_vector(in.k_norm, in.head_size);
     op.epsilon = in.epsilon;
@@ -318,6 +346,7 @@ class Resolver {
             .k = input(in.k, in.kv_heads * in.head_size),
             .v = input(in.v, in.kv_heads * in.head_size),
             .angles = in.angles.buffer == kNone ? View{} : angles(in.angles, in.head_size),
+            .ranges = optional_input(in.ranges, 2),
             .q_norm = optional_vector(in.q_norm, in.head_size),
             .k_norm = optional_vector(in.k_norm, in.head_size),
             .epsilon = in.epsilon,
@@ -401,6 +430,24 @@ class Resolver {
     require(in.period > 0 && in.offset >= 0 && std::isfinite(in.strength),
             "a setting of scale_by_position is out of range");
     return {out_, like_out(in.x), in.period, in.offset, in.strength};
+  }
+
+  ReplaceRows resolve(const arguments::ReplaceRows& in) const {
+    return {out_, like_out(in.x), like_out(in.replacement), input(in.flags, 1)};
+  }
+
+  Concat resolve(const arguments::Concat& in) const {
+    const View a = any_input(in.a);
+    return {float_out(), a, input(in.b, out_.width - a.width)};
+  }
+
+  PickGroups resolve(const arguments::PickGroups& in) const {
+    require(picked_, "pick writes picked rows");
+    const View x = view(in.x, false, 1);
+    require(in.count > 0 && int64_t{x.width} * (in.mean ? 1 : in.count) == out_.width &&
+                x.format == Format::kF32,
+            "the groups of rows do not fill the output");
+    return {float_out(), x, in.count, in.mean != 0};
   }
 
   Pick resolve(const arguments::Pick& in) const {

@@ -87,11 +87,13 @@ int block_rows(const Matrix& matrix) {
 }
 
 void run_linear(Pool& pool, const Kernels& kernels, const Linear& op, int rows,
-                LinearScratch* scratch) {
+                LinearScratch* scratch, const LoraTerms* terms) {
   const TaskGrid tasks = task_grid(pool, kernels, op, rows);
   pool.run(tasks.blocks * tasks.bands, [&](int task, int thread) {
-    kernels.multiply(op, part(rows, task / tasks.bands, tasks.blocks),
-                     part(op.matrix.strips, task % tasks.bands, tasks.bands), scratch[thread]);
+    const Range block = part(rows, task / tasks.bands, tasks.blocks);
+    const Range band = part(op.matrix.strips, task % tasks.bands, tasks.bands);
+    if (terms) return terms->multiply(op, block, band, scratch[thread]);
+    kernels.multiply(op, block, band, scratch[thread]);
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arena.h"
+#include "lora.h"
 #include "ops.h"
 #include "pool.h"
 
@@ -35,9 +36,9 @@ int64_t stride_for(const Matrix& matrix, const View& x);
 // The most rows for a task to take.
 int block_rows(const Matrix& matrix);
 
-// There is a `scratch` for each thread.
+// There is a `scratch` for each thread. Any `terms` have shrunk the rows already.
 void run_linear(Pool& pool, const Kernels& kernels, const Linear& op, int rows,
-                LinearScratch* scratch);
+                LinearScratch* scratch, const LoraTerms* terms = nullptr);
 
 // Tells each thread which weights to prefetch, for a job whose task reads `strip_of(task)`.
 template <class StripOf>

@@ -6,6 +6,13 @@
 
 namespace cpu {
 
+class Adapters;
+struct LowRankKernels;
+
+struct Range {
+  int begin, end;
+};
+
 struct Embed {
   View out;
   Matrix table;
@@ -14,11 +21,12 @@ struct Embed {
   bool partial;  // Whether a row outside the table is zeros, rather than an error.
 };
 
-// Copies to or from the step's named values, in whose rows these start at `column`.
+// Copies one of the step's named inputs, or writes zeros if the step lacks it.
 struct Input {
   View out;
-  int column;
+  int index;
 };
+// Copies to the step's named outputs, in whose rows this one starts at `column`.
 struct Output {
   View x;
   int column;
@@ -37,6 +45,15 @@ ALWAYS_INLINE constexpr Fetch kept(Fetch fetch) {
   return fetch == Fetch::kBypass ? Fetch::kNear : fetch;
 }
 
+// Terms that join the sums of one task of a product (`lora.h`).
+class Addend {
+ public:
+  // `sums` has a strip for each of the rows.
+  virtual void add(Range rows, int strip, float* sums) = 0;
+  // A chance to prefetch, before each output takes so many more products over all rows.
+  virtual void warm(int products) = 0;
+};
+
 // out = activation(x W + bias) + residual. When gated, the first half of each strip is activated
 // and multiplied by the second, giving 32 outputs a strip.
 struct Linear {
@@ -49,6 +66,16 @@ struct Linear {
   const float* row_scales = nullptr;  // If present, they multiply each row's x W.
   bool gated = false;
   Fetch fetch = Fetch::kInOrder;
+  // If present, x W also gets the term of the adapter in each row's slot, by way of `addend`.
+  const Adapters* adapters = nullptr;
+  View slots = {};
+  Addend* addend = nullptr;
+};
+
+// `core.plugin.Lora`, where `y` is not the product of a linear layer that could take it in.
+struct Lora {
+  View out, y, x, slots;
+  const Adapters* adapters;
 };
 
 // The logits, of which a draw may need only a few to be exact (`screen.h`).
@@ -117,10 +144,11 @@ struct HeadNorm {
   float epsilon;
 };
 
-// The cosines, then the sines, of each token's position times each frequency, all times `scale`.
+// The cosines, then the sines, of each token's angles, all times `scale`. An angle is the position
+// times a frequency, plus each coordinate times that axis's frequency. Either part may be absent.
 struct Angles {
-  View out;
-  const float* frequencies;
+  View out, coordinates;
+  const float *frequencies, *axial_frequencies;
   float scale;
 };
 
@@ -135,6 +163,7 @@ struct Attention {
   View out, q;
   View k = {}, v = {};  // Absent if an earlier layer has stored them.
   View q_rope = {}, k_rope = {};
+  View ahead = {};   // If present, how many later positions of the step each row also sees.
   View angles = {};  // If present, q and k are rotated first.
   // If present, the weights of an RMS norm of each head before that.
   const float *q_norm = nullptr, *k_norm = nullptr;
@@ -222,12 +251,24 @@ struct ScaleByPosition {
   float strength;
 };
 
+// `core.plugin.ReplaceRows`.
+struct ReplaceRows {
+  View out, x, replacement, flags;
+};
+
+struct Concat {
+  View out, a, b;
+};
+
 struct Pick {
   View out, x;
 };
 
-struct Range {
-  int begin, end;
+// `core.plugin.PickGroups`.
+struct PickGroups {
+  View out, x;
+  int count;
+  bool mean;
 };
 
 // A linear task takes up to this many rows and one strip, or fewer and a *band* of strips. It goes
@@ -270,7 +311,15 @@ struct AttentionMemory {
 struct Tokens {
   const int32_t* blocks;
   int row, position, count;
+  int beyond = 0;  // How many later positions some of them see.
+
+  ALWAYS_INLINE int seen_end() const { return position + count + beyond; }
 };
+
+// A whole number from an input, cut to the range from 0 to `limit`.
+ALWAYS_INLINE int at_most(float value, int limit) {
+  return value >= limit ? limit : value > 0 ? static_cast<int>(value) : 0;
+}
 
 // A task of an encoder's attention takes up to so many queries, and its keys a span at a time.
 constexpr int kMaxQueries = 512, kTextSpan = 128;
@@ -278,6 +327,7 @@ constexpr int kMaxQueries = 512, kTextSpan = 128;
 // `core.plugin.EncoderAttention`. The fields that `Attention` has too mean the same.
 struct EncoderAttention {
   View out, q, k, v, angles;
+  View ranges;  // If present, how many rows before and after it each row sees.
   const float *q_norm, *k_norm;
   float epsilon;
   // If present, a row for each head, for keys from `reach` after the query to as many before it. A
@@ -290,6 +340,13 @@ struct EncoderAttention {
   bool may_round;  // Whether to multiply in bfloat16, where that is faster.
 
   static ALWAYS_INLINE int bias_columns(int reach) { return 2 * (reach + kPanel) + 1; }
+  // The positions that one sees, in a text of `length` rows from `row` on.
+  ALWAYS_INLINE Range seen_by(int row, int position, int length) const {
+    if (!ranges.data) return {most(position - radius, 0), least(position + radius + 1, length)};
+    const float* const own = ranges.floats(row + position);
+    return {position - at_most(own[0], position),
+            position + 1 + at_most(own[1], length - 1 - position)};
+  }
   // For the queries and their results, and for a span's keys and values.
   ALWAYS_INLINE int64_t room_bytes() const {
     return 2 * (kMaxQueries + kTextSpan) * round_up(head_size, kPanel) * sizeof(float);
@@ -338,6 +395,7 @@ struct Kernels {
   // Only some instruction sets have these. `pairs` takes rows from `balance`, and has no `embed`.
   MatrixKernels pairs = {};
   void (*balance)(const float* x, int width, char* out) = nullptr;
+  const LowRankKernels* low_rank;
   // Writes a row's softmax or sigmoid, padded to a whole vector.
   void (*score_experts)(const Route&, int row, float* scores);
   void (*mix)(const Experts&, int row, const Choice*);

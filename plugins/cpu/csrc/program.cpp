@@ -12,7 +12,7 @@
 namespace cpu {
 namespace {
 
-constexpr int kMaxWidth = 1 << 24;
+constexpr int kMaxWidth = 1 << 24, kMaxInputs = 1 << 16;
 constexpr int64_t kMaxStateFloats = int64_t{1} << 40;
 
 template <class T>
@@ -98,33 +98,68 @@ int Program::add_matrix(int outputs, int inputs, const Coding& coding) {
   return matrices_.size() - 1;
 }
 
-void Program::pack(Pool& pool, int id, const char* rows, int64_t size, Format format) {
+int Program::add_adapters(int slots, int inputs, bool gated, std::span<const AdaptedLayer> layers) {
+  adapters_.emplace_back(kernels_, slots_, slots, inputs, gated, layers);
+  return adapters_.size() - 1;
+}
+
+void Program::fill_vector(int id, std::span<const float> values) {
+  require(by_id(vectors_, id).count == std::ssize(values), "a vector has the wrong length");
+  std::ranges::copy(values, vectors_[id].values);
+}
+
+void Program::pack(Pool& pool, int id, int first, std::span<const char> rows, Format format) {
   const Matrix& target = by_id(matrices_, id);
+  std::vector<int64_t>& packed = packed_[id];
   require(format >= Format::kF32 && format <= Format::kF16, "unknown format");
   const bool floats = !target.quantized() || target.coding.rotated;
-  const int64_t given =
-                    kStrip * (floats ? target.inputs * size_of(format) : GivenRow(target).bytes),
-                strips = size / given;
-  require(size > 0 && size % given == 0 && strips <= target.strips - std::ssize(packed_[id]),
+  const int64_t count = int64_t{kStrip} * target.inputs;
+  const int64_t given = floats ? count * size_of(format) : kStrip * GivenRow(target).bytes;
+  const int64_t strips = rows.size() / given;
+  require(strips && rows.size() % given == 0 && first >= 0 && first <= std::ssize(packed) &&
+              strips <= target.strips - first,
           "the rows do not fit the matrix");
 
+  // Bounds must hold for the weights as the exact matrix has them.
+  const Format held = kernels_.weights;
+  const bool rounds = target.coding.bounding && format != held && held != Format::kF32;
+  const auto rounded = std::make_unique_for_overwrite<char[]>(rounds * pool.threads() * 2 * count);
   // A strip's size is known only once it is packed, so it is then copied to its place.
   const int64_t room = strip_bytes(target);
   const auto pack = kernels_.for_matrix(target).pack;
   const auto staged = std::make_unique_for_overwrite<char[]>(strips * room);
   std::vector<int64_t> sizes(strips);
   const FloatMode mode;
-  pool.run(strips, [&](int s, int) {
-    sizes[s] = pack(target, rows + s * given, format, &staged[s * room]);
+  pool.run(strips, [&](int s, int thread) {
+    const char* from = &rows[s * given];
+    if (rounds) {
+      char* const to = &rounded[thread * 2 * count];
+      kernels_.low_rank->convert(from, format, count, to, held);
+      from = to;
+    }
+    sizes[s] = pack(target, from, rounds ? held : format, &staged[s * room]);
   });
   require(!std::ranges::count(sizes, 0), "a weight is not one of its format's levels");
-  for (int s = 0; s < strips; ++s) {
-    char* place = weights_.allocate(sizes[s]);
-    std::copy_n(&staged[s * room], sizes[s], place);
-    target.strip[packed_[id].size()] = place;
-    packed_[id].push_back(sizes[s]);
-    matrices_[id].bytes += sizes[s];
+
+  char* place = room_for(id, first, strips, std::reduce(sizes.begin(), sizes.end())).data();
+  packed.resize(most<size_t>(packed.size(), first + strips));
+  for (int s = 0; s < strips; place += sizes[s++]) {
+    target.strip[first + s] = place;
+    matrices_[id].bytes += sizes[s] - std::exchange(packed[first + s], sizes[s]);
   }
+  pool.run(strips, [&](int s, int) {
+    std::copy_n(&staged[s * room], sizes[s], const_cast<char*>(target.strip[first + s]));
+  });
+}
+
+std::span<char> Program::room_for(int id, int first, int strips, int64_t bytes) {
+  std::span<char>& room = rooms_[{id, first, strips}];
+  if (bytes <= std::ssize(room)) return room;
+  // Compressed strips change their size a little with their values. If they outgrow their room,
+  // the next holds any values, so that memory does not grow with the number of updates.
+  const int64_t largest = strips * strip_bytes(matrices_[id]);
+  room = weights_.array<char>(room.empty() ? least(bytes + strips * kLine, largest) : largest);
+  return room;
 }
 
 int64_t Program::restore(Pool& pool, int id, uint64_t key, std::span<const char> data) {
@@ -138,7 +173,9 @@ int64_t Program::restore(Pool& pool, int id, uint64_t key, std::span<const char>
 void Program::save(int file, std::span<const uint64_t> keys) const {
   require(keys.size() == matrices_.size(), "each matrix needs a key");
   RecordWriter writer(file);
-  for (size_t id = 0; id < keys.size(); ++id) writer.add(keys[id], matrix(id), packed_[id]);
+  for (size_t id = 0; id < keys.size(); ++id) {
+    if (keys[id]) writer.add(keys[id], matrix(id), packed_[id]);
+  }
   writer.flush();
 }
 
@@ -146,6 +183,11 @@ const Matrix& Program::matrix(int id) const {
   require(by_id(matrices_, id).strips == std::ssize(packed_[id]),
           "a matrix lacks some of its rows");
   return matrices_[id];
+}
+
+Adapters& Program::adapters(int id) {
+  require(id >= 0 && id < std::ssize(adapters_), "unknown id");
+  return adapters_[id];
 }
 
 const Program::Buffer& Program::buffer(int id) const { return by_id(buffers_, id); }
@@ -160,9 +202,16 @@ int64_t Program::add_state(int64_t floats) {
   return std::exchange(state_floats_, state_floats_ + floats);
 }
 
-void Program::name_columns(Named kind, int column, int width) {
+void Program::name_input(int index, int width) {
+  require(index >= 0 && index < kMaxInputs, "there are too many named inputs");
+  input_widths_.resize(most<size_t>(input_widths_.size(), index + 1));
+  require(!input_widths_[index] || input_widths_[index] == width, "an input has two widths");
+  input_widths_[index] = width;
+}
+
+void Program::name_output(bool picked, int column, int width) {
   require(column >= 0 && column <= kMaxWidth, "a named value's column is out of range");
-  named_widths_[kind] = most(named_widths_[kind], column + width);
+  output_widths_[picked] = most(output_widths_[picked], column + width);
 }
 
 void Program::append(const Op& op, const View& out, bool picked) {

@@ -45,6 +45,7 @@ Step::Step(const Sizes& sizes, const char* plan, char* result)
       noise(take(plan, sizes.noise)),
       window_tables(take(plan, sizes.window_tables)),
       state_slots(take(plan, sizes.state_slots)),
+      given_inputs(take(plan, sizes.given_inputs)),
       inputs(take(plan, sizes.inputs)),
       chosen(take(result, sizes.chosen)),
       logprobs(take(result, sizes.logprobs)),
@@ -123,8 +124,17 @@ void Batch::read_slots(const Step& step, const BatchLimits& limits) {
 }
 
 void Batch::read_named(const Step& step, const BatchLimits& limits) {
-  inputs = as<const float>(step.inputs);
-  require(inputs.size() == tokens.size() * limits.input_width, "an input has the wrong size");
+  const auto given = as<const int32_t>(step.given_inputs);
+  require(all_below(given, limits.input_widths.size()), "there is no such input");
+  auto values = as<const float>(step.inputs);
+  inputs.assign(limits.input_widths.size(), nullptr);
+  for (const int index : given) {
+    const size_t count = tokens.size() * limits.input_widths[index];
+    require(count <= values.size(), "an input has the wrong size");
+    inputs[index] = values.data();
+    values = values.subspan(count);
+  }
+  require(values.empty(), "an input has the wrong size");
   const auto all = as<float>(step.outputs);
   const size_t unpicked = tokens.size() * limits.output_width;
   require(all.size() == unpicked + rows.size() * limits.picked_output_width,

@@ -10,7 +10,7 @@ namespace cpu {
 
 struct Step {
   std::span<const char> tokens, starts, cached, block_table, rows, draws, history, biases, masks,
-      noise, window_tables, state_slots, inputs;
+      noise, window_tables, state_slots, given_inputs, inputs;
   std::span<char> chosen, logprobs, ranks, top_tokens, top_logprobs, logits, outputs;
 
   Step(const Sizes& sizes, const char* plan, char* result);
@@ -20,7 +20,8 @@ struct BatchLimits {
   int tokens, block_size;
   std::span<const int> blocks;  // For each table.
   int state_slots;              // 0 if the program keeps no state.
-  int64_t input_width, output_width, picked_output_width;
+  std::span<const int> input_widths;
+  int64_t output_width, picked_output_width;
 };
 
 struct Batch {
@@ -33,7 +34,7 @@ struct Batch {
   std::vector<Tokens> sequences;       // Those that have tokens.
   std::vector<Slots> slots;            // For each of them, if the program keeps state.
   std::vector<int64_t> table_offsets;  // From the first table to each.
-  std::span<const float> inputs;
+  std::vector<const float*> inputs;    // Null for one that the step lacks.
   std::span<float> outputs, picked_outputs;
 
   void read(const Step& step, const BatchLimits& limits);

@@ -66,7 +66,9 @@ class RemoteLibrary:
             return None
         arguments = list(arguments)
         if name == "pack":
-            arguments[2] = ctypes.string_at(arguments[2], arguments[3])
+            arguments[3] = ctypes.string_at(arguments[3], arguments[4])
+        if name == "fill_adapter":
+            arguments[5] = ctypes.string_at(arguments[5], 4 * arguments[6])
         if name == "step":
             result_sizes = native.SIZES.unpack(arguments[1])[native.PLAN_ARRAYS :]
             out, arguments[3] = arguments[3], bytes(sum(result_sizes))

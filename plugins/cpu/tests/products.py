@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from core.plugin import Embed, Linear, Node, Weight
+from core.plugin import Embed, Linear, Node, Pick, Weight
 from core.testing import Chunk
 
 
@@ -20,6 +20,10 @@ def linear(x, weight, bias=None):
         Weight.from_array("w", w) if isinstance(w, np.ndarray) else w for w in (weight, bias)
     )
     return Node(Linear(weight, bias), (x,), weight.shape[0], False)
+
+
+def pick(x):
+    return Node(Pick(), (x,), x.width, True)
 
 
 def run(harness, stop, start=0):

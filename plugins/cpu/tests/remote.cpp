@@ -29,6 +29,7 @@ int main() {
     const auto text = [&](int i) { return std::string(in[i].begin(), in[i].end()); };
     const auto number = [&](int i) { return *reinterpret_cast<int64_t*>(in[i].data()); };
     const auto format = [&](int i) { return static_cast<cpu::Format>(number(i)); };
+    const auto floats = [&](int i) { return reinterpret_cast<float*>(in[i].data()); };
     const auto engine = [&] { return reinterpret_cast<cpu::Engine*>(number(1)); };
 
     const std::string name = text(0);
@@ -46,12 +47,21 @@ int main() {
     if (name == "prefers_pairs") result = cpu_prefers_pairs(engine());
     if (name == "allocated_bytes") result = cpu_allocated_bytes(engine());
     if (name == "buffer") result = cpu_buffer(engine(), number(2), format(3), number(4), number(5));
-    if (name == "vector")
-      result = cpu_vector(engine(), reinterpret_cast<float*>(in[2].data()), number(3));
+    if (name == "vector") result = cpu_vector(engine(), floats(2), number(3));
     if (name == "matrix")
       result =
           cpu_matrix(engine(), number(2), number(3), reinterpret_cast<cpu::Coding*>(in[4].data()));
-    if (name == "pack") result = cpu_pack(engine(), number(2), in[3].data(), number(4), format(5));
+    if (name == "adapters") {
+      result = cpu_adapters(engine(), number(2), number(3), number(4),
+                            reinterpret_cast<cpu::AdaptedLayer*>(in[5].data()), number(6));
+    }
+    if (name == "fill_vector") result = cpu_fill_vector(engine(), number(2), floats(3), number(4));
+    if (name == "fill_adapter") {
+      result = cpu_fill_adapter(engine(), number(2), number(3), number(4), number(5), floats(6),
+                                number(7));
+    }
+    if (name == "pack")
+      result = cpu_pack(engine(), number(2), number(3), in[4].data(), number(5), format(6));
     if (name == "emit") result = cpu_emit(engine(), number(2), in[3].data(), number(4));
     if (name == "start") {
       result = cpu_start(engine(), reinterpret_cast<cpu::CacheGroup*>(in[2].data()), number(3),

@@ -9,9 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import core.models as f
 from core import LLM, SamplingParams
-from core.testing import tiny_model
+from core.plugin import Weight
+from core.testing import Chunk, Harness, tiny_model
 from core_plugin_cpu import native, options, packed
+from core_plugin_cpu.worker import CpuWorker
 
 
 @pytest.fixture
@@ -134,3 +137,30 @@ def test_the_cache_can_be_turned_off(start, cache, monkeypatch):
     monkeypatch.setenv("CORE_CPU_CACHE_GIB", "much")
     with pytest.raises(ValueError, match="CORE_CPU_CACHE_GIB=much"):
         start()
+
+
+def test_weights_in_memory_stay_out_of_the_cache(start, cache, model, new_worker, monkeypatch):
+    calls, call = [], native.Engine.call
+    monkeypatch.setattr(native.Engine, "call", lambda *a: calls.append(a[1]) or call(*a))
+    graphs, load = [], CpuWorker.load
+    monkeypatch.setattr(CpuWorker, "load", lambda *a: graphs.append(a[1]) or load(*a))
+    start()
+    stored = next(node.op.weight for node in graphs[0].nodes if node.op.name == "linear")
+    trained = Weight.holding("trained", -stored.read_float32())
+
+    def loaded(matrix, value):
+        calls.clear()
+        table = Weight.from_array("positions", np.full((9, stored.shape[1]), value))
+        harness = Harness(new_worker(), f.linear(f.embed_positions(table), matrix), context=9)
+        return harness, harness.values([Chunk([0], [1])]), calls.count("cpu_pack")
+
+    _, first, packs = loaded(stored, 1)
+    files = {path: path.read_bytes() for path in cache.iterdir()}
+    mapped, doubled, later_packs = loaded(stored, 2)
+    assert (packs, later_packs) == (2, 1)
+    np.testing.assert_array_equal(doubled, 2 * first)
+
+    assert mapped.replace_weights({stored: trained})
+    np.testing.assert_array_equal(mapped.values([Chunk([0], [1])]), -doubled)
+    np.testing.assert_array_equal(loaded(trained, 2)[1], -doubled)
+    assert files == {path: path.read_bytes() for path in cache.iterdir()}

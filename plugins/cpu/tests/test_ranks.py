@@ -134,3 +134,22 @@ def test_a_worker_that_shares_its_host_keeps_to_its_cores_until_it_is_closed():
     worker.close()
     assert pinned == placement.share_of(allowed, rank)
     assert os.sched_getaffinity(0) == allowed
+
+
+def test_a_ranks_second_worker_has_the_same_cores_and_threads(monkeypatch):
+    affinity = [set(range(8))]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: affinity[0])
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: affinity.__setitem__(0, cpus))
+    monkeypatch.setattr(placement, "TOPOLOGY", Path("/nowhere"))
+    monkeypatch.setattr(placement, "host_cores", lambda: len(affinity[0]))
+    for name in "CORE_CPU_THREADS", "OMP_NUM_THREADS":
+        monkeypatch.delenv(name, raising=False)
+    rank = Rank(local_index=1, local_size=2)
+    parts = Parts(
+        rank=rank, attention=PagedAttention(), generator=PhiloxGenerator(), communicator=None
+    )
+    for worker in CpuWorker(parts), CpuWorker(parts):
+        assert affinity == [{4, 5, 6, 7}]
+        assert worker.capabilities().description.endswith("4 threads")
+        worker.close()
+    assert affinity == [set(range(8))]

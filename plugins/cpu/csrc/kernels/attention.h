@@ -76,7 +76,7 @@ class SpanAttention {
     const Tiles tiles(span_.tokens.count * span_.head.group);
     for (int t = 0; t < tiles.count; ++t) {
       const Range rows = tiles[t];
-      const Range keys{span_.begin_of(rows.begin), least(span_.stop_of(rows.end - 1), kSpan)};
+      const Range keys{span_.begin_of(rows.begin), least(span_.stops_of(rows).end, kSpan)};
       if (keys.begin >= keys.end) continue;
       if (first_span) prefetch(span_.query(rows.end), kTileRows * span_.head.query_bytes);
       // Keys that are left out would have had a weight of zero, so they change no bit.

@@ -66,9 +66,10 @@ class TextAttention {
 
   // The positions that some queries see, by their places in the task.
   ALWAYS_INLINE Range seen_by(Range queries) const {
-    const int first = text_.positions.begin;
-    return {most(first + queries.begin - op_.radius, 0),
-            least(first + queries.end + op_.radius, text_.length)};
+    Range seen{begins_[queries.begin], ends_[queries.end - 1]};
+    for (int query = queries.begin; op_.ranges.data && query < queries.end; ++query)
+      seen = {least(seen.begin, begins_[query]), most(seen.end, ends_[query])};
+    return seen;
   }
   // From the start of a line. Keys that are left out would have had a weight of zero.
   static ALWAYS_INLINE Range within(Range keys, Range span) {
@@ -106,6 +107,11 @@ class TextAttention {
       store(largest_ + query, splat(kNoScore));
       store(totals_ + query, Floats{});
     }
+    for (int query = 0; query < round_up(count, kLanes); ++query) {
+      const int position = text_.positions.begin + least(query, count - 1);
+      const Range seen = op_.seen_by(text_.row, position, text_.length);
+      begins_[query] = seen.begin, ends_[query] = seen.end;
+    }
   }
 
   // Lanes past a head's end give no output. A row of a buffer has a line to spare for them.
@@ -142,7 +148,7 @@ class TextAttention {
     float* const scores = scores_[0] + query % kStrip;
     const int behind = text_.positions.begin + query - keys.begin;  // The first key, from lane 0.
     if (op_.bias) add_bias(scores, count, behind);
-    if (op_.radius < text_.length) hide_distant(scores, count, behind);
+    if (op_.radius < text_.length || op_.ranges.data) hide_distant(scores, query, keys);
     store(scores + count * kStrip, splat(-kInfinity));
 
     const Floats before = load(largest_ + query);
@@ -177,12 +183,14 @@ class TextAttention {
     }
   }
 
-  ALWAYS_INLINE void hide_distant(float* scores, int count, int behind) const {
-    const int radius = op_.radius;
-    for (int key = 0; key < count; ++key, scores += kStrip) {
-      const Ints distances = lane_numbers() + (behind - key);
-      if (behind - key >= -radius && behind - key + kLanes <= radius) continue;
-      store(scores, distances >= -radius && distances <= radius ? load(scores) : splat(-kInfinity));
+  ALWAYS_INLINE void hide_distant(float* scores, int query, Range keys) const {
+    const auto begins = load<Ints>(begins_ + query), ends = load<Ints>(ends_ + query);
+    Range shared = keys;  // Those that every lane sees.
+    for (int i = query; i < query + kLanes; ++i)
+      shared = {most(shared.begin, begins_[i]), least(shared.end, ends_[i])};
+    for (int key = keys.begin; key < keys.end; ++key, scores += kStrip) {
+      if (key >= shared.begin && key < shared.end) continue;
+      store(scores, key >= begins && key < ends ? load(scores) : splat(-kInfinity));
     }
   }
 
@@ -216,6 +224,7 @@ class TextAttention {
   float* const mixed_;  // Each query's weighted sum of values, over the spans so far.
   alignas(kLine) float changed_[kMaxHeadSize];
   alignas(kLine) float largest_[kMaxQueries], totals_[kMaxQueries];
+  alignas(kLine) int32_t begins_[kMaxQueries], ends_[kMaxQueries];  // Of what each query sees.
   // For the block of queries, and then for a tile of them.
   alignas(kLine) float scores_[kTextSpan + 1][kStrip], shrinks_[kStrip], inverses_[kStrip];
   alignas(kLine) float fresh_[kTileRows][kMaxHeadSize + kPanel];

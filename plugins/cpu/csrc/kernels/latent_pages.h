@@ -2,32 +2,10 @@
 // attention transposes a span's values out of them, and then runs as on ordinary pages.
 #pragma once
 
-#include <utility>
-
 #include "byte_pages.h"
+#include "transpose.h"
 
 namespace cpu::ISA {
-
-// Swaps the blocks of kApart lanes that lie off the diagonal of two rows.
-template <int kApart, int... kLane>
-ALWAYS_INLINE void swap_blocks(Floats& a, Floats& b, std::integer_sequence<int, kLane...>) {
-  const Floats upper =
-      __builtin_shufflevector(a, b, (kLane & kApart ? kLanes + kLane - kApart : kLane)...);
-  b = __builtin_shufflevector(a, b, (kLane & kApart ? kLanes + kLane : kLane + kApart)...);
-  a = upper;
-}
-
-template <int kApart = 1>
-ALWAYS_INLINE void transpose(Floats (&rows)[kLanes]) {
-  if constexpr (kApart < kLanes) {
-    UNROLL
-    for (int pair = 0; pair < kLanes / 2; ++pair) {
-      const int i = pair + pair / kApart * kApart;
-      swap_blocks<kApart>(rows[i], rows[i + kApart], std::make_integer_sequence<int, kLanes>{});
-    }
-    transpose<2 * kApart>(rows);
-  }
-}
 
 // Only the first `live` positions have been written. The values of the others become zeros.
 template <Format kFormat>

@@ -84,6 +84,7 @@ class Epilogue {
  public:
   Epilogue(const Linear& op, int strip)
       : op_(op),
+        strip_(strip),
         first_(strip * (op.gated ? kStrip / 2 : kStrip)),
         bias_(op.bias ? op.bias + strip * kStrip : nullptr) {}
 
@@ -96,13 +97,21 @@ class Epilogue {
     }
   }
 
-  ALWAYS_INLINE void run(Range rows, const float* sums) const {
+  // Comes before a tile of rows takes so many more inputs.
+  ALWAYS_INLINE void warm(int rows, int inputs) const {
+    if (op_.addend) op_.addend->warm(rows * inputs);
+  }
+
+  ALWAYS_INLINE void run(Range rows, float* sums) const {
+    if (op_.addend) op_.addend->add(rows, strip_, sums);
     // The commonest cases are specialised, so their loops do not branch on the activation.
     if (op_.gated && op_.activation == Activation::kSilu && !op_.row_scales)
       return run<true, false>(rows, sums, Activation::kSilu);
     if (!op_.gated && op_.activation == Activation::kIdentity && !op_.row_scales)
       return run<false, false>(rows, sums, Activation::kIdentity);
     if (op_.activation == Activation::kGelu && !op_.row_scales) return run_gelu(rows, sums);
+    if (op_.activation == Activation::kGeluTanh && !op_.row_scales)
+      return run_gelu_tanh(rows, sums);
     run_any(rows, sums);
   }
 
@@ -110,6 +119,11 @@ class Epilogue {
   __attribute__((noinline)) void run_gelu(Range rows, const float* sums) const {
     op_.gated ? run<true, false>(rows, sums, Activation::kGelu)
               : run<false, false>(rows, sums, Activation::kGelu);
+  }
+
+  __attribute__((noinline)) void run_gelu_tanh(Range rows, const float* sums) const {
+    op_.gated ? run<true, false>(rows, sums, Activation::kGeluTanh)
+              : run<false, false>(rows, sums, Activation::kGeluTanh);
   }
 
   // Not inlined: it contains every activation, so one copy serves all callers.
@@ -146,7 +160,7 @@ class Epilogue {
   }
 
   const Linear& op_;
-  const int first_;
+  const int strip_, first_;
   const float* const bias_;
 };
 
@@ -190,6 +204,7 @@ void linear_passes(const Linear& op, Range rows, int strip, LinearScratch& scrat
                             scratch.sums + begin * kStrip, done > 0};
       const Range own{rows.begin + begin, rows.begin + end};
       if (done + lines == total) epilogue.prepare(own);
+      epilogue.warm(end - begin, lines * depth_of(Dot::kWeights));
       multiply<Inner, kStripPanels>(end - begin, kStripPanels, product, run);
       if (done + lines == total) epilogue.run(own, product.sums);
     }

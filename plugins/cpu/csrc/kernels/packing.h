@@ -4,6 +4,7 @@
 #include "compression.h"
 #include "dot.h"
 #include "ops.h"
+#include "transpose.h"
 
 namespace cpu::ISA {
 
@@ -11,17 +12,32 @@ template <Format kFormat>
 int64_t pack(const Matrix& matrix, const char* rows, Format format, char* strip) {
   constexpr int kSlabInputs = kSlabLines * depth_of(kFormat);
   alignas(kLine) uint16_t slab[kSlabLines * kStepWeights];
-  alignas(kLine) char converted[kSlabInputs * size_of(kFormat)];
+  alignas(kLine) char converted[kLanes][kSlabInputs * size_of(kFormat)] = {};
   char* end = strip;
   for (int first = 0; first < matrix.inputs; first += kSlabInputs) {
     const int count = least(matrix.inputs - first, kSlabInputs),
               lines = ceil_div(count, depth_of(kFormat));
     char* plain = kFormat == Format::kBf16 ? reinterpret_cast<char*>(slab) : end;
-    for (int output = 0; output < kStrip; ++output) {
-      convert(rows + (int64_t{output} * matrix.inputs + first) * size_of(format), format, count,
-              converted, kFormat);
-      scatter<kFormat>(converted, lines, plain + output / kPanel * kLine, output % kPanel,
-                       Matrix::kStep);
+    for (int output = 0; output < kStrip; output += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const char* from =
+            rows + (int64_t{output + lane} * matrix.inputs + first) * size_of(format);
+        __builtin_prefetch(from + kSlabInputs * size_of(format));
+        convert(from, format, count, converted[lane], kFormat);
+        if constexpr (kFormat == Format::kF16) {
+          scatter<kFormat>(converted[lane], lines, plain + output / kPanel * kLine,
+                           output % kPanel + lane, Matrix::kStep);
+        }
+      }
+      // In the other formats, a lane of a line is four bytes that follow one another in its row.
+      for (int line = 0; kFormat != Format::kF16 && line < lines; line += kLanes) {
+        Floats square[kLanes];
+        UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = load(converted[i] + 4 * line);
+        transpose(square);
+        for (int i = 0; i < least(lines - line, kLanes); ++i)
+          store(plain + (line + i) * Matrix::kStep + 4 * output, square[i]);
+      }
     }
     end = kFormat == Format::kBf16 ? compress(slab, lines, end) : end + lines * Matrix::kStep;
   }

@@ -20,7 +20,7 @@ struct Span {
 
   ALWAYS_INLINE void open(int span) {
     start = span * kSpan;
-    live_pages = ceil_div(tokens.position + tokens.count - start, kPage);
+    live_pages = ceil_div(tokens.seen_end() - start, kPage);
     first_page = begin_of(0) / kPage;
     const char* const first = head.page(span * kSpanPages + first_page);
     for (int p = 0; p < kSpanPages + kPageBatch; ++p) {
@@ -34,7 +34,7 @@ struct Span {
   }
 
   void expand() {
-    const int end = least(live_pages, kSpanPages), live = tokens.position + tokens.count - start;
+    const int end = least(live_pages, kSpanPages), live = tokens.seen_end() - start;
     const auto place = [&](int p) { return expanded + p * head.layout.bytes(); };
     for (int p = first_page; p < end; ++p) {
       prefetch(pages[p + 2], head.page_bytes);
@@ -52,7 +52,16 @@ struct Span {
   ALWAYS_INLINE const char* query(int row) const { return head.queries + row * head.query_bytes; }
   // Where the keys that a row sees end, counted from the span's start.
   ALWAYS_INLINE int stop_of(int row) const {
-    return tokens.position + row / head.group + 1 - start;
+    const int token = row / head.group, stop = tokens.position + token + 1;
+    if (!op.ahead.data) return stop - start;
+    return stop + at_most(*op.ahead.floats(tokens.row + token), tokens.seen_end() - stop) - start;
+  }
+  // The least and the most of that, for some rows.
+  ALWAYS_INLINE Range stops_of(Range rows) const {
+    Range stops{stop_of(rows.begin), stop_of(rows.end - 1)};
+    for (int row = rows.begin; op.ahead.data && row < rows.end; ++row)
+      stops = {least(stops.begin, stop_of(row)), most(stops.end, stop_of(row))};
+    return stops;
   }
   ALWAYS_INLINE int begin_of(int row) const {
     if (!op.window && !op.chunk) return 0;

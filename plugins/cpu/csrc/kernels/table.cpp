@@ -4,6 +4,7 @@
 #include "fp8.h"
 #include "linear.h"
 #include "logits.h"
+#include "low_rank.h"
 #include "packing.h"
 #include "pairs.h"
 #include "peaks.h"
@@ -22,6 +23,7 @@ constexpr Kernels kTable{
     .pairs = {pack_pairs, nullptr, each_strip<paired_linear>},
     .balance = balance,
 #endif
+    .low_rank = &kLowRankKernels<Dot>,
     .score_experts = score_experts,
     .mix = mix_experts,
     .norm = norm,

@@ -15,7 +15,9 @@ from core.plugin import (
     DType,
     EncoderAttention,
     LatentAttention,
+    LookaheadAttention,
     Op,
+    RangeAttention,
     Settings,
     SinkAttention,
 )
@@ -29,7 +31,8 @@ BYTE_GROUP = 32
 """The dimensions that share a 16-bit scale, in an int8 cache."""
 MAX_POSITION = 2**30
 
-GroupedQuery = Attention | SinkAttention | ChunkedAttention
+GroupedQuery = Attention | SinkAttention | ChunkedAttention | LookaheadAttention
+WholeText = EncoderAttention | RangeAttention
 
 
 class HeadNorms(NamedTuple):
@@ -75,7 +78,9 @@ def page_tensor(op: Op, blocks: int, settings: Settings) -> CacheTensor:
     return CacheTensor((*pages, keys + -(-values // PAGE) * PAGE, PAGE), dtype)
 
 
-def emit_attention(op: GroupedQuery, q: Value, k: Value, v: Value, layer: Layer) -> Value:
+def emit_attention(
+    op: GroupedQuery, q: Value, k: Value, v: Value, layer: Layer, ahead: Value | None = None
+) -> Value:
     fields: dict[str, Any] = layer.norms._asdict()
     if layer.stores:
         fields |= {"k": k, "v": v}
@@ -84,13 +89,14 @@ def emit_attention(op: GroupedQuery, q: Value, k: Value, v: Value, layer: Layer)
     else:
         fields["window"] = min(op.window or 0, MAX_POSITION)
     if isinstance(op, SinkAttention):
-        fields["sinks"] = q.builder.vector(op.sinks.read_float32())
+        fields["sinks"] = q.builder.vector(op.sinks)
     return q.builder.emit(
         "Attention",
         layer.out,
         label=None if isinstance(op, Attention) else op.name,
         q=q,
         angles=layer.angles,
+        ahead=ahead,
         heads=op.heads,
         kv_heads=op.kv_heads,
         head_size=op.head_size,
@@ -102,13 +108,16 @@ def emit_attention(op: GroupedQuery, q: Value, k: Value, v: Value, layer: Layer)
     )
 
 
-def encoder_fields(op: EncoderAttention, builder: Builder) -> dict[str, Any]:
+def encoder_fields(op: WholeText, builder: Builder) -> dict[str, Any]:
     """The arguments of the instruction that come from the op."""
     fields = {name: getattr(op, name) for name in ("heads", "kv_heads", "head_size", "scale")}
+    if isinstance(op, RangeAttention):
+        return fields
     fields["radius"] = MAX_POSITION if op.radius is None else min(op.radius, MAX_POSITION)
-    if op.bias is not None:
-        extended = np.pad(op.bias.read_float32()[:, ::-1], ((0, 0), (PANEL, PANEL)), "edge")
-        fields |= {"bias": builder.vector(extended), "reach": op.bias.shape[1] // 2}
+    if (bias := op.bias) is not None:
+        ends = (0, 0), (PANEL, PANEL)
+        fields["bias"] = builder.derived(lambda read: np.pad(read(bias)[:, ::-1], ends, "edge"))
+        fields["reach"] = bias.shape[1] // 2
     return fields
 
 

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from core.plugin import Weight
 from core_plugin_cpu.codings import BOUNDS, Coding
-from core_plugin_cpu.given import given_rows
 from core_plugin_cpu.instructions import Columns, declarations, snake_case
+from core_plugin_cpu.named import Floats
 from core_plugin_cpu.native import FORMATS, NONE, STRIP, Engine
 from core_plugin_cpu.packed import PackedCache
-from core_plugin_cpu.smoothing import Factors
+from core_plugin_cpu.packing import Strips
+from core_plugin_cpu.smoothing import Smoothing
+from core_plugin_cpu.updates import Current, Updates, as_loaded
 
 FLOAT32 = FORMATS["float32"]
+Read = Callable[[Weight], Floats]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Stack:
     """Weight matrices that share an input, packed as one."""
 
     matrix: int
+    factors: int
     bias: int
     firsts: list[int]
     """The first output column of each matrix."""
@@ -61,13 +66,16 @@ class Builder:
         self, engine: Engine, codings: Mapping[Weight, Coding], cache: PackedCache
     ) -> None:
         self.engine, self.codings, self._cache = engine, codings, cache
+        self.updates = Updates()
         self.names: dict[bool, list[str]] = {False: [], True: []}
         """Instruction names: False for those on every token, True for those on the picked rows."""
         self._declarations = declarations()
         self._shapes: dict[int, str] = {}
         self._operand_format = engine.call("cpu_operand_format")
         self._free: dict[tuple[int, int, bool, int], list[Buffer]] = defaultdict(list)
-        self._matrices: dict[tuple[tuple[Weight, ...], bool, bytes], int] = {}
+        self._matrices: dict[
+            tuple[tuple[Weight, ...], bool, Smoothing | None], tuple[int, int]
+        ] = {}
 
     def operand_format(self, weight: Weight) -> int:
         """The activation format that a matmul with `weight` reads, and can write."""
@@ -104,20 +112,35 @@ class Builder:
         yield self.emit("Elementwise", copy, label="convert", a=x)
         self.release(copy.buffer)
 
-    def vector(self, values: Any) -> int:
-        floats = np.asarray(values, np.float32)
-        return self.engine.call("cpu_vector", floats.tobytes(), floats.size)
+    def constant(self, values: ArrayLike) -> int:
+        return self.engine.call("cpu_vector", *_floats(values))
+
+    def vector(self, weight: Weight) -> int:
+        return self.derived(lambda read: read(weight))
+
+    def derived(self, make: Callable[[Read], ArrayLike]) -> int:
+        """A vector that is made again whenever one of the weights that `make` reads changes."""
+        engine, sources = self.engine, []
+
+        def noted(weight: Weight) -> Floats:
+            sources.append(weight)
+            return weight.read_float32()
+
+        def write(current: Current) -> None:
+            values = make(lambda weight: current(weight).read_float32())
+            engine.call("cpu_fill_vector", vector, *_floats(values))
+
+        vector = self.constant(make(noted))
+        self.updates.watch(sources, write)
+        return vector
 
     def stack(
         self,
         layers: Sequence[tuple[Weight, Weight | None]],
         gated: bool = False,
-        factors: Factors | None = None,
+        smoothing: Smoothing | None = None,
     ) -> Stack:
-        """Each matrix starts a strip of its own; a gated pair shares each strip, half and half.
-
-        Columns are divided by any `factors`.
-        """
+        """Each matrix starts a strip of its own; a gated pair shares each strip, half and half."""
         weights = tuple(weight for weight, _ in layers)
         counts = [weight.shape[0] for weight in weights]
         if gated:
@@ -129,24 +152,25 @@ class Builder:
             )
             outputs = firsts[-1] + counts[-1]
 
-        key = weights, gated, b"" if factors is None else factors.tobytes()
+        key = weights, gated, smoothing
         if key not in self._matrices:  # A tied embedding is found here.
             groups = [weights] if gated else [(weight,) for weight in weights]
-            self._matrices[key] = self._matrix(outputs, groups, factors=factors)
+            self._matrices[key] = self._matrix(outputs, groups, smoothing=smoothing)
 
-        bias_id = NONE
-        if any(bias is not None for _, bias in layers):
-            biases = np.zeros(outputs, np.float32)
+        def biases(read: Read) -> Floats:
+            values = np.zeros(outputs, np.float32)
             for first, (_, bias) in zip(firsts, layers, strict=True):
                 if bias is not None:
                     rows = np.arange(bias.size)
-                    biases[first + rows // run * STRIP + rows % run] = bias.read_float32()
-            bias_id = self.vector(biases)
-        return Stack(self._matrices[key], bias_id, firsts, counts[0] if gated else outputs)
+                    values[first + rows // run * STRIP + rows % run] = read(bias)
+            return values
+
+        bias = self.derived(biases) if any(bias is not None for _, bias in layers) else NONE
+        return Stack(*self._matrices[key], bias, firsts, counts[0] if gated else outputs)
 
     def bounds(self, weight: Weight) -> int:
         """A rounded copy of a matrix, whose products are upper bounds of the matrix's own."""
-        return self._matrix(weight.shape[0], [(weight,)], BOUNDS)
+        return self._matrix(weight.shape[0], [(weight,)], BOUNDS)[0]
 
     def parts(self, *weights: Sequence[Weight]) -> int:
         """One matrix of every expert's or head's weight, or gated pair, each in its own strips."""
@@ -155,53 +179,61 @@ class Builder:
             raise ValueError(f"Experts must have one shape, not {sorted(shapes)}")
         ((outputs, _),) = shapes
         size = len(weights) * padded(outputs, STRIP // len(weights))
-        return self._matrix(len(weights[0]) * size, list(zip(*weights, strict=True)))
+        return self._matrix(len(weights[0]) * size, list(zip(*weights, strict=True)))[0]
 
     def part_biases(self, *biases: Sequence[Weight] | None) -> int:
         """The vector of biases for a matrix from `parts`, in the order of its outputs."""
         if (some := next(filter(None, biases), None)) is None:
             return NONE
         run, count, size = STRIP // len(biases), len(some), some[0].size
-        values = np.zeros((len(biases), count, padded(size, run)), np.float32)
-        for rows, each in zip(values, biases, strict=True):
-            if each:
-                rows[:, :size] = [bias.read_float32() for bias in each]
-        return self.vector(values.reshape(len(biases), -1, run).swapaxes(0, 1))
+
+        def in_order(read: Read) -> Floats:
+            values = np.zeros((len(biases), count, padded(size, run)), np.float32)
+            for rows, each in zip(values, biases, strict=True):
+                if each:
+                    rows[:, :size] = [read(bias) for bias in each]
+            return values.reshape(len(biases), -1, run).swapaxes(0, 1)
+
+        return self.derived(in_order)
 
     def _matrix(
         self,
         outputs: int,
         groups: Sequence[Sequence[Weight]],
         coding: Coding | None = None,
-        factors: Factors | None = None,
-    ) -> int:
-        """Pack the groups one after another. The weights within a group share each strip."""
-        coding, inputs = coding or self.codings[groups[0][0]], groups[0][0].shape[1]
-        matrix = self.engine.call("cpu_matrix", outputs, inputs, coding.native())
-        self._shapes[matrix] = f"{inputs} to {outputs}"
-        if not self._cache.restore(matrix, groups, coding, factors):
-            # A few megabytes at a time, so that loading takes little more than the packed weights.
-            for weights in groups:
-                for pieces in zip(*(weight.strips() for weight in weights), strict=True):
-                    self._pack(matrix, [piece for _, piece in pieces], coding, factors)
-        return matrix
+        smoothing: Smoothing | None = None,
+    ) -> tuple[int, int]:
+        """Pack the groups one after another. The weights within a group share each strip.
 
-    def _pack(
-        self, matrix: int, pieces: list[Weight], coding: Coding, factors: Factors | None
-    ) -> None:
-        """Append rows to a matrix, each strip shared equally by the pieces and padded."""
-        alike = len({piece.dtype for piece in pieces}) == 1 and factors is None
-        run, shares = STRIP // len(pieces), []
-        for piece in pieces:
-            if coding.bits and not coding.rotated:
-                rows = given_rows(piece, coding)
-            else:
-                rows = piece.read() if alike else piece.read_float32()
-            if factors is not None:
-                rows = rows / factors
-            if missing := -len(rows) % run:
-                rows = np.pad(rows, ((0, missing), (0, 0)))
-            shares.append(rows.reshape(-1, run, rows.shape[1]))
-        strips = shares[0] if len(shares) == 1 else np.concatenate(shares, axis=1)
-        format = FORMATS[pieces[0].dtype] if alike else FLOAT32
-        self.engine.call("cpu_pack", matrix, strips.ctypes.data, strips.nbytes, format)
+        Returns the matrix, and the vector of the factors that divide its columns, if any.
+        """
+        engine, inputs = self.engine, groups[0][0].shape[1]
+        coding = coding or self.codings[groups[0][0]]
+        matrix = engine.call("cpu_matrix", outputs, inputs, coding.native())
+        self._shapes[matrix] = f"{inputs} to {outputs}"
+        parts: list[Strips] = []
+        for weights in groups:
+            parts.append(Strips(engine, matrix, coding, parts[-1].stop if parts else 0, weights))
+        factors = smoothing.factors(as_loaded) if smoothing else None
+        if not self._cache.restore(matrix, groups, coding, smoothing and smoothing.gain):
+            for part in parts:
+                part.pack(factors=factors)
+        if smoothing is None or factors is None:
+            for part in parts:
+                self.updates.watch(part.weights, part.pack)
+            return matrix, NONE
+
+        def smooth_again(current: Current) -> None:
+            factors = smoothing.factors(current)
+            engine.call("cpu_fill_vector", vector, *_floats(factors))
+            for part in parts:
+                part.pack(current, factors)
+
+        vector = self.constant(factors)
+        self.updates.watch((smoothing.gain, *smoothing.matrices), smooth_again)
+        return matrix, vector
+
+
+def _floats(values: ArrayLike) -> tuple[bytes, int]:
+    floats = np.asarray(values, np.float32)
+    return floats.tobytes(), floats.size

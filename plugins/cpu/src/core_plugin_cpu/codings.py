@@ -89,7 +89,8 @@ def choose_codings(graph: Graph, quantization: str | None, dtype: str) -> dict[W
     encodings = {weight: weight.encoding for weight in roles}
     for node in graph.nodes:
         if isinstance(op := node.op, LatentAttention):
-            for whole, heads in zip((op.key_up, op.value_up), head_matrices(op), strict=True):
+            for whole, split in (op.key_up, split_keys), (op.value_up, split_values):
+                heads = split(op.heads, whole)
                 encodings.pop(whole, None)
                 encodings |= {head: head.encoding for head in heads}
                 roles |= dict.fromkeys(heads, roles[whole])
@@ -138,13 +139,15 @@ def is_screened(head: Weight, codings: Mapping[Weight, Coding], dtype: str) -> b
     return BOUNDS.bits * head.size <= BOUNDS_SHARE * bits
 
 
-def head_matrices(op: LatentAttention) -> tuple[list[Weight], list[Weight]]:
-    """Each head's matrix from its query to the latent's width, and from that to its value."""
-    keys, values = (
-        [weight.rows(head * size, (head + 1) * size) for head in range(op.heads)]
-        for weight, size in ((op.key_up, op.key_size), (op.value_up, op.value_size))
-    )
-    return [weight.transposed() for weight in keys], values
+def split_values(heads: int, whole: Weight) -> list[Weight]:
+    """In latent attention, each head's matrix from the latent's width to its value."""
+    size = whole.shape[0] // heads
+    return [whole.rows(head * size, (head + 1) * size) for head in range(heads)]
+
+
+def split_keys(heads: int, whole: Weight) -> list[Weight]:
+    """Each head's matrix from its query to the latent's width."""
+    return [weight.transposed() for weight in split_values(heads, whole)]
 
 
 def rotated(bits: int) -> Coding:

@@ -19,7 +19,7 @@ def emit_route(op: Route, out: Value, logits: Value) -> Value:
         "Route",
         out,
         logits=logits,
-        bias=op.bias and builder.vector(op.bias.read_float32()),
+        bias=op.bias and builder.vector(op.bias),
         sigmoid=op.scoring == "sigmoid",
         normalise=op.normalise,
         chosen=op.chosen,
@@ -68,7 +68,7 @@ def _emit_held(
     if len(held) < len(op.up):
         places = np.full(len(op.up), NONE)
         places[held] = range(len(held))
-        fields |= {"places": builder.vector(places), "held": len(held)}
+        fields |= {"places": builder.constant(places), "held": len(held)}
     if isinstance(op, Experts):
         fields["normalise"] = op.normalise
     else:

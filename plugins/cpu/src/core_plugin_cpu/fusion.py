@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 from core.plugin import (
     Activation,
     Add,
+    AxialRope,
     CausalConv,
     Embed,
-    EncoderAttention,
     Experts,
     Graph,
     LayerNorm,
@@ -26,7 +26,7 @@ from core.plugin import (
     SoftCap,
     Weight,
 )
-from core_plugin_cpu.attention import GroupedQuery
+from core_plugin_cpu.attention import GroupedQuery, WholeText
 from core_plugin_cpu.codings import Coding
 
 Pointwise = Activation | Scale | SoftCap
@@ -88,14 +88,28 @@ class Convs:
         return tuple(node.inputs[0] for node in self.nodes)
 
 
+class Rotation(NamedTuple):
+    """RoPE by positions, or by coordinates, or by both, whose angles add up."""
+
+    rope: Rope | None = None
+    axial: AxialRope | None = None
+    coordinates: Node | None = None
+
+
 @dataclass(frozen=True)
 class FusedAttention:
     """Attention, with the optional per-head norms and RoPE of q and k fused in."""
 
     node: Node
-    inputs: tuple[Node, ...]
-    rope: Rope | None = None
-    norms: tuple[RmsNorm, RmsNorm] | None = None
+    operands: tuple[Node, ...]
+    """Those of the node, with q and k as they are before all that."""
+    rotation: Rotation
+    norms: tuple[RmsNorm, RmsNorm] | None
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        coordinates = self.rotation.coordinates
+        return self.operands if coordinates is None else (*self.operands, coordinates)
 
 
 Work = Node | Product | WithResidual | Gated | Convs | FusedAttention
@@ -121,7 +135,7 @@ class _Fusion:
     def absorb_inputs(self, node: Node) -> Work:
         if isinstance(node.op, Linear):
             return Product((node,), (node,))
-        if isinstance(node.op, GroupedQuery | EncoderAttention):
+        if isinstance(node.op, GroupedQuery | WholeText):
             return self._absorb_into_attention(node, node.op)
         if isinstance(node.op, CausalConv):
             return Convs((node,))
@@ -202,19 +216,21 @@ class _Fusion:
         can = by_head or isinstance(node.op, Pointwise | Sigmoid)
         return can and self.work[node] is node and self._has_one_user(node)
 
-    def _absorb_into_attention(
-        self, node: Node, op: GroupedQuery | EncoderAttention
-    ) -> FusedAttention:
-        q, k, v = node.inputs
-        rope = norms = None
+    def _absorb_into_attention(self, node: Node, op: GroupedQuery | WholeText) -> FusedAttention:
+        q, k, *others = node.inputs
+        rope = axial = coordinates = norms = None
         same_rope = isinstance(q.op, Rope) and q.op == k.op and q.op.head_size == op.head_size
         if same_rope and self._absorb(q, k):
             rope, q, k = cast(Rope, q.op), q.inputs[0], k.inputs[0]
+        if isinstance(q.op, AxialRope) and (q.op, q.inputs[1:]) == (k.op, k.inputs[1:]):
+            same_pairs = not rope or q.op.axes * len(rope.frequencies) == q.op.frequencies.size
+            if q.op.head_size == op.head_size and same_pairs and self._absorb(q, k):
+                axial, (q, coordinates), k = q.op, q.inputs, k.inputs[0]
         if isinstance(q.op, RmsNorm) and isinstance(k.op, RmsNorm) and q.op.eps == k.op.eps:
             by_head = q.op.weight.size == k.op.weight.size == op.head_size
             if by_head and self._absorb(q, k):
                 norms, q, k = (q.op, k.op), q.inputs[0], k.inputs[0]
-        return FusedAttention(node, (q, k, v), rope, norms)
+        return FusedAttention(node, (q, k, *others), Rotation(rope, axial, coordinates), norms)
 
     def _absorb(self, *nodes: Node) -> bool:
         """Take the nodes out of the work, unless something else reads one of them."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from core.plugin import (
@@ -14,21 +15,24 @@ from core.plugin import (
     AllReduce,
     Attention,
     AttentionBackend,
+    AxialRope,
     CausalConv,
+    Concat,
     Embed,
-    EncoderAttention,
     Experts,
     GatedDelta,
-    Graph,
     Input,
     LatentAttention,
     LayerNorm,
     Linear,
+    Lora,
     Multiply,
     Node,
     Output,
     Pick,
+    PickGroups,
     Receive,
+    ReplaceRows,
     RmsNorm,
     Rope,
     Route,
@@ -42,9 +46,16 @@ from core.plugin import (
     SsmScan,
     Weight,
 )
-from core_plugin_cpu.attention import GroupedQuery, HeadNorms, Layer, emit_attention, encoder_fields
+from core_plugin_cpu.attention import (
+    GroupedQuery,
+    HeadNorms,
+    Layer,
+    WholeText,
+    emit_attention,
+    encoder_fields,
+)
 from core_plugin_cpu.builder import FLOAT32, Buffer, Builder, Value
-from core_plugin_cpu.codings import head_matrices, is_screened
+from core_plugin_cpu.codings import is_screened, split_keys, split_values
 from core_plugin_cpu.experts import emit_experts, emit_route
 from core_plugin_cpu.fusion import (
     Convs,
@@ -52,14 +63,16 @@ from core_plugin_cpu.fusion import (
     Gated,
     Pointwise,
     Product,
+    Rotation,
     WithResidual,
     Work,
     fuse,
 )
 from core_plugin_cpu.instructions import CachePlace
+from core_plugin_cpu.lora import Adapted, add_adapters
 from core_plugin_cpu.named import NamedValues
 from core_plugin_cpu.recurrent import emit_convs, emit_scan
-from core_plugin_cpu.smoothing import smoothing_factors
+from core_plugin_cpu.smoothing import smoothing_for
 
 ONLY_FLOAT32 = (
     Rope,
@@ -71,6 +84,10 @@ ONLY_FLOAT32 = (
     GatedDelta,
     SsmScan,
     LatentAttention,
+    AxialRope,
+    PickGroups,
+    Concat,
+    Lora,
 )
 
 
@@ -91,20 +108,22 @@ def _multipliers(user: Node, node: Node) -> Sequence[Weight | None]:
 class Lowering:
     def __init__(
         self,
-        graph: Graph,
+        adapted: Adapted,
         builder: Builder,
         attention: AttentionBackend[Any],
         places: Mapping[Node, CachePlace],
         named: NamedValues,
     ) -> None:
-        self._graph, self._builder, self._named = graph, builder, named
+        self._graph, self._builder, self._named = adapted.graph, builder, named
+        self._adapted = adapted
         self._attention, self._places = attention, places
         self._values: dict[Node, Value] = {}
-        self._angles: dict[Rope, Value] = {}
+        self._angles: dict[Rotation, Value] = {}
 
     def run(self) -> None:
         work = fuse(self._graph, self._builder.codings)
         readers = Counter(node for item in work for node in item.inputs)
+        readers.update(self._adapted.slots.values())  # So they are never released.
         pending: Counter[Buffer] = Counter()  # Reads of each buffer that are still to come.
         for item in work:
             made = self._lower(item)
@@ -134,12 +153,13 @@ class Lowering:
 
     def _attend(self, item: FusedAttention) -> Value:
         node, norms = item.node, HeadNorms()
-        q, k, v = (self._values[source] for source in item.inputs)
-        angles = self._angles_of(item.rope) if item.rope else None
+        q, k, v, *others = (self._values[source] for source in item.operands)
+        seen = others[0] if others else None  # How far each row sees, if an input says so.
+        angles = self._angles_of(item.rotation) if item.rotation != Rotation() else None
         if item.norms:
             q_norm, k_norm = item.norms
             norms = HeadNorms(self._gain(q_norm), self._gain(k_norm), q_norm.eps)
-        if isinstance(node.op, EncoderAttention):
+        if isinstance(node.op, WholeText):
             return self._builder.emit(
                 "EncoderAttention",
                 self._output(node),
@@ -147,6 +167,7 @@ class Lowering:
                 k=k,
                 v=v,
                 angles=angles,
+                ranges=seen,
                 only_picked=self._only_picked(node),
                 may_round=self._is_rounded(node),
                 **norms._asdict(),
@@ -156,14 +177,17 @@ class Lowering:
         layer = Layer(self._output(node), place, stores, angles, norms, self._only_picked(node))
         if isinstance(node.op, Attention):
             return cast(Value, self._attention.attend(node.op, q, k, v, (layer,), ()))
-        return emit_attention(cast(GroupedQuery, node.op), q, k, v, layer)
+        return emit_attention(cast(GroupedQuery, node.op), q, k, v, layer, seen)
 
     def _attend_latents(
         self, node: Node, op: LatentAttention, out: Value, inputs: Sequence[Value]
     ) -> Value:
         """Both matrices are applied on the queries' side, so that all heads read the latents."""
         builder, (q, q_rope, latent, k_rope) = self._builder, inputs
-        keys, values = (builder.parts(matrices) for matrices in head_matrices(op))
+        keys, values = (
+            builder.parts(builder.updates.split(whole, partial(split, op.heads)))
+            for whole, split in ((op.key_up, split_keys), (op.value_up, split_values))
+        )
         absorbed, mixed = (builder.value(op.heads * op.latent_size, False) for _ in range(2))
         builder.emit("HeadLinear", absorbed, x=q, matrix=keys, heads=op.heads)
         builder.emit(
@@ -184,7 +208,7 @@ class Lowering:
         return out
 
     def _only_picked(self, node: Node) -> bool:
-        return all(user.picked for user in self._graph.users[node])
+        return all(isinstance(user.op, Pick) for user in self._graph.users[node])
 
     def _is_rounded(self, node: Node) -> bool:
         """Whether it is in bfloat16, or all that reads it rounds it more coarsely."""
@@ -215,29 +239,33 @@ class Lowering:
     def _product(self, product: Product) -> dict[Node, Value]:
         builder, first = self._builder, product.linears[0]
         layers = [cast(Linear, node.op) for node in product.linears]
-        single, weight, factors = len(product.outputs) == 1, layers[0].weight, None
+        single, weight, smoothing = len(product.outputs) == 1, layers[0].weight, None
         if self._graph.is_encoder and builder.codings[weight].rotated:
-            factors = smoothing_factors(first.inputs[0], [op.weight for op in layers])
-        stack = builder.stack([(op.weight, op.bias) for op in layers], product.gated, factors)
+            smoothing = smoothing_for(first.inputs[0], [op.weight for op in layers])
+        stack = builder.stack([(op.weight, op.bias) for op in layers], product.gated, smoothing)
         out = (
             self._output(product.outputs[0], weight)
             if single
             else builder.value(stack.width, first.picked)
         )
+        fields: dict[str, Any] = {"matrix": stack.matrix, "bias": stack.bias}
+        if any(adapters := [self._adapted.ops.get(node) for node in product.linears]):
+            widths = [node.width for node in product.linears]
+            fields["adapters"] = add_adapters(builder, adapters, widths, product.gated)
+            fields["slots"] = self._values[self._adapted.slots[first.picked]]
         with builder.operand(self._values[first.inputs[0]], weight) as x:
             if self._screens(product, weight):
-                fields: dict[str, Any] = {"matrix": stack.matrix, "bounds": builder.bounds(weight)}
-                return {first: builder.emit("ScreenedLinear", out, x=x, bias=stack.bias, **fields)}
+                bounds = builder.bounds(weight)
+                return {first: builder.emit("ScreenedLinear", out, x=x, bounds=bounds, **fields)}
             builder.emit(
                 "Linear",
                 out,
                 label="gated_linear" if product.gated else None,
                 x=x,
                 residual=None if product.residual is None else self._values[product.residual],
-                matrix=stack.matrix,
-                bias=stack.bias,
-                factors=None if factors is None else builder.vector(factors),
+                factors=stack.factors,
                 gated=product.gated,
+                **fields,
                 **_activation(product.activation),
             )
         return {
@@ -272,9 +300,6 @@ class Lowering:
         def emit(name: str, **fields: Any) -> Value:
             return builder.emit(name, out, label=op.name, **fields)
 
-        def vector(weight: Weight) -> int:
-            return builder.vector(weight.read_float32())
-
         match op:
             case Embed():
                 matrix, placed = builder.stack([(op.table, None)]).matrix, op.by == "position"
@@ -282,7 +307,7 @@ class Lowering:
                     "Embed", matrix=matrix, by_position=placed, offset=op.offset, partial=op.partial
                 )
             case Input():
-                return emit("Input", column=self._named.inputs.columns[op.label].start)
+                return emit("Input", index=self._named.indices[op.label])
             case Output():
                 columns = self._named.outputs[node.picked].columns
                 if self._graph.outputs[op.label] is not node:
@@ -302,16 +327,29 @@ class Lowering:
             case RmsNorm():
                 return emit("Norm", x=x, residual=fused, weight=self._gain(op), epsilon=op.eps)
             case LayerNorm():
-                fields = {"weight": vector(op.weight), "bias": vector(op.bias)}
+                fields = {"weight": builder.vector(op.weight), "bias": builder.vector(op.bias)}
                 return emit("Norm", x=x, residual=fused, epsilon=op.eps, **fields)
             case Rope():
-                return emit("Rope", x=x, angles=self._angles_of(op), head_size=op.head_size)
+                angles = self._angles_of(Rotation(op))
+                return emit("Rope", x=x, angles=angles, head_size=op.head_size)
+            case AxialRope():
+                angles = self._angles_of(Rotation(None, op, node.inputs[1]))
+                return emit("Rope", x=x, angles=angles, head_size=op.head_size)
+            case Lora():
+                adapters = add_adapters(builder, [op], [node.width])
+                return emit("Lora", y=x, x=inputs[1], slots=inputs[2], adapters=adapters)
+            case ReplaceRows():
+                return emit("ReplaceRows", x=x, replacement=inputs[1], flags=inputs[2])
+            case Concat():
+                return emit("Concat", a=x, b=inputs[1])
+            case PickGroups():
+                return emit("PickGroups", x=x, count=op.count, mean=op.mean)
             case Activation() | Scale() | SoftCap() | Sigmoid():
                 return emit("Elementwise", a=x, b=fused, multiply=True, **_activation(op))
             case Add() | Multiply():
                 return emit("Elementwise", a=x, b=inputs[1], multiply=isinstance(op, Multiply))
             case ScaleColumns():
-                return emit("ScaleColumns", x=x, weight=vector(op.weight))
+                return emit("ScaleColumns", x=x, weight=builder.vector(op.weight))
             case ScaleByPosition():
                 return emit(
                     "ScaleByPosition", x=x, period=op.period, offset=op.offset, strength=op.strength
@@ -323,12 +361,20 @@ class Lowering:
         raise AssertionError(f"{op.name} is not among the ops that this plugin declares")
 
     def _gain(self, op: RmsNorm) -> int:
-        return self._builder.vector(op.weight.read_float32() + op.offset)
+        return self._builder.derived(lambda read: read(op.weight) + op.offset)
 
-    def _angles_of(self, op: Rope) -> Value:
+    def _angles_of(self, rotation: Rotation) -> Value:
         """Computed once a step for all layers, so there is no table as long as the context."""
-        if op not in self._angles:
-            out = self._builder.value(2 * len(op.frequencies), picked=False)
-            vector = self._builder.vector(op.frequencies)
-            self._angles[op] = self._builder.emit("Angles", out, frequencies=vector, scale=op.scale)
-        return self._angles[op]
+        if rotation not in self._angles:
+            builder, (rope, axial, coordinates) = self._builder, rotation
+            fields: dict[str, Any] = {"scale": 1.0}
+            if rope:
+                pairs = len(rope.frequencies)
+                fields = {"frequencies": builder.constant(rope.frequencies), "scale": rope.scale}
+            if axial and coordinates is not None:
+                pairs = axial.frequencies.size // axial.axes
+                fields["axial_frequencies"] = builder.vector(axial.frequencies)
+                fields["coordinates"] = self._values[coordinates]
+            out = builder.value(2 * pairs, picked=False)
+            self._angles[rotation] = builder.emit("Angles", out, **fields)
+        return self._angles[rotation]

@@ -1,4 +1,4 @@
-"""A graph's named inputs and outputs, which cross to native code side by side in wide rows."""
+"""A graph's named inputs and outputs. Only the inputs that a step has cross to native code."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Floats = NDArray[np.float32]
 
 
 class Row:
-    """The columns of each label."""
+    """Outputs come side by side in wide rows. These are the columns of each label."""
 
     def __init__(self, widths: Mapping[str, int]) -> None:
         self.columns: dict[str, slice] = {}
@@ -25,21 +25,25 @@ class Row:
 
 class NamedValues:
     def __init__(self, graph: Graph) -> None:
-        self.inputs = Row(graph.inputs)
+        self.indices = {label: index for index, label in enumerate(graph.inputs)}
+        self._widths = graph.inputs
         self.outputs = [
             Row({label: n.width for label, n in graph.outputs.items() if n.picked == picked})
             for picked in (False, True)
         ]
         """Those with a row for every token, and those with one for each that is picked."""
+        self.has_outputs = bool(graph.outputs)
 
-    def pack_inputs(self, plan: StepPlan) -> bytes:
-        rows = np.zeros((len(plan.batch.tokens), self.inputs.width), np.float32)
-        for label, columns in self.inputs.columns.items():
-            if plan.inputs and (given := plan.inputs.get(label)) is not None:
-                if given.shape != (wanted := rows[:, columns].shape):
-                    raise ValueError(f"The input {label!r} must be {wanted}, not {given.shape}")
-                rows[:, columns] = given
-        return rows.tobytes()
+    def pack_inputs(self, inputs: Mapping[str, Floats], tokens: int) -> tuple[bytes, bytes]:
+        """The indices of the inputs that the graph takes among those given, and their values."""
+        given = {label: values for label, values in inputs.items() if label in self.indices}
+        for label, values in given.items():
+            if values.shape != (wanted := (tokens, self._widths[label])):
+                raise ValueError(f"The input {label!r} must be {wanted}, not {values.shape}")
+        return (
+            np.array([self.indices[label] for label in given], np.int32).tobytes(),
+            b"".join(np.asarray(values, np.float32).tobytes() for values in given.values()),
+        )
 
     def output_bytes(self, plan: StepPlan) -> int:
         every, picked = self.outputs

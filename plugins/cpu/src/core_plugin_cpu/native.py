@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from core.plugin import Rank
 
-ABI_VERSION = 9
+ABI_VERSION = 10
 LIBRARY_NAME = "libcore_cpu.so"
 NONE = -1
 BROKEN_LINK = -2
@@ -47,6 +47,10 @@ class Coding(ctypes.Structure):
     )
 
 
+class AdaptedLayer(ctypes.Structure):
+    _fields_ = tuple(_fields(c_int32, "outputs rank"))
+
+
 class CacheGroup(ctypes.Structure):
     _fields_ = (*_fields(c_int32, "blocks table"), ("block_bytes", c_int64))
 
@@ -57,7 +61,7 @@ class Peer(ctypes.Structure):
 
 Remote = ctypes.CFUNCTYPE(c_bool, c_int32, POINTER(c_float), POINTER(c_float), c_int32, c_int32)
 
-PLAN_ARRAYS, RESULT_ARRAYS = 13, 7
+PLAN_ARRAYS, RESULT_ARRAYS = 14, 7
 SIZES = struct.Struct(f"{PLAN_ARRAYS + RESULT_ARRAYS}q")
 
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -72,7 +76,10 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "buffer": (c_int32, [c_void_p, c_int32, c_int32, c_int32, c_int32]),
     "vector": (c_int32, [c_void_p, c_char_p, c_int32]),
     "matrix": (c_int32, [c_void_p, c_int32, c_int32, POINTER(Coding)]),
-    "pack": (c_int32, [c_void_p, c_int32, c_void_p, c_int64, c_int32]),
+    "adapters": (c_int32, [c_void_p, c_int32, c_int32, c_int32, POINTER(AdaptedLayer), c_int32]),
+    "fill_vector": (c_int32, [c_void_p, c_int32, c_char_p, c_int32]),
+    "fill_adapter": (c_int32, [c_void_p, c_int32, c_int32, c_int32, c_int32, c_void_p, c_int64]),
+    "pack": (c_int32, [c_void_p, c_int32, c_int32, c_void_p, c_int64, c_int32]),
     "save": (c_int32, [c_void_p, c_int32, c_char_p, c_int32]),
     "restore": (c_int64, [c_void_p, c_int32, c_uint64, c_void_p, c_int64]),
     "emit": (c_int32, [c_void_p, c_int32, c_char_p, c_int64]),

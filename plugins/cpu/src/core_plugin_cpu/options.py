@@ -18,8 +18,8 @@ def instruction_set() -> str:
     return wanted
 
 
-def thread_count(ranks: int = 1) -> int:
-    """Threads per rank, when `ranks` ranks share this host."""
+def thread_count(ranks: int = 1, cores: int | None = None) -> int:
+    """Threads per rank, when `ranks` ranks share `cores`, by default this host's."""
     if given := os.environ.get("CORE_CPU_THREADS", "").strip():
         if not (given.isdecimal() and 1 <= int(given) <= MAX_THREADS):
             raise ValueError(f"CORE_CPU_THREADS={given} must be a number from 1 to {MAX_THREADS}")
@@ -27,7 +27,7 @@ def thread_count(ranks: int = 1) -> int:
     # Job schedulers set this to a program's share of the machine.
     share = os.environ.get("OMP_NUM_THREADS", "").strip()
     limit = int(share) if share.isdecimal() and int(share) else MAX_THREADS
-    return min(max(host_cores() // ranks, 1), limit)
+    return min(max((cores or host_cores()) // ranks, 1), limit)
 
 
 def cache_bytes() -> int:

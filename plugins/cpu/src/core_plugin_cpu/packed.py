@@ -19,15 +19,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from core.plugin import Weight, cache_folder, fingerprints, host_cores
+from core.plugin import Graph, Weight, cache_folder, fingerprints, host_cores, matrix_roles
 from core_plugin_cpu import native, options
 from core_plugin_cpu.codings import Coding
-from core_plugin_cpu.smoothing import Factors
 
 log = logging.getLogger(__name__)
 
 MIN_PARAMETERS = 1 << 24
 """Models with fewer parameters pack too quickly to be worth caching."""
+NOT_SAVED = 0
 
 
 def _digest(key: object) -> str:
@@ -35,10 +35,14 @@ def _digest(key: object) -> str:
 
 
 class PackedCache:
-    """Restores matrices in creation order. After any miss, `__exit__` rewrites the whole file."""
+    """Restores matrices in creation order. After any miss, `__exit__` rewrites the whole file.
+
+    What is made from a weight in memory stays out of the file. If that is more than a small
+    table, the model is being trained, and there is no file at all.
+    """
 
     def __init__(
-        self, engine: native.Engine, codings: Mapping[Weight, Coding], isa: str, dtype: str
+        self, engine: native.Engine, graph: Graph, codings: Mapping[Weight, Coding], isa: str
     ) -> None:
         self._engine, self._limit = engine, options.cache_bytes()
         self._keys = array.array("Q")
@@ -48,10 +52,12 @@ class PackedCache:
         self._fingerprints: dict[Weight, str | None] = {}
         if self._limit and sum(weight.size for weight in codings) >= MIN_PARAMETERS:
             self._fingerprints = fingerprints(codings, host_cores())
-        if self._fingerprints and all(self._fingerprints.values()):
+        in_memory = [weight for weight, key in self._fingerprints.items() if key is None]
+        roles = matrix_roles(graph) if in_memory else {}
+        if self._fingerprints and all(roles.get(weight, "head") is None for weight in in_memory):
             build = os.stat(native.library()._name)
             matrices = [(self._fingerprints[weight], coding) for weight, coding in codings.items()]
-            name = _digest((build.st_size, build.st_mtime_ns, isa, dtype, matrices))
+            name = _digest((build.st_size, build.st_mtime_ns, isa, engine.dtype, matrices))
             self._path = cache_folder() / "cpu" / f"{name}.packed"
 
     def __enter__(self) -> PackedCache:
@@ -73,13 +79,19 @@ class PackedCache:
         matrix: int,
         groups: Sequence[Sequence[Weight]],
         coding: Coding,
-        factors: Factors | None,
+        gain: Weight | None,
     ) -> bool:
+        """`gain` is that of the norm by which the matrix is smoothed, if it is."""
         if not self._path:
             return False
+        if (smoothed := gain is None or gain.fingerprint) is None:
+            self._path = None
+            return False
         sources = [[self._fingerprints[weight] for weight in group] for group in groups]
-        key = self._path.name, sources, coding, factors is None or factors.tobytes()
-        self._keys.append(int(_digest(key)[:16], 16))
+        if not all(map(all, sources)):
+            self._keys.append(NOT_SAVED)
+            return False
+        self._keys.append(int(_digest((self._path.name, sources, coding, smoothed))[:16], 16))
         if self._unread is None:
             return False
         taken = self._engine.restore(matrix, self._keys[-1], self._unread)

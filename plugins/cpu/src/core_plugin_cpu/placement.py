@@ -6,8 +6,9 @@ import contextlib
 import os
 from collections import defaultdict
 from pathlib import Path
+from typing import ClassVar
 
-from core.plugin import Rank
+from core.plugin import Rank, host_cores
 
 TOPOLOGY = Path("/sys/devices/system/cpu")
 
@@ -44,18 +45,28 @@ def share_of(allowed: set[int], rank: Rank) -> set[int]:
 
 
 class Pinning:
-    """Keeps this process on its rank's cores, until released."""
+    """Keeps this process on its rank's cores, until all the workers of the rank release it."""
+
+    _holders: ClassVar[set[Pinning]] = set()
+    _before: ClassVar[set[int]] = set()
+    _cores_before = 0
 
     def __init__(self, rank: Rank) -> None:
-        self._before: set[int] | None = None
         if rank.local_size > 1 and hasattr(os, "sched_setaffinity"):
-            self._before = os.sched_getaffinity(0)
-            _confine(share_of(self._before, rank))
+            if not self._holders:
+                Pinning._before, Pinning._cores_before = os.sched_getaffinity(0), host_cores()
+                _confine(share_of(self._before, rank))
+            self._holders.add(self)
+
+    @classmethod
+    def cores_to_share(cls, rank: Rank) -> int:
+        """Those of all of the host's ranks, even if this one is pinned already."""
+        return cls._cores_before if cls._holders and rank.local_size > 1 else host_cores()
 
     def release(self) -> None:
-        if self._before is not None:
+        if self._holders == {self}:
             _confine(self._before)
-            self._before = None
+        self._holders.discard(self)
 
 
 def _confine(cpus: set[int]) -> None:

@@ -9,25 +9,35 @@ gain in the layer norm that gives it, and a matrix that has learned to keep its 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from core.plugin import LayerNorm, Node, Pick, Weight
+from core_plugin_cpu.updates import Current
 
 Factors = NDArray[np.float32]
 
 
-def smoothing_factors(source: Node, weights: Sequence[Weight]) -> Factors | None:
+@dataclass(frozen=True)
+class Smoothing:
+    gain: Weight
+    matrices: tuple[Weight, ...]
+
+    def factors(self, current: Current) -> Factors:
+        norms = [_relative(_column_norms(current(weight)), 1 / 16) for weight in self.matrices]
+        # A tiny gain says little, since the norm's bias is then more.
+        gains = _relative(current(self.gain).read_float32(), 1 / 4)
+        factors: Factors = np.sqrt(np.min(norms, axis=0) / gains)
+        return factors
+
+
+def smoothing_for(source: Node, weights: Sequence[Weight]) -> Smoothing | None:
     """For the matrices that multiply `source`. None unless that is a layer norm's output."""
     if isinstance(source.op, Pick):
         source = source.inputs[0]
-    if not isinstance(source.op, LayerNorm):
-        return None
-    columns = np.min([_relative(_column_norms(weight), 1 / 16) for weight in weights], axis=0)
-    # A tiny gain says little, since the norm's bias is then more.
-    factors: Factors = np.sqrt(columns / _relative(source.op.weight.read_float32(), 1 / 4))
-    return factors
+    return Smoothing(source.op.weight, tuple(weights)) if isinstance(source.op, LayerNorm) else None
 
 
 def _column_norms(weight: Weight) -> Factors:

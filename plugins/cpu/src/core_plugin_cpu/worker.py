@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from core.plugin import (
     StepPlan,
     StepResult,
     Usage,
+    Weight,
     host_memory,
     noise_count,
 )
@@ -34,16 +35,19 @@ from core_plugin_cpu.builder import Builder
 from core_plugin_cpu.caches import CacheLayout
 from core_plugin_cpu.codings import choose_codings, paired_matrices
 from core_plugin_cpu.communicator import CpuCommunicator
+from core_plugin_cpu.lora import detach_adapters
 from core_plugin_cpu.lowering import Lowering
 from core_plugin_cpu.named import NamedValues
 from core_plugin_cpu.packed import PackedCache
 from core_plugin_cpu.placement import Pinning
+from core_plugin_cpu.updates import Updates
 
 MAX_HEAD_SIZE = 1024
 NEWER_OPS = frozenset({
     "causal_conv", "gated_delta", "ssm_scan", "sink_attention", "chunked_attention",
     "latent_attention", "route", "routed_experts", "sigmoid", "scale_columns",
-    "scale_by_position", "input", "output", "encoder_attention",
+    "scale_by_position", "input", "output", "encoder_attention", "lora", "replace_rows",
+    "pick_joined", "pick_mean", "axial_rope", "range_attention", "lookahead_attention", "concat",
 })  # fmt: skip
 
 
@@ -51,9 +55,12 @@ class CpuWorker:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._isa, self._samples = options.instruction_set(), parts.rank.samples
-        self._threads = options.thread_count(parts.rank.local_size)
+        self._threads = options.thread_count(
+            parts.rank.local_size, Pinning.cores_to_share(parts.rank)
+        )
         self._pinning = Pinning(parts.rank)
         self._engine: native.Engine | None = None
+        self._updates = Updates()
         self._sizes = GroupSizes()
 
     def capabilities(self) -> Capabilities:
@@ -93,17 +100,19 @@ class CpuWorker:
                 raise TypeError(f"The CPU worker needs a CpuCommunicator, not {communicator!r}")
             communicator.check_links()
             engine.join(communicator.links)
+        adapted = detach_adapters(graph)
+        graph = adapted.graph
         self._layout = layout = CacheLayout(graph, self._parts.attention, settings)
         codings = choose_codings(graph, settings.quantization, settings.dtype)
         if engine.call("cpu_prefers_pairs"):
             codings |= paired_matrices(graph, codings)
-        named = NamedValues(graph)
-        with PackedCache(engine, codings, self._isa, settings.dtype) as cache:
+        self._named = named = NamedValues(graph)
+        with PackedCache(engine, graph, codings, self._isa) as cache:
             builder = Builder(engine, codings, cache)
-            Lowering(graph, builder, self._parts.attention, layout.places, named).run()
+            Lowering(adapted, builder, self._parts.attention, layout.places, named).run()
         self._names = [*builder.names[False], *builder.names[True], "sample"]
         self._engine, self._vocabulary = engine, graph.output.width
-        self._named = named if graph.inputs or graph.outputs else None
+        self._updates = builder.updates
         return Footprint(
             fixed=engine.call("cpu_allocated_bytes"),
             per_block=sum(layout.block_bytes.values()),
@@ -119,6 +128,10 @@ class CpuWorker:
         self._engine.call("cpu_start", groups, len(groups), max(self._sizes.state_slots, 1))
         self._pooled = self._layout.pooled(self._sizes)
 
+    def update_weights(self, changes: Mapping[Weight, Weight]) -> None:
+        assert self._engine is not None, "update_weights comes after load, and before close"
+        self._updates.apply(changes)
+
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
         assert self._engine is not None, "step comes after start, and before close"
         batch, draws = plan.batch, plan.draws if self._samples else plan.draws[:0]
@@ -132,13 +145,13 @@ class CpuWorker:
             self._noise(draws),
             tables,
             b"" if batch.state_slots is None else batch.state_slots.tobytes(),
-            named.pack_inputs(plan) if named else b"",
+            *(named.pack_inputs(plan.inputs, len(batch.tokens)) if plan.inputs else (b"", b"")),
         ]
 
         rows, top = len(draws), max(draws["logprobs"].tolist(), default=-1)
         scored, tops = (rows, rows * top) if top >= 0 else (0, 0)
         logits = rows * self._vocabulary if plan.return_logits else 0
-        outputs = named.output_bytes(plan) if named else 0
+        outputs = named.output_bytes(plan) if named.has_outputs else 0
         sizes = 4 * rows, 4 * scored, 4 * scored, 4 * tops, 4 * tops, 4 * logits, outputs
         out = bytearray(sum(sizes) or 1)
         start = ctypes.byref(ctypes.c_char.from_buffer(out))
@@ -157,7 +170,7 @@ class CpuWorker:
             )
         if plan.return_logits:
             result.logits = np.ndarray((rows, self._vocabulary), np.float32, out, sum(sizes[:-2]))
-        if named:
+        if named.has_outputs:
             result.outputs = named.unpack_outputs(plan, out, sum(sizes[:-1]))
         return lambda: result
 
@@ -176,7 +189,7 @@ class CpuWorker:
         return generator.noise(sampled["seed"], sampled["position"], count).tobytes()
 
     def close(self) -> None:
-        self._engine = None
+        self._engine, self._updates = None, Updates()  # Nothing else refers to the engine.
         self._pinning.release()
         if self._parts.communicator is not None:
             self._parts.communicator.close()

@@ -33,7 +33,8 @@ class UnitAttention {
       rows_ = least(kBlockRows, count - row), queries_ = span_.query(row);
       for (int r = 0; r < rows_; ++r)
         visible_[r] = {span_.begin_of(row + r), span_.stop_of(row + r)};
-      const int begin = visible_[0].begin, end = least(visible_[rows_ - 1].end, kSpan);
+      stops_ = span_.stops_of({row, row + rows_});
+      const int begin = visible_[0].begin, end = least(stops_.end, kSpan);
       if (begin >= end) continue;
       // Keys that are left out would have had a weight of zero, so they change no bit.
       keys_ = {begin / kScoreUnit * kScoreUnit, round_up(end, kScoreUnit)};
@@ -77,7 +78,7 @@ class UnitAttention {
   ALWAYS_INLINE void gather(int key) {
     const PageLayout layout = span_.head.layout;
     prefetch_pages(key / kPage / kPageBatch + 1, key / kScoreUnit % 2);
-    const int live = ceil_div(span_.tokens.position + span_.tokens.count - span_.start, 2);
+    const int live = ceil_div(span_.tokens.seen_end() - span_.start, 2);
     for (int p = key / kPage; p < key / kPage + 2; ++p) {
       const int lines = p < span_.first_page ? 0 : live - p * kPageLines;
       const char* from = span_.pages[p] + layout.key_bytes();
@@ -112,7 +113,7 @@ class UnitAttention {
       const int next = key + kScoreUnit;
       if (next < keys_.end) score(next);
       if (squash) squash_scores(*scores, rows_ * kScoreUnit, squash);
-      if (key < visible_[rows_ - 1].begin || next > visible_[0].end) {
+      if (key < visible_[rows_ - 1].begin || next > stops_.begin) {
         for (int r = 0; r < rows_; ++r)
           hide_scores(scores[r], kScoreUnit, {visible_[r].begin - key, visible_[r].end - key});
       }
@@ -171,7 +172,7 @@ class UnitAttention {
   // The current block of rows.
   int rows_;
   const char* queries_;
-  Range keys_, visible_[kBlockRows];
+  Range keys_, stops_, visible_[kBlockRows];
 };
 
 }  // namespace cpu::ISA

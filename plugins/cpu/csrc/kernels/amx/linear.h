@@ -50,7 +50,7 @@ template <class Finisher>
 struct Backlog {
   const Finisher& epilogue;
   Range rows = {};
-  const float* sums = nullptr;
+  float* sums = nullptr;
 
   ALWAYS_INLINE void take(int count) {
     count = least(count, rows.end - rows.begin);

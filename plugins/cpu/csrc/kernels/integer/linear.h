@@ -68,6 +68,7 @@ void integer_strip(Codes reader, const Linear& op, Range rows, int strip, Linear
                                    stride / parts, done ? sums : kNoSums, sums};
       const Range own{rows.begin + begin, rows.begin + end};
       if (last) epilogue.prepare(own);
+      epilogue.warm(end - begin, least(total - done, kSlabInputs));
       const int tall = (end - begin) * parts;
       expands || kBits == 8
           ? multiply_integers<Dot, Dot::kRows>(PlainCodes<8>{}, tall, slab, product, prefetcher)

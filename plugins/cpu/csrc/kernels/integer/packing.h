@@ -3,6 +3,7 @@
 
 #include "codes.h"
 #include "inputs.h"
+#include "kernels/transpose.h"
 
 namespace cpu::ISA {
 
@@ -60,6 +61,25 @@ ALWAYS_INLINE Halves margins(Floats rounded, Floats errors, int inputs) {
   return to_bf16(margins * (1 + 0x1p-7f));
 }
 
+// Reads `present` inputs of kLanes rows, each row into a lane, and pads them with zeros to `count`.
+__attribute__((noinline)) inline void read_across(const char* rows, int64_t stride, Format format,
+                                                  int present, Floats* to, int count) {
+  alignas(kLine) float floats[kLanes][kSlabInputs];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    convert(rows + lane * stride, format, present, reinterpret_cast<char*>(floats[lane]),
+            Format::kF32);
+    for (int k = round_up(present, kPanel); k < count; ++k) floats[lane][k] = 0;
+  }
+  for (int k = 0; k < count; k += kLanes) {
+    Floats square[kLanes];
+    UNROLL
+    for (int i = 0; i < kLanes; ++i) square[i] = load(floats[i] + k);
+    transpose(square);
+    UNROLL
+    for (int i = 0; i < kLanes; ++i) to[k + i] = square[i];
+  }
+}
+
 // Rotates and rounds a slab of kLanes rows, of which `present` inputs are not padding.
 template <int kGroup>
 void round_slab(const Matrix& matrix, const char* rows, int64_t stride, Format format, int present,
@@ -67,12 +87,8 @@ void round_slab(const Matrix& matrix, const char* rows, int64_t stride, Format f
   const Coding& coding = matrix.coding;
   for (int first = 0; first < present; first += kGroup) {
     Floats weights[kGroup];  // Each output in a lane.
-    for (int lane = 0; lane < kLanes; ++lane) {
-      float row[kGroup] = {};
-      convert(rows + lane * stride + first * size_of(format), format,
-              least(present - first, kGroup), reinterpret_cast<char*>(row), Format::kF32);
-      for (int k = 0; k < kGroup; ++k) weights[k][lane] = row[k];
-    }
+    read_across(rows + first * size_of(format), stride, format, least(present - first, kGroup),
+                weights, kGroup);
     for (int k = 0; k < kGroup; ++k) weights[k] *= kSigns.of[k] / kGroup;
     hadamard_across(weights);
 
