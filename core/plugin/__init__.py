@@ -3,7 +3,7 @@
 Importing it loads neither torch nor transformers.
 """
 
-from core.errors import BackendError
+from core.errors import BackendError, TooLittleMemory
 from core.graph.nodes import Graph, Node
 from core.graph.ops import (
     Activation,
@@ -167,6 +167,7 @@ __all__ = [
     "State",
     "StepPlan",
     "StepResult",
+    "TooLittleMemory",
     "Usage",
     "Weight",
     "WholeSequence",
