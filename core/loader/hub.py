@@ -17,9 +17,10 @@ log = logging.getLogger(__name__)
 
 COMMIT = re.compile("[0-9a-f]{40}")
 FIRST_SHARD = re.compile(r"(?:model|pytorch_model)-00001-of-(\d{5})\.(?:safetensors|bin)")
+ADAPTER_CONFIG = "adapter_config.json"
 ESSENTIAL_FILES = [
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-    "chat_template.jinja", "additional_chat_templates/*.jinja", "adapter_config.json",
+    "chat_template.jinja", "additional_chat_templates/*.jinja", ADAPTER_CONFIG,
     "modules.json", "sentence_*_config.json", "config_sentence_transformers.json",
 ]  # fmt: skip
 """The files that change a model's output, so a cached copy must include any that the model has."""
@@ -56,7 +57,7 @@ class ModelSource:
             # Another engine may have filled the Hub cache with only the files that it reads.
             with contextlib.suppress(OSError, ValueError):
                 cached = self._snapshot(ESSENTIAL_FILES, local_files_only=True)
-                if (cached / "config.json").is_file():
+                if any((cached / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
                     log.warning("Using the files of %s that were downloaded earlier", self.name)
                     return cached
             raise

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from core.config import EngineConfig
 from core.graph.nodes import Graph
 from core.loader import hf_config
-from core.loader.adapters.model import AdapterModel, Files
-from core.loader.adapters.settings import CONFIG as ADAPTER_CONFIG
+from core.loader.files import Files
 from core.loader.gguf.locate import find_gguf
 from core.loader.graphs import NO_IMAGES, Graphs, generator_tracer, pooling_tracer
-from core.loader.hub import ModelSource
+from core.loader.hub import ADAPTER_CONFIG, ModelSource
 from core.loader.pooling.keys import pools, split_keys
 from core.loader.pooling.model import Pooling, PoolingModel
 from core.loader.pooling.recipe import LISTING, Recipe, RecipeReader
@@ -147,7 +146,7 @@ def load_model_info(config: EngineConfig) -> ModelInfo:
 def _processor_folder(files: Files) -> Path:
     """An adapter uses its base model's image processor, unless it has its own."""
     own = any(files.path.glob("*processor_config.json"))
-    return files.base.path if isinstance(files, AdapterModel) and not own else files.path
+    return files.path if own else getattr(files, "base", files).path
 
 
 def _with_text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -221,6 +220,8 @@ def _open_files(source: ModelSource, tracked: ModelFiles) -> Files:
     own = _Folder(source, tracked) if is_adapter else _open_whole(source, tracked)
     if not (own.path / ADAPTER_CONFIG).is_file():
         return own
+    from core.loader.adapters.model import AdapterModel  # Slow to import.
+
     return AdapterModel(source, own, lambda base: _open_whole(base, tracked), tracked)
 
 

@@ -104,6 +104,11 @@ class Merged:
         return ()
 
 
+def is_merged(weight: Weight) -> bool:
+    """Whether its values differ from those in its files."""
+    return isinstance(weight._stored.source, Merged)
+
+
 def _read(matrix: Weight, rows: range, columns: range) -> Wide:
     return cut(cut(matrix, 0, rows), 1, columns).read_float32().astype(np.float64)
 

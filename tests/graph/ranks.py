@@ -44,10 +44,13 @@ class Mailboxes:
         pass
 
 
-def logits_of(graph, tensor, stages, tokens, worker=TorchWorker, capturable=False, decoded=1):
+def logits_of(
+    graph, tensor, stages, tokens, worker=TorchWorker, capturable=False, decoded=1, inputs=None
+):
     """For all tokens but the first two, which go in a step that asks for no logits.
 
-    Each of the last `decoded` tokens has a step of its own.
+    Each of the last `decoded` tokens has a step of its own. `inputs` has the one value of each
+    named input.
     """
     size, block = tensor * stages, max(len(tokens), 16)
     boxes = {(a, b): queue.Queue() for a in range(size) for b in range(size)}
@@ -74,7 +77,8 @@ def logits_of(graph, tensor, stages, tokens, worker=TorchWorker, capturable=Fals
                 *(np.array(values, np.int32) for values in arrays), block, state_slots=slots
             )
             plan = greedy_plan(batch, np.arange(stop - start if start else 0, dtype=np.int32))
-            found.append(runner.run(replace(plan, return_logits=True)).logits)
+            named = {k: np.full((stop - start, 1), v, "f") for k, v in (inputs or {}).items()}
+            found.append(runner.run(replace(plan, return_logits=True, inputs=named)).logits)
         return np.concatenate(found) if rank.samples else None
 
     with ThreadPoolExecutor(size) as pool:

@@ -34,7 +34,7 @@ INVOKED_TO_POOL = INVOKED | {"messages": pooling.for_own_task}
 
 
 def add_api_routes(app: FastAPI, service: Service, options: ServerOptions) -> None:
-    bodies = BodyReader()
+    bodies = BodyReader(service.images.max_body_bytes)
     handler = GenerationHandler(service, bodies, options.max_num_queued_reqs)
 
     def with_engine(path: str, endpoint: Endpoint[ResponseBuilder], *kinds: type[Body]) -> None:

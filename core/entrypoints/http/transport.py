@@ -58,8 +58,9 @@ def named_events(values: Iterable[Any]) -> bytes:
 class BodyReader:
     """Reads requests' bodies, and limits the memory that the large ones take together."""
 
-    def __init__(self) -> None:
-        self._bytes = 0
+    def __init__(self, max_bytes: int = MAX_BODY_BYTES) -> None:
+        self._max_bytes, self._bytes = max_bytes, 0
+        self._max_held = MAX_HELD_BYTES * max_bytes // MAX_BODY_BYTES
 
     @contextlib.asynccontextmanager
     async def held(self, request: Request) -> AsyncIterator[bytes]:
@@ -67,8 +68,8 @@ class BodyReader:
         kind = request.headers.get("content-type", JSON).partition(";")[0].strip().lower()
         if kind != JSON:  # A web page can send other content types with no CORS preflight.
             raise ApiError(415, f'Send the header "Content-Type: {JSON}", not {kind!r:.100}')
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large()
+        if int(request.headers.get("content-length", 0)) > self._max_bytes:
+            raise too_large(self._max_bytes)
         counted = 0
 
         async def gather() -> bytes:
@@ -76,14 +77,14 @@ class BodyReader:
             body = bytearray()
             async for piece in request.stream():
                 body += piece
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large()
+                if len(body) > self._max_bytes:
+                    raise too_large(self._max_bytes)
                 if len(body) > SMALL_BODY_BYTES:
                     self._bytes, counted = self._bytes + len(body) - counted, len(body)
-                    if self._bytes > MAX_HELD_BYTES:
+                    if self._bytes > self._max_held:
                         raise ApiError(
                             429,
-                            f"The open requests' bodies fill the limit of {MAX_HELD_BYTES >> 20} "
+                            f"The open requests' bodies fill the limit of {self._max_held >> 20} "
                             "MiB; try again shortly",
                         )
             return bytes(body)

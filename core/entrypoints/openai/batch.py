@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
 import uuid
 from collections import Counter
 from collections.abc import Iterable
@@ -36,6 +35,8 @@ NOT_FINGERPRINTED = {
     "pipeline_parallel_size", "revision", "served_model_name", "speculative_config",
     "tensor_parallel_size", "tokenizer", "tokenizer_revision", "trust_request_chat_template",
     "enable_lora", "lora_modules", "lora_target_modules", "max_lora_rank", "max_loras",
+    "allowed_local_media_path", "allowed_media_domains", "language_model_only",
+    "limit_mm_per_prompt", "mm_processor_cache_gb",
 }  # fmt: skip
 """Options left out of the fingerprint: they change only rounding, or it hashes their effect."""
 ENDPOINTS: dict[str, Endpoint[ResponseBuilder]] = {
@@ -44,6 +45,8 @@ ENDPOINTS: dict[str, Endpoint[ResponseBuilder]] = {
     "/v1/responses": ResponsesBuilder,
     **{path: endpoint for path, endpoint, _ in pooling.ROUTES},
 }
+MAX_OPEN_BYTES = 1 << 30
+"""Of the lines that are open, which may hold images."""
 MAX_POOLED_BYTES = 1 << 20
 """Of the lines that a pooling model has open, beyond the first two. Open lines take turns, so many
 large ones would fill the memory and all finish late, with nothing to resume from."""
@@ -121,7 +124,7 @@ class BatchRunner:
         """A bad line gets an error result. Other faults, such as a dead engine, are raised."""
         client = self._service.client
         most = 2 * client.max_num_seqs  # Twice a step's, so that the engine's queue never empties.
-        room = MAX_POOLED_BYTES if client.pooling else math.inf
+        room = MAX_POOLED_BYTES if client.pooling else MAX_OPEN_BYTES
         sizes: dict[asyncio.Task[str], int] = {}
         ended: asyncio.Queue[asyncio.Task[str]] = asyncio.Queue()
         with tqdm(desc="Running", unit=" requests", delay=2) as bar:

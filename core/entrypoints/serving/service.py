@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from core.config import EngineConfig
 from core.engine.client.engine_client import EngineClient
 from core.entrypoints.serving.adapters import ServedAdapters
-from core.entrypoints.serving.body import read_json
+from core.entrypoints.serving.image_lane import ImageLane
 from core.entrypoints.serving.options import ServiceOptions
 from core.entrypoints.serving.response import Json, ResponseBuilder
 from core.entrypoints.serving.served_model import ServedModel
@@ -54,6 +54,7 @@ class Service:
         self._light = ThreadPoolExecutor(2, "light")
         self._heavy = ThreadPoolExecutor(2, "heavy")
         self._huge = ThreadPoolExecutor(1, "huge")
+        self.images = ImageLane(not client.processor.images_refusal)
         self._created = int(time.time())
         try:
             sampling = hf_config.default_sampling(client.model.generation_defaults)
@@ -75,6 +76,7 @@ class Service:
 
     def close(self) -> None:
         self.client.close()
+        self.images.close()
         for pool in self._light, self._heavy, self._huge:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -91,19 +93,19 @@ class Service:
             pool = self._heavy if data.count(b",") > LIGHT_COMMAS else self._light
         else:
             pool = self._heavy if any(word in data for word in HEAVY_WORDS) else self._light
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(pool, lambda: endpoint(self.model, read_json(data)))
+        return await self.images.read(data, lambda value: endpoint(self.model, value), pool)
 
     async def run(
         self, builder: ResponseBuilder, observe: Observer | None = None
     ) -> AsyncGenerator[None, None]:
         """Submit the requests, and yield after each new output. Closing this early aborts them."""
-        async with contextlib.aclosing(self.client.run(builder.requests)) as stream:
-            async for outputs in stream:
-                if observe:
-                    observe(outputs)
-                builder.add(outputs)
-                yield
+        with self.images.holding(builder.requests):
+            async with contextlib.aclosing(self.client.run(builder.requests)) as stream:
+                async for outputs in stream:
+                    if observe:
+                        observe(outputs)
+                    builder.add(outputs)
+                    yield
 
     async def finish(self, builder: ResponseBuilder, observe: Observer | None = None) -> None:
         """Run a response that is not streamed, until it is ready to be written."""

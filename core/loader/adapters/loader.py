@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import re
 import threading
 import time
 from collections.abc import Collection, Mapping
@@ -18,8 +17,15 @@ import xxhash
 from core.config import EngineConfig
 from core.graph.lora import LinearModule, LowRank, linear_modules
 from core.loader.adapters.names import in_tower
-from core.loader.adapters.saved import Factors, SavedAdapter, naming, read_adapter, weight_file
-from core.loader.adapters.settings import CONFIG, Settings, ends_with_any
+from core.loader.adapters.saved import (
+    Factors,
+    SavedAdapter,
+    check_depth,
+    naming,
+    read_adapter,
+    weight_file,
+)
+from core.loader.adapters.settings import CONFIG, Settings
 from core.loader.hub import ModelSource
 from core.loader.updates.names import HEAD, common_form
 from core.lora_request import LoRARequest
@@ -32,7 +38,6 @@ log = logging.getLogger(__name__)
 
 AS_MODEL = "pass the adapter itself as the model, which merges it"
 REMEMBERED = 4096
-LAYER = re.compile(r"(.*?\.)(\d+)(\..*)")
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ class AdapterLoader:
         for name, factors in saved.factors.items():
             if not in_tower(name):
                 self._check_fit(name, factors, name in nonzero)
-        self._check_depth(saved)
+        check_depth(saved, self._modules)
         refusal = None
         if tower := next(filter(in_tower, nonzero), None):
             refusal = f"This adapter changes {tower:.200}, so it takes only text; {AS_MODEL}"
@@ -156,30 +161,9 @@ class AdapterLoader:
             )
         raise ValueError(f"it is for another base model: {config.model} has no {module:.200}")
 
-    def _check_depth(self, saved: SavedAdapter) -> None:
-        """The shapes of a shallower model may all fit, but its last layer comes too soon."""
-        targets = saved.settings.target_modules
-        if isinstance(targets, str) or saved.settings.layers_to_transform is not None:
-            return
-        if saved.settings.exclude_modules:
-            return
-        own, base = (_last_layer(each, targets) for each in (saved.factors, self._modules))
-        if min(own, base) >= 0 and own != base:
-            raise ValueError(
-                f"it is for another base model: it has {own + 1} layers, and "
-                f"{self._config.model} has {base + 1}. If it is meant to leave some alone, list "
-                f"the others as layers_to_transform in {CONFIG}"
-            )
-
 
 def _by_weight(modules: Mapping[str, LinearModule]) -> dict[str, LinearModule]:
     return {common_form(f"{name}.weight"): module for name, module in modules.items()}
-
-
-def _last_layer(weights: Collection[str], targets: list[str]) -> int:
-    layers = (LAYER.fullmatch(common_form(name)) for name in weights if not in_tower(name))
-    own = (x for x in layers if x and ends_with_any(x[3][1:].removesuffix(".weight"), targets))
-    return max((int(layer[2]) for layer in own), default=-1)
 
 
 def _nonzero(saved: SavedAdapter) -> dict[str, LowRank]:

@@ -51,6 +51,7 @@ class Merger:
         self._tensors, self._names = self._base.tensors, {common_form(n): n for n in base.tensors}
         self._is_conv1d = model_type in CONV1D_MODELS
         self._table = next(filter(EMBEDDING.fullmatch, self._names), None) if tied else None
+        self._head_is_table = tied and not self._table
         self._expanded, self.has_untied = 0, False
 
     def merged(self) -> Checkpoint:
@@ -71,9 +72,12 @@ class Merger:
 
     def _weight(self, key: str) -> Weight:
         if key not in self._names:
-            raise ValueError(f"its base model has no {key:.200}; check base_model_name_or_path")
+            raise ValueError(
+                f"it is for another base model: this one has no {key:.200}; "
+                "check base_model_name_or_path"
+            )
         name = self._names[key]
-        weight = replace(self._base, used=set()).tensor(name, *self._tensors[name].shape)
+        weight = replace(self._base, used=set(), taken={}).tensor(name, *self._tensors[name].shape)
         self._expanded += bool(quantized_bytes(weight))
         return weight
 
@@ -90,6 +94,11 @@ class Merger:
 
     def _untie(self, key: str) -> None:
         """peft gives an adapted layer a matrix of its own, so the other stays as it is."""
+        if self._head_is_table and key == HEAD:
+            raise ValueError(
+                f"it changes {HEAD}, under which name its base model stores the embedding too; "
+                + MERGE_WITH_PEFT
+            )
         if self._table and key in (self._table, HEAD):
             if HEAD not in self._names:
                 self._set(HEAD, self._tensors[self._names[self._table]])

@@ -5,15 +5,15 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from core.config import EngineConfig
 from core.loader import hf_config
 from core.loader.adapters.merging import Merger
 from core.loader.adapters.names import has_vocabulary
-from core.loader.adapters.saved import naming, read_adapter, weight_file
+from core.loader.adapters.saved import check_depth, naming, read_adapter, weight_file
 from core.loader.adapters.settings import CONFIG, MERGE_WITH_PEFT
+from core.loader.files import Files
 from core.loader.hub import ModelSource
 from core.loader.pooling.recipe import Recipe
 from core.loader.tokenizer import Tokenizer
@@ -31,34 +31,6 @@ T = TypeVar("T")
 
 TASKS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
 SCORE_HEADS = "score.weight", "classifier.weight", "classifier.out_proj.weight"
-
-
-class Files(Protocol):
-    """What `load_model_info` reads a model from."""
-
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def has_recipe(self) -> bool: ...
-
-    def quantization(self, config: EngineConfig) -> Quantization | None: ...
-
-    def config(self) -> dict[str, Any]: ...
-
-    def recipe(self) -> Recipe: ...
-
-    def model(
-        self, given: dict[str, Any], config: EngineConfig, pools: bool = False
-    ) -> tuple[Model | Fallback, dict[str, Any]]: ...
-
-    def stored_dtype(self, settings: dict[str, Any]) -> DType: ...
-
-    def trace(self, tracer: Callable[[Checkpoint], T], quantization: Quantization | None) -> T: ...
-
-    def generation_config(self) -> dict[str, Any]: ...
-
-    def tokenizer(self, config: EngineConfig) -> Tokenizer | None: ...
 
 
 class AdapterModel:
@@ -85,6 +57,8 @@ class AdapterModel:
                 raise ValueError(f"for base_model_name_or_path in its {CONFIG}: {error}") from None
         log.info("Merging the adapter %s into %s", self._name, name)
         self._rows = {common_form(key): each.shape[0] for key, each in self._saved.whole.items()}
+        self._labels = next((self._rows[key] for key in SCORE_HEADS if key in self._rows), None)
+        self._task = TASKS.get(settings.task_type or "")
 
     def quantization(self, config: EngineConfig) -> Quantization | None:
         return self.base.quantization(config)
@@ -97,8 +71,7 @@ class AdapterModel:
                 given["text_config"] = text | {"vocab_size": size}
             else:
                 given["vocab_size"] = size
-        labels = next((self._rows[key] for key in SCORE_HEADS if key in self._rows), None)
-        if labels and (task := TASKS.get(self._saved.settings.task_type or "")):
+        if (labels := self._labels) and (task := self._task):
             if len(given.get("id2label") or ()) != labels:
                 given.pop("id2label", None)
             given |= {"architectures": [task], "num_labels": labels}
@@ -109,7 +82,12 @@ class AdapterModel:
         return self._own.has_recipe or self.base.has_recipe
 
     def recipe(self) -> Recipe:
-        return (self._own if self._own.has_recipe else self.base).recipe()
+        if self._own.has_recipe:
+            return self._own.recipe()
+        recipe = self.base.recipe()
+        if self._labels and self._task and not recipe.is_cross_encoder:
+            return Recipe(tokenizer=recipe.tokenizer)  # A classifier replaces the base's pooling.
+        return recipe
 
     def model(
         self, given: dict[str, Any], config: EngineConfig, pools: bool = False
@@ -122,7 +100,13 @@ class AdapterModel:
         return self.base.stored_dtype(settings)
 
     def trace(self, tracer: Callable[[Checkpoint], T], quantization: Quantization | None) -> T:
-        return self.base.trace(lambda base: tracer(self._merged(base)), quantization)
+        def trace_merged(base: Checkpoint) -> T:
+            traced = tracer(merged := self._merged(base))
+            with naming(self._name):
+                check_depth(self._saved, merged.taken)
+            return traced
+
+        return self.base.trace(trace_merged, quantization)
 
     def _merged(self, base: Checkpoint) -> Checkpoint:
         model, settings = self._model, self._settings

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.graph.lora import LowRank
+from core.loader.adapters.names import in_tower
 from core.loader.adapters.settings import (
     CONFIG,
     MERGE_WITH_PEFT,
@@ -34,6 +35,7 @@ PART = re.compile(
 """A module, the wrappers that peft nests if it adapts several of its parameters, and a part."""
 TOKENS = ".token_adapter.trainable_tokens_delta"
 FROZEN = re.compile(r"(?:\.token_adapter)?\.base_layer(?=\.)")
+LAYER = re.compile(r".*?\.(\d{1,9})\.(.*)\.weight")
 TRAINING_STATE = ".lora_velora_embed"
 STACKS = "gate_up_proj", "up_proj", "down_proj"
 """The parameters of a module of experts, in the order in which peft wraps them."""
@@ -129,6 +131,24 @@ def read_adapter(path: Path) -> SavedAdapter:
     if not checkpoint.tensors:
         raise ValueError(f"{path.name} holds no tensors; gather any shards before peft saves it")
     return saved
+
+
+def check_depth(saved: SavedAdapter, base: Iterable[str]) -> None:
+    """Every shape may fit a model with other layers, whose tensors are named in `base`."""
+    settings, targets = saved.settings, saved.settings.target_modules
+    if isinstance(targets, str) or settings.exclude_modules:
+        return
+
+    def depth(names: Iterable[str]) -> int:
+        layers = filter(None, (LAYER.fullmatch(name) for name in names if not in_tower(name)))
+        return max((int(x[1]) + 1 for x in layers if ends_with_any(x[2], targets)), default=0)
+
+    own, others = depth(saved.factors), depth(base)
+    if own and others and own != others and settings.layers_to_transform in (None, []):
+        raise ValueError(
+            f"it is for another base model, with {own} layers and not {others}. If it is meant to "
+            f"leave some alone, list the others as layers_to_transform in {CONFIG}"
+        )
 
 
 def _factors(

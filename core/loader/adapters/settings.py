@@ -9,10 +9,11 @@ from typing import Any
 import regex
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
+from core.loader.hub import ADAPTER_CONFIG
 from core.utils.json_files import read_object
 from core.utils.validation import explain
 
-CONFIG = "adapter_config.json"
+CONFIG = ADAPTER_CONFIG
 MERGE_WITH_PEFT = "merge it with peft's merge_and_unload(), and load the saved result as the model"
 PATTERN_SECONDS = 1.0
 
