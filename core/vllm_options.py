@@ -187,7 +187,7 @@ SWITCHES = _names("""
     scheduler_reserve_full_isl skip_mm_profiling sleep_mode_offload_cudagraph specialize_active_lora
     swa_bounded_replay""")
 LISTS = _names("""
-    collect_detailed_traces cpu_offload_params cudagraph_capture_sizes ignore_patterns
+    collect_detailed_traces cpu_offload_params cudagraph_capture_sizes device_ids ignore_patterns
     kv_cache_dtype_skip_layers logits_processors numa_bind_cpus numa_bind_nodes offload_params
     served_model_name sleep_preserve_parameter_names""")
 
@@ -199,10 +199,7 @@ SAME_AS_DEFAULT: dict[str, tuple[Any, ...]] = {
     "quantization": ("gguf",),
     "tokenizer_mode": ("hf",),
 }
-IDLE_VALUES: dict[str, tuple[Any, ...]] = {
-    "kv_cache_dtype": ("bfloat16",),
-    "load_format": ("fastsafetensors", "instanttensor", "npcache", "runai_streamer"),
-}
+FASTER_LOADERS = ("fastsafetensors", "instanttensor", "npcache", "runai_streamer")
 SHORTHANDS = {
     "spec_method": "method",
     "spec_model": "model",
@@ -242,9 +239,11 @@ def translate(arguments: dict[str, Any]) -> list[str]:
     for name, values in SAME_AS_DEFAULT.items():
         if arguments.get(name) in values:
             del arguments[name]
-    for name, values in IDLE_VALUES.items():
-        if arguments.get(name) in values:
-            idle.append(f"{name}={arguments.pop(name)}")
+    if arguments.get("load_format") in FASTER_LOADERS:
+        idle.append(f"load_format={arguments.pop('load_format')}")
+    in_bfloat16 = str(arguments.get("dtype") or "auto").endswith(("auto", "bfloat16"))
+    if in_bfloat16 and arguments.get("kv_cache_dtype") == "bfloat16":
+        idle.append(f"kv_cache_dtype={arguments.pop('kv_cache_dtype')}")
     return idle + _translate_speculation(arguments)
 
 

@@ -64,6 +64,9 @@ def _read_environment(arguments: argparse.Namespace) -> None:
         arguments.api_key = [os.environ[variable].strip()]
         if not arguments.api_key[0]:
             raise ValueError(f"{variable} is empty; give it a key, or unset it to serve with none")
+    updates = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower()
+    if updates in ("1", "true") and arguments.allow_runtime_lora_updating is None:
+        arguments.allow_runtime_lora_updating = True
     if os.environ.get("VLLM_SERVER_DEV_MODE") == "1" and arguments.enable_admin_endpoints is None:
         arguments.enable_admin_endpoints = bool(arguments.api_key)
         if not arguments.api_key:

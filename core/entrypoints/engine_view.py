@@ -14,7 +14,7 @@ def engine_view(llm: Any, max_model_len: int) -> SimpleNamespace:
     llm = weakref.proxy(llm)  # A cycle would keep the device's memory after the LLM is dropped.
 
     def load_weights(weights: NamedTensors) -> None:
-        llm.update_weights(weights)
+        llm.stage_weights(weights)  # Trainers call this once for each tensor.
 
     def reload_weights(weights_iterator: NamedTensors, is_checkpoint_format: bool = True) -> None:
         if not is_checkpoint_format:

@@ -105,11 +105,9 @@ def test_help_shows_choices_and_defaults(run, monkeypatch):
 
 @pytest.mark.parametrize(
     "flag",
-    """--lora-modules --enable-sleep-mode --tool-parser-plugin --data-parallel-rank --headless
-    --reasoning-parser-plugin --max-lora-ranks -ep --task --rope-scaling --disable-log-requests
-    --disable-frontend-multiprocessing""".split(),  # noqa: SIM905
+    ["--task", "--rope-scaling", "--disable-frontend-multiprocessing"],
 )
-def test_a_flag_that_core_lacks_gets_a_short_error_and_no_correction(run, flag):
+def test_a_flag_that_vllm_has_removed_gets_a_short_error_and_no_correction(run, flag):
     status, _, err = run("serve", "M", flag)
     assert status == 2 and len(err.splitlines()) == 2
     assert f"unknown argument {flag}; see `core serve --help`" in err

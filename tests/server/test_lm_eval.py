@@ -1,4 +1,4 @@
-"""lm-eval's own client against a server, compared item by item with its `hf` backend."""
+"""lm-eval, in process and against servers, compared item by item with its `hf` backend."""
 
 import json
 from pathlib import Path
@@ -23,30 +23,69 @@ NO_GENERATOR = """
     def core_backend():
         return Backend(name="sim", api=1, worker="core.testing.simulated:dynamic_worker")
 """
+COMMANDS = """
+import functools, json, sys
+import lm_eval.tasks
+from lm_eval.__main__ import cli_evaluate
+
+# Most of a short run goes on importing lm-eval, and on reading its thousands of other tasks.
+manager = lm_eval.tasks.TaskManager
+manager.__init__ = functools.partialmethod(manager.__init__, include_defaults=False)
+for sys.argv[1:] in json.load(sys.stdin):
+    cli_evaluate()
+"""
 
 
 def rows(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def evaluate(server, tokenizer, folder, tokenized):
-    """The answers to each item of each task, once they have been checked."""
-    arguments = f"model={server.model},base_url={server.url}/v1/completions,num_concurrent=16"
-    arguments += f",tokenizer={tokenizer},tokenized_requests={tokenized},max_retries=1"
-    done = run_python(
-        *("-m", "lm_eval", "--model", "local-completions", "--model_args", arguments),
-        *("--include_path", ".", "--tasks", "tiny_mc,tiny_gen"),
-        *("--log_samples", "--output_path", folder),
-        cwd=TASKS,
-        env={
-            "OPENAI_API_KEY": KEY,
-            "HF_HUB_OFFLINE": "1",
-            "HF_DATASETS_OFFLINE": "1",
-            "HF_DATASETS_CACHE": str(folder / "datasets"),
-        },
-        timeout=900,
-    )
+@pytest.fixture(scope="module")
+def simulated(smol_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    write_plugin(folder, "sim", NO_GENERATOR)
+    flags = "--device", "sim", "--dtype", "float32", "--max-model-len", 1024
+    flags += "--num-gpu-blocks-override", 512
+    with Server(smol_folder, *flags, env={"PYTHONPATH": str(folder)}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def runs(server, simulated, smol_folder, tmp_path_factory):
+    """A folder with the results of each of these commands, which share one process."""
+
+    def client(server, tokenized):
+        arguments = f"model={server.model},base_url={server.url}/v1/completions,num_concurrent=16"
+        arguments += f",tokenizer={smol_folder},tokenized_requests={tokenized},max_retries=1"
+        return "local-completions", arguments
+
+    models = {
+        "vllm": ("vllm", f"pretrained={smol_folder},dtype=float32"),
+        "ids": client(server, tokenized=True),
+        "text": client(server, tokenized=False),
+        "simulated": client(simulated, tokenized=True),
+    }
+    folder = tmp_path_factory.mktemp("results")
+    common = ["--include_path", ".", "--tasks", "tiny_mc,tiny_gen", "--log_samples"]
+    commands = [
+        ["--model", model, "--model_args", arguments, *common, "--output_path", str(folder / name)]
+        for name, (model, arguments) in models.items()
+    ]
+    commands[0] += ["--batch_size", "auto"]
+    env = {
+        "OPENAI_API_KEY": KEY,
+        "CORE_DEVICE": "cpu",
+        "HF_HUB_OFFLINE": "1",
+        "HF_DATASETS_OFFLINE": "1",
+        "HF_DATASETS_CACHE": str(folder / "datasets"),
+    }
+    done = run_python("-c", COMMANDS, input=json.dumps(commands), cwd=TASKS, env=env, timeout=1800)
     assert done.returncode == 0, done.stderr[-3000:]
+    return folder
+
+
+def checked(folder):
+    """The answers to each item of each task, once they have been checked."""
     results = json.loads(next(folder.rglob("results_*.json")).read_bytes())["results"]
     assert {key: results[key[0]][key[1]] for key in SCORES} == pytest.approx(SCORES)
 
@@ -64,18 +103,15 @@ def evaluate(server, tokenizer, folder, tokenized):
     return answers
 
 
-def test_text_and_token_prompts_give_the_reference_and_identical_samples(
-    server, smol_folder, tmp_path
-):
-    first = evaluate(server, smol_folder, tmp_path / "ids", tokenized=True)
-    assert evaluate(server, smol_folder, tmp_path / "text", tokenized=False) == first
+def test_its_vllm_backend_gives_the_reference(runs):
+    checked(runs / "vllm")
 
 
-def test_a_device_with_no_torch_generator_gives_the_reference(smol_folder, tmp_path):
-    write_plugin(tmp_path, "sim", NO_GENERATOR)
-    flags = "--device", "sim", "--dtype", "float32", "--max-model-len", 1024
-    flags += "--num-gpu-blocks-override", 512
-    with Server(smol_folder, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
-        evaluate(server, smol_folder, tmp_path / "out", tokenized=True)
-        seeded = [server.complete("Once", seed=1234, temperature=1) for _ in range(2)]
-        assert seeded[0]["choices"] == seeded[1]["choices"]
+def test_text_and_token_prompts_give_the_reference_and_identical_samples(runs):
+    assert checked(runs / "ids") == checked(runs / "text")
+
+
+def test_a_device_with_no_torch_generator_gives_the_reference(runs, simulated):
+    checked(runs / "simulated")
+    seeded = [simulated.complete("Once", seed=1234, temperature=1) for _ in range(2)]
+    assert seeded[0]["choices"] == seeded[1]["choices"]

@@ -10,8 +10,8 @@ PROMPTS = {"core": "TextPrompt TokensPrompt", OWN: "PromptType"}
 
 MODULES: dict[str, dict[str, str]] = {
     "vllm": {
-        "core": f"""AsyncEngineArgs AsyncLLMEngine EngineArgs LLM PoolingParams SamplingParams
-            TextPrompt TokensPrompt {RESULTS}""",
+        "core": f"""AsyncEngineArgs AsyncLLMEngine EngineArgs LLM LLMEngine PoolingParams
+            SamplingParams TextPrompt TokensPrompt {RESULTS}""",
         OWN: "PromptType",
     },
     "vllm.config": {
@@ -27,6 +27,7 @@ MODULES: dict[str, dict[str, str]] = {
     },
     "vllm.engine.arg_utils": {"core": "AsyncEngineArgs EngineArgs"},
     "vllm.engine.async_llm_engine": {"core": "AsyncLLMEngine"},
+    "vllm.engine.llm_engine": {"core": "LLMEngine"},
     "vllm.entrypoints.generate.beam_search.utils": {"core": "BeamSearchOutput BeamSearchSequence"},
     "vllm.entrypoints.llm": {"core": "LLM"},
     "vllm.entrypoints.openai": {},
@@ -49,6 +50,7 @@ MODULES: dict[str, dict[str, str]] = {
     "vllm.utils.network_utils": {OWN: "get_open_port", ABSENT: "get_ip"},
     "vllm.utils.print_utils": {OWN: "print_embeddings"},
     "vllm.v1.engine.async_llm": {"core": "AsyncEngineArgs AsyncLLM"},
+    "vllm.v1.engine.llm_engine": {"core": "LLMEngine"},
     "vllm.v1.metrics.reader": {"core.metrics": "Counter Gauge Histogram Metric Vector"},
     "vllm.version": {"vllm": "__version__ __version_tuple__"},
     # TRL imports these in every mode, though only its server mode uses them.
