@@ -145,7 +145,7 @@ class TorchWorker:
         self._packed_ops: set[Any] = set()
         self._captured: dict[tuple[Forward, Shape], Forward] = {}
         self._absent: dict[tuple[int, ...], Tensor] = {}
-        """By shape, the zeros of the named inputs that padded steps have lacked."""
+        """By place and shape, the zeros of the named inputs that padded steps have lacked."""
         self.rejected_kernels: dict[str, str] = {}
         """By op name, why the plugin's kernel is not in use for this model."""
         self.loaded_weight_bytes = 0
@@ -278,17 +278,17 @@ class TorchWorker:
         """Copy `inputs` to the device without blocking. Call this inside `scope`."""
         device = self._capabilities.device
 
-        def on_device(array: NDArray[Any]) -> Tensor:
+        def on_device(place: int, array: NDArray[Any]) -> Tensor:
             if not is_absent(array):
                 return torch.from_numpy(np.array(array, order="C")).to(device, non_blocking=True)
             if plan.batch.shape is None:
                 return torch.zeros(array.shape, dtype=torch.float32, device=device)
             # A lazy compiler would fold fresh zeros into its graph, and a capture may write here.
-            if array.shape not in self._absent:
-                self._absent[array.shape] = on_device(np.zeros(array.shape, np.float32))
-            return self._absent[array.shape].clone()
+            if (key := (place, *array.shape)) not in self._absent:
+                self._absent[key] = on_device(place, np.zeros(array.shape, np.float32))
+            return self._absent[key].clone()
 
-        return tuple(map(on_device, self.inputs(plan)))
+        return tuple(on_device(*each) for each in enumerate(self.inputs(plan)))
 
     def forward(self, inputs: Values, shape: Shape | None = None) -> Tensor:
         """Logits, or what this stage sent. Call this inside `scope`; a `shape` uses `capture`."""

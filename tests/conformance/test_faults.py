@@ -135,7 +135,22 @@ NEWER_OPS = {
     "ReturnsPadding": ("named/outputs[float32]", r"'every'\] \(float32 \(64, 37\)\) is wrong"),
     "VariesWithBatch": ("capabilities/batch_invariant_kernels[float32]", "causal_conv .* bitwise"),
 }
+STEERED = {
+    "OneAdapterAStep": ("steered/lora[bfloat16]", "^lora with 4 slots .* instead of"),
+    "MultipliesUnusedSlots": ("steered/lora[float32]", "^lora .* gives nan"),
+    "BlendsRows": ("steered/replace_rows[float32]", "^replace_rows .* gives nan"),
+    "RoundsCoordinates": ("steered/axial_rope[bfloat16]", "^axial_rope .* instead of"),
+    "NeverLooksAhead": ("steered/lookahead_attention[bfloat16]", "at position 2 "),
+    "LooksOnlyBack": ("tower/range_attention[bfloat16]", "^range_attention .* instead of"),
+    "AveragesTooFew": ("tower/pick_mean[bfloat16]", "^pick_mean .* instead of"),
+    "JoinsByColumn": ("tower/pick_joined[bfloat16]", "^pick_joined .* instead of"),
+    "ClearsTheCache": ("updates/floats[bfloat16]", "reads the earlier cache"),
+    "RoundsNewValues": ("updates/floats[float32]", "from a worker that loaded the same values"),
+    "KeepsItsOwnCopies": ("updates/floats[bfloat16]", "from a worker that loaded the same values"),
+    "DeclinesEveryChange": ("updates/floats[float32]", "declines a slot of lora"),
+}
 PARTS = {
+    ("worker", "steered"): STEERED,
     ("worker", "ops"): NEWER_OPS,
     ("attention", "attention"): ATTENTION,
     ("generator", "generators"): GENERATORS,

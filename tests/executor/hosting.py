@@ -10,6 +10,7 @@ from core.executor.model_runner import ModelRunner
 from core.executor.tower import Tower
 from core.graph import functions as f
 from core.graph import ops
+from core.graph.rewrites import with_weights
 from core.plugin import Batch, Graph, Weight
 from core.plugin.step import greedy_plan
 from core.testing.conformance import maths
@@ -64,6 +65,10 @@ def assert_encodes(runner, graph, length=40):
     rows, pixels = np.arange(0, length, 3, np.int32), PIXELS[:length]
     found = runner.encode({"pixels": pixels}, np.array([0, length], np.int32), rows)
     assert_as_equations(found, graph, [0] * length, rows, pixels=pixels)
+
+
+def changed(graph, changes):
+    return with_weights(graph, lambda weight: changes.get(weight, weight))
 
 
 def moved(weights, seed=0):

@@ -14,7 +14,6 @@ from core.config import EngineConfig
 from core.executor.hosted_model import Draft
 from core.graph import functions as f
 from core.graph import ops
-from core.graph.rewrites import with_weights
 from core.loader.model_info import load_model_info
 from core.plugin import Buckets, Capabilities, Graph, Weight
 from core.reference import TorchWorker
@@ -28,6 +27,7 @@ from tests.executor.hosting import (
     WIDTH,
     assert_as_equations,
     assert_encodes,
+    changed,
     decoder,
     logits,
     moved,
@@ -55,10 +55,6 @@ class FirstRelease:
         worker = plain()
         for name in "capabilities", "memory", "load", "start", "step", "close":
             setattr(self, name, getattr(worker, name))
-
-
-def changed(graph, changes):
-    return with_weights(graph, lambda weight: changes.get(weight, weight))
 
 
 def assert_as_loaded(runner, graph, changes, **options):

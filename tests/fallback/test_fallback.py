@@ -13,7 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.olmo2 import modeling_olmo2
 
 from core import LLM, AsyncLLM, SamplingParams
-from core.plugin import OPS, Buckets, Capabilities
+from core.config import EngineConfig
+from core.loader.model_info import load_model_info
+from core.plugin import OPS, Buckets, Capabilities, Weight
 from core.reference import TorchWorker
 from core.testing.simulated import static_worker
 from tests.models.oracle import assert_agrees, logprobs_of, random_prompts
@@ -89,6 +91,19 @@ def test_it_matches_transformers_with_chunked_prefill_in_mixed_batches(model_typ
     model = saved(model_type, tmp_path, **ARCHITECTURES[model_type])
     llm = LLM(tmp_path, device="cpu", model_impl="transformers", max_num_batched_tokens=23)
     assert_agrees(llm, model, random_prompts(1, 7, 60), new_tokens=4)
+
+
+def test_an_update_and_a_sleep_keep_the_new_weights(tmp_path):
+    model = saved("olmo2", tmp_path)
+    llm = LLM(tmp_path, device="cpu", enable_prefix_caching=False)
+    runner, weight = llm._engine.runner, model.model.layers[1].mlp.up_proj.weight
+    traced = load_model_info(EngineConfig(model=str(tmp_path))).graph.weights
+    (old,) = (each for each in traced if each.name == "model.layers.1.mlp.up_proj.weight")
+    weight.data *= -2
+    runner.replace_weights({old: Weight.from_array("new", weight.data.numpy())})
+    runner.sleep()
+    runner.wake_up()
+    assert_agrees(llm, model, random_prompts(7), new_tokens=2)
 
 
 def test_it_says_once_that_it_is_slower_and_shares_prefixes(olmo, caplog):

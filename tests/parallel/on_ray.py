@@ -17,6 +17,7 @@ from core.config import EngineConfig
 from core.engine.launch import launch
 from tests.parallel import cases, network, plugins
 from tests.parallel.cases import GREEDY, SPLITS, TEXTS, assert_same_answers, tokens
+from tests.parallel.hosting import check_hosting
 from tests.parallel.network import FAR, NEAR
 from tests.support import ROOT, alive, eventually, write_plugin
 
@@ -103,6 +104,9 @@ class TestCluster:
     def test_the_tokens_of_a_single_worker(self, model, name, tensor, stages):
         folder, alone = model(name)
         assert_same_answers(split(folder, tensor, stages, "cpu"), alone)
+
+    def test_updates_sleep_a_tower_and_a_draft_model(self):
+        check_hosting(device="cpu", tensor_parallel_size=2, distributed_executor_backend="ray")
 
     @pytest.mark.parametrize(("tensor", "stages"), [(3, 1), (1, 2)])
     def test_smollm(self, smol_folder, smol, tensor, stages):

@@ -13,6 +13,7 @@ from core.models.transformers_config import make_config
 from core.reference.device_weights import joined
 from core.reference.transformers import hooks
 from core.weights.checkpoint import check_unused, misshapen_tensor, missing_tensor
+from core.weights.merged import is_merged
 from core.weights.origins import files_of
 from core.weights.weight import Weight, quantized_bytes, unstack
 
@@ -26,8 +27,7 @@ def load(op: Transformers, dtype: torch.dtype) -> Any:
         "attn_implementation": hooks.IMPLEMENTATION,
         "trust_remote_code": op.remote_code,
     }
-    # In the folder, transformers would find no update, and could not read a quantised matrix.
-    reads_folder = op.dummy or all(files_of(w) and not quantized_bytes(w) for w in op.weights)
+    reads_folder = op.dummy or all(map(_is_as_saved, op.weights))
     floats = None if reads_folder else {w.name: _expanded(w, dtype) for w in op.weights}
     try:
         maker: Any = AutoModelForCausalLM
@@ -66,6 +66,11 @@ def load(op: Transformers, dtype: torch.dtype) -> Any:
         unused = [name for name in unused if name not in floats or floats[name].any()]
     check_unused(unused, used=() if drafts else model.state_dict())
     return model.eval()
+
+
+def _is_as_saved(weight: Weight) -> bool:
+    """Whether transformers would read these values from the folder."""
+    return bool(files_of(weight)) and not (quantized_bytes(weight) or is_merged(weight))
 
 
 def _expanded(weight: Weight, dtype: torch.dtype) -> torch.Tensor:

@@ -8,7 +8,7 @@ import pytest
 from core.models import attention, causal_conv, experts, linear, named_input, route
 from core.plugin import Attention, Parts, Rank, Route, RoutedExperts, SinkAttention
 from core.testing import Chunk, Harness, table
-from tests.executor import every_op
+from tests.executor import every_op, hosting
 from tests.executor.every_op import TOKENS, WIDTH, WINDOW, weights
 from tests.executor.families import check_family, selected
 from tests.pooling.cases import check_backend
@@ -100,6 +100,21 @@ def test_no_step_of_a_reference_outgrows_the_measured_peak(case, device, monkeyp
         device.memory.peak = 0
         harness.run(harness.plan(chunks, [0]))
         assert device.memory.peak <= harness.footprint.fixed + 33 * harness.footprint.per_block
+
+
+def test_a_tower_updates_and_sleep_under_captured_graphs(device, monkeypatch):
+    monkeypatch.setattr("core_gpu_kernels.staging.SMALLEST_FILL", 1)
+    graph, vision = hosting.decoder(), hosting.tower()
+    runner, changes = hosting.start(graph, worker, tower=vision), hosting.moved(graph.weights)
+    hosting.assert_encodes(runner, vision.graph)
+    assert runner.replace_weights(changes)
+    graph, extra = hosting.changed(graph, changes), hosting.PIXELS.reshape(-1, hosting.WIDTH)[:1]
+    for inputs in {"extra": extra}, {}:  # Each is a replay of the same graph.
+        hosting.assert_as_equations(hosting.logits(runner, [3], **inputs), graph, [3], **inputs)
+    runner.sleep()
+    assert device.memory.used == 0
+    runner.wake_up()
+    hosting.assert_as_equations(hosting.logits(runner, [3]), graph, [3])
 
 
 def test_a_head_that_no_tile_holds_is_refused(device):

@@ -19,7 +19,7 @@ from core_plugin_neuron import host, worker
 from core_plugin_neuron.attention import NeuronAttention
 from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.runtime import Xla
-from tests.executor import every_op, quantized_ops
+from tests.executor import every_op, hosting, quantized_ops
 
 SMALL = {"max_num_seqs": 1, "max_model_len": 256, "max_num_batched_tokens": 128, "dtype": "float32"}
 TINY = {"device": "neuron", "skip_tokenizer_init": True, "num_gpu_blocks_override": 8, **SMALL}
@@ -220,3 +220,15 @@ def test_a_failing_compiler_gives_one_error_and_the_failure_is_not_replayed(
     with contextlib.closing(LLM(model, **TINY)) as llm:
         one = SamplingParams(max_tokens=2, ignore_eos=True)
         assert len(llm.generate([[4, 8]], one)[0].outputs[0].token_ids) == 2
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["replayed", "traced"])
+def test_no_step_compiles_after_an_update_or_for_an_input_that_comes_and_goes(eager, two_shapes):
+    graph, extra = hosting.decoder(), hosting.PIXELS.reshape(-1, hosting.WIDTH)[:5]
+    runner = hosting.start(graph, lambda: worker.NeuronWorker(parts()), enforce_eager=eager)
+    changes = hosting.moved(graph.weights[::2])
+    assert runner.replace_weights(changes)
+    for inputs in {}, {"extra": extra}, {}:
+        found = hosting.logits(runner, **inputs)
+        hosting.assert_as_equations(found, hosting.changed(graph, changes), **inputs)
+    assert runner.compilations == 0
