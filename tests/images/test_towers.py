@@ -1,7 +1,6 @@
 """Each tower and its decoder against transformers, as graphs on a worker."""
 
 import functools
-import itertools
 import json
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,48 +9,27 @@ import numpy as np
 import pytest
 import torch
 
-from core.config import EngineConfig
 from core.executor.discovery import find_plugin
-from core.loader.model_info import load_model_info
 from core.models import TOWERS
-from core.models.vision.prompt_image import PromptImage
 from core.plugin import Buckets
 from core.reference import TorchWorker
 from core.testing import Chunk, Harness
 from core.testing.simulated import SimulatedDevice, static_worker
 from tests.executor.parts import default_parts
 from tests.images.towers import (
+    BLOCKS,
     CONFIGS,
-    IMAGE,
+    CONTEXT,
+    load,
+    logits_of,
     logits_with_images,
-    random_pixels,
+    prompt_of,
     save_as_published,
     tiny_tower_model,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_torch_thread")]
 every_family = pytest.mark.parametrize("family", TOWERS)
-
-CONTEXT = 64
-BLOCKS = [3, 1, 4, 2]
-
-
-def load(folder, **options):
-    options = {"skip_tokenizer_init": True, "max_model_len": CONTEXT} | options
-    return load_model_info(EngineConfig(model=folder, **options))
-
-
-def prompt_of(family):
-    """Two images of different sizes, with text around them and between their runs of tokens."""
-    rng, tokens, images = np.random.default_rng(0), [5, 6, 7], []
-    for which in range(2):
-        (pixels, runs), positions = random_pixels(family, which), []
-        for run in runs:
-            positions += range(len(tokens), len(tokens) + run)
-            tokens += [IMAGE] * run + rng.integers(3, IMAGE, 2).tolist()
-        grid = tuple(pixels["image_grid_thw"][0, 1:]) if "image_grid_thw" in pixels else ()
-        images.append(PromptImage(b"", np.array(positions, np.int32), grid, pixels.copy))
-    return tokens + rng.integers(3, IMAGE, 9).tolist(), images
 
 
 @pytest.fixture(scope="module")
@@ -75,50 +53,11 @@ def cpu_worker():
     return plugin.start(plugin.load())
 
 
-def features_of(vision, images, worker, **options):
-    options |= {"context": 64, "max_num_batched_tokens": 64}
-    with Harness(worker(), vision.tower.output, **options) as tower:
-
-        def encode(tile):
-            plan = tower.plan([Chunk([0] * tile.starts[-1], BLOCKS)], tile.rows)
-            return tower.run(replace(plan, inputs=tile.inputs, return_logits=True)).logits
-
-        pictures = [image.pixels() for image in images]
-        return [vision.features(list(map(encode, vision.tiles(each))), each) for each in pictures]
-
-
-def logits_of(family, vision, worker, **options):
-    """In chunks that end inside images wherever they may. The last three tokens are generated."""
-    tokens, images = prompt_of(family)
-    length = len(tokens) - 3
-    inputs = {
-        label: values.take(range(len(tokens)), 0, mode="clip")
-        for label, values in vision.token_inputs(length, images).items()
-    }
-    for image, features in zip(images, features_of(vision, images, worker, **options), strict=True):
-        assert vision.count_tokens(image.pixels()) == len(image.positions)
-        for label, values in features.items():
-            empty = np.zeros((len(tokens), values.shape[1]), np.float32)
-            inputs.setdefault(label, empty)[image.positions] = values
-    assert inputs.keys() == vision.decoder.inputs.keys()
-
-    edges = [*range(0, length, 7), *range(length, len(tokens) + 1)]
-    if vision.whole_images:
-        edges = [0, 2, 13, 24, 36, *range(length, len(tokens) + 1)]
-    found = []
-    with Harness(worker(), vision.decoder.output, context=CONTEXT, **options) as decoder:
-        for start, stop in itertools.pairwise(edges):
-            plan = decoder.plan([Chunk(tokens[start:stop], BLOCKS, start)])
-            own = {label: values[start:stop] for label, values in inputs.items()}
-            found.append(decoder.run(replace(plan, inputs=own, return_logits=True)).logits)
-    return np.concatenate(found)
-
-
 @every_family
 @pytest.mark.parametrize("worker", [torch_worker, cpu_worker])
 def test_two_images_give_the_logits_of_transformers(family, worker, saved):
     case = saved(family)
-    found = logits_of(family, case.info.vision, worker, block_size=16)
+    found = logits_of(family, case.info.vision, worker)
     np.testing.assert_allclose(found, case.logits, atol=2e-4, rtol=0)
 
 
@@ -126,7 +65,7 @@ def test_two_images_give_the_logits_of_transformers(family, worker, saved):
 def test_a_published_checkpoint_is_read_alike(family, saved, tmp_path):
     case = saved(family)
     save_as_published(case.model, tmp_path)
-    found = logits_of(family, load(tmp_path).vision, torch_worker, block_size=16)
+    found = logits_of(family, load(tmp_path).vision, torch_worker)
     np.testing.assert_allclose(found, case.logits, atol=2e-4, rtol=0)
 
 
@@ -142,7 +81,7 @@ def test_with_static_shapes(family, saved):
         return static_worker(default_parts(), SimulatedDevice(**banned), buckets)
 
     case = saved(family)
-    found = logits_of(family, case.info.vision, worker, block_size=16)
+    found = logits_of(family, case.info.vision, worker)
     np.testing.assert_allclose(found, case.logits, atol=2e-4, rtol=0)
 
 
@@ -172,7 +111,7 @@ def test_offsets_keep_their_value_in_bfloat16(saved):
 def test_dummy_weights_give_finite_logits(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[family] | {"model_type": family}))
     vision = load(tmp_path, load_format="dummy").vision
-    assert np.isfinite(logits_of(family, vision, torch_worker, block_size=16)).all()
+    assert np.isfinite(logits_of(family, vision, torch_worker)).all()
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,21 @@
 """The families that take images, shrunk, with configs spelled as their makers published them."""
 
 import copy
+import itertools
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from core.config import EngineConfig
+from core.loader.model_info import load_model_info
+from core.models.vision.prompt_image import PromptImage
+from core.testing import Chunk, Harness
+
+CONTEXT = 64
+BLOCKS = [3, 1, 4, 2]
 IMAGE = 300
 TEXT = {
     "vocab_size": 333, "hidden_size": 48, "intermediate_size": 52, "num_hidden_layers": 3,
@@ -197,3 +206,60 @@ def logits_with_images(model, tokens, images):
     model.model.rope_deltas = None  # Qwen keeps those of the last prompt.
     with torch.no_grad():
         return model(input_ids=ids, use_cache=False, **inputs).logits[0].numpy()
+
+
+def load(folder, **options):
+    options = {"skip_tokenizer_init": True, "max_model_len": CONTEXT} | options
+    return load_model_info(EngineConfig(model=folder, **options))
+
+
+def prompt_of(family):
+    """Two images of different sizes, with text around them and between their runs of tokens."""
+    rng, tokens, images = np.random.default_rng(0), [5, 6, 7], []
+    for which in range(2):
+        (pixels, runs), positions = random_pixels(family, which), []
+        for run in runs:
+            positions += range(len(tokens), len(tokens) + run)
+            tokens += [IMAGE] * run + rng.integers(3, IMAGE, 2).tolist()
+        grid = tuple(pixels["image_grid_thw"][0, 1:]) if "image_grid_thw" in pixels else ()
+        images.append(PromptImage(b"", np.array(positions, np.int32), grid, pixels.copy))
+    return tokens + rng.integers(3, IMAGE, 9).tolist(), images
+
+
+def features_of(vision, images, worker, **options):
+    options |= dict.fromkeys(["context", "max_num_batched_tokens"], min(vision.max_rows, CONTEXT))
+    with Harness(worker(), vision.tower.output, **options) as tower:
+
+        def encode(tile):
+            plan = tower.plan([Chunk([0] * tile.starts[-1], BLOCKS)], tile.rows)
+            return tower.run(replace(plan, inputs=tile.inputs, return_logits=True)).logits
+
+        pictures = [image.pixels() for image in images]
+        return [vision.features(list(map(encode, vision.tiles(each))), each) for each in pictures]
+
+
+def logits_of(family, vision, worker, **options):
+    """In chunks that end inside images wherever they may. The last three tokens are generated."""
+    (tokens, images), options = prompt_of(family), options | {"block_size": 16}
+    length = len(tokens) - 3
+    inputs = {
+        label: values.take(range(len(tokens)), 0, mode="clip")
+        for label, values in vision.token_inputs(length, images).items()
+    }
+    for image, features in zip(images, features_of(vision, images, worker, **options), strict=True):
+        assert vision.count_tokens(image.pixels()) == len(image.positions)
+        for label, values in features.items():
+            empty = np.zeros((len(tokens), values.shape[1]), np.float32)
+            inputs.setdefault(label, empty)[image.positions] = values
+    assert inputs.keys() == vision.decoder.inputs.keys()
+
+    edges = [*range(0, length, 7), *range(length, len(tokens) + 1)]
+    if vision.whole_images:
+        edges = [0, 2, 13, 24, 36, *range(length, len(tokens) + 1)]
+    found = []
+    with Harness(worker(), vision.decoder.output, context=CONTEXT, **options) as decoder:
+        for start, stop in itertools.pairwise(edges):
+            plan = decoder.plan([Chunk(tokens[start:stop], BLOCKS, start)])
+            own = {label: values[start:stop] for label, values in inputs.items()}
+            found.append(decoder.run(replace(plan, inputs=own, return_logits=True)).logits)
+    return np.concatenate(found)
