@@ -85,8 +85,10 @@ def range_attention(
     rows, size = q.shape[0], op.longest
     step, outputs = max(MAX_PAIRS // (3 * size * size), 1) * size, []
     for start in range(0, rows, step):
-        firsts = torch.arange(start, min(start + step, rows), size, device=q.device)[:, None]
-        keys = firsts + torch.arange(-size, 2 * size, device=q.device)
+        firsts = torch.arange(
+            start, min(start + step, rows), size, dtype=torch.int32, device=q.device
+        )
+        keys = firsts[:, None] + torch.arange(-size, 2 * size, dtype=torch.int32, device=q.device)
         queries = keys[:, size : 2 * size].clamp(max=rows - 1)
         limits = reach.index_select(0, queries.reshape(-1)).reshape(-1, size, 2).to(keys.dtype)
         distances = keys[:, None] - queries[..., None]
@@ -110,5 +112,5 @@ def _mixed(
     scores = torch.einsum("sqhgd,skhd->shgqk", q * op.scale, k[:, :, :, 0])
     if bias is not None:
         scores = scores + bias.float()
-    scores = scores.masked_fill(~visible[:, None, None], MASKED)
+    scores = torch.where(visible[:, None, None], scores, torch.full_like(scores, MASKED))
     return torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), v[:, :, :, 0]).flatten(2)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,21 @@ from core.reference.ops import rotated
 def axial_rope(op: AxialRope, x: Tensor, coordinates: Tensor, frequencies: Tensor) -> Tensor:
     # Not a matmul, which some devices compute in less than float32.
     angles = (coordinates.float()[..., None] * frequencies.reshape(op.axes, -1)).sum(1)
-    return rotated(x, op.head_size, angles.cos(), angles.sin())
+    cos, sin = by_series(angles) if x.device.type == "xla" else (angles.cos(), angles.sin())
+    return rotated(x, op.head_size, cos, sin)
+
+
+def by_series(angles: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, which some XLA compilers lack, from the series of half of each angle."""
+    turns = torch.floor(angles * (1 / math.tau) + 0.5)
+    # The first product is exact, so taking whole turns away loses nothing.
+    half = (angles - turns * 6.28125 - turns * (math.tau - 6.28125)) * 0.5
+    square, cos, sin = half * half, torch.ones_like(half), torch.ones_like(half)
+    for n in range(12, 0, -2):
+        cos = 1 - cos * square * (1 / (n * (n - 1)))
+        sin = 1 - sin * square * (1 / (n * (n + 1)))
+    sin = sin * half
+    return 1 - 2 * sin * sin, 2 * sin * cos
 
 
 def replace_rows(op: ReplaceRows, x: Tensor, new: Tensor, flag: Tensor) -> Tensor:
