@@ -13,10 +13,8 @@ import random
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from core.config import EngineConfig
+from core.engine.image_prompts import open_images, runs_of, split_images
 from core.engine.prompt_encoder import PromptEncoder
 from core.engine.request import Request
 from core.engine.resolved_params import ResolvedParams, check_token_ids
@@ -52,7 +50,7 @@ class InputProcessor:
         self._config = config
         self._ids = itertools.count()
         self._seeds, self._process = random.Random(config.seed), os.getpid()
-        self._images = _open_images(model, config)
+        self._images = open_images(model, config)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -81,8 +79,12 @@ class InputProcessor:
 
     def prepare_to_send(self) -> None:
         """Call this if the engine has a process of its own, before the first request."""
-        if not self.images_refusal:
-            self.images.prepare_to_send()
+        try:
+            if not self.images_refusal:
+                self.images.prepare_to_send()
+        except ImportError as error:
+            self._images = f"Images need Pillow and transformers, which failed to load: {error}"
+            log.warning("This model takes only text. %s", self._images)
 
     @functools.cached_property
     def adapters(self) -> AdapterLoader:
@@ -181,6 +183,8 @@ class InputProcessor:
     def _attach(
         self, request: Request, adapter: Adapter | None, images: tuple[PromptImage, ...]
     ) -> None:
+        if images and adapter and adapter.images_refusal:
+            raise ValueError(adapter.images_refusal)
         if adapter:
             request.adapter = adapter
             request.salt = hashlib.blake2s(
@@ -190,7 +194,7 @@ class InputProcessor:
             request.images = images
             request.token_inputs = vision.token_inputs(len(request.prompt_tokens), images)
             if vision.whole_images:
-                request.unbroken = tuple(run for each in images for run in _runs(each.positions))
+                request.unbroken = tuple(run for each in images for run in runs_of(each.positions))
 
     def _tokenize(
         self,
@@ -218,7 +222,10 @@ class InputProcessor:
 
         def check_length(tokens: int, of_images: int) -> None:
             if (least := max(min(tokens, keep or tokens), of_images)) > self.max_model_len:
-                raise self._too_long(f"at least {least} tokens, {of_images} of them for images")
+                raise self._too_long(
+                    f"at least {least} tokens, {of_images} of them for images, whose size "
+                    "mm_processor_kwargs can lower"
+                )
 
         ids, found = self.images.expand(given, images, options, tokenize, check_length, intake())
         return Tokenized(text and text.replace(SEAM, ""), ids, tuple(found))
@@ -265,44 +272,6 @@ class InputProcessor:
                 "max_tokens, or enlarge the cache with kv_cache_memory_bytes"
             )
         return length
-
-
-def _open_images(model: ModelInfo, config: EngineConfig) -> ImageProcessor | str:
-    """The processor, or why there is none. Only a wrong option stops the model taking text."""
-    if model.images_refusal or not (model.vision and model.path and model.tokenizer):
-        return model.images_refusal or "Images need the model's tokenizer; let it load one"
-    from core.loader.images import ImageProcessor, read_processor_files
-
-    try:
-        files = read_processor_files(model.path, model.tokenizer, model.vision.image_token)
-    except ValueError as error:
-        log.warning("This model takes only text. %s", error)
-        return str(error)
-    return ImageProcessor(files, model.vision, config)
-
-
-def _runs(positions: NDArray[np.int32]) -> list[range]:
-    parts = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
-    return [range(part[0], part[-1] + 1) for part in parts]
-
-
-def split_images(prompt: Any) -> tuple[Any, Any, Any]:
-    """A prompt without its images, the images or None, and the options of their processor."""
-    if not isinstance(prompt, Mapping):
-        return prompt, None, None
-    rest = dict(prompt)
-    media, options = rest.pop("multi_modal_data", None), rest.pop("mm_processor_kwargs", None)
-    rest.pop("multi_modal_uuids", None)  # They would only spare hashing the images.
-    if media is None:
-        return rest, None, None
-    if not isinstance(media, Mapping):
-        raise ValueError(f'multi_modal_data must be {{"image": image}}, not {type(media).__name__}')
-    given = {
-        k: v for k, v in media.items() if not (v is None or (isinstance(v, list | tuple) and not v))
-    }
-    if other := next(iter(given.keys() - {"image"}), None):
-        raise ValueError(f'multi_modal_data has {other!r:.100}, but core takes only "image"')
-    return rest, given.get("image"), options
 
 
 def read_salt(prompt: Any) -> bytes:

@@ -1,8 +1,11 @@
 """Small tokenizers and processors for the models of `towers.py`, and transformers' use of them."""
 
+import base64
 import importlib
+import io
 import json
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -112,7 +115,8 @@ def hf_processor(family, folder):
         ),
         **json.loads((folder / "chat_template.json").read_text()),
     }
-    parts |= {"video_processor": None} if "video_processor" in kind.get_attributes() else {}
+    if "video_processor" in kind.get_attributes():
+        parts["video_processor"] = SimpleNamespace(num_frames=None, fps=None)
     with (
         mock.patch.object(kind, "check_argument_for_proper_class"),
         mock.patch.object(module, "num2words", True, create=True),
@@ -128,3 +132,13 @@ def picture(width, height, seed=0):
     coarse = Image.fromarray(rng.integers(0, 224, (4, 5, 3), np.uint8))
     smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BILINEAR))
     return Image.fromarray(smooth + rng.integers(0, 32, smooth.shape, np.uint8))
+
+
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def data_url(image):
+    return "data:image/png;base64," + base64.b64encode(saved(image)).decode()

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from pydantic_core import to_json
+
 from core.engine.request import Request
 from core.entrypoints.serving.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, read_json, too_large
 from core.loader.chat_media import is_image
@@ -40,11 +42,10 @@ class ImageLane:
             if len(data) > self.max_body_bytes:
                 raise too_large(self.max_body_bytes)
             value = read_json(data)
-            if self._takes_images and _has_images(value):
-                return True, value
-            if len(data) > MAX_BODY_BYTES:
+            of_images = _image_bytes(value) if self._takes_images else 0
+            if len(data) - of_images > MAX_BODY_BYTES:  # The larger limit is only for images.
                 raise too_large(MAX_BODY_BYTES)
-            return False, reader(value)
+            return (True, value) if of_images else (False, reader(value))
 
         loop = asyncio.get_running_loop()
         has_images, result = await loop.run_in_executor(pool, unless_images)
@@ -68,9 +69,12 @@ class ImageLane:
                 self._freed.set()
 
 
-def _has_images(value: Any) -> bool:
+def _image_bytes(value: Any) -> int:
+    """The size of a request's image parts."""
     if isinstance(value, list):
-        return any(_has_images(each) for each in value if isinstance(each, dict | list))
-    return isinstance(value, dict) and (
-        is_image(value) or any(_has_images(value[key]) for key in HOLDERS if key in value)
-    )
+        return sum(_image_bytes(each) for each in value if isinstance(each, dict | list))
+    if not isinstance(value, dict):
+        return 0
+    if is_image(value):
+        return len(to_json(value))
+    return sum(_image_bytes(value[key]) for key in HOLDERS if key in value)

@@ -7,121 +7,34 @@ transformers' whole processors cannot do that, and most of them need torchvision
 from __future__ import annotations
 
 import math
-import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, with_config
 from typing_extensions import Self, TypedDict
 
-from core.errors import suggestion
+from core.loader.images.family import Family, Layout
 from core.loader.images.limits import MAX_PIXELS
-from core.utils.validation import explain
 
-FOR_VIDEOS = frozenset({"fps", "num_frames", "do_sample_frames", "videos_kwargs"})
-"""Scripts pass these beside the options for images, on which they have no effect."""
 Count = Annotated[int, Field(ge=1, lt=2**53)]
 Edge = Annotated[int, Field(ge=1, le=math.isqrt(MAX_PIXELS))]
 
 
+@with_config(ConfigDict(extra="forbid"))
 class Longest(TypedDict):
     longest_edge: Edge
 
 
+@with_config(ConfigDict(extra="forbid"))
 class Exact(TypedDict):
     height: Edge
     width: Edge
 
 
+@with_config(ConfigDict(extra="forbid"))
 class Area(TypedDict):
     shortest_edge: Annotated[int, Field(ge=1, le=MAX_PIXELS)]
     longest_edge: Count
-
-
-class Layout(NamedTuple):
-    """What an image of some size becomes."""
-
-    text: str
-    """Replaces the placeholder, with {0} for the image token."""
-    tokens: int
-    """How many image tokens the text has."""
-    shape: tuple[int, ...]
-    """Of `pixel_values`."""
-    grid: tuple[int, ...] = ()
-    """The rows and columns of its patches, if they vary."""
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape)
-
-
-class Family(BaseModel):
-    """The settings of an image processor. The defaults are those of transformers."""
-
-    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False, defer_build=True)
-
-    processor: ClassVar[str]
-    """The name of transformers' class."""
-    adjustable: ClassVar[frozenset[str]]
-    """The settings that `mm_processor_kwargs` may change. The others must suit the weights."""
-    outer: ClassVar[tuple[str, ...]] = ()
-    """The settings that are in processor_config.json."""
-    placeholder: ClassVar[str | None] = None
-    """What stands for an image in a prompt, if not the image token itself."""
-    in_chat: ClassVar[str] = "{}"
-    """The placeholder, with any tokens that the prompt itself puts around it."""
-    has_margins: ClassVar[bool] = False
-    """Whether an image's tokens begin and end with plain text."""
-
-    do_resize: bool = True
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any], outer: Mapping[str, Any], source: str) -> Self:
-        given = {**settings, **{name: outer[name] for name in cls.outer if name in outer}}
-        return cls._checked({}, given, source)
-
-    def adjusted(self, options: Any) -> Self:
-        """With the user's `mm_processor_kwargs`."""
-        if not isinstance(options, Mapping | None):
-            raise ValueError(f"mm_processor_kwargs must be a dict, not {reprlib.repr(options)}")
-        if not options:
-            return self
-        given, own = {k: v for k, v in options.items() if k not in FOR_VIDEOS}, self.model_dump()
-        if isinstance(given.get("images_kwargs"), Mapping):
-            given |= given.pop("images_kwargs")
-        for name, value in given.items():
-            if not (name in self.adjustable or value is None or own.get(name) == value):
-                hint = suggestion(str(name)[:64], self.adjustable)
-                raise ValueError(
-                    f"mm_processor_kwargs cannot set {name!r:.100}{hint}. "
-                    f"This model takes {', '.join(sorted(self.adjustable))}"
-                )
-        changes = {name: value for name, value in given.items() if name in self.adjustable}
-        return self._checked(own, changes, "mm_processor_kwargs")
-
-    @classmethod
-    def _checked(cls, old: dict[str, Any], new: dict[str, Any], source: str) -> Self:
-        try:
-            given = {name: value for name, value in new.items() if value is not None}
-            return cls.model_validate(cls._merged(old, given))
-        except ValidationError as error:
-            raise ValueError(f"{source}: {explain(error)}") from None
-
-    @classmethod
-    def _merged(cls, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-        return old | new
-
-    def arguments(self) -> dict[str, Any]:
-        """For transformers' class."""
-        return self.model_dump(exclude=set(self.outer))
-
-    def layout(self, width: int, height: int) -> Layout:
-        raise NotImplementedError
-
-    def _unresized(self, width: int, height: int, cell: int) -> tuple[int, int]:
-        if width % cell or height % cell:
-            raise ValueError(f"with do_resize=False, its sides must be multiples of {cell}")
-        return width, height
 
 
 class Idefics3(Family):
@@ -132,8 +45,8 @@ class Idefics3(Family):
     outer = ("image_seq_len",)
     MAX_EDGE: ClassVar[int] = 4096
 
-    size: Longest = Field(default={"longest_edge": 1456})
-    max_image_size: Longest = Field(default={"longest_edge": 364})
+    size: Longest = Longest(longest_edge=1456)
+    max_image_size: Longest = Longest(longest_edge=364)
     do_image_splitting: bool = True
     image_seq_len: Edge = 169
 
@@ -180,7 +93,7 @@ class Qwen(Family):
     adjustable = frozenset({"min_pixels", "max_pixels", "size", "do_resize"})
     in_chat = "<|vision_start|>{}<|vision_end|>"
 
-    size: Area = Field(default={"shortest_edge": 3136, "longest_edge": 1003520})
+    size: Area = Area(shortest_edge=3136, longest_edge=1003520)
     patch_size: Edge = 14
     merge_size: Edge = 2
     temporal_patch_size: Edge = 2
@@ -229,7 +142,7 @@ class Gemma3(Family):
     placeholder = "<start_of_image>"
     has_margins = True
 
-    size: Exact = Field(default={"height": 224, "width": 224})
+    size: Exact = Exact(height=224, width=224)
     image_seq_length: Edge = 256
     do_pan_and_scan: bool = False
     pan_and_scan_min_crop_size: Count = 256
@@ -268,7 +181,7 @@ class Pixtral(Family):
     adjustable = frozenset({"size", "do_resize"})
     outer = ("patch_size", "spatial_merge_size", "image_break_token", "image_end_token")
 
-    size: Longest = Field(default={"longest_edge": 1024})
+    size: Longest = Longest(longest_edge=1024)
     patch_size: Edge = 16
     spatial_merge_size: Edge = 1
     image_break_token: str = "[IMG_BREAK]"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+import time
 import zlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -35,8 +36,11 @@ class Fetcher:
                 self._allowed(url)
             except ValueError as error:
                 return {index: error}
+        start = time.monotonic()
         with ThreadPoolExecutor(1, "fetch") as thread:  # This thread may have a loop running.
-            return thread.submit(asyncio.run, self._fetch_all(urls)).result()
+            results = thread.submit(asyncio.run, self._fetch_all(urls)).result()
+        self._allowance.seconds -= time.monotonic() - start
+        return results
 
     def _allowed(self, text: str, subject: str = "its URL") -> URL:
         if len(text) > MAX_URL or not PLAIN_URL.fullmatch(text):
@@ -59,7 +63,7 @@ class Fetcher:
         ) as session:
             tasks = {url: asyncio.create_task(self._get(session, url)) for url in {*urls.values()}}
             done, late = await asyncio.wait(
-                tasks.values(), timeout=limits.FETCH_SECONDS, return_when=asyncio.FIRST_EXCEPTION
+                tasks.values(), timeout=self._allowance.seconds, return_when=asyncio.FIRST_EXCEPTION
             )
             for task in late:
                 task.cancel()

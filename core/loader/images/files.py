@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import importlib_metadata
+
 from core.loader.hf_config import transformers_version
-from core.loader.images.families import FAMILIES, Family
+from core.loader.images.families import FAMILIES
+from core.loader.images.family import Family
 from core.loader.images.placeholders import Placeholders
 from core.loader.tokenizer import Tokenizer, read_template_file
 from core.utils.json_files import read_object
 
 NAMES = "preprocessor_config.json", "processor_config.json", "chat_template.json"
-OLDEST_TRANSFORMERS = 4, 57
+OLDEST = {"Pillow": "10.1", "transformers": "4.57"}
+REMEDY = "run: pip install 'core[images]'"
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,14 @@ def read_processor_files(folder: Path, tokenizer: Tokenizer, image_token: int) -
 
 def check_installed() -> None:
     if importlib.util.find_spec("PIL") is None:
-        raise ValueError("Images need Pillow; run: pip install 'core[images]'")
-    version = transformers_version()
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TRANSFORMERS:
-        oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
-        raise ValueError(
-            f"Images need transformers {oldest} or later, not {version}; "
-            "run: pip install 'core[images]'"
-        )
+        raise ValueError(f"Images need Pillow; {REMEDY}")
+    installed = {"transformers": transformers_version()}
+    if pillow := next(iter(importlib_metadata.distributions(name="pillow")), None):
+        installed["Pillow"] = pillow.version
+    for name, version in installed.items():
+        if _numbers(version) < _numbers(OLDEST[name]):
+            raise ValueError(f"Images need {name} {OLDEST[name]} or later, not {version}; {REMEDY}")
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]

@@ -15,10 +15,11 @@ MAX_REDIRECTS = 5
 
 
 class Allowance:
-    """The bytes that the files of one prompt may still take."""
+    """The bytes and the time that the files of one prompt may still take."""
 
     def __init__(self) -> None:
         self._left = MAX_PROMPT_BYTES
+        self.seconds: float = FETCH_SECONDS
 
     def take(self, more: int, of_file: int) -> None:
         """Count `more` bytes of a file, which then has `of_file` in all."""

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from core.loader.images import limits
 from core.utils.locks import ProcessLock
 
 Image.init()
-FORMATS = [f for f in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF") if f in Image.OPEN]
+FORMATS = [*filter(Image.OPEN.get, ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])]
 """Pillow knows dozens more, which are seldom fuzzed, and for EPS it runs Ghostscript."""
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -48,16 +48,19 @@ def open_picture(source: Any) -> Picture:
         with _header(source) as header:
             size = header.size
         return Picture(size, lambda: (hashlib.sha256(source).digest(), lambda: _read(source)))
+    read: Callable[[Any], Image.Image]
     if isinstance(source, Image.Image):
-        size, decode = source.size, lambda: _as_seen(_loaded(source))
+        if source.format == "EPS" and getattr(source, "tile", None):
+            raise ValueError("it is EPS, whose decoder runs Ghostscript; convert it")
+        size, read = source.size, _loaded
     elif hasattr(source, "shape"):
-        size, decode = _size_of_array(tuple(source.shape)), lambda: _as_seen(_from_array(source))
+        size, read = _size_of_array(tuple(source.shape)), _from_array
     else:
         raise ValueError(
             f"it is a {type(source).__name__}; give a PIL image, an array, bytes or a URL"
         )
     _check_size(*size)
-    return Picture(size, lambda: _captured(decode()))
+    return Picture(size, lambda: _captured(_as_seen(read(source))))
 
 
 def _captured(image: Image.Image) -> tuple[bytes, Decoder]:
@@ -84,7 +87,7 @@ def _too_large(size: str) -> ValueError:
 def _decoding() -> Iterator[None]:
     try:
         yield
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"it is not an image in one of {', '.join(FORMATS)}; convert it") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large("too many pixels") from None
@@ -171,6 +174,7 @@ def _as_bytes(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     ):
         raise ValueError("its values must be bytes, 16-bit levels, or floats from 0 to 1 or to 255")
     if kind in "bf":
-        return np.rint(np.minimum(values * (255.0 if values.max() <= 1 else 1), 255)).astype("u1")
-    is_deep = (kind == "u" and values.itemsize == 2) or values.max() > 255
-    return (values >> 8 if is_deep else values).astype(np.uint8)
+        values = np.rint(np.minimum(values * (255.0 if values.max() <= 1 else 1), 255))
+    elif (kind == "u" and values.itemsize == 2) or values.max() > 255:
+        values = values >> 8
+    return values.astype(np.uint8)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from core.loader.images.families import Family, Idefics3, Layout
+from core.loader.images.families import Idefics3
+from core.loader.images.family import Family, Layout
 from core.models.vision.prompt_image import Pixels
 from core.utils.locks import TRANSFORMERS, ProcessLock
 
@@ -52,8 +53,8 @@ def processor_class(family: Family) -> Any:
 
 def resize(image: Image, kind: Any, family: Family, layout: Layout) -> Resized:
     """`kind` is the family's `processor_class`."""
-    processor = kind(**family.arguments())
     try:
+        processor = kind(**family.arguments())
         result = dict(processor([image], do_rescale=False, do_normalize=False, return_tensors="np"))
     except ValueError as error:
         raise ValueError(f"transformers cannot prepare it: {error}") from None

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from core.loader.images.families import Family, Layout
+from core.loader.images.family import Family, Layout
 from core.loader.tokenizer import SEAM, Tokenizer
 
 Prompt = str | list[int]

@@ -15,7 +15,7 @@ import numpy as np
 
 from core.config import EngineConfig
 from core.loader.images import limits
-from core.loader.images.families import Family, Layout
+from core.loader.images.family import Family, Layout
 from core.loader.images.files import ProcessorFiles
 from core.loader.images.pixels import PixelCache, Resized, processor_class, resize
 from core.loader.images.placeholders import P
@@ -46,6 +46,7 @@ class Intake:
     """False if only the tokens are wanted."""
     held_bytes: int = 0
     pixels: int = 0
+    allowance: limits.Allowance = field(default_factory=limits.Allowance)
     pictures: dict[object, tuple[Any, Picture]] = field(default_factory=dict)
     """By URL, or by the id of the source, which the entry keeps alive."""
     prepared: dict[tuple[Picture, str], Prepared] = field(default_factory=dict)
@@ -129,24 +130,23 @@ class ImageProcessor:
     def _open(self, sources: Sequence[Any], intake: Intake) -> list[Picture]:
         from core.loader.images.pictures import open_picture
 
+        if not self._sends:  # Only a server's limits cover all the prompts of a call together.
+            intake.allowance, intake.pixels = limits.Allowance(), 0
         keys = [each if isinstance(each, str) else id(each) for each in sources]
         new = {keys.index(key): key for key in keys if key not in intake.pictures}
-        named = {at: _as_file(sources[at]) for at in new}
-        files = self._sources.read({at: each for at, each in named.items() if each is not None})
+        named = {at: file for at in new if (file := _as_file(sources[at])) is not None}
+        files = self._sources.read(named, intake.allowance)
         for index, key in new.items():
             with numbered(index):
                 picture = open_picture(files.get(index, sources[index]))
             intake.pictures[key] = sources[index], picture
             intake.pixels += math.prod(picture.size)
-        pictures = [intake.pictures[key][1] for key in keys]
-        # A server's limit covers all the prompts of a request.
-        pixels = intake.pixels if self._sends else sum(math.prod(p.size) for p in {*pictures})
-        if pixels > limits.MAX_PROMPT_PIXELS:
+        if intake.pixels > limits.MAX_PROMPT_PIXELS:
             raise ValueError(
-                f"The images have {pixels:,} pixels, over the limit of "
+                f"The images have {intake.pixels:,} pixels, over the limit of "
                 f"{limits.MAX_PROMPT_PIXELS:,} in all; send fewer, or scale them down"
             )
-        return pictures
+        return [intake.pictures[key][1] for key in keys]
 
     def _layout(self, family: Family, size: tuple[int, int]) -> Layout:
         layout = family.layout(*size)

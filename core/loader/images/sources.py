@@ -13,6 +13,8 @@ from pathlib import Path
 from core.config import EngineConfig
 from core.loader.images import limits
 
+MAX_PATH = 4096
+
 
 @contextlib.contextmanager
 def numbered(index: int) -> Iterator[None]:
@@ -31,9 +33,11 @@ class Sources:
         if self._folder and not self._folder.is_dir():
             raise ValueError(f"allowed_local_media_path={folder!r} is not a folder; check the path")
 
-    def read(self, given: Mapping[int, str | os.PathLike[str] | bytes]) -> dict[int, bytes]:
+    def read(
+        self, given: Mapping[int, str | os.PathLike[str] | bytes], allowance: limits.Allowance
+    ) -> dict[int, bytes]:
         """The files of one prompt, by their images' numbers."""
-        allowance, files, remote = limits.Allowance(), {}, {}
+        files, remote = {}, {}
         for index, source in given.items():
             with numbered(index):
                 source = source.strip() if isinstance(source, str) else source
@@ -74,8 +78,10 @@ class Sources:
                 "no local file is read unless allowed_local_media_path "
                 "(--allowed-local-media-path) names its folder; or send a data URL"
             )
+        if len(name) > MAX_PATH:
+            raise ValueError(f"its path is over the limit of {MAX_PATH} characters")
         try:
-            path = Path(os.path.realpath(name[: os.pathconf("/", "PC_PATH_MAX") + 1]))
+            path = Path(os.path.realpath(name))
             if not path.is_relative_to(self._folder):
                 raise ValueError("its file is not under allowed_local_media_path; move it there")
             if not stat.S_ISREG(path.stat().st_mode):
@@ -96,8 +102,6 @@ def _from_data_url(url: str) -> bytes:
     head, comma, _ = url[:256].partition(",")
     if not (comma and head.lower().endswith(";base64")):
         raise ValueError("a data URL must begin as data:image/png;base64, does")
-    if len(url) > 2 * limits.MAX_FILE_BYTES:
-        limits.Allowance().take(0, len(url))
     text = url[len(head) + 1 :].encode("ascii", "replace").translate(None, b" \t\r\n")
     for escape in b"%2B", b"%2F", b"%3D", b"%2b", b"%2f", b"%3d":
         text = text.replace(escape, bytes.fromhex(escape[1:].decode()))
