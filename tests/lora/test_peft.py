@@ -27,7 +27,8 @@ IN_SLOTS = {
     "some layers": {"target_modules": QV, "layers_to_transform": [0]},
     "head": {"target_modules": ["lm_head", "o_proj"]},
     "parameter": {"target_modules": [], "target_parameters": ["mlp.up_proj.weight"]},
-    "other init": {"target_modules": QV, "init_lora_weights": "gaussian"},
+    "mica": {"target_modules": QV, "init_lora_weights": "mica"},
+    "velora": {"target_modules": QV, "velora_config": {"num_groups": 4}},
 }
 MERGED_ONLY = {
     "use_dora": {"target_modules": [*QV, "down_proj", "embed_tokens"], "use_dora": True},
@@ -66,7 +67,7 @@ def test_in_slots_beside_the_base_model_and_as_alone(llama, slotted, tmp_path):
     for seed, (name, settings) in enumerate(IN_SLOTS.items()):
         models.append(trained(llama.model, llama.folder, tmp_path / name, seed, **settings))
         requests.append(request(tmp_path / name, name))
-    prompts = (PROMPTS * 2)[: len(requests)]
+    prompts = (PROMPTS * 3)[: len(requests)]
     together = scored(slotted, requests, prompts)
     assert_matches(together, models)
     alone = [scored(slotted, a, [p])[0] for a, p in zip(requests, prompts, strict=True)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from core.weights.progress import uncounted
 from core.weights.weight import Weight
 
 WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"
+MAX_NAME = 1024
 PREFIX = "base_model.model."
 PART = re.compile(
     r"(.+?)((?:\.base_layer)*)\.(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector)"
@@ -56,7 +58,7 @@ class Factors:
     bias: Weight | None
 
     def read(self) -> LowRank:
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             up = finite(self.b) * np.float32(self.scale)
         if not np.isfinite(up).all():
             raise ValueError(f"{self.b.name} overflows at a scale of {self.scale}; check {CONFIG}")
@@ -115,6 +117,8 @@ def read_adapter(path: Path) -> SavedAdapter:
                 f"{key:.200} is {stored.dtype} of shape {list(stored.shape)}, which core cannot "
                 "apply; save the adapter in float32, bfloat16 or float16"
             )
+        if len(key) > MAX_NAME or stored.span < math.prod(stored.shape):
+            raise ValueError(f"{key:.200} is no tensor that peft saves; save the adapter again")
         name, weight = key.removeprefix(PREFIX), checkpoint.tensor(key, *stored.shape)
         if found := PART.fullmatch(name):
             place = found[1], found[2].count(".")

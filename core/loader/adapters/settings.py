@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import regex
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from core.loader.hub import ADAPTER_CONFIG
 from core.utils.json_files import read_object
@@ -16,13 +18,16 @@ from core.utils.validation import explain
 CONFIG = ADAPTER_CONFIG
 MERGE_WITH_PEFT = "merge it with peft's merge_and_unload(), and load the saved result as the model"
 PATTERN_SECONDS = 1.0
+FULL_NAME = regex.compile(r"(?:[a-zA-Z_]\w*\.)*\d+(?:\.\w+)+")
+
+Rank = Annotated[int, Field(ge=1, le=1 << 20)]
 
 WITHOUT_EFFECT = frozenset({
     "astra_config", "auto_mapping", "bias", "corda_config", "ensure_weight_tying", "eva_config",
     "fan_in_fan_out", "inference_mode", "layers_pattern", "loftq_config",
     "lora_bias", "lora_dropout", "lora_ga_config", "megatron_config", "megatron_core",
     "merge_weights", "modules_to_tie", "peft_version", "qalora_group_size", "runtime_config",
-    "target_modules_to_tie", "unsloth_fixed", "velora_config",
+    "target_modules_to_tie", "velora_config",
 })  # fmt: skip
 """Keys that matter only to training, or whose effect shows in which tensors were saved."""
 VARIANTS = {
@@ -44,12 +49,12 @@ class Settings(BaseModel):
     base_model_name_or_path: str | None = None
     revision: str | None = None
     task_type: str | None = None
-    r: PositiveInt = 8
+    r: Rank = 8
     lora_alpha: float = 8
     use_rslora: bool = False
     use_dora: bool = False
     init_lora_weights: bool | str = True
-    rank_pattern: dict[str, PositiveInt] = {}
+    rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: list[str] | str = []
     exclude_modules: list[str] | str = []
@@ -58,9 +63,13 @@ class Settings(BaseModel):
     modules_to_save: list[str] = []
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = []
 
+    @cached_property
+    def _patterns(self) -> tuple[Patterns, Patterns]:
+        return Patterns(self.rank_pattern), Patterns(self.alpha_pattern)
+
     def rank_and_scale(self, module: str) -> tuple[int, float]:
-        rank = int(_by_pattern(self.rank_pattern, module, self.r))
-        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
+        ranks, alphas = self._patterns
+        rank, alpha = int(ranks.get(module, self.r)), alphas.get(module, self.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def saves_whole(self, tensor: str) -> bool:
@@ -77,17 +86,30 @@ def ends_with_any(name: str, endings: list[str]) -> bool:
     return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
 
-def _by_pattern(values: dict[str, Any], module: str, default: float) -> float:
-    """The value of the first pattern that matches the module's name from some dot on."""
-    for pattern, value in values.items():
-        try:
-            if regex.fullmatch(rf"(?:.*\.)?(?:{pattern})", module, timeout=PATTERN_SECONDS):
-                return float(value)
-        except (regex.error, TimeoutError) as error:
-            raise ValueError(
-                f"the pattern {pattern!r:.100} in {CONFIG} cannot be used ({error}); correct it"
-            ) from None
-    return default
+class Patterns:
+    """Values by a pattern for a module's name from some dot on. The first that matches counts."""
+
+    def __init__(self, values: Mapping[str, float]) -> None:
+        self._values = list(values.values())
+        # Some methods list every module, so such names are looked up and not tried in turn.
+        self._names = {key: i for i, key in enumerate(values) if FULL_NAME.fullmatch(key)}
+        self._others = {key: i for i, key in enumerate(values) if key not in self._names}
+
+    def get(self, module: str, default: float) -> float:
+        parts = module.split(".")
+        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        found = [self._names[ending] for ending in endings if ending in self._names]
+        found += [i for pattern, i in self._others.items() if _matches(pattern, module)]
+        return self._values[min(found)] if found else default
+
+
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return bool(regex.fullmatch(rf"(?:.*\.)?(?:{pattern})", module, timeout=PATTERN_SECONDS))
+    except (regex.error, RecursionError, TimeoutError) as error:
+        raise ValueError(
+            f"the pattern {pattern!r:.100} in {CONFIG} cannot be used ({error}); correct it"
+        ) from None
 
 
 def read_settings(folder: Path) -> Settings:
