@@ -78,7 +78,7 @@ LIBRARY_SWITCHES = re.compile(r"(en|dis)able_[a-z]+_(autotune|comm_suspend|for_d
 """These have no effect either. Each is named after the vendor's library that it tunes."""
 
 LACKING: Lacking = {
-    "launching ranks by hand; it reaches other machines through Ray": _off(
+    "ranks that are launched by hand, and uses Ray for several machines": _off(
         "data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb",
         """data_parallel_address data_parallel_rank data_parallel_rpc_port data_parallel_size_local
         data_parallel_start_rank""",
@@ -86,16 +86,16 @@ LACKING: Lacking = {
         node_rank=0,
     ),
     "context parallelism": _off(decode_context_parallel_size=1, prefill_context_parallel_size=1),
-    "scaling ranks while it runs": _off(
+    "elastic and fault-tolerant expert parallelism": _off(
         "enable_elastic_ep enable_fault_tolerance", "fault_tolerance_config"
     ),
-    "choosing devices by index, which their vendor's variable does": _off("", "device_ids"),
-    "moving caches out of the engine": _off(
+    "a choice of devices by index, which their vendor's variable makes": _off("", "device_ids"),
+    "cache transfer, offloading and disaggregated serving": _off(
         "mm_encoder_only tokens_only",
         "ec_manager_config ec_transfer_config kv_events_config kv_transfer_config",
         kv_offloading_size=0,
     ),
-    "sending weights between processes": _off("", "weight_transfer_config"),
+    "weight transfer between processes": _off("", "weight_transfer_config"),
     "vLLM's plugins and custom classes": _off(
         "",
         """additional_config io_processor_plugin logits_processors model_class_overrides
@@ -106,7 +106,7 @@ LACKING: Lacking = {
         "", "code_revision hf_config_path model_loader_extra_config model_weights",
         ignore_patterns=["original/**/*"],
     ),
-    "changing the precision or the window of single layers": {
+    "a separate precision or window for some layers": {
         **_off(
             "disable_sliding_window",
             "kv_cache_dtype_skip_layers mm_encoder_attn_dtype quantization_config",
@@ -114,12 +114,14 @@ LACKING: Lacking = {
         **dict.fromkeys(["mamba_cache_dtype", "mamba_ssm_cache_dtype"], ("auto", "float32")),
     },
     "embeddings as input": _off("enable_mm_embeds enable_prompt_embeds"),
-    "images in the middle of a template's plain text": _off("interleave_mm_strings"),
-    "these kinds of adapter": _off(
+    "images between the texts of a template that takes only strings": _off(
+        "interleave_mm_strings"
+    ),
+    "adapters for towers, experts and classifiers in a batch": _off(
         "enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora",
         "default_mm_loras max_lora_cls_labels",
     ),
-    "these outputs": _off(
+    "extra outputs and trace replay": _off(
         "enable_return_routed_experts enable_trace_replay return_sampling_mask",
         "aux_output_config", per_request_spec_decode_metrics="none",
     ),
@@ -131,8 +133,8 @@ LACKING: Lacking = {
         """collect_detailed_traces custom_histogram_buckets log_config_file logging_config
         profiler_config""",
     ),
-    "a limit on queued tokens; the server has one on requests": _off("", "max_num_queued_tokens"),
-    "this option here, though `core serve` has it": _off(
+    "a limit on queued tokens, though it has one on requests": _off("", "max_num_queued_tokens"),
+    "this option outside `core serve`": _off(
         "", "max_num_queued_reqs otlp_traces_endpoint reasoning_parser"
     ),
     "other formats of config": {"config_format": ("auto", "hf", "gguf")},
@@ -143,21 +145,21 @@ UNSUPPORTED_PER_REQUEST: dict[str, tuple[Any, ...]] = {"lora_request": ()}
 SERVER_IDLE = _names("""
     api_server_count cohere_is_reasoning_model disable_fastapi_docs enable_flash_late_interaction
     enable_log_deltas enable_log_outputs enable_offline_docs fingerprint_mode fingerprint_value
-    log_error_stack max_log_len""")
+    log_error_stack max_log_len trust_request_mm_kwargs""")
 SERVER_LACKING: Lacking = {
-    "serving a part of a deployment": _off(
+    "servers for one part of a deployment": _off(
         "enable_scale_out headless",
         """data_parallel_supervisor_port dp_supervisor_probe_failure_threshold
         dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s""",
     ),
     "gRPC": _off("grpc", "grpc_port"),
     "plugins and tools in the server": _off("", "middleware tool_parser_plugin tool_server"),
-    "these changes to chats": _off(
-        "exclude_tools_when_tool_choice_none trust_request_mm_kwargs", "reasoning_effort_map",
+    "such changes to the rendering of chats": _off(
+        "exclude_tools_when_tool_choice_none", "reasoning_effort_map",
         anthropic_disabled_thinking_effort="auto", cohere_format="cmd4", response_role="assistant",
         tool_strict_level="auto",
     ),
-    "these settings of HTTP": _off(
+    "such settings of HTTP": _off(
         "enable_ssl_refresh", "h11_max_header_count h11_max_incomplete_event_size",
         sse_keep_alive_interval=0,
     ),
@@ -171,7 +173,7 @@ DRAFT_IDLE = _names("""
     suffix_decoding_max_spec_factor suffix_decoding_max_tree_depth suffix_decoding_min_token_prob
     use_local_argmax_reduction""")
 DRAFT_LACKING: Lacking = {
-    "these kinds of drafting": _off(
+    "such drafting": _off(
         "parallel_drafting use_heterogeneous_vocab",
         "code_revision draft_load_config synthetic_acceptance_length synthetic_acceptance_rates",
         rejection_sample_method="standard",
@@ -185,7 +187,7 @@ SWITCHES = _names("""
     fully_sharded_loras jit_monitor_verbose kv_cache_metrics kv_sharing_fast_prefill log_error_stack
     long_prefill_token_threshold_adaptive mm_device_do_normalize monokernel numa_bind
     scheduler_reserve_full_isl skip_mm_profiling sleep_mode_offload_cudagraph specialize_active_lora
-    swa_bounded_replay""")
+    swa_bounded_replay trust_request_mm_kwargs""")
 LISTS = _names("""
     collect_detailed_traces cpu_offload_params cudagraph_capture_sizes device_ids ignore_patterns
     kv_cache_dtype_skip_layers logits_processors numa_bind_cpus numa_bind_nodes offload_params

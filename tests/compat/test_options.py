@@ -152,7 +152,7 @@ def test_a_feature_that_core_lacks_is_refused_by_name(line, served):
     ids=str,
 )
 def test_nothing_that_changes_results_is_ignored(options):
-    with pytest.raises(ValueError, match="not supported|disagree|kv_cache_dtype"):
+    with pytest.raises(ValueError, match=r"not supported|disagree|kv_cache_dtype"):
         EngineConfig(model="M", **options)
 
 

@@ -98,3 +98,14 @@ def test_the_tokenizer_and_its_template_are_those_of_the_engine(vllm, smol, smol
 def test_the_server_module_runs():
     done = run_python("-m", "vllm.entrypoints.openai.api_server", "--port", 1, path=[SOURCE])
     assert done.returncode == 1 and "Name the model" in done.stderr
+
+
+@pytest.mark.slow
+def test_an_image_comes_back_from_its_url_upon_white(vllm):
+    from PIL import Image
+
+    image = Image.new("RGBA", (2, 1), (0, 0, 0, 0))
+    image.putpixel((0, 0), (9, 8, 7, 255))
+    utils = vllm.multimodal.utils
+    fetched = utils.fetch_image(utils.encode_image_url(image, image_mode=None))
+    assert (fetched.mode, fetched.tobytes()) == ("RGB", bytes([9, 8, 7, 255, 255, 255]))

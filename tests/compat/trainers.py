@@ -18,9 +18,9 @@ from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
-from vllm import SamplingParams
 
 from core.testing import tiny_model
+from vllm import SamplingParams
 
 TOKENS = [5, 9, 77, 12, 200, 31, 8, 150]
 

@@ -42,6 +42,12 @@ def get_open_port() -> int:
         return int(server.getsockname()[1])
 
 
+def hf_api() -> Any:
+    from huggingface_hub import HfApi
+
+    return HfApi()
+
+
 def random_uuid() -> str:
     return uuid.uuid4().hex
 

@@ -36,6 +36,8 @@ MODULES: dict[str, dict[str, str]] = {
     "vllm.logger": {OWN: "init_logger"},
     "vllm.logprobs": {"core": "Logprob"},
     "vllm.lora.request": {"core": "LoRARequest"},
+    "vllm.multimodal.image": {"vllm._images": "convert_image_mode"},
+    "vllm.multimodal.utils": {"vllm._images": "encode_image_url fetch_image"},
     "vllm.outputs": {"core": RESULTS},
     "vllm.pooling_params": {"core": "PoolingParams"},
     "vllm.renderers.hf": {OWN: "resolve_chat_template"},
@@ -44,6 +46,7 @@ MODULES: dict[str, dict[str, str]] = {
             StructuredOutputsParams"""
     },
     "vllm.tokenizers": {"core": "get_tokenizer"},
+    "vllm.transformers_utils.repo_utils": {OWN: "hf_api"},
     "vllm.transformers_utils.tokenizer": {"core": "get_tokenizer"},
     "vllm.utils": {OWN: "random_uuid"},
     "vllm.utils.argparse_utils": {"core": "FlexibleArgumentParser"},
