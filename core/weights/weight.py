@@ -132,6 +132,16 @@ class Weight:
         count_read(self.size)
         return _pad(self._in_order(values), self.shape)
 
+    def view(self) -> NDArray[Any]:
+        """Like `read`, but not to be written to: an array that is held in memory is not copied."""
+        stored = self._stored
+        if isinstance(stored.source, InMemory) and not (self._order or self._padded):
+            values = stored.source.view(stored.offset, stored.shape, stored.strides)
+            if values.flags.c_contiguous:
+                count_read(self.size)
+                return values
+        return self.read()
+
     def read_quantized(self) -> Quantized:
         """The integers and scales, not dequantised, in fresh C-ordered arrays. See `encoding`."""
         source, encoding, (rows, columns) = self._source, self.encoding, self.shape

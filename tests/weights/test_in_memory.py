@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from core.weights.dtypes import STORAGE
+from core.weights.flatten import flattened
 from core.weights.origins import files_of, trimmed
 from core.weights.quant.rounded import rounded
 from core.weights.stored import Stored
@@ -38,6 +39,8 @@ def test_any_chain_of_views_reads_as_numpy_does_wherever_it_is_sent(dtype):
         assert here == there and hash(here) == hash(there)
         np.testing.assert_array_equal(here.read(), expected)
         np.testing.assert_array_equal(there.read(), expected)
+        np.testing.assert_array_equal(there.view(), expected)
+        assert there.view().flags.c_contiguous
 
 
 def test_vectors_taps_and_reordered_rows():
@@ -45,6 +48,14 @@ def test_vectors_taps_and_reordered_rows():
     assert sent(Weight.holding("w", values).rows(5, 8)).read().tolist() == [5, 6, 7]
     taps = squeeze(Weight.holding("w", values.reshape(6, 1, 4)))
     np.testing.assert_array_equal(sent(taps.take([4, 2])).read(), values.reshape(6, 4)[[4, 2]])
+
+
+def test_a_flattened_kernel_and_its_shards():
+    values = np.arange(120, dtype="f4").reshape(5, 2, 3, 4)
+    matrix = flattened(Weight.holding("w", values))
+    for part in range(24), range(5, 7), range(3, 14):
+        shard = sent(cut(sent(matrix.rows(1, 4)), 1, part))
+        np.testing.assert_array_equal(shard.read(), values.reshape(5, 24)[1:4, part])
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -58,6 +69,7 @@ def test_what_is_read_is_a_copy_and_has_no_key_for_the_disk_cache():
     weight = Weight.holding("w", np.ones((2, 2), "f4"))
     weight.read()[:] = 7
     assert weight.read().sum() == 4 and weight.fingerprint is None and weight.encoding is None
+    assert np.shares_memory(weight.view(), weight.rows(1, 2).view())
     assert weight != Weight.holding("w", np.zeros((2, 2), "f4"))
     with pytest.raises(TypeError, match="bfloat16 is held as uint16"):
         Weight.holding("w", np.ones(2, "f4"), "bfloat16")
