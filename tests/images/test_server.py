@@ -41,7 +41,8 @@ def oracle(tmp_path_factory):
             whole = model.generate(**inputs, max_new_tokens=NEW, do_sample=False)[0].tolist()
         prompt = inputs["input_ids"][0].tolist()
         new = whole[len(prompt) :]
-        return SimpleNamespace(prompt=prompt, new=new, text=processor.decode(new, True))
+        text = processor.decode(new, True).rstrip("\ufffd")  # Half a character is held back.
+        return SimpleNamespace(prompt=prompt, new=new, text=text)
 
     return SimpleNamespace(folder=folder, answer=answer)
 

@@ -47,9 +47,8 @@ def cases():
         inputs = processor(text=text, images=[image], return_tensors="pt", **OPTIONS)
         whole = model.generate(**inputs, max_new_tokens=GREEDY.max_tokens, do_sample=False)[0]
         prompt, new = whole.tensor_split([inputs["input_ids"].shape[1]])
-        cases.append(
-            SimpleNamespace(text=text, image=image, tokens=(prompt.tolist(), new.tolist()))
-        )
+        tokens = prompt.tolist(), new.tolist()
+        cases.append(SimpleNamespace(text=text, image=image, tokens=tokens))
     assert len({tuple(case.tokens[1]) for case in cases}) == len(cases)
     del model
     gc.collect()
@@ -73,7 +72,7 @@ def test_offline_and_only_the_same_picture_hits_the_cache(cases):
 
 
 def test_through_the_openai_client(cases):
-    with Server(MODEL, *["--device", "cpu", "--dtype", "float32", "--max-model-len", "256"]) as server:
+    with Server(MODEL, "--device=cpu", "--dtype=float32", "--max-model-len=256") as server:
         for case in cases[:2]:
             reply = server.client.chat.completions.create(
                 model=MODEL,

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from core import plugin, reference
+from tests.images.processors import picture, save_processor
+from tests.images.towers import tiny_tower_model
 from tests.server.running import Server
 from tests.support import ROOT, SMOLLM
 from tests.weights.test_gguf_files import sentencepiece
@@ -20,6 +22,7 @@ NEEDS_TRAINED_MODEL = ("structured-output.md", "tools.md")
 AS_WRITTEN = ("embeddings.md",)
 """Their published models are small, and of other kinds than the stand-in."""
 MARKS = dict.fromkeys(NEEDS_TRAINED_MODEL + AS_WRITTEN, pytest.mark.slow)
+MARKS["images.md"] = pytest.mark.slow
 MARKS["simulated-device.md"] = pytest.mark.simulated
 
 
@@ -57,6 +60,10 @@ def test_the_examples_run(page, stand_in, tmp_path, monkeypatch, request):
     model = request.getfixturevalue("smol_folder") if page.name in NEEDS_TRAINED_MODEL else stand_in
     given = surroundings_of_a_backend(monkeypatch) if page.name == "writing-a-backend.md" else {}
     monkeypatch.chdir(tmp_path)
+    if page.name == "images.md":
+        tiny_tower_model("idefics3", model := tmp_path / "model")
+        save_processor("idefics3", model)
+        picture(64, 48).save("photo.jpg")
     for code in examples(page):
         with contextlib.ExitStack() as stack:
             if ":8000" in code:

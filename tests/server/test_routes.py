@@ -149,7 +149,7 @@ BAD = [
     ),
     (TALK, {"messages": []}, "messages"),
     (TALK, {"messages": ["hello"]}, "role"),
-    (TALK, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
+    (TALK, {"messages": [{"role": "user", "content": [{"image_url": "data:"}]}]}, "no images"),
     (TALK, {"messages": CHAT, "top_logprobs": 1}, "logprobs=true"),
     (TALK, {"messages": CHAT, "chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
     (TALK, {"messages": CHAT, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "template"),
