@@ -57,7 +57,9 @@ class AttentionBackend(Protocol[T]):
     """Owns the layout of the KV cache. Core owns the block ids, and the worker the memory.
 
     It may also have `attend_written(op, q, cache, meta)`, which is `attend` without the write. A
-    `TorchWorker` calls it for a layer that shares the cache of an earlier one.
+    `TorchWorker` calls it for a layer that shares the cache of an earlier one. With
+    `attend_ahead(op, q, k, v, ahead, cache, meta)`, it also runs `LookaheadAttention`, on the cache
+    that it describes for `op.causal`.
     """
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:

@@ -38,7 +38,16 @@ from core.reference.recurrent import prepare_states
 
 log = logging.getLogger(__name__)
 
+ATTEND_AHEAD = "attend_ahead"
+
 _ZERO = np.zeros(1, np.float32)
+
+
+def backend_op(op: Op, backend: AttentionBackend[Any]) -> Attention | None:
+    """If the attention backend runs `op`, the op whose cache it keeps for that."""
+    if isinstance(op, LookaheadAttention) and hasattr(backend, ATTEND_AHEAD):
+        return op.causal
+    return op if isinstance(op, Attention) else None
 
 
 def layer_cache(
@@ -52,8 +61,8 @@ def layer_cache(
     if not isinstance(cache, Paged):
         return ()
     blocks = sizes.windows.get(cache.window or 0, blocks)
-    if isinstance(op, Attention):
-        return backend.cache(op, blocks, settings)
+    if attention := backend_op(op, backend):
+        return backend.cache(attention, blocks, settings)
     return reference_cache(op, blocks, settings)
 
 
@@ -139,7 +148,7 @@ class Sections:
         if isinstance(op, Input):
             return Section("input", label=op.label)
         if isinstance(cache := op.cache, Paged):
-            if not isinstance(op, Attention):
+            if not backend_op(op, self._backend):
                 return Section("pages", cache.window)
             return Section("backend", cache.window if (cache.window or 0) in self._pooled else None)
         if isinstance(cache, WholeSequence):

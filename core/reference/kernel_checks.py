@@ -13,7 +13,17 @@ from torch import Tensor
 
 from core.errors import suggestion
 from core.graph import ops
-from core.plugin import AttentionBackend, Batch, Capabilities, Graph, Node, Settings, Weight
+from core.plugin import (
+    AttentionBackend,
+    Batch,
+    Capabilities,
+    Graph,
+    LookaheadAttention,
+    Node,
+    Settings,
+    Weight,
+)
+from core.reference.caches import ATTEND_AHEAD
 from core.reference.compact import Compact
 from core.reference.device_weights import Constants, Held, tensors_of
 from core.reference.fingerprint import fingerprint
@@ -130,6 +140,9 @@ def checked_kernels(
                 f"There is no op {name!r} to give a kernel for{suggestion(name, known)}"
             )
     kernels, rejected = references(graph), {}
+    if attend_ahead := getattr(attention, ATTEND_AHEAD, None):  # Like `attend`, it has no fallback.
+        kernels[LookaheadAttention.name] = attend_ahead
+        offered = {name: each for name, each in offered.items() if name != LookaheadAttention.name}
     trials = {name: offered[name] for name in {**FUSED, **kernels} if name in offered}
     if rope_attend := getattr(attention, ROPE_ATTEND, None):
         trials = {ROPE_ATTEND: rope_attend} | trials

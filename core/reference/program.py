@@ -26,7 +26,7 @@ from core.plugin import (
     Rope,
     Send,
 )
-from core.reference.caches import Sections, split_sections
+from core.reference.caches import Sections, backend_op, split_sections
 from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR, ROPE_ATTEND, KernelCall
 from core.reference.ops import Kernel
@@ -162,7 +162,7 @@ class Program:
         def way(call: KernelCall) -> str:
             if isinstance(call.op, uncapturable):
                 return "exchange"
-            is_portable = call.outputs[0] in caches and not isinstance(call.op, Attention)
+            is_portable = call.outputs[0] in caches and not backend_op(call.op, parts.attention)
             return "eager" if is_portable and not captures_caches else "captured"
 
         runs = itertools.groupby(kernels, way)

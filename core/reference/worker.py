@@ -18,24 +18,18 @@ from torch import Tensor
 from core.graph.ops import Transformers
 from core.plugin import (
     OPS,
-    Attention,
     Capabilities,
-    EncoderAttention,
-    Experts,
     Footprint,
     Graph,
     GroupSizes,
     Input,
+    LookaheadAttention,
     Memory,
     Node,
     Output,
-    Paged,
     Parts,
-    RangeAttention,
-    RoutedExperts,
     Settings,
     Shape,
-    State,
     StepPlan,
     StepResult,
     Weight,
@@ -45,7 +39,9 @@ from core.plugin import (
 from core.plugin.step import Floats
 from core.reference.attention import TorchAttention
 from core.reference.caches import (
+    ATTEND_AHEAD,
     Sections,
+    backend_op,
     block_bytes,
     is_absent,
     layer_cache,
@@ -54,21 +50,16 @@ from core.reference.caches import (
 from core.reference.communicator import TorchCommunicator, self_test
 from core.reference.compact import kept_small
 from core.reference.device_weights import Constants, tensors_of
-from core.reference.encoder import encoder_working_bytes
 from core.reference.fusion import MERGED_LINEAR, KernelCall, calls_of
 from core.reference.kernel_checks import KernelChecker, checked_kernels
 from core.reference.kernels import KERNELS
-from core.reference.moe import experts_working_bytes
 from core.reference.ops import Kernel
-from core.reference.paged import pages_working_bytes
 from core.reference.program import Forward, Program, Values
 from core.reference.quantized_kernels import checked_quantized_kernels, report_slabs
-from core.reference.recurrent import states_working_bytes
 from core.reference.sampler import sample
-from core.reference.slabs import slab_bytes
 from core.reference.unpacking import UNPACK
+from core.reference.working_memory import working_bytes
 from core.utils.locks import TRANSFORMERS
-from core.weights.dtypes import itemsize
 from core.weights.quantized import ENCODING_KINDS
 
 if TYPE_CHECKING:
@@ -83,19 +74,6 @@ def _use_one_thread_in_forks() -> None:
 
 def _inherits(part: object, base: type, *methods: str) -> bool:
     return all(getattr(type(part), name, None) is getattr(base, name) for name in methods)
-
-
-def _reference_scratch(node: Node, tokens: int, settings: Settings) -> int:
-    op, cache = node.op, node.op.cache
-    if isinstance(op, Experts | RoutedExperts):
-        return experts_working_bytes(op, tokens, itemsize(settings.dtype))
-    if isinstance(op, EncoderAttention | RangeAttention):
-        return encoder_working_bytes(op, tokens, settings)
-    if isinstance(cache, State):
-        return states_working_bytes(cache, sum(x.width for x in node.inputs), settings)
-    if isinstance(cache, Paged) and not isinstance(op, Attention):
-        return pages_working_bytes(getattr(op, "heads", 1), cache, settings)
-    return 0
 
 
 class TorchWorker:
@@ -129,6 +107,8 @@ class TorchWorker:
         self._offered = {} if callable(kernels) else dict(kernels or {})
         given = capabilities or Capabilities()
         ops = given.ops | {Input.name, Output.name} | (self._offered.keys() & KERNELS.keys() - OPS)
+        if hasattr(parts.attention, ATTEND_AHEAD):
+            ops |= {LookaheadAttention.name}
         self._capabilities = replace(given, ops=ops, runs_references=True)
         if UNPACK not in given.declined_ops:
             self._capabilities = replace(
@@ -329,7 +309,7 @@ class TorchWorker:
         """Whether `forward` may be captured whole, as one graph. Valid after `load`."""
         rank, communicator = self._parts.rank, self._parts.communicator
         inline = rank.size == 1 or (rank.stages == 1 and getattr(communicator, "capturable", False))
-        portable = len(self._graph.caches) > len(self._graph.attentions)
+        portable = not all(backend_op(n.op, self._parts.attention) for n in self._graph.caches)
         if portable and not self._capabilities.captures_caches:
             return False
         return inline and not self._fallback and not self._graph.outputs
@@ -391,27 +371,8 @@ class TorchWorker:
         return torch.from_numpy(raw).view(dtype).view(shape)
 
     def _working_bytes(self) -> int:
-        """Estimate the largest step's memory: a few activations, ops' scratch, and the logits."""
-        settings, graph = self._settings, self._graph
-        tokens, attention = settings.max_num_batched_tokens, self._parts.attention
-        rows = min(tokens, settings.max_num_seqs + settings.max_scored_rows)
-        if shapes := settings.shapes:  # A bucket may exceed the limits, and is computed in full.
-            padded = max(s.tokens for s in shapes), max(s.rows for s in shapes)
-            if self._capabilities.buckets and self._capabilities.buckets.decode_only:
-                padded = max(padded[0], tokens), max(padded[1], rows)
-            tokens, rows = padded
-        scratch = 0
-        if isinstance(attention, TorchAttention):
-            ops = graph.attentions.values()
-            scratch = max((attention.working_bytes(op, settings) for op in ops), default=0)
-        for node in graph.nodes:
-            scratch = max(scratch, _reference_scratch(node, tokens, settings))
         assert self._constants is not None
-        expanding = (call.op for call in self._call_kernels if call.op not in self._packed_ops)
-        scratch += max(
-            (slab_bytes(op, self._constants.of(op), tokens) for op in expanding), default=0
-        )
-        activations = 6 * tokens * max(node.width for node in graph.body)
-        activations += tokens * sum(graph.inputs.values())
-        logits = 2 * rows * graph.output.width if graph.head else 0
-        return scratch + 4 * (activations + logits)
+        ops = [call.op for call in self._call_kernels if call.op not in self._packed_ops]
+        expanding = [(op, self._constants.of(op)) for op in ops]
+        attention, buckets = self._parts.attention, self._capabilities.buckets
+        return working_bytes(self._graph, self._settings, buckets, attention, expanding)

@@ -1,4 +1,4 @@
-"""The attention ops. Only `Attention` goes to an attention backend.
+"""The attention ops. Only `Attention` goes to every attention backend.
 
 Every other kind is a class of its own, since an `attend` that predates a field would ignore it.
 """
@@ -93,6 +93,11 @@ class LookaheadAttention(GroupedQuery):
     @property
     def cache(self) -> Paged:
         return self._keys_and_values(self.window)
+
+    @property
+    def causal(self) -> Attention:
+        """What it is where `ahead` is 0."""
+        return Attention(self.heads, self.kv_heads, self.head_size, self.scale, self.window)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The ops that run by core's references, cache groups, and named inputs and outputs."""
 
 import importlib
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from core.testing import Chunk, Harness, table
 from tests.executor import every_op, hosting
 from tests.executor.every_op import TOKENS, WIDTH, WINDOW, weights
 from tests.executor.families import check_family, selected
+from tests.images import towers
 from tests.pooling.cases import check_backend
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated]
@@ -121,3 +123,16 @@ def test_a_head_that_no_tile_holds_is_refused(device):
     x = table(np.zeros((1, 513)))
     with pytest.raises(ValueError, match=r"heads of size 513.*some from 1 to 512"):
         Harness(worker(), attention(x, x, x, Attention(1, 1, 513, 1.0)))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+def test_a_decoder_that_takes_images_keeps_our_attention(family, device, tmp_path, caplog):
+    model = towers.tiny_tower_model(family, tmp_path)
+    tokens, images = towers.prompt_of(family)
+    expected = towers.logits_with_images(model, tokens, [image.pixels() for image in images])
+    found = towers.logits_of(family, towers.load(tmp_path).vision, worker, max_num_seqs=2)
+    np.testing.assert_allclose(found, expected, atol=2e-4, rtol=0)
+    assert "encoder_attention" in caplog.text
+    assert not {"lookahead_attention", "axial_rope", "replace_rows"} & {
+        *re.findall(r"\w+", caplog.text)
+    }

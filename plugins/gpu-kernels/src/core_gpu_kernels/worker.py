@@ -15,16 +15,19 @@ from torch import Tensor
 
 from core.plugin import (
     DRAW,
+    OPS,
     Attention,
     Capabilities,
     Footprint,
     Graph,
+    LookaheadAttention,
     Paged,
     Parts,
     Settings,
     Shape,
     StepPlan,
     StepResult,
+    TooLittleMemory,
     Weight,
 )
 from core.reference import TorchWorker
@@ -70,6 +73,7 @@ class GpuWorker(TorchWorker):
             description=f"{gpu.description}, {versions}",
             device=gpu.device,
             dtypes=gpu.dtypes,
+            ops=OPS | {"axial_rope", "replace_rows"},  # The second is one `where`, which is exact.
             kv_cache_dtypes=("fp8",),
             captures_caches=True,
             live_weights=True,
@@ -102,7 +106,10 @@ class GpuWorker(TorchWorker):
         self._vocabulary = graph.output.width if graph.head else 0
         self._staged_bytes = _staged_bytes(graph, settings, self._vocabulary)
         paged = isinstance(self._attention, PagedAttention)
-        self._may_unroll = paged and len(graph.caches) == len(graph.attentions)
+        self._may_unroll = paged and all(
+            isinstance(node.op, Attention | LookaheadAttention) for node in graph.caches
+        )
+        self._looks_ahead = any(isinstance(node.op, LookaheadAttention) for node in graph.caches)
         before = gpu.usage()
         with self._setting_up(LOADING):
             if isinstance(self._attention, PagedAttention):
@@ -119,7 +126,8 @@ class GpuWorker(TorchWorker):
             self._start(blocks)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
-        if plan.batch.shape is None and self._logits and self._may_unroll:
+        is_causal = not (self._looks_ahead and plan.inputs)
+        if plan.batch.shape is None and self._logits and self._may_unroll and is_causal:
             plan = unrolled(plan, self._limits.shapes)
         try:
             with self._gpu.scope(), torch.inference_mode(False):
@@ -151,7 +159,7 @@ class GpuWorker(TorchWorker):
         except RuntimeError as error:
             if not _out_of_memory(error):
                 raise
-            raise ValueError(f"{self._gpu.device} ran out of memory {doing}") from error
+            raise TooLittleMemory(f"{self._gpu.device} ran out of memory {doing}") from error
 
     def _drop_buffers(self) -> None:
         self._graphs = self._staging = self._sampler = None

@@ -22,6 +22,7 @@ from core.plugin import (
     DRAW,
     Activation,
     Attention,
+    AxialRope,
     ClampedSwiGlu,
     Experts,
     LayerNorm,
@@ -57,7 +58,15 @@ def packed(name, *rows, inputs=4096):
 
 
 def attention(
-    tuning, op, steps, dtype=torch.bfloat16, pairs=0, block=16, invariant=False, fp8=False
+    tuning,
+    op,
+    steps,
+    dtype=torch.bfloat16,
+    pairs=0,
+    block=16,
+    invariant=False,
+    fp8=False,
+    ahead=False,
 ):
     heads = 100_000, block, op.kv_heads
     cache = (empty(*heads, op.head_size, dtype=torch.uint8 if fp8 else dtype),) * 2
@@ -68,7 +77,8 @@ def attention(
         sequences = Sequences(ints(count + 1), ints(count), ints(count, 512))
         angles = empty(tokens, pairs, dtype=torch.float32) if pairs else None
         q, out = write(tuning, op, q, k, v, cache, sequences, angles, angles)
-        attend(tuning, invariant, op, q, cache, sequences, out)
+        later = empty(tokens, 1, dtype=torch.float32) if ahead else None
+        attend(tuning, invariant, op, q, cache, sequences, out, later)
 
 
 def launches(tuning):
@@ -85,6 +95,7 @@ def launches(tuning):
     attention(tuning, Attention(32, 32, 96, 0.1), [one, prompt], pairs=48)
     yield "heads of 256"
     attention(tuning, Attention(16, 8, 256, 0.1, 4096, 50.0), [one, many, prompt], pairs=128)
+    attention(tuning, Attention(16, 8, 256, 0.1, 1024), [one, prompt], ahead=True)
     yield "heads of 512"
     attention(tuning, Attention(8, 2, 512, 1.0), [prompt])
     yield "odd sizes"
@@ -104,6 +115,8 @@ def launches(tuning):
     for kind in "silu", "gelu", "gelu_tanh":
         kernels[f"gated_{kind}"](Activation(kind), *empty(19, 2 * 14336).chunk(2, 1))
     kernels["relu"](Activation("relu"), x)
+    coordinates, frequencies = empty(19, 3, dtype=torch.float32), empty(192, dtype=torch.float32)
+    kernels["axial_rope"](AxialRope(128, 3, ANY), x, coordinates, frequencies)
     yield "products"
     kernels["linear"](Linear(ANY), x, empty(50257, 4096), empty(50257))
     yield "float32 products"

@@ -7,7 +7,18 @@ import pytest
 import torch
 from attention_steps import attend_on_both, meta
 
-from core.plugin import SPARE_BLOCK, Attention, Batch, Graph, Rope, Settings, Shape
+from core.plugin import (
+    SPARE_BLOCK,
+    Attention,
+    Batch,
+    Graph,
+    LookaheadAttention,
+    Rope,
+    Settings,
+    Shape,
+)
+from core.reference import KERNELS
+from core.reference.paged import prepare_pages
 from core_gpu_kernels.attention import PagedAttention
 
 pytestmark = pytest.mark.slow
@@ -64,6 +75,22 @@ def test_any_ratio_of_heads(heads, compare):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_head_sizes(size, dtype, compare):
     compare(Attention(2, 1, size, size**-0.5), [(37, 5), (1, 1)], dtype)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_tokens_that_see_later_ones(window, tuning, inputs, close):
+    """Runs of 50 tokens see each other, so they span several tiles of rows and of keys."""
+    op, ours = LookaheadAttention(4, 2, 8, 0.3, window), PagedAttention(tuning)
+    cache = spoiled_cache(op, 29, 16)
+    expected_cache = tuple(each.flatten(2).clone() for each in cache)
+    for batch in batches(MIXED, 16):
+        runs = [
+            np.minimum(49 - np.arange(n) % 50, np.arange(n)[::-1]) for n in np.diff(batch.starts)
+        ]
+        given = *inputs(op, len(batch.tokens)), torch.tensor(np.concatenate(runs)[:, None]).float()
+        pages = tuple(map(torch.as_tensor, prepare_pages(batch, window)))
+        expected = KERNELS[op.name](op, *given, expected_cache, pages)
+        close(ours.attend_ahead(op, *given, cache, meta(ours, batch)), expected)
 
 
 @pytest.mark.parametrize("block_size", [1, 5, 256])

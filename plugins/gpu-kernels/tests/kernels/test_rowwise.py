@@ -6,6 +6,7 @@ import torch
 
 from core.plugin import (
     Activation,
+    AxialRope,
     ClampedSwiGlu,
     Experts,
     LayerNorm,
@@ -39,6 +40,19 @@ def test_norms(tuning, dtype, op, random, close):
         total, normal = kernels[f"add_{op.name}"](op, a, b, *weights)
         assert torch.equal(total, a + b)
         close(normal, KERNELS[op.name](op, a + b, *weights))
+
+
+@tunings
+@dtypes
+def test_axial_rope(tuning, dtype, random, close):
+    kernel = offered(tuning, False)["axial_rope"]
+    for heads, size, pairs, axes in (1, 2, 1, 1), (7, 24, 12, 2), (20, 80, 10, 3):
+        op, x = AxialRope(size, axes, ANY), random(11, heads * size, dtype=dtype)
+        coordinates, frequencies = (random(11, axes) * 9).round(), random(axes * pairs).contiguous()
+        coordinates[3] = 0
+        found = kernel(op, x, coordinates, frequencies)
+        close(found, KERNELS[op.name](op, x, coordinates, frequencies))
+        assert torch.equal(found[3], x[3])
 
 
 @tunings

@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
-from core.plugin import Attention, Batch, CacheTensor, Graph, Settings
+from core.plugin import Attention, Batch, CacheTensor, Graph, LookaheadAttention, Settings
 from core.reference import TorchAttention, check_attention
 from core_gpu_kernels.attention.libraries import Library
 from core_gpu_kernels.kernels.attention import attend
@@ -113,3 +113,21 @@ class PagedAttention:
         heads = (q.shape[0], op.heads, op.head_size)
         result = self._adapter(op, q.view(heads), *cache, sequences, out.view(heads))
         return result.reshape(out.shape)
+
+    def attend_ahead(
+        self,
+        op: LookaheadAttention,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        ahead: Tensor,
+        cache: tuple[Tensor, ...],
+        meta: tuple[Tensor, ...],
+    ) -> Tensor:
+        """No vendor's library has this mask."""
+        causal, sequences = op.causal, Sequences(*meta)
+        q, out = write(self.tuning, causal, q, k, v, cache, sequences, None, None)
+        attend(
+            self.tuning, self._batch_invariant, causal, q, cache, sequences, out, ahead.contiguous()
+        )
+        return out

@@ -11,6 +11,7 @@ from typing import Any
 
 from core.reference import KERNELS
 from core_gpu_kernels.kernels.activations import activation
+from core_gpu_kernels.kernels.axial_rope import axial_rope
 from core_gpu_kernels.kernels.experts import experts
 from core_gpu_kernels.kernels.functions import ACTIVATIONS
 from core_gpu_kernels.kernels.norms import add_norm, norm
@@ -27,6 +28,7 @@ def offered(tuning: Tuning, batch_invariant: bool) -> dict[str, Callable[..., An
         **dict.fromkeys((*NORMS, "head_rms_norm"), partial(norm, tuning)),
         **{f"add_{name}": partial(add_norm, tuning) for name in NORMS},
         **{f"gated_{name}": partial(activation, tuning) for name in ACTIVATIONS},
+        "axial_rope": partial(axial_rope, tuning),
         "merged_linear": KERNELS["linear"],
         "quantized_linear": partial(linear, tuning, batch_invariant),
         **dict.fromkeys(MIXTURES, partial(experts, tuning, batch_invariant)),

@@ -33,7 +33,7 @@ LARGEST_HEAD = 512
 
 @triton.jit(do_not_specialize=["starts", "lengths", "table", "sequences", "table_stride"])
 def _attend(
-    out, masses, q, keys, values, key_scales, value_scales, starts, lengths, table,
+    out, masses, q, keys, values, key_scales, value_scales, starts, lengths, table, ahead,
     sequences, table_stride, q_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     WINDOW: tl.constexpr, CAP: tl.constexpr,
@@ -67,6 +67,10 @@ def _attend(
     query = tl.load(q + (token * q_stride + head * SIZE)[:, None] + column, inside, 0.0)
 
     low, high = 0, tl.minimum(length - count + (first_row + ROWS - 1) // GROUP + 1, length)
+    last = position
+    if ahead is not None:
+        last += tl.load(ahead + token, real, 0.0).to(tl.int32)[:, None]
+        high = tl.minimum(tl.max(last) + 1, length)
     if WINDOW is not None:
         low = tl.maximum(length - count + first_row // GROUP - WINDOW + 1, 0)
     stride = splits * KEYS
@@ -99,7 +103,7 @@ def _attend(
             score = tanh(score * (scale / CAP)) * (CAP * LOG2_E)
         else:
             score *= scale * LOG2_E
-        visible = key[None, :] <= position
+        visible = key[None, :] <= last
         if WINDOW is not None:
             visible &= key[None, :] > position - WINDOW
         score = tl.where(visible, score, -float("inf"))
@@ -141,8 +145,12 @@ def attend(
     cache: tuple[Tensor, ...],
     sequences: Sequences,
     out: Tensor,
+    ahead: Tensor | None = None,
 ) -> None:
-    """Fill the rows of `out` that are not padding. Only shapes decide the launches."""
+    """Fill the rows of `out` that are not padding. Only shapes decide the launches.
+
+    `ahead` is contiguous, and gives the number of later positions that each token sees.
+    """
     stores, (starts, lengths, table) = Cache(*cache), sequences
     block_size = stores.keys.shape[1]
     tokens, count, group = q.shape[0], lengths.shape[0], op.heads // op.kv_heads
@@ -163,7 +171,7 @@ def attend(
         masses = q.new_empty((tokens, op.heads, splits), dtype=torch.float32)
 
     _attend[programs, splits](
-        parts, masses, q, *stores, starts, lengths, table,
+        parts, masses, q, *stores, starts, lengths, table, ahead,
         count, table.stride(0), q.stride(0), float(op.scale),
         op.kv_heads, group, op.head_size, block_size, op.window, op.soft_cap,
         tile.rows, tile.columns, columns, **tile.options,
