@@ -137,6 +137,11 @@ class AsyncLLM(AsyncTrainingMethods):
         """The model's Hugging Face tokenizer."""
         return self._client.processor.tokenizer.hf_tokenizer
 
+    @property
+    def tokenizer(self) -> Any:
+        """vLLM's other name for `get_tokenizer()`."""
+        return self.get_tokenizer()
+
     def shutdown(self) -> None:
         """Fail running requests and stop the engine. Dropping the last reference does the same."""
         self._client.close()
