@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 
 from core.engine.engine import Engine
 from core.engine.pooling.engine import PoolingEngine
+from core.executor.memory import return_to_system
 from core.loader.model_info import ModelInfo
 from core.loader.updates.updater import NamedTensors, Update, Updater, Version
 from core.loader.updates.values import Copy
@@ -117,13 +118,15 @@ class Lifecycle(ABC):
 
     def _discard_updates(self) -> None:
         updated = self._version.tensors.keys() | self._staged.keys()
+        if not updated:
+            return
         try:
-            if self._version.tensors:
-                self._change_to(self._updater.version({}))
+            self._change_to(self._updater.version({}))
         except ValueError as error:  # The model's files have changed.
             log.warning("sleep(level=2) keeps the updated weights in host memory: %s", error)
         else:
             self._discarded, self._staged = self._discarded | updated, {}
+            return_to_system()
 
     def _change_to(self, version: Version) -> None:
         self._update_engines(version.since(self._version))
@@ -163,6 +166,8 @@ def _copy_torch(name: str, tensor: Any) -> Copy:
 def update_engine(engine: Engine, model: ModelInfo, update: Update) -> None:
     assert model.tracing is not None
     engine.update_weights(update.changes(model.tracing))
+    if engine.asleep and not any(update.weights.values()):  # A sleep has discarded the updates.
+        return_to_system()
     if isinstance(engine, PoolingEngine) and update.pooler:
         engine.pooler = update.pooler
 

@@ -89,7 +89,7 @@ class SharedEngine(Lifecycle):
         if mode == "abort":
             self.locked(lambda: self._engine.abort(list(self._engine.requests)))
         while mode == "wait" and self._engine.busy:
-            self.locked(self._step)
+            self.locked(lambda: self._step() if self._engine.busy else None)
         self._attempt(lambda: sleep_engine(self._engine))
 
     def _wake_engines(self) -> None:

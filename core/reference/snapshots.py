@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from core.utils import pages
 from core.weights.dtypes import STORAGE, DType
 
 NARROW: dict[torch.dtype, DType] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -21,8 +21,7 @@ def copy_to_host(name: str, tensor: torch.Tensor) -> tuple[NDArray[Any], DType]:
         kind = "on the meta device, with no values" if tensor.is_meta else "sparse"
         raise ValueError(f"{name} is {kind}; give a dense tensor on a real device")
     dtype = NARROW.get(tensor.dtype, "float32")
-    # numpy asks for huge pages, which take a fraction of the time to fill.
-    values = np.empty(tuple(tensor.shape), STORAGE[dtype])
+    values = pages.empty(tuple(tensor.shape), STORAGE[dtype])
     bits = torch.from_numpy(values.view(f"<i{values.itemsize}"))
     bits.view(getattr(torch, dtype)).copy_(tensor.detach())
     return values, dtype

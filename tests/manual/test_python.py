@@ -19,8 +19,8 @@ ELSEWHERE = ("adding-a-model.md", "adding-an-op.md")
 """tests/models/test_adding_a_model.py installs their examples as plugins."""
 NEEDS_TRAINED_MODEL = ("structured-output.md", "tools.md")
 """A random model would not finish its JSON."""
-AS_WRITTEN = ("embeddings.md",)
-"""Their published models are small, and of other kinds than the stand-in."""
+AS_WRITTEN = ("embeddings.md", "training.md")
+"""Their published models are small, and the stand-in would not do for them."""
 MARKS = dict.fromkeys(NEEDS_TRAINED_MODEL + AS_WRITTEN, pytest.mark.slow)
 MARKS["images.md"] = pytest.mark.slow
 MARKS["simulated-device.md"] = pytest.mark.simulated

@@ -208,6 +208,24 @@ def test_the_prefix_cache_is_reset_only_with_the_key(watched):
     assert cached() == 0
 
 
+def test_sleep_and_wake_up_need_the_key_and_requests_between_them_get_503(watched):
+    body = {"prompt": [7] * 9, "max_tokens": 3, "temperature": 0}
+    expected = watched.call(COMPLETE, body)[1]["choices"]
+    for path, given in ("/sleep", b""), ("/wake_up", b""), ("/is_sleeping", None):
+        assert watched.call(path, given, key=None)[0] == 401
+    for path in "/sleep?level=3", "/sleep?mode=drop", "/wake_up?tags=cache":
+        assert watched.call(path, b"")[0] == 400
+    assert watched.call("/sleep?level=2", b"") == (200, {"status": "sleeping", "level": 2})
+    assert watched.call("/wake_up?tags=weights", b"")[1]["status"] == "sleeping"
+    assert watched.call("/is_sleeping") == (200, {"is_sleeping": True})
+    for stream in False, True:
+        status, answer = watched.call(COMPLETE, body | {"stream": stream})
+        assert status == 503 and "asleep" in answer["error"]["message"]
+    assert watched.call("/health")[0] == 200
+    assert watched.call("/wake_up", b"") == (200, {"status": "awake", "tags": None})
+    assert watched.call(COMPLETE, body)[1]["choices"] == expected
+
+
 def test_a_drain_answers_probes_refuses_new_work_and_finishes_what_is_open(watched):
     """Last, since it ends the module's server."""
     body = json.dumps({"prompt": [5], "max_tokens": 4, "ignore_eos": True}).encode()

@@ -67,6 +67,7 @@ class EngineClient:
         self._step_tokens = sum(each.step_tokens for each in ready)
         limits = ready[0].max_model_len, min(each.capacity for each in ready)
         self.processor = InputProcessor(self.model, config, *limits)
+        self.processor.prepare_to_send()
         self.pooling = PoolingProcessor(self.model, config, *limits) if self.model.pooling else None
         for index, each in enumerate(ready):
             self._register(index, each)

@@ -78,9 +78,7 @@ class Router:
                 request.prompt_tokens, request.salt, request.images
             )
         with self._lock:
-            self.check()
-            if self.refusal:
-                raise BackendError(self.refusal)
+            self.check_awake()
             self._inflight |= {inflight.request.id: inflight for inflight in group}
             self._send(group)
         return stream
@@ -91,6 +89,12 @@ class Router:
             raise BackendError("This engine belongs to the parent process; make it after the fork")
         if self.error:
             raise BackendError(str(self.error))
+
+    def check_awake(self) -> None:
+        """Like `check`, but raises also while the engines sleep."""
+        self.check()
+        if refusal := self.refusal:
+            raise BackendError(refusal)
 
     def abort(self, ids: list[str], error: Exception | None = None) -> None:
         """End requests now, with `error` or else the finish reason "abort"."""

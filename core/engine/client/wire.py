@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from core.utils import pages
 from core.utils.processes import Channel
 
 LARGE = 1 << 16
@@ -53,7 +54,7 @@ def receive(channel: Channel) -> Any:
     message = channel.receive()
     if not isinstance(message, _Envelope):
         return message
-    buffers = [np.empty(size, np.uint8).data for size in message.sizes]
+    buffers = [pages.empty((size,), np.dtype("u1")).data for size in message.sizes]
     for buffer in buffers:
         channel.receive_into(buffer)
     return pickle.loads(message.pickled, buffers=buffers)

@@ -17,8 +17,6 @@ from core.weights.checkpoint import Checkpoint
 from core.weights.stored import Stored
 from core.weights.weight import Weight
 
-BLANK = Weight.zeros("", (0,))
-
 
 class Traced(NamedTuple):
     """All that a model makes of its checkpoint."""
@@ -108,4 +106,4 @@ def _pairs(before: Traced, after: Traced) -> Iterator[tuple[Weight, Weight] | No
 
 
 def _without_weights(op: ops.Op) -> ops.Op:
-    return ops.change_weights(op, lambda weight: BLANK, ops.weight_fields(op))
+    return ops.change_weights(op, lambda each: Weight.zeros("", each.shape), ops.weight_fields(op))

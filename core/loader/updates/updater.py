@@ -15,6 +15,7 @@ from core.loader.updates.tracing import Tracing
 from core.loader.updates.values import TorchCopier, shape_of, snapshot
 from core.models.multimodal import UNREAD
 from core.models.pooler import Pooler
+from core.models.transformers_config import fallback_op
 from core.weights.checkpoint import STRAY
 from core.weights.dtypes import DType
 from core.weights.stored import Stored
@@ -56,6 +57,11 @@ class Updater:
     """It keeps no state, so whatever it refuses changes nothing."""
 
     def __init__(self, tracing: Tracing, precision: str, copy_torch: TorchCopier) -> None:
+        if (op := fallback_op(tracing.first.graphs[0])) and op.dummy:
+            raise ValueError(
+                'A model that transformers runs takes no updates with load_format="dummy"; '
+                "load its checkpoint"
+            )
         self._tracing, self._precision, self._copy_torch = tracing, precision, copy_torch
         self._family = str(tracing.settings.get("model_type"))
         self._names = Names(tracing.tensors, tracing.is_tied)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from core.utils import pages
 from core.weights.dtypes import STORAGE, DType, to_float32
 from core.weights.stored import Stored
 
@@ -47,8 +48,10 @@ def snapshot(name: str, tensor: Any, copy_torch: TorchCopier, precision: str) ->
 
 def _copy_array(values: NDArray[Any]) -> Copy:
     dtype: DType = "float16" if values.dtype.itemsize == 2 else "float32"
+    copy = pages.empty(values.shape, STORAGE[dtype])
     with np.errstate(over="ignore"):
-        return np.array(values, STORAGE[dtype], order="C"), dtype
+        copy[...] = values
+    return copy, dtype
 
 
 def _largest(values: NDArray[Any], dtype: DType) -> float:
