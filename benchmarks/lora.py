@@ -60,7 +60,7 @@ def main() -> None:
         given.model, enable_lora=True, max_loras=given.slots, max_lora_rank=given.rank, **options
     )
     tokens = np.random.default_rng(0).integers(10, 300, (given.requests, given.prompt))
-    prompts = [{"prompt_token_ids": each} for each in tokens.tolist()]
+    prompts: list[list[int]] = tokens.tolist()
     params = SamplingParams(temperature=0, max_tokens=given.output, ignore_eos=True)
 
     def timed(llm: LLM, adapters: list[LoRARequest] | None) -> float:

@@ -89,7 +89,7 @@ class AdapterSlots:
 
     def changes(self, adapter: Readable, slot: int) -> dict[Weight, Weight]:
         """New values for all of a slot, counted from 1. They are zeros where `adapter` has none."""
-        factors, changes = adapter.read(self.modules), {}
+        factors, changes = adapter.read(self.modules), dict[Weight, Weight]()
         for name, module in self.modules.items():
             for node, rows in zip(module.nodes, module.rows, strict=True):
                 down, up = self.slots[node].down[slot - 1], self.slots[node].up[slot - 1]

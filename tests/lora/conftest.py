@@ -5,6 +5,7 @@ import pytest
 from core.testing import tiny_model
 from tests.frozen.test_frozen import installed as frozen  # noqa: F401
 from tests.lora.adapters import engine, request, write_adapter
+from tests.weights.test_hub import hub  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -6,13 +6,21 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from core.config import EngineConfig
 from core.loader.model_info import load_model_info
 from core.testing import tiny_model
 from core.weights.merged import Merged
 from core.weights.weight import Weight, cut
-from tests.lora.adapters import assert_matches, engine, scored, write_adapter
+from tests.lora.adapters import (
+    assert_matches,
+    change_tensors,
+    engine,
+    request,
+    scored,
+    write_adapter,
+)
 
 
 def test_the_head_is_adapted_and_the_embedding_tied_to_it_is_not(llama):
@@ -22,6 +30,26 @@ def test_the_head_is_adapted_and_the_embedding_tied_to_it_is_not(llama):
 def test_transposed_layers(tmp_path):
     merged = write_adapter(tiny_model("gpt2", tmp_path), tmp_path / "adapter", base=tmp_path)
     assert_matches(scored(engine(tmp_path / "adapter")), [merged] * 4)
+
+
+def test_experts_that_were_adapted_one_by_one(tmp_path):
+    """transformers 4 has a module for each, under the checkpoint's names."""
+    model = tiny_model("mixtral", tmp_path / "base")
+    write_adapter(model, tmp_path / "adapter", only="none", base=tmp_path / "base")
+    tensors = load_file(tmp_path / "base" / "model.safetensors")
+    rng, factors = torch.Generator().manual_seed(0), {}
+    for name in [name for name in tensors if ".experts." in name]:
+        b, a = (torch.randn(n, 4, generator=rng) / 10 for n in tensors[name].shape)
+        tensors[name] = tensors[name] + 1.5 * b @ a.T
+        key = f"base_model.model.{name.removesuffix('weight')}lora_"
+        factors |= {f"{key}A.weight": a.T.contiguous(), f"{key}B.weight": b}
+    change_tensors(tmp_path / "adapter", lambda empty: empty.update(factors))
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    shutil.copy(tmp_path / "base" / "config.json", tmp_path)
+    merged = type(model).from_pretrained(tmp_path, config=model.config)
+    assert_matches(scored(engine(tmp_path / "adapter")), [merged] * 4)
+    with pytest.raises(ValueError, match=r"experts.*has no slots; pass the adapter itself"):
+        scored(engine(tmp_path / "base", enable_lora=True), request(tmp_path / "adapter"))
 
 
 def test_a_bfloat16_base_stays_so_unless_float32_is_wanted(tmp_path):

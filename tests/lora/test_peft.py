@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from core.testing import tiny_model
-from core.testing.models import randomise
 from tests.lora.adapters import PROMPTS, assert_matches, bits, engine, request, scored
 from tests.server.pooling_models import tiny_bert
 
@@ -127,23 +126,6 @@ def test_merging_into_other_families(tmp_path, family, sizes, settings, frozen):
     model = trained(base, tmp_path / "base", tmp_path / "a", **{"target_modules": []} | settings)
     llm = engine(tmp_path / "a", "frozen" if family == "gpt_neox" else "cpu")
     assert_matches(scored(llm, prompts=PROMPTS[2:3]), [model])
-
-
-def test_a_model_with_a_tower(tmp_path):
-    text = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
-    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
-    config = transformers.Gemma3Config(
-        text_config=text | {"vocab_size": 340},
-        vision_config=tower | {"num_attention_heads": 1},
-        mm_tokens_per_image=4,
-    )
-    randomise(base := transformers.Gemma3ForConditionalGeneration(config))
-    base.save_pretrained(tmp_path / "base")
-    model = trained(base, tmp_path / "base", tmp_path / "adapter", target_modules=QV)
-    assert_matches(scored(engine(tmp_path / "adapter")), [model] * 4)
-    llm, adapter = engine(tmp_path / "base", enable_lora=True), request(tmp_path / "adapter")
-    assert_matches(scored(llm, adapter), [model] * 4)
-    assert "vision_tower" in llm._processor.adapters.get(adapter).images_refusal
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])

@@ -1,5 +1,6 @@
 """Adapters as models of a server and of batch files."""
 
+import asyncio
 import contextlib
 import json
 import shutil
@@ -9,11 +10,13 @@ import pytest
 from core import SamplingParams
 from core.config import EngineConfig
 from core.entrypoints.http.app import create_app
-from core.entrypoints.openai.batch import fingerprint
+from core.entrypoints.openai.batch import BatchRunner, fingerprint
+from core.entrypoints.openai.batch_files import Results
 from core.entrypoints.serving.options import ServerOptions
 from core.entrypoints.serving.service import Service
 from core.testing import tiny_model
 from tests.lora.adapters import engine, request, write_adapter
+from tests.models.oracle import logprobs_of
 from tests.server.running import Server
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -115,13 +118,20 @@ def test_bad_flags(options, message):
 
 
 def test_loading_is_off_by_default_and_a_batch_is_tied_to_its_adapters(llama, tmp_path):
-    write_adapter(llama.model, tmp_path)
+    merged = write_adapter(llama.model, tmp_path)
     options = ServerOptions(lora_modules=[f"a={tmp_path}"])
     with pytest.raises(ValueError, match="needs --enable-lora"):
         Service(EngineConfig(model=llama.folder), options)
     config = EngineConfig(model=llama.folder, device="cpu", enable_lora=True)
     with contextlib.closing(Service(config, options, verified=True)) as service:
         assert not {LOAD, UNLOAD} & create_app(service, options).openapi()["paths"].keys()
+        body = {"model": "a", "prompt": [5, 6], "temperature": 0, "max_tokens": 5}
+        line = {"custom_id": 1, "url": "/v1/completions", "body": body | {"return_token_ids": True}}
+        with contextlib.closing(Results(tmp_path / "out.jsonl")) as results:
+            asyncio.run(BatchRunner(service, results).run([(1, json.dumps(line).encode())]))
+        (choice,) = json.loads(results.path.read_text())["response"]["body"]["choices"]
+        tokens = choice["token_ids"]
+        assert tokens == logprobs_of(merged, [5, 6, *tokens[:-1]], 1).argmax(-1).tolist()
         before = fingerprint(service)
         write_adapter(llama.model, tmp_path, seed=1)
         assert fingerprint(service) != before

@@ -1,12 +1,15 @@
 """Many adapters in one engine, against transformers on weights that the test merges."""
 
+import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from core import SamplingParams
 from core.config import EngineConfig
@@ -31,7 +34,10 @@ from tests.lora.adapters import (
     write_adapter,
 )
 from tests.models.oracle import logprobs_of
+from tests.quantized.checkpoints import quantized
+from tests.quantized.formats import FORMATS
 from tests.weights.gguf_conversion import convert
+from tests.weights.test_hub import COMMITS, go_offline
 
 UNSCORED = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3)
 
@@ -81,6 +87,15 @@ def test_files_that_change_after_admission_never_fill_a_slot(llama, tmp_path):
         slots.changes(adapter, 1)
 
 
+def test_slots_outlast_sleep_and_new_base_weights(llama):
+    llm = engine(llama.folder, enable_lora=True)
+    scored(llm, llama.requests)
+    llm.sleep()
+    llm.wake_up()
+    llm.update_weights(llama.model.named_parameters())
+    assert_matches(scored(llm, llama.requests), llama.models)
+
+
 def test_an_adapter_may_be_a_torch_file(llama, slotted, tmp_path):
     shutil.copytree(llama.requests[0].path, tmp_path, dirs_exist_ok=True)
     torch.save(load_file(tmp_path / TENSORS), tmp_path / "adapter_model.bin")
@@ -115,6 +130,31 @@ def test_a_quantised_gguf_base_whose_heads_are_permuted(tmp_path):
     llm = engine(path, enable_lora=True, dequantize=True)
     assert_matches(scored(llm, request(tmp_path / "adapter")), [merged] * 4)
     assert_matches(scored(engine(tmp_path / "adapter", dequantize=True)), [merged] * 4)
+
+
+def test_a_gptq_base(tmp_path):
+    tiny_model("llama", tmp_path / "base", intermediate_size=128)
+    packed, floats = quantized(tmp_path / "base", tmp_path, FORMATS["gptq"])
+    model = AutoModelForCausalLM.from_pretrained(floats)
+    merged = write_adapter(model, tmp_path / "adapter", base=packed)
+    llm = engine(packed, enable_lora=True)
+    assert_matches(scored(llm, [request(tmp_path / "adapter"), None] * 2), [merged, model] * 2)
+    assert_matches(scored(engine(tmp_path / "adapter")), [merged] * 4)
+
+
+def test_a_name_on_the_hub(llama, hub, tmp_path, monkeypatch):
+    files = {path.name: path.read_bytes() for path in Path(llama.requests[0].path).iterdir()}
+    hub.commits[COMMITS["main"]] = files | {"optimizer.pt": b"unwanted"}
+    hub.commits[COMMITS["old"]] = {each.name: each.read_bytes() for each in llama.folder.iterdir()}
+    settings = json.loads(files["adapter_config.json"])
+    settings |= {"base_model_name_or_path": "some/open", "revision": "old"}
+    hub.commits[COMMITS["main"]]["adapter_config.json"] = json.dumps(settings).encode()
+    llm = hub.load(llama.folder, enable_lora=True)
+    assert_matches(scored(llm, request("some/open")), llama.models[:1] * 4)
+    assert hub.fetched == set(files)
+    assert_matches(scored(hub.load("some/open")), llama.models[:1] * 4)
+    go_offline(monkeypatch)
+    assert_matches(scored(hub.load("some/open")), llama.models[:1] * 4)
 
 
 @pytest.mark.parametrize(("tensor", "stages"), [(2, 2), (6, 1)])

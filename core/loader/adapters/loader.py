@@ -9,13 +9,14 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import xxhash
 
 from core.config import EngineConfig
 from core.graph.lora import LinearModule, LowRank, linear_modules
+from core.graph.nodes import Graph
 from core.loader.adapters.names import in_tower
 from core.loader.adapters.saved import (
     Factors,
@@ -30,9 +31,6 @@ from core.loader.hub import ModelSource
 from core.loader.updates.names import HEAD, common_form
 from core.lora_request import LoRARequest
 from core.weights.weight import Weight, quantized_bytes
-
-if TYPE_CHECKING:
-    from core.loader.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +58,15 @@ class Adapter:
         return {module: factors[name] for module, name in names if name in factors}
 
 
+class LoadedModel(Protocol):
+    @property
+    def graph(self) -> Graph: ...
+
+
 class AdapterLoader:
     """Any thread may use it. An adapter is read again only if its files have changed."""
 
-    def __init__(self, model: ModelInfo, config: EngineConfig) -> None:
+    def __init__(self, model: LoadedModel, config: EngineConfig) -> None:
         self._config = config
         self._modules = _by_weight(linear_modules(model.graph))
         self._targets = _by_weight(linear_modules(model.graph, config.lora_target_modules or None))

@@ -127,7 +127,10 @@ def read_settings(folder: Path) -> Settings:
                 f"{key} makes it {VARIANTS[key]}; core cannot apply that, so run it with peft"
             )
         if given[key]:
-            raise ValueError(f"it sets {key!r:.60}, which core cannot apply; {MERGE_WITH_PEFT}")
+            raise ValueError(
+                f"it sets {key!r:.60}, which core cannot apply. Remove that from {CONFIG} if it "
+                f"does not change the output, or else {MERGE_WITH_PEFT}"
+            )
     try:
         settings = Settings.model_validate(given)
     except ValidationError as error:
