@@ -9,19 +9,21 @@
 namespace cpu {
 namespace {
 
-constexpr int kTaskRows = 4 * kShrunkRows;
+constexpr int kTaskRows = 8 * kShrunkRows;
 // With more rows than this for each adapter, reading it takes little of the time.
 constexpr int kWarmedRows = 32;
+constexpr int kExpandedRows = 48;
 
 }  // namespace
 
-// Adapters are small, but many, and each is read for only a few rows. So while a task multiplies,
-// it prefetches what the next strip will expand, and its share of what the next product will
-// shrink.
 class LoraTerms::Task final : public Addend {
  public:
-  Task(const LoraTerms& terms, const Matrix& matrix, Range rows, Range strips) : terms_(terms) {
-    if (!terms.warms_) return;
+  Task(const LoraTerms& terms, Range rows) : terms_(terms), rows_(rows) {}
+
+  // Adapters are small, but many, and each is read for only a few rows. So while a task multiplies,
+  // it prefetches what the next strip will expand, and its share of the next product's `down`.
+  void plan_warming(const Matrix& matrix, Range strips) {
+    const LoraTerms& terms = terms_;
     const Expansion& op = terms.expansion_;
     for (int half = 2 * strips.end; half < 2 * least(strips.end + 1, matrix.strips); ++half) {
       const auto [layer, index] = op.halves[half];
@@ -37,11 +39,22 @@ class LoraTerms::Task final : public Addend {
       expect(down.data() + first, least(end, size) - first);
       begin -= size, end -= size;
     }
-    pace_ = 1.0f * lines_ / (rows.end - rows.begin) / matrix.inputs;
+    pace_ = 1.0f * lines_ / (rows_.end - rows_.begin) / matrix.inputs;
   }
 
   void add(Range rows, int strip, float* sums) override {
-    terms_.kernels_.low_rank->expand(terms_.expansion_, rows, strip, sums);
+    const Expansion& op = terms_.expansion_;
+    const int count = rows.end - rows.begin, place = terms_.places_[rows.begin];
+    const int slot = op.slots[rows.begin];
+    if (place + count <= terms_.ends_[slot] && op.order[place + count - 1] == rows.end - 1) {
+      const SlotRows all{slot, {place, place + count}};  // As a prompt's rows are.
+      return terms_.kernels_.low_rank->expand(op, &all, 1, strip, rows.begin, sums, true);
+    }
+    for (int row = rows.begin, end; row < rows.end; sums += (end - row) * kStrip, row = end) {
+      if (strip != strip_ || row < ready_.begin || row >= ready_.end) expand(row, strip);
+      end = least(rows.end, ready_.end);
+      terms_.kernels_.low_rank->add(op, {row, end}, strip, expanded_[row - ready_.begin], sums);
+    }
   }
 
   void warm(int products) override {
@@ -60,6 +73,22 @@ class LoraTerms::Task final : public Addend {
     int count;
   };
 
+  // Rows that share an adapter are seldom neighbours, so more are expanded than a tile has.
+  void expand(int first, int strip) {
+    ready_ = {first, least(first + kExpandedRows, rows_.end)}, strip_ = strip;
+    const Expansion& op = terms_.expansion_;
+    SlotRows groups[kExpandedRows];
+    int count = 0;
+    for (int row = first; row < ready_.end; ++row) {
+      const int slot = op.slots[row], place = terms_.places_[row];
+      if (!slot || (place > terms_.ends_[slot - 1] && op.order[place - 1] >= first)) continue;
+      int end = place + 1;
+      while (end < terms_.ends_[slot] && op.order[end] < ready_.end) ++end;
+      groups[count++] = {slot, {place, end}};
+    }
+    terms_.kernels_.low_rank->expand(op, groups, count, strip, first, *expanded_, false);
+  }
+
   void expect(const char* data, int64_t bytes) {
     if (bytes <= 0 || count_ == std::ssize(expected_)) return;
     expected_[count_++] = {data, static_cast<int>(bytes / kLine)};
@@ -67,6 +96,10 @@ class LoraTerms::Task final : public Addend {
   }
 
   const LoraTerms& terms_;
+  const Range rows_;
+  Range ready_ = {};
+  int strip_ = kNone;
+  alignas(kLine) float expanded_[kExpandedRows][kStrip];
   Lines expected_[96];
   int count_ = 0, next_ = 0;
   int64_t lines_ = 0;
@@ -90,7 +123,8 @@ void LoraTerms::reserve(const Adapters& adapters, int max_rows, int threads) {
 }
 
 void LoraTerms::group_rows(const View& slots, int rows, int count) {
-  slots_.resize(rows), order_.resize(rows), ends_.assign(count + 1, 0), used_.clear();
+  slots_.resize(rows), order_.resize(rows), places_.resize(rows), ends_.assign(count + 1, 0),
+      used_.clear();
   for (int row = 0; row < rows; ++row) {
     const float slot = *slots.floats(row);
     require(slot >= 0 && slot <= count, "an adapter's slot is out of range");
@@ -100,7 +134,7 @@ void LoraTerms::group_rows(const View& slots, int rows, int count) {
     if (slot && ends_[slot]) used_.push_back(slot);
     first += std::exchange(ends_[slot], first);
   }
-  for (int row = 0; row < rows; ++row) order_[ends_[slots_[row]]++] = row;
+  for (int row = 0; row < rows; ++row) order_[places_[row] = ends_[slots_[row]]++] = row;
 }
 
 void LoraTerms::plan_shrinking(const Adapters& adapters, int threads) {
@@ -125,8 +159,13 @@ bool LoraTerms::shrink(Pool& pool, const Adapters& adapters, const View& x, cons
 
   const int bytes = layer_bytes(adapters);
   const View shrunk{shrunk_, odd_lines(adapters.layers() * bytes)};
-  expansion_ = {
-      adapters.of(0).data(), adapters.layers(), adapters.halves(), slots_.data(), shrunk, bytes};
+  expansion_ = {adapters.of(0).data(),
+                adapters.layers(),
+                adapters.halves(),
+                slots_.data(),
+                order_.data(),
+                shrunk,
+                bytes};
   warms_ = rows <= least<int>(kWarmedRows * used_.size(), kBandRows);
   next_downs_.clear(), next_bytes_ = 0;
   for (const int slot : used_) {
@@ -155,19 +194,23 @@ void LoraTerms::run_task(const Adapters& adapters, const View& x, const Shrinkin
       }
       std::memset(own.row(r) + written * size, 0, (own.width - written) * size);
     }
+    for (int next = first + count; next < least(first + 2 * count, task.rows.end); ++next) {
+      for (int at = 0; at < x.width * size_of(x.format); at += kLine)
+        __builtin_prefetch(x.row(order_[next]) + at, 0, 2);
+    }
     for (int layer = task.layers.begin; layer < task.layers.end; ++layer) {
       const LowRank& adapter = adapters.of(task.slot)[layer];
-      char* to[kShrunkRows];
-      for (int r = 0; r < count; ++r)
-        to[r] = expansion_.shrunk.row(order_[first + r]) + layer * expansion_.layer_bytes;
+      const View out{expansion_.shrunk.row(first) + layer * expansion_.layer_bytes,
+                     expansion_.shrunk.stride};
       kernels_.low_rank->shrink(own, count, adapter.down, least(adapter.down_rank, adapter.up_rank),
-                                to);
+                                out);
     }
   }
 }
 
 void LoraTerms::multiply(Linear op, Range rows, Range strips, LinearScratch& scratch) const {
-  Task task(*this, op.matrix, rows, strips);
+  Task task(*this, rows);
+  if (warms_) task.plan_warming(op.matrix, strips);
   op.addend = &task;
   kernels_.multiply(op, rows, strips, scratch);
 }
@@ -177,8 +220,10 @@ void LoraTerms::run(Pool& pool, const Lora& op, int rows) {
   pool.for_each_row(rows, op.out.width, [&](int row) {
     float* const out = op.out.floats(row);
     std::copy_n(op.y.floats(row), round_up(op.out.width, kPanel), out);
-    for (int strip = 0; has_terms && strip < op.adapters->strips(); ++strip)
-      kernels_.low_rank->expand(expansion_, {row, row + 1}, strip, out + strip * kStrip);
+    if (!has_terms) return;
+    Task task(*this, {row, row + 1});
+    for (int strip = 0; strip < op.adapters->strips(); ++strip)
+      task.add({row, row + 1}, strip, out + strip * kStrip);
   });
 }
 

@@ -44,7 +44,8 @@ class LoraTerms {
   char *shrunk_ = nullptr, *rooms_ = nullptr;
   int64_t shrunk_bytes_ = 0, room_bytes_ = 0;  // The latter is for each thread.
 
-  std::vector<int32_t> slots_, order_;  // Each row's slot, and the rows by slot.
+  std::vector<int32_t> slots_, order_;  // As in `Expansion`.
+  std::vector<int32_t> places_;         // For each row.
   std::vector<int32_t> ends_;           // Where each slot's rows end in `order_`.
   std::vector<int> used_;               // The slots that have rows.
   std::vector<Shrinking> tasks_;

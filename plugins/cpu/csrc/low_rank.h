@@ -36,8 +36,14 @@ struct Expansion {
   int layers;
   const HalfStrip* halves;
   const int32_t* slots;  // For each row.
-  View shrunk;           // The layers' values start `layer_bytes` apart.
+  const int32_t* order;  // The rows by slot. An index here is a row's *place*.
+  View shrunk;           // By place. The layers' values start `layer_bytes` apart.
   int layer_bytes;
+};
+
+struct SlotRows {
+  int slot;
+  Range places;
 };
 
 struct LowRankKernels {
@@ -45,9 +51,13 @@ struct LowRankKernels {
   void (*convert)(const char* from, Format source, int count, char* to, Format target);
   // Packs the first `rank` columns of a half strip's `outputs` rows, which are `stride` apart.
   void (*pack_up)(const float* rows, int outputs, int stride, int rank, char* to);
-  // `x` has room for kShrunkRows rows, and the width of `down`. Row r's result goes to `to[r]`.
-  void (*shrink)(const View& x, int rows, const char* down, int rank, char* const* to);
-  void (*expand)(const Expansion&, Range rows, int strip, float* sums);
+  // `x` has room for kShrunkRows rows, and the width of `down`.
+  void (*shrink)(const View& x, int rows, const char* down, int rank, const View& out);
+  // `terms` has a strip for each row from `first` on. With `adds`, it has sums already.
+  // Both skip the rows whose rank is 0.
+  void (*expand)(const Expansion&, const SlotRows*, int count, int strip, int first, float* terms,
+                 bool adds);
+  void (*add)(const Expansion&, Range rows, int strip, const float* terms, float* sums);
 };
 
 }  // namespace cpu

@@ -124,10 +124,13 @@ void Program::pack(Pool& pool, int id, int first, std::span<const char> rows, Fo
   const Format held = kernels_.weights;
   const bool rounds = target.coding.bounding && format != held && held != Format::kF32;
   const auto rounded = std::make_unique_for_overwrite<char[]>(rounds * pool.threads() * 2 * count);
-  // A strip's size is known only once it is packed, so it is then copied to its place.
-  const int64_t room = strip_bytes(target);
+  // A compressed strip's size is known only once it is packed, so it is then copied to its place.
+  const bool compresses = !target.quantized() && held == Format::kBf16;
+  const int64_t room = compresses || target.quantized() ? strip_bytes(target)
+                                                        : int64_t{target.lines} * Matrix::kStep;
   const auto pack = kernels_.for_matrix(target).pack;
-  const auto staged = std::make_unique_for_overwrite<char[]>(strips * room);
+  const auto staged = std::make_unique_for_overwrite<char[]>(compresses * strips * room);
+  char* const written = compresses ? staged.get() : room_for(id, first, strips, strips * room);
   std::vector<int64_t> sizes(strips);
   const FloatMode mode;
   pool.run(strips, [&](int s, int thread) {
@@ -137,29 +140,30 @@ void Program::pack(Pool& pool, int id, int first, std::span<const char> rows, Fo
       kernels_.low_rank->convert(from, format, count, to, held);
       from = to;
     }
-    sizes[s] = pack(target, from, rounds ? held : format, &staged[s * room]);
+    sizes[s] = pack(target, from, rounds ? held : format, written + s * room);
   });
   require(!std::ranges::count(sizes, 0), "a weight is not one of its format's levels");
 
-  char* place = room_for(id, first, strips, std::reduce(sizes.begin(), sizes.end())).data();
+  char* place =
+      compresses ? room_for(id, first, strips, std::reduce(sizes.begin(), sizes.end())) : written;
   packed.resize(most<size_t>(packed.size(), first + strips));
-  for (int s = 0; s < strips; place += sizes[s++]) {
-    target.strip[first + s] = place;
+  for (int s = 0; s < strips; ++s) {
+    target.strip[first + s] = std::exchange(place, place + sizes[s]);
     matrices_[id].bytes += sizes[s] - std::exchange(packed[first + s], sizes[s]);
   }
-  pool.run(strips, [&](int s, int) {
+  pool.run(compresses * strips, [&](int s, int) {
     std::copy_n(&staged[s * room], sizes[s], const_cast<char*>(target.strip[first + s]));
   });
 }
 
-std::span<char> Program::room_for(int id, int first, int strips, int64_t bytes) {
+char* Program::room_for(int id, int first, int strips, int64_t bytes) {
   std::span<char>& room = rooms_[{id, first, strips}];
-  if (bytes <= std::ssize(room)) return room;
+  if (bytes <= std::ssize(room)) return room.data();
   // Compressed strips change their size a little with their values. If they outgrow their room,
   // the next holds any values, so that memory does not grow with the number of updates.
   const int64_t largest = strips * strip_bytes(matrices_[id]);
   room = weights_.array<char>(room.empty() ? least(bytes + strips * kLine, largest) : largest);
-  return room;
+  return room.data();
 }
 
 int64_t Program::restore(Pool& pool, int id, uint64_t key, std::span<const char> data) {

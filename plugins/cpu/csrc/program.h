@@ -75,7 +75,7 @@ class Program {
   };
 
   // Memory for the strips that were packed together. It is kept for their next values.
-  std::span<char> room_for(int matrix, int first, int strips, int64_t bytes);
+  char* room_for(int matrix, int first, int strips, int64_t bytes);
 
   const Kernels& kernels_;
   Links* links_ = nullptr;

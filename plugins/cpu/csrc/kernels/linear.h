@@ -37,6 +37,7 @@ constexpr int kSlabAhead = 14 << 10;  // Bytes: a compressed slab, and a little 
 // With AVX-512 the two ports that multiply also widen 16-bit weights and count loops. From this
 // many tiles on, it pays to widen a slab once for all of them, and to take four lines in each turn.
 constexpr int kTilesToWiden = 4;
+constexpr int kMostWarmingTiles = 12;
 
 template <class Lookahead, bool kByFours>
 struct Run {
@@ -171,7 +172,9 @@ void linear_passes(const Linear& op, Range rows, int strip, LinearScratch& scrat
   constexpr bool kCompressed = Dot::kWeights == Format::kBf16;
   constexpr int kStoredStep = kCompressed ? kCompressedStep : Matrix::kStep;
   const int total = op.matrix.lines;
-  const int most_lines = Lookahead::kStreaming || kWidenFirst
+  // An addend prefetches between tiles, and more of it would be dropped if those were longer.
+  const bool is_warming = op.addend && tiles.count <= kMostWarmingTiles;
+  const int most_lines = Lookahead::kStreaming || kWidenFirst || is_warming
                              ? kSlabLines
                              : round_up(ceil_div(total, ceil_div(total, kRunLines)), kSlabLines);
   const Epilogue<Dot::kOperand> epilogue(op, strip);

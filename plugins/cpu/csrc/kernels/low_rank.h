@@ -36,6 +36,7 @@ __attribute__((noinline)) void shrink_tile(const char* x, int64_t stride, int in
     UNROLL
     for (int k = 0; k < kRankUnit; ++k) {
       const char* const from = down + k * apart;
+      __builtin_prefetch(from + kRankUnit * apart);
       weights[k] = Dot::kOperand == Format::kBf16 ? load(from) : load_as(Dot::kWeights, from, 0);
     }
     UNROLL
@@ -52,7 +53,7 @@ __attribute__((noinline)) void shrink_tile(const char* x, int64_t stride, int in
 }
 
 template <class Dot>
-void shrink(const View& x, int rows, const char* down, int rank, char* const* to) {
+void shrink(const View& x, int rows, const char* down, int rank, const View& out) {
   constexpr int kRows = kRegisters == 32 ? kShrunkRows : kShrunkRows / 2;
   const int64_t row_bytes = x.width * size_of(Dot::kWeights);
   for (int first = 0; first < rank; first += kPanel) {
@@ -72,30 +73,64 @@ void shrink(const View& x, int rows, const char* down, int rank, char* const* to
     }
     for (int r = 0; r < rows; ++r) {
       for (int k = 0; k < kPanel; k += kLanes)
-        store_as(Dot::kOperand, to[r], first + k, sum_each(lanes[r] + k));
+        store_as(Dot::kOperand, out.row(r), first + k, sum_each(lanes[r] + k));
     }
   }
 }
 
-template <class Dot>
-void expand_rows(const Expansion& given, Range rows, int strip, float* sums) {
+// Up to kRows rows that share an adapter, for half of a strip. Row r goes to row `to[r]` of `out`.
+template <class Dot, int kRows = least(kTileRows, (kSums * kLanes / kHalfStrip))>
+ALWAYS_INLINE int expand_tile(const char* up, int lines, const char* shrunk, int64_t stride,
+                              int rows, const int32_t* to, int first, float* out, bool adds) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows)
+      return expand_tile<Dot, kRows - 1>(up, lines, shrunk, stride, rows, to, first, out, adds);
+  }
   constexpr int kVectors = kHalfStrip / kLanes;
+  Floats sums[kRows][kVectors] = {};
+  for (const char* end = up + lines * kHalfStep; up < end;
+       up += kHalfStep, shrunk += kInputBytes<Dot>)
+    step<Dot>(sums, [=](int panel) { return up + panel * kLine; }, shrunk, stride);
+  UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    float* const own = out + (to[r] - first) * kStrip;
+    UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      store(own + v * kLanes, adds ? load(own + v * kLanes) + sums[r][v] : sums[r][v]);
+  }
+  return kRows;
+}
+
+template <class Dot>
+void expand_rows(const Expansion& given, const SlotRows* groups, int count, int strip, int first,
+                 float* terms, bool adds) {
   const Expansion op = given;
+  for (const SlotRows* group = groups; group < groups + count; ++group) {
+    const auto [begin, end] = group->places;
+    UNROLL_BY(1)
+    for (int half = 0; half < 2; ++half) {
+      const auto [layer, index] = op.halves[2 * strip + half];
+      const LowRank& own = op.adapters[group->slot * op.layers + layer];
+      const char* const up = own.up + int64_t{index} * own.up_stride;
+      for (int place = begin; place < end && own.lines;) {
+        place += expand_tile<Dot>(up, own.lines, op.shrunk.row(place) + layer * op.layer_bytes,
+                                  op.shrunk.stride, end - place, op.order + place, first,
+                                  terms + half * kHalfStrip, adds);
+      }
+    }
+  }
+}
+
+inline void add_terms(const Expansion& op, Range rows, int strip, const float* terms, float* sums) {
   for (int half = 0; half < 2; ++half) {
-    const auto [layer, index] = op.halves[2 * strip + half];
-    const char* shrunk = op.shrunk.row(rows.begin) + layer * op.layer_bytes;
-    float* out = sums + half * kHalfStrip;
-    for (int row = rows.begin; row < rows.end; ++row, shrunk += op.shrunk.stride, out += kStrip) {
-      const LowRank& adapter = op.adapters[op.slots[row] * op.layers + layer];
-      if (!adapter.lines) continue;
-      const char *line = adapter.up + int64_t{index} * adapter.up_stride, *x = shrunk;
-      Floats terms[1][kVectors] = {};
-      UNROLL_BY(4)
-      for (int left = adapter.lines; left; --left, line += kHalfStep, x += kInputBytes<Dot>)
-        step<Dot>(terms, [=](int panel) { return line + panel * kLine; }, x, 0);
+    const LowRank* const adapters = op.adapters + op.halves[2 * strip + half].layer;
+    const int32_t* const slots = op.slots;
+    for (int row = rows.begin, layers = op.layers, at = half * kHalfStrip; row < rows.end;
+         ++row, at += kStrip) {
+      if (!adapters[slots[row] * layers].lines) continue;
       UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        store(out + v * kLanes, load(out + v * kLanes) + terms[0][v]);
+      for (int i = 0; i < kHalfStrip; i += kLanes)
+        store(sums + at + i, load(sums + at + i) + load(terms + at + i));
     }
   }
 }
@@ -107,6 +142,7 @@ inline void convert_row(const char* from, Format source, int count, char* to, Fo
 }
 
 template <class Dot>
-constexpr LowRankKernels kLowRankKernels{convert_row, pack_up<Dot>, shrink<Dot>, expand_rows<Dot>};
+constexpr LowRankKernels kLowRankKernels{convert_row, pack_up<Dot>, shrink<Dot>, expand_rows<Dot>,
+                                         add_terms};
 
 }  // namespace cpu::ISA

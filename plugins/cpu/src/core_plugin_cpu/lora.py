@@ -74,5 +74,6 @@ def _is_empty(weight: Weight) -> bool:
 
 
 def _fill(engine: native.Engine, place: tuple[int, ...], key: Weight, current: Current) -> None:
-    values = current(key).read_float32()
+    weight = current(key)
+    values = weight.view() if weight.dtype == "float32" else weight.read_float32()
     engine.call("cpu_fill_adapter", *place, values.ctypes.data, values.size)

@@ -51,7 +51,7 @@ class Strips:
         if self.coding.bits and not self.coding.rotated:
             rows = given_rows(piece, self.coding)
         else:
-            rows = piece.read() if as_stored else piece.read_float32()
+            rows = piece.view() if as_stored else piece.read_float32()
         if factors is not None:
             rows = rows / factors
         if missing := -len(rows) % self._run:

@@ -11,26 +11,44 @@ ALWAYS_INLINE Floats nearest(Floats x, float top) {
   return min(splat(top - 1), max(splat(-top), x)) + kRounder - kRounder;
 }
 
+// Each lane's weight of the largest size, or NaN if it has one.
+ALWAYS_INLINE Floats extremes(const Floats* weights, int count) {
+  Floats highest{}, lowest{}, poison{};
+  for (int k = 0; k < count; ++k) {
+    highest = max(weights[k], highest), lowest = min(weights[k], lowest);
+    poison = weights[k] != weights[k] ? weights[k] : poison;
+  }
+  return (highest >= -lowest ? highest : lowest) + poison;
+}
+
 // Tries several scales that put the largest weight near the end of the range, and returns those
-// with the least error. A smaller scale clips that weight, but rounds the others more finely.
-template <int kGroup>
-Floats search_scales(const Floats (&weights)[kGroup], int bits_each) {
+// with the least error. A smaller scale clips that weight, but rounds the others more finely. The
+// tries go side by side, so that none waits for its own sums.
+template <int kTries>
+__attribute__((noinline)) Floats search_scales(const Floats* weights, int count, int bits_each,
+                                               float stride) {
   const float top = 1 << (bits_each - 1);
-  Floats extreme{};
-  for (const Floats& w : weights) extreme = w * w > extreme * extreme || w != w ? w : extreme;
-  const int tries = bits_each == 8 ? 3 : 10;
-  const float stride = bits_each == 8 ? 0.8f : 0.4f;
+  const Floats extreme = extremes(weights, count);
+  constexpr int kAtOnce = kTries % 2 ? kTries : kRegisters == 32 ? kTries / 2 : 2;
   Floats best = extreme / -top, best_gain{};
-  for (int i = 0; i < tries; ++i) {
-    const Floats inverse = (-top - (i - tries / 3) * stride) / extreme;
-    Floats along{}, squares{};
-    for (const Floats& w : weights) {
-      const Floats whole = nearest(w * inverse, top);
-      along = fma(whole, w, along), squares = fma(whole, whole, squares);
+  for (int first = 0; first < kTries; first += kAtOnce) {
+    Floats inverse[kAtOnce], along[kAtOnce] = {}, squares[kAtOnce] = {};
+    UNROLL
+    for (int i = 0; i < kAtOnce; ++i)
+      inverse[i] = (-top - (first + i - kTries / 3) * stride) / extreme;
+    for (int k = 0; k < count; ++k) {
+      UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Floats whole = nearest(weights[k] * inverse[i], top);
+        along[i] = fma(whole, weights[k], along[i]), squares[i] = fma(whole, whole, squares[i]);
+      }
     }
-    const Floats scale = along / squares, gain = along * scale;  // Least squares.
-    best = gain > best_gain ? scale : best;
-    best_gain = max(gain, best_gain);
+    UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      const Floats scale = along[i] / squares[i], gain = along[i] * scale;  // Least squares.
+      best = gain > best_gain ? scale : best;
+      best_gain = max(gain, best_gain);
+    }
   }
   return best;
 }
@@ -92,7 +110,9 @@ void round_slab(const Matrix& matrix, const char* rows, int64_t stride, Format f
     for (int k = 0; k < kGroup; ++k) weights[k] *= kSigns.of[k] / kGroup;
     hadamard_across(weights);
 
-    const Halves scale = to_bf16(search_scales(weights, coding.bits));
+    const Halves scale =
+        to_bf16(coding.bits == 8 ? search_scales<3>(weights, kGroup, 8, 0.8f)
+                                 : search_scales<10>(weights, kGroup, coding.bits, 0.4f));
     store(scales + scales_at(coding, first / kGroup), scale);
     const Floats inverse = 1 / from_bf16(scale);
     Floats squares{}, errors{};
