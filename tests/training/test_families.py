@@ -10,8 +10,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from core import LLM
+from core import LLM, SamplingParams
+from core.models import TOWERS
 from core.testing.models import randomise, tiny_model
+from tests.lora.adapters import write_adapter
 from tests.models.oracle import assert_agrees, random_prompts
 from tests.models.recent_configs import RECENT
 from tests.models.variants import FAMILIES, RECENT_FAMILIES, is_known
@@ -143,3 +145,38 @@ def test_a_value_that_is_part_of_the_graph_is_refused_by_name(tmp_path):
         for call in llm.update_weights, llm.stage_weights:
             with pytest.raises(ValueError, match=r"layers\.0\.layer_scalar become part"):
                 call({"model.layers.0.layer_scalar": torch.tensor([0.25])})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TOWERS)
+def test_a_tower_changes_too_and_no_image_stays_cached(family, tmp_path):
+    from tests.images.processors import PLACEHOLDERS, picture, save_processor
+    from tests.images.towers import save_as_published, tiny_tower_model
+
+    def reply(llm):
+        prompt = {"prompt": PLACEHOLDERS[family], "multi_modal_data": {"image": picture(40, 30, 0)}}
+        params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=5)
+        return llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].logprobs
+
+    model = tiny_tower_model(family, tmp_path)
+    save_processor(family, tmp_path)
+    save_as_published(model, tmp_path)
+    with opened(tmp_path, max_model_len=None) as llm:
+        before = reply(llm)
+        for tensor in model.parameters():
+            tensor += tensor.flip(-1) / 4
+        llm.update_weights(model.named_parameters())
+        found = reply(llm)
+    save_as_published(model, tmp_path)
+    with opened(tmp_path, max_model_len=None) as llm:
+        assert found == reply(llm) != before
+
+
+def test_an_adapter_that_was_merged_at_load_stays_in_the_other_tensors(tmp_path):
+    base = tiny_model("llama", tmp_path / "base")
+    merged = write_adapter(base, tmp_path / "adapter", base=tmp_path / "base")
+    name = "model.layers.0.self_attn.q_proj.weight"
+    merged.get_parameter(name).data *= -1
+    with opened(tmp_path / "adapter") as llm:
+        llm.update_weights({name: merged.get_parameter(name)})
+        assert_agrees(llm, merged, random_prompts(20), new_tokens=2)

@@ -77,7 +77,7 @@ def unstacked(stacks: Mapping[str, tuple[Stack, Stored]], family: str) -> list[t
         for name, (stack, _) in stacks.items()
         if len(stack.layouts) == 2 and len(fits[name]) == 1
     }
-    found = []
+    found: list[tuple[str, Stored]] = []
     for name, (stack, values) in stacks.items():
         turn = fits[name][0] if len(fits[name]) == 1 else shown.get(stack.layer)
         if turn is None:
