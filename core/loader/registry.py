@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from core.config import EngineConfig
 from core.errors import BackendError, suggestion
 from core.loader import hf_config
-from core.models import ENCODERS, FAMILIES
+from core.models import ENCODERS, FAMILIES, TOWERS
 from core.models.base import Model, UnknownVariant
 from core.models.multimodal import decoder_type
 from core.models.overrides import ROPE_KEYS
@@ -192,6 +192,8 @@ def _build(family: type[Model], given: dict[str, Any], path: Path, config: Engin
     for key, value in items.items():
         if key in READ_ELSEWHERE or (key in ROPE_KEYS and has_rope):
             continue
+        if _is_for_tower(key, (given | base)["model_type"]):
+            continue
         if build({k: v for k, v in items.items() if k != key}) != model:
             continue
         if (plain := build(base)) is None or build(base | {key: value}) != plain:
@@ -201,6 +203,11 @@ def _build(family: type[Model], given: dict[str, Any], path: Path, config: Engin
         if value not in (usual.get(key), getattr(plain, key, None)):
             raise _unused_override(key, value, [*usual, *family.model_fields, *ROPE_KEYS])
     return model
+
+
+def _is_for_tower(key: str, model_type: str) -> bool:
+    fields = pkgutil.resolve_name(TOWERS[model_type]).model_fields if model_type in TOWERS else ()
+    return key.replace("_token_index", "_token_id") in fields
 
 
 def _override_items(overrides: dict[str, Any]) -> list[tuple[str, Any]]:

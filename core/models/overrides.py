@@ -19,7 +19,11 @@ def overridden(config: Config, override: Config) -> Config:
         return in_decoder(config, override, _change_ropes_by_layer)
     is_gemma3 = config.get("model_type") in ("gemma3", "gemma3_text")
     change = functools.partial(_change, _two_older_ropes if is_gemma3 else _older_rope)
-    return in_decoder(with_text_config(config), override, change)
+    towers = config.get("vision_config"), override.get("vision_config")
+    changed = in_decoder(with_text_config(config), override, change)
+    if all(isinstance(each, dict) for each in towers):
+        changed["vision_config"] = config["vision_config"] | override["vision_config"]
+    return changed
 
 
 def in_decoder(

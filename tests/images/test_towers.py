@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from core.executor.discovery import find_plugin
 from core.models import TOWERS
@@ -27,9 +28,14 @@ from tests.images.towers import (
     save_as_published,
     tiny_tower_model,
 )
+from tests.quantized.checkpoints import quantized
+from tests.quantized.formats import FORMATS
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_torch_thread")]
 every_family = pytest.mark.parametrize("family", TOWERS)
+
+SECTIONS = {"type": "mrope", "mrope_section": [2, 3, 3]}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +73,60 @@ def test_a_published_checkpoint_is_read_alike(family, saved, tmp_path):
     save_as_published(case.model, tmp_path)
     found = logits_of(family, load(tmp_path).vision, torch_worker)
     np.testing.assert_allclose(found, case.logits, atol=2e-4, rtol=0)
+
+
+def assert_as_transformers(family, model, vision):
+    tokens, images = prompt_of(family)
+    expected = logits_with_images(model, tokens, [image.pixels() for image in images])
+    for worker, tolerance in (torch_worker, 2e-4), (cpu_worker, 1e-3):
+        found = logits_of(family, vision, worker, dtype="float32")
+        np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
+
+
+def in_transformers(folder):
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForImageTextToText.from_pretrained(folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "names"),
+    [
+        ("qwen2_5_vl", "awq", r"layers\..*_proj.weight"),
+        ("qwen3_vl", "fp8-block", r"(_proj|qkv|attn.proj|fc\d).weight"),
+        ("mistral3", "fp8-row", r"(_proj|merging_layer|linear_\d).weight"),
+        ("gemma3", "gptq", r"(_proj|fc\d).weight"),
+    ],
+)
+def test_a_quantised_checkpoint_with_its_tower_left_out_or_not(family, form, names, tmp_path):
+    config, sizes = CONFIGS[family], {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
+    changes = {"vision_config": config["vision_config"] | sizes | {"out_hidden_size": 64}}
+    if "text_config" in config:
+        changes["text_config"] = config["text_config"] | sizes | {"head_dim": 16}
+    else:
+        changes |= {"hidden_size": 64, "intermediate_size": 96, "rope_scaling": SECTIONS}
+    tiny_tower_model(family, tmp_path / "floats", **changes)
+    packed, expanded = quantized(tmp_path / "floats", tmp_path, FORMATS[form], names)
+    vision = load(packed).vision
+    assert any(weight.encoding for weight in vision.decoder.weights)
+    assert any(weight.encoding for weight in vision.tower.weights) == (form != "awq")
+    assert_as_transformers(family, in_transformers(expanded), vision)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen2_5_vl", {"rope_scaling": YARN | {"mrope_section": [3, 2, 1]}, "rope_theta": 30.0}),
+        ("qwen2_5_vl", {"vision_config": {"fullatt_block_indexes": [0, 1, 2]}}),
+        ("mistral3", {"vision_feature_layer": -2, "projector_hidden_act": "relu"}),
+    ],
+)
+def test_overrides_reach_the_tower_and_mrope(family, overrides, saved, tmp_path):
+    save_as_published(saved(family).model, tmp_path)
+    vision = load(tmp_path, hf_overrides=overrides).vision
+    tower = CONFIGS[family]["vision_config"] | overrides.get("vision_config", {})
+    config = CONFIGS[family] | overrides | {"model_type": family, "vision_config": tower}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_as_transformers(family, in_transformers(tmp_path), vision)
 
 
 @pytest.mark.simulated

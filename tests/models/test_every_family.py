@@ -71,7 +71,7 @@ def in_chunks(harness, counts, others=lambda step: []):
 
 def test_no_family_is_left_out():
     assert {*FAMILIES, *RECENT_FAMILIES, *WRAPPERS} == set(models.FAMILIES)
-    assert {"gemma3", *(config["model_type"] for config in RECENT.values())} >= WRAPPERS
+    assert {*models.TOWERS, *(config["model_type"] for config in RECENT.values())} >= WRAPPERS
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *RECENT_FAMILIES])

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt
 
 from core.graph.nodes import Graph, Node
 from core.models.vision.decoder import FEATURES, IS_IMAGE
 from core.models.vision.prompt_image import Pixels, PromptImage
-from core.plugin.step import Floats, Ints
 from core.weights.checkpoint import Checkpoint
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
 
 
 class Tile(NamedTuple):
@@ -29,7 +32,8 @@ class Tile(NamedTuple):
     def of(cls, inputs: Mapping[str, Floats], group: int) -> Tile:
         """One sequence, in which each run of `group` patches becomes a token."""
         count = len(next(iter(inputs.values())))
-        return cls(inputs, np.array([0, count], np.int32), np.arange(0, count, group, np.int32))
+        rows = np.arange(0, count, group, dtype=np.int32)
+        return cls(inputs, np.array([0, count], np.int32), rows)
 
 
 class Settings(BaseModel):

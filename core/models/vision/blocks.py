@@ -14,8 +14,8 @@ from core.graph.functions import activate, attention, layer_norm, linear, named_
 from core.graph.nodes import Node
 from core.graph.ops import EncoderAttention
 from core.models.base import ActivationName, dense, head_size
+from core.models.vision.base import Floats, Ints, Settings
 from core.models.vision.prompt_image import Pixels
-from core.plugin.step import Floats, Ints
 from core.weights.checkpoint import Checkpoint
 from core.weights.flatten import flattened
 
@@ -33,6 +33,22 @@ def _theta(rope: Any) -> Any:
 
 Theta = Annotated[float, BeforeValidator(_theta), Field(gt=1)]
 """From `rope_parameters` or, in transformers 4, `rope_theta`."""
+
+
+class VitConfig(Settings):
+    """The keys of a vision transformer that SigLIP and Pixtral share."""
+
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_channels: Size
+    image_size: Size
+    patch_size: Size
+
+    @property
+    def patch(self) -> tuple[int, ...]:
+        return self.num_channels, self.patch_size, self.patch_size
 
 
 def module(w: Checkpoint, name: str) -> Checkpoint:
@@ -79,8 +95,7 @@ def mlp(
 def frequencies(theta: float, size: int) -> Floats:
     """RoPE's, for `size` dimensions, rounded as in training."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    found: Floats = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
-    return found
+    return np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
 
 
 def grouped_coordinates(rows: int, columns: int, side: int) -> Ints:

@@ -21,14 +21,7 @@ from core.models.vision.prompt_image import Pixels
 from core.weights.checkpoint import Checkpoint
 
 
-class PixtralConfig(Settings):
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_channels: Size
-    image_size: Size
-    patch_size: Size
+class PixtralConfig(blocks.VitConfig):
     hidden_act: ActivationName
     theta: Theta = Field(10_000, validation_alias=AliasChoices("rope_parameters", "rope_theta"))
 
@@ -96,8 +89,7 @@ class Mistral3(VisionModel):
     def encode(self, w: Checkpoint) -> list[Node]:
         """The input of the first layer, and the output of each."""
         config = self.vision_config
-        patch = config.num_channels, config.patch_size, config.patch_size
-        x = blocks.embed_patches(w / "patch_conv", config.hidden_size, patch, bias=False)
+        x = blocks.embed_patches(w / "patch_conv", config.hidden_size, config.patch, bias=False)
         states = [x := _norm(x, w / "ln_pre")]
         coordinates, turn = named_input(blocks.COORDINATES, 2, exact=True), self.rope_op()
         for layer in blocks.layers(w / "transformer.layers", config.num_hidden_layers):

@@ -25,11 +25,10 @@ from core.graph.ops import RangeAttention
 from core.models.base import ActivationName, dense, head_size
 from core.models.blocks import fused, gated_mlp, runs
 from core.models.vision import blocks
-from core.models.vision.base import Settings, Tile, VisionModel
+from core.models.vision.base import Floats, Settings, Tile, VisionModel
 from core.models.vision.blocks import COORDINATES, PIXELS, Activation, Size, Theta
 from core.models.vision.decoder import FEATURES, OFFSETS, axial_op, with_deep_features, with_mrope
 from core.models.vision.prompt_image import Pixels, PromptImage
-from core.plugin.step import Floats
 from core.weights.checkpoint import Checkpoint
 
 EPS = 1e-6
@@ -264,8 +263,8 @@ class Qwen35(Qwen):
     def tiles(self, pixels: Pixels) -> list[Tile]:
         """Bilinear interpolation is a product with each patch's weights for the table's rows."""
         (tile,), count = super().tiles(pixels), self.vision_config.num_position_embeddings
-        side, places = math.isqrt(count), tile.inputs[COORDINATES]
-        places = places * (side - 1) / np.maximum(np.array(_grid(pixels), np.float32) - 1, 1)
+        side, spans = math.isqrt(count), np.maximum(np.array(_grid(pixels), np.float32) - 1, 1)
+        places = tile.inputs[COORDINATES] * (side - 1) / spans
         weights = np.zeros((len(places), count), np.float32)
         for corner in np.ndindex(2, 2):
             nearby = np.floor(places) + np.array(corner, np.float32)

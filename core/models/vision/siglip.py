@@ -14,22 +14,14 @@ from core.graph.functions import embed_positions, linear, pick_groups, rms_norm
 from core.graph.nodes import Graph, Node
 from core.models.base import dense
 from core.models.vision import blocks
-from core.models.vision.base import Settings, Tile, VisionModel
+from core.models.vision.base import Floats, Tile, VisionModel
 from core.models.vision.blocks import Activation, Size
 from core.models.vision.decoder import AHEAD, with_lookahead
 from core.models.vision.prompt_image import Pixels, PromptImage
-from core.plugin.step import Floats
 from core.weights.checkpoint import Checkpoint
 
 
-class SiglipConfig(Settings):
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_channels: Size
-    image_size: Size
-    patch_size: Size
+class SiglipConfig(blocks.VitConfig):
     hidden_act: Activation
     layer_norm_eps: NonNegativeFloat
 
@@ -92,8 +84,7 @@ class Siglip(VisionModel):
 
     def embed(self, w: Checkpoint) -> Node:
         config, side = self.vision_config, self.vision_config.side
-        patch = config.num_channels, config.patch_size, config.patch_size
-        x = blocks.embed_patches(w / "patch_embedding", config.hidden_size, patch, bias=True)
+        x = blocks.embed_patches(w / "patch_embedding", config.hidden_size, config.patch, True)
         table = (w / "position_embedding").weight(side**2, x.width)
         rows, columns = blocks.grouped_coordinates(side, side, self.group_side).T
         return x + embed_positions(table.take(rows * side + columns))
