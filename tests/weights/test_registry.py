@@ -104,7 +104,8 @@ def test_quantisation_described_beside_the_config(name, tiny_folder, edited):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("adapter_config.json", "an adapter"), ("notes.txt", "no config.json")]
+    ("name", "message"),
+    [("adapter_config.json", "no adapter_model"), ("notes.txt", "no config.json")],
 )
 def test_a_folder_of_something_else(name, message, tmp_path):
     (tmp_path / name).write_text("{}")

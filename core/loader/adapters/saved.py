@@ -104,7 +104,10 @@ def weight_file(source: ModelSource, folder: Path) -> Path:
     for name in WEIGHT_FILES:
         if (path := source.file(folder, name)).is_file():
             return path
-    raise ValueError(f"there is no {' or '.join(WEIGHT_FILES)}; pass a folder that peft saved")
+    raise ValueError(
+        f"there is no {' or '.join(WEIGHT_FILES)}; pass a folder that peft saved. A whole model's "
+        f"folder must not hold an {CONFIG}"
+    )
 
 
 def read_adapter(path: Path) -> SavedAdapter:
