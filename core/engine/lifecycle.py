@@ -175,6 +175,6 @@ def update_engine(engine: Engine, model: ModelInfo, update: Update) -> None:
 def sleep_engine(engine: Engine) -> None:
     try:
         engine.sleep()
-    except ValueError:  # The model's files have changed, so it could never wake.
+    except BaseException:  # For one, it refuses if the model's files have changed.
         engine.wake_up()
         raise

@@ -69,6 +69,7 @@ def restart(llm, index):
     eventually(lambda: replica not in router.replicas and router.num_replicas_up == 2)
 
 
+@pytest.mark.slow
 def test_an_update_and_a_sleep_reach_every_replica_and_one_that_restarts(pair):
     llm, model = pair
 
@@ -94,6 +95,7 @@ def test_an_update_and_a_sleep_reach_every_replica_and_one_that_restarts(pair):
     asyncio.run(scenario())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["abort", "wait", "keep"])
 def test_what_sleep_does_with_open_requests(mode, pair):
     llm, _ = pair

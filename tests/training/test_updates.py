@@ -252,6 +252,21 @@ def test_a_checkpoint_that_is_saved_over_is_never_read_again(llm, model, tmp_pat
     assert_agrees(llm, model, PROMPTS, new_tokens=2)
 
 
+def test_an_interrupted_update_or_sleep_leaves_the_engine_as_it_was(llm, model, monkeypatch):
+    before, runner = reply(llm), llm._engine.runner
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "replace_weights", interrupt)
+        patch.setattr(runner, "sleep", interrupt)
+        for call in llm.sleep, lambda: llm.update_weights(trained(model)):
+            with pytest.raises(KeyboardInterrupt):
+                call()
+    assert not llm.is_sleeping() and reply(llm) == before
+
+
 def test_bad_arguments_and_a_closed_engine(llm):
     for call, message in [
         (lambda: llm.sleep(level=0), "no level 0"),
