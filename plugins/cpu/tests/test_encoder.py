@@ -48,6 +48,7 @@ def layer(inputs, weight, rng):
         ("float32", 21, {"rotates": True}),
         ("float32", 32, {"radius": 7, "reach": 3}),
         ("bfloat16", 19, {"reach": 20}),
+        wide("bfloat16", 72, {"heads": 2}),
         ("float16", 1, {"radius": 0}),
         wide("bfloat16", 64, {"radius": 33, "rotates": True}),
         wide("float32", 80, {"reach": 0, "radius": 2**31 - 1, "kv_heads": 4}),
@@ -179,3 +180,15 @@ def test_smoothing_lessens_the_error_and_keeps_the_bits(new_worker, inputs, rng,
     found = run(smoothed, quantization="int8")
     assert np.std(found - exact) < 0.6 * np.std(run(plain, quantization="int8") - exact)
     np.testing.assert_array_equal(run(smoothed, [17], quantization="int8"), found[[17]])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_late_key_may_outweigh_all_before_it(matches_reference, new_worker, inputs, rng, dtype):
+    """Every fourth token's query gives token 0 a score too high for the first span's offsets."""
+    q, k = rng.normal(size=(2, 29, 6)).round()
+    q[:, 0], k[:, 0] = np.arange(29) % 4 == 1, 256 * (np.arange(29) == 0)
+    output = f.attention(table(q), table(k), inputs(6), EncoderAttention(1, 1, 6, 0.5))
+    own = text([*rng.integers(1, 29, size=150), 0, 2, 1, 2])
+    matches_reference(output, dtype, [[own]], **LIMITS)
+    harness = Harness(new_worker(), output, dtype=dtype, **LIMITS)
+    np.testing.assert_array_equal(harness.values([own], [153]), harness.values([own])[153:])

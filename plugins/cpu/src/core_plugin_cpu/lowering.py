@@ -278,7 +278,8 @@ class Lowering:
         logits, builder = self._graph.output, self._builder
         is_plain = [*product.linears] == [*product.outputs] == [logits]
         is_head = is_plain and logits.picked and not self._graph.users[logits]
-        return is_head and is_screened(weight, builder.codings, builder.engine.dtype)
+        is_drawn = is_head and not self._graph.is_encoder
+        return is_drawn and is_screened(weight, builder.codings, builder.engine.dtype)
 
     def _convs(self, convs: Convs) -> dict[Node, Value]:
         inputs = [self._values[source] for source in convs.inputs]
