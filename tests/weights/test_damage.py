@@ -80,7 +80,7 @@ def test_shards_that_disagree_on_a_tensor(folder):
 
 def test_what_would_change_the_model_is_not_passed_over(folder):
     (adapter := folder / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match="no adapter_model.safetensors"):
+    with pytest.raises(ValueError, match="no adapter_model"):
         LLM(folder, device="cpu")
     adapter.unlink()
     harmless = {

@@ -67,7 +67,7 @@ class GenerationHandler:
         """Returns the response, or None after streaming it through `send`."""
         record = record_of(scope)
         try:
-            self._service.client.router.check()
+            self._service.client.router.check_awake()
             if self._open >= self._max_open:
                 raise ApiError(
                     429,
