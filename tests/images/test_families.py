@@ -12,7 +12,7 @@ from core.config import NO_SPECULATION
 from core.engine.scheduler import Scheduler
 from core.models import TOWERS
 from tests.frozen.test_frozen import installed  # noqa: F401
-from tests.images.processors import PLACEHOLDERS, hf_processor, picture, save_processor
+from tests.images.processors import FAMILIES, PLACEHOLDERS, hf_processor, picture, save_processor
 from tests.images.towers import logits_with_images, tiny_tower_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_torch_thread")]
@@ -85,7 +85,7 @@ def test_in_chunks_in_a_mixed_batch_and_after_a_prefix_hit(family, device, saved
         assert again.num_cached_tokens > len(first.prompt_token_ids) - 32
 
 
-@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_after_preemption(family, saved, monkeypatch):
     folder, model, processor = saved(family)
     preempted, preempt = [], Scheduler._preempt_last

@@ -167,7 +167,7 @@ def test_offsets_keep_their_value_in_bfloat16(saved):
     assert abs(far - near).mean() < abs(plain - near).mean() / 10
 
 
-@every_family
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3", "mistral3"])
 def test_dummy_weights_give_finite_logits(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[family] | {"model_type": family}))
     vision = load(tmp_path, load_format="dummy").vision

@@ -1,5 +1,7 @@
 """Vision towers, and the inputs by which their output enters a decoder."""
 
-from core.models.vision.base import Tile, Vision
+from typing import TYPE_CHECKING
 
-__all__ = ["Tile", "Vision"]
+if TYPE_CHECKING:  # Only for annotations, so that a text model's start imports no tower's code.
+    from core.models.vision.base import Tile as Tile
+    from core.models.vision.base import Vision as Vision
