@@ -32,7 +32,7 @@ endif()
 include_directories(${csrc})
 
 set(sources adapters api arena attention dispatch encoder engine experts head_linear instructions
-  linear links lora noise packed pool profile program recurrent routing sampler screen step)
+  linear links lora noise packed pool profile program recurrent routing rows sampler screen step)
 list(TRANSFORM sources REPLACE ".+" "${csrc}/\\0.cpp")
 add_library(core_cpu SHARED ${sources})
 target_link_libraries(core_cpu PRIVATE Threads::Threads)

@@ -9,6 +9,7 @@
 
 #include "instructions.h"
 #include "routing.h"
+#include "rows.h"
 
 namespace cpu {
 namespace {
@@ -277,21 +278,8 @@ void Engine::run(const HeadNorm& op, Rows rows) {
 }
 
 void Engine::run(const Angles& op, Rows rows) {
-  const int count = op.out.width / 2;
-  pool_->for_each_row(rows.count, 16 * op.out.width, [&](int row) {
-    float* out = op.out.floats(row);
-    for (int i = 0; i < count; ++i) {
-      const float angle = op.frequencies ? batch_.positions[row] * op.frequencies[i] : 0;
-      float turn = 0;
-      for (int axis = 0; axis < op.coordinates.width; ++axis)
-        turn += op.coordinates.floats(row)[axis] * op.axial_frequencies[axis * count + i];
-      // The sum of two large angles would lose bits in float32.
-      const bool both = angle && turn;
-      out[i] = float(both ? std::cos(double{angle} + turn) : std::cos(angle + turn)) * op.scale;
-      out[count + i] =
-          float(both ? std::sin(double{angle} + turn) : std::sin(angle + turn)) * op.scale;
-    }
-  });
+  pool_->for_each_row(rows.count, 16 * op.out.width,
+                      [&](int row) { write_angles(op, row, batch_.positions[row]); });
 }
 
 void Engine::run(const Rope& op, Rows rows) {
@@ -327,27 +315,12 @@ void Engine::run(const ReplaceRows& op, Rows rows) {
 }
 
 void Engine::run(const Concat& op, Rows rows) {
-  pool_->for_each_row(rows.count, op.out.width, [&](int row) {
-    std::copy_n(op.a.floats(row), op.a.width, op.out.floats(row));
-    std::copy_n(op.b.floats(row), op.b.width, op.out.floats(row) + op.a.width);
-    op.out.clear_padding(row);
-  });
+  pool_->for_each_row(rows.count, op.out.width, [&](int row) { concat(op, row); });
 }
 
 void Engine::run(const PickGroups& op, Rows rows) {
-  const int width = op.x.width, last = batch_.tokens.size() - 1;
   pool_->for_each_row(rows.count, op.out.width, [&](int row) {
-    float* const out = op.out.floats(row);
-    for (int member = 0; member < op.count; ++member) {
-      const float* const x = op.x.floats(least(rows.picked[row] + member, last));
-      if (op.mean && member) {
-        for (int i = 0; i < width; ++i) out[i] += x[i];
-      } else {
-        std::copy_n(x, width, out + member * width);
-      }
-    }
-    for (int i = 0; op.mean && i < width; ++i) out[i] /= op.count;
-    op.out.clear_padding(row);
+    pick_group(op, row, rows.picked[row], batch_.tokens.size());
   });
 }
 

@@ -12,7 +12,7 @@ namespace {
 constexpr int kTaskRows = 8 * kShrunkRows;
 // With more rows than this for each adapter, reading it takes little of the time.
 constexpr int kWarmedRows = 32;
-constexpr int kExpandedRows = 48;
+constexpr int kExpandedRows = 48;  // Their terms for a strip stay in the first-level cache.
 
 }  // namespace
 
@@ -123,8 +123,8 @@ void LoraTerms::reserve(const Adapters& adapters, int max_rows, int threads) {
 }
 
 void LoraTerms::group_rows(const View& slots, int rows, int count) {
-  slots_.resize(rows), order_.resize(rows), places_.resize(rows), ends_.assign(count + 1, 0),
-      used_.clear();
+  slots_.resize(rows), order_.resize(rows), places_.resize(rows);
+  ends_.assign(count + 1, 0), used_.clear();
   for (int row = 0; row < rows; ++row) {
     const float slot = *slots.floats(row);
     require(slot >= 0 && slot <= count, "an adapter's slot is out of range");

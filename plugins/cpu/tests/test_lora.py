@@ -110,6 +110,20 @@ def test_the_base_may_be_quantised(kind, new_worker, layers, adapt):
     check(new_worker, build, adapt, 4e-2, dtype="bfloat16", **options)
 
 
+@pytest.mark.wide
+@pytest.mark.usefixtures("integer_isa")
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_many_rows_in_any_order_keep_their_bits(quantization, new_worker, layers, adapt, rng):
+    limits = {"context": 300, "max_num_batched_tokens": 300, "block_size": 320}
+    ours = Harness(
+        new_worker(), layers()(adapt), dtype="bfloat16", quantization=quantization, **limits
+    )
+    tokens = np.r_[rng.integers(len(SLOTS), size=200), rng.integers(6, 10, size=60)]
+    plan = replace(ours.plan([Chunk(tokens, [1])]), inputs={"adapter": SLOTS[tokens, None]})
+    actual = ours.run(replace(plan, return_logits=True)).logits
+    np.testing.assert_array_equal(actual, values(ours)[tokens])
+
+
 def test_an_adapter_gives_the_same_bits_in_any_slot(new_worker, inputs, weight, adapt):
     """The terms join a value that is no product of x here, so `lora` runs by itself."""
     output = adapt(inputs(70), inputs(WIDTH))

@@ -215,7 +215,7 @@ class Builder:
         for weights in groups:
             parts.append(Strips(engine, matrix, coding, parts[-1].stop if parts else 0, weights))
         factors = smoothing.factors(as_loaded) if smoothing else None
-        if not self._cache.restore(matrix, groups, coding, smoothing and smoothing.gain):
+        if not self._cache.restore(matrix, groups, coding, smoothing.gain if smoothing else None):
             for part in parts:
                 part.pack(factors=factors)
         if smoothing is None or factors is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import cast
 
 from core.plugin import (
     Activation,
@@ -28,6 +28,7 @@ from core.plugin import (
 )
 from core_plugin_cpu.attention import GroupedQuery, WholeText
 from core_plugin_cpu.codings import Coding
+from core_plugin_cpu.rotary import Rotation
 
 Pointwise = Activation | Scale | SoftCap
 
@@ -86,14 +87,6 @@ class Convs:
     @property
     def inputs(self) -> tuple[Node, ...]:
         return tuple(node.inputs[0] for node in self.nodes)
-
-
-class Rotation(NamedTuple):
-    """RoPE by positions, or by coordinates, or by both, whose angles add up."""
-
-    rope: Rope | None = None
-    axial: AxialRope | None = None
-    coordinates: Node | None = None
 
 
 @dataclass(frozen=True)

@@ -54,16 +54,16 @@ from core_plugin_cpu.attention import (
     emit_attention,
     encoder_fields,
 )
-from core_plugin_cpu.builder import FLOAT32, Buffer, Builder, Value
+from core_plugin_cpu.builder import Buffer, Builder, Value
 from core_plugin_cpu.codings import is_screened, split_keys, split_values
 from core_plugin_cpu.experts import emit_experts, emit_route
+from core_plugin_cpu.formats import format_for, is_rounded
 from core_plugin_cpu.fusion import (
     Convs,
     FusedAttention,
     Gated,
     Pointwise,
     Product,
-    Rotation,
     WithResidual,
     Work,
     fuse,
@@ -72,37 +72,13 @@ from core_plugin_cpu.instructions import CachePlace
 from core_plugin_cpu.lora import Adapted, add_adapters
 from core_plugin_cpu.named import NamedValues
 from core_plugin_cpu.recurrent import emit_convs, emit_scan
+from core_plugin_cpu.rotary import Rotation, emit_angles
 from core_plugin_cpu.smoothing import smoothing_for
-
-ONLY_FLOAT32 = (
-    Rope,
-    AllReduce,
-    AllGather,
-    Receive,
-    Input,
-    Route,
-    GatedDelta,
-    SsmScan,
-    LatentAttention,
-    AxialRope,
-    PickGroups,
-    Concat,
-    Lora,
-)
 
 
 def _activation(op: Pointwise | Sigmoid | None) -> dict[str, Any]:
     amount = op.factor if isinstance(op, Scale) else op.cap if isinstance(op, SoftCap) else 0.0
     return {"activation": op and op.name, "amount": amount}
-
-
-def _multipliers(user: Node, node: Node) -> Sequence[Weight | None]:
-    """The weights that `user` multiplies `node` by; None if it uses `node` in another way."""
-    if node in user.inputs[1:]:
-        return [None]
-    if isinstance(user.op, Experts | RoutedExperts):
-        return user.op.up
-    return [user.op.weight if isinstance(user.op, Linear) else None]
 
 
 class Lowering:
@@ -169,7 +145,7 @@ class Lowering:
                 angles=angles,
                 ranges=seen,
                 only_picked=self._only_picked(node),
-                may_round=self._is_rounded(node),
+                may_round=is_rounded(self._builder, self._graph, node),
                 **norms._asdict(),
                 **encoder_fields(node.op, self._builder),
             )
@@ -210,31 +186,17 @@ class Lowering:
     def _only_picked(self, node: Node) -> bool:
         return all(isinstance(user.op, Pick) for user in self._graph.users[node])
 
-    def _is_rounded(self, node: Node) -> bool:
-        """Whether it is in bfloat16, or all that reads it rounds it more coarsely."""
-        builder = self._builder
-        weights = [w for user in self._graph.users[node] for w in _multipliers(user, node)]
-        in_bytes = [w is not None and builder.codings[w].rotated for w in weights]
-        return builder.engine.dtype == "bfloat16" or all(in_bytes or [False])
-
     def _output(
         self, node: Node, writer: Weight | None = None, computed_by: Node | None = None
     ) -> Value:
-        """Allocate `node`'s output: in its readers' format if all are matmuls that agree on one.
+        """Allocate `node`'s output.
 
         `writer` is the weight of the matmul that produces the value, if a matmul does, and
         `computed_by` the node into whose instruction `node` is fused.
         """
-        builder, op = self._builder, (node if computed_by is None else computed_by).op
-        weights = [w for user in self._graph.users[node] for w in _multipliers(user, node)]
-        formats = {builder.operand_format(w) if w else FLOAT32 for w in weights} or {FLOAT32}
-        if isinstance(op, ONLY_FLOAT32) or (isinstance(op, RmsNorm) and op.per_head):
-            formats.add(FLOAT32)
-        if writer:
-            formats.add(builder.operand_format(writer))
-        return builder.value(
-            node.width, node.picked, formats.pop() if len(formats) == 1 else FLOAT32
-        )
+        op = (node if computed_by is None else computed_by).op
+        format = format_for(self._builder, self._graph, node, op, writer)
+        return self._builder.value(node.width, node.picked, format)
 
     def _product(self, product: Product) -> dict[Node, Value]:
         builder, first = self._builder, product.linears[0]
@@ -365,17 +327,6 @@ class Lowering:
         return self._builder.derived(lambda read: read(op.weight) + op.offset)
 
     def _angles_of(self, rotation: Rotation) -> Value:
-        """Computed once a step for all layers, so there is no table as long as the context."""
-        if rotation not in self._angles:
-            builder, (rope, axial, coordinates) = self._builder, rotation
-            fields: dict[str, Any] = {"scale": 1.0}
-            if rope:
-                pairs = len(rope.frequencies)
-                fields = {"frequencies": builder.constant(rope.frequencies), "scale": rope.scale}
-            if axial and coordinates is not None:
-                pairs = axial.frequencies.size // axial.axes
-                fields["axial_frequencies"] = builder.vector(axial.frequencies)
-                fields["coordinates"] = self._values[coordinates]
-            out = builder.value(2 * pairs, picked=False)
-            self._angles[rotation] = builder.emit("Angles", out, **fields)
+        if rotation not in self._angles:  # The layers share them.
+            self._angles[rotation] = emit_angles(rotation, self._builder, self._values)
         return self._angles[rotation]
