@@ -39,7 +39,7 @@ A = TypeVar("A", bound=Arguments)
 def add_api_flags(group: Any, model: type[Arguments]) -> None:
     from core.entrypoints.parsers import REASONING_FORMATS, TOOL_FORMATS  # Slow to import.
 
-    choices = {"tool_call_parser": TOOL_FORMATS, "reasoning_parser": REASONING_FORMATS}
+    choices = {"tool_call_parser": [*TOOL_FORMATS], "reasoning_parser": [*REASONING_FORMATS]}
     for name, field in model.model_fields.items():
         add_field(group, name, field, choices=choices.get(name, ()))
 

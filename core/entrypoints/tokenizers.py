@@ -21,7 +21,7 @@ def get_tokenizer(
 
     `options` are `revision`, `tokenizer_mode`, `trust_remote_code`, `download_dir` and `hf_token`.
     """
-    config = EngineConfig(model=tokenizer_name, **options)
+    config = EngineConfig(model=os.fspath(tokenizer_name), **options)
     trusted, revision = config.trust_remote_code, config.tokenizer_revision or config.revision
     source = ModelSource(config.model, revision, config.download_dir, config.hf_token, trusted)
     slow = config.tokenizer_mode == "slow"

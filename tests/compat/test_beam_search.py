@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers
 
-from core import LLM, BeamSearchParams
+from core import LLM, BeamSearchParams, LoRARequest
+from tests.lora.adapters import write_adapter
 
 PROMPTS = [[5, 9, 77, 5], list(range(30, 70))]
 
@@ -35,6 +36,20 @@ def test_the_beams_are_those_of_transformers(width, limit, tiny_folder, oracle, 
             output = beam.tokens[len(prompt) :]
             assert beam.cum_logprob == pytest.approx(logprob(oracle, prompt, output), abs=2e-3)
             assert (len(beam.logprobs), beam.finish_reason) == (6, "length")
+
+
+def test_each_prompt_is_searched_with_its_adapter(tiny_folder, oracle, tmp_path, one_torch_thread):
+    models = write_adapter(oracle, tmp_path), oracle
+    llm, prompt = LLM(tiny_folder, device="cpu", enable_lora=True), PROMPTS[1]
+    params, adapters = (
+        BeamSearchParams(3, 4, ignore_eos=True),
+        [LoRARequest("a", 1, tmp_path), None],
+    )
+    results = llm.beam_search([prompt] * 2, params, adapters)
+    found = [[beam.tokens for beam in result.sequences] for result in results]
+    options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 4, "eos_token_id": None}
+    assert found == [model.generate(torch.tensor([prompt]), **options).tolist() for model in models]
+    assert found[0] != found[1]
 
 
 @pytest.mark.parametrize("penalty", [-1, 0, 1, 2])

@@ -22,7 +22,7 @@ from trl import GRPOConfig, GRPOTrainer
 from core.testing import tiny_model
 from vllm import SamplingParams
 
-TOKENS = [5, 9, 77, 12, 200, 31, 8, 150]
+TOKENS = [5, 9, 77, 42, 300, 31, 8, 50]  # No word begins with the text of a special token.
 
 
 def text(tokens):
