@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,11 +49,16 @@ class LatestWeights:
                 updated[old] = replace(new, name=self._names[old])
         self.updated = updated
 
-    def check_files(self, among: Iterable[Weight] | None = None) -> None:
-        """Raise unless the latest values, by default of all weights, can still be read."""
+    def check_neighbours(self, changes: Changes) -> None:
+        """A worker may read again what it packed with a changed weight. Adapters lie apart."""
+        if any(map(files_of, self._own(changes))):
+            self.check_files()
+
+    def check_files(self) -> None:
+        """Raise unless the latest value of every weight can still be read."""
         if not (stale := {path for path, known in self._stamps.items() if _stamp(path) != known}):
             return
-        for weight in self._names if among is None else among:
+        for weight in self._names:
             if paths := files_of(self.updated.get(weight, weight)) & stale:
                 raise ValueError(
                     f"{min(paths)} has been changed or removed since the model was loaded, so "

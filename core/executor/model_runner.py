@@ -146,9 +146,10 @@ class ModelRunner:
         try:
             for each in weights.values():
                 each.update(changes)
-                each.check_files(changes)
             if self.asleep:
                 return False
+            for each in weights.values():
+                each.check_neighbours(changes)
             formed = {n: each.for_worker(changes, before[n]) for n, each in weights.items()}
             if self._loaded and self.updates_in_place and None not in formed.values():
                 touched = True

@@ -268,7 +268,8 @@ def test_weights_are_never_read_again_from_a_file_that_has_changed(tmp_path):
     before = logits(sleeping)
     waking.sleep()
     os.utime(tmp_path / "model.safetensors", (1, 1))
-    for call in sleeping.sleep, waking.wake_up:
+    some = moved(graph.weights[:1])
+    for call in sleeping.sleep, waking.wake_up, lambda: sleeping.replace_weights(some):
         with pytest.raises(ValueError, match=r"model\.safetensors has been changed or removed"):
             call()
     np.testing.assert_array_equal(logits(sleeping), before)

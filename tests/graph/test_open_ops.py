@@ -14,8 +14,8 @@ from core.engine.spec_decode.setup import draft_for
 from core.executor import microbatches
 from core.executor.discovery import create_parts, open_device
 from core.executor.hosted_model import Draft
-from core.executor.model_runner import ModelRunner
 from core.executor.lowering import lower
+from core.executor.model_runner import ModelRunner
 from core.graph.functions import attention, causal_conv, sigmoid
 from core.graph.sharding import shard
 from core.models import ByColumn, Op, activate, apply, linear, named_input, named_output

@@ -26,7 +26,9 @@ group = CheckGroup("steered")
 class SteeredBench(Bench):
     """A sequence may have named inputs. A step in which none has any gets no `StepPlan.inputs`."""
 
-    def __init__(self, device: Device, output: Node, about: str, dtype: DType, **options: Any):
+    def __init__(
+        self, device: Device, output: Node, about: str, dtype: DType, **options: Any
+    ) -> None:
         super().__init__(device, output, about, dtype, context=64, sequences=4, **options)
         self._named: dict[BenchSeq, Mapping[str, Array]] = {}
         self._inputs: dict[str, Array] | None = None

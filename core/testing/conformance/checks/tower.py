@@ -39,7 +39,8 @@ def _verify(
             worker.start(2)
         for length in MAX_ROWS, MAX_ROWS // 2:
             named = {label: x[:length].astype(np.float32) for label, x in inputs.items()}
-            starts, rows = np.array([0, length], np.int32), np.arange(0, length, count, np.int32)
+            starts = np.array([0, length], np.int32)
+            rows = np.arange(0, length, count, dtype=np.int32)
             with as_failure(f"A tile of {about}"):
                 actual = encode(lambda plan: worker.step(plan)(), settings, named, starts, rows)
             expected = maths.evaluate(graph, [0] * length, named=named)[rows]
