@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from core.models.vision.prompt_image import PromptImage
+if TYPE_CHECKING:
+    from core.models.vision.prompt_image import PromptImage
 
 SPAN = 32
 """Prefixes are compared in steps of this many tokens."""
