@@ -47,7 +47,9 @@ SMALL_BUCKETS = Buckets(
 )
 
 Unmixed = partial(Strict, capabilities=Capabilities(**NARROW, mixed_batches=False))
-Static = partial(Strict, capabilities=Capabilities(**NARROW, buckets=SMALL_BUCKETS))
+Static = partial(
+    Strict, capabilities=Capabilities(**NARROW, buckets=SMALL_BUCKETS, live_weights=True)
+)
 OwnKernels = partial(TorchWorker, kernels=KERNELS)
 
 
