@@ -82,7 +82,7 @@ class InputProcessor:
         try:
             if not self.images_refusal:
                 self.images.prepare_to_send()
-        except ImportError as error:
+        except (ImportError, RuntimeError) as error:  # transformers may raise either.
             self._images = f"Images need Pillow and transformers, which failed to load: {error}"
             log.warning("This model takes only text. %s", self._images)
 

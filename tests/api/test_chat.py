@@ -95,7 +95,7 @@ def test_a_template_file_as_editors_save_it(smol, encoding, tmp_path):
         (CHAT, {"chat_template": 3}, "neither a file nor a Jinja template"),
         (CHAT, {"chat_template": "{% if %}"}, "chat template failed"),
         (CHAT, {"chat_template": "{{ raise_exception('No users') }}"}, "No users"),
-        (CHAT, {"lora_request": "adapter"}, "lora_request.*not supported"),
+        (CHAT, {"lora_request": "adapter"}, "lora_request must be"),
     ],
 )
 def test_a_bad_conversation_is_refused(smol, messages, options, message):

@@ -110,6 +110,11 @@ class Qwen(Family):
                     size[bound] = holder.pop(name)
         return old | new | {"size": size}
 
+    def arguments(self) -> dict[str, Any]:
+        """transformers 4 reads the bounds only under these names."""
+        bounds = {"min_pixels": self.size["shortest_edge"], "max_pixels": self.size["longest_edge"]}
+        return super().arguments() | bounds
+
     def layout(self, width: int, height: int) -> Layout:
         cell = self.patch_size * self.merge_size
         sizer = self._resized if self.do_resize else self._unresized
