@@ -20,7 +20,7 @@ class LoRARequest:
     """A folder, or a name on the Hugging Face Hub."""
     base_model_name: str | None = None
     load_inplace: bool = False
-    """It changes nothing: files that were overwritten are always read again."""
+    """Look a name up on the Hub again. A folder that was overwritten is always read again."""
     is_3d_lora_weight: bool = False
 
     def __post_init__(self) -> None:

@@ -87,14 +87,16 @@ class AdapterTurns:
 
     def next_turn(self) -> Turn:
         turn, closed = Turn([], []), set["Adapter"]()
-        for adapter, group in sorted(self._waiting.items(), key=lambda item: item[1].priority):
+        # Stopped requests count only from the next turn, or they could stop what this one starts.
+        priorities = {adapter: group.priority for adapter, group in self._waiting.items()}
+        for adapter, priority in sorted(priorities.items(), key=lambda item: item[1]):
             if len(closed) == self._count:
                 break
             if adapter in closed:
                 continue
             if adapter not in self._holding and len(self._holding) == self._count:
-                victim = self._victim(group.priority, closed)
-                if self._holding[victim].priority <= group.priority:
+                victim = self._victim(priority, closed)
+                if self._holding[victim].priority <= priority:
                     closed.add(victim)
                     continue
                 stopped = self._holding.pop(victim).requests
@@ -120,7 +122,8 @@ class AdapterTurns:
         slot = self._slots.pop(adapter, None)
         if slot is None:
             if len(self._slots) == self._count:
-                del self._slots[next(idle for idle in self._slots if idle not in self._holding)]
+                idle = (each for each in self._slots if each not in self._holding)
+                del self._slots[min(idle, key=lambda each: each in self._waiting)]
             slot = min(set(range(1, self._count + 1)).difference(self._slots.values()))
             try:
                 self._load(adapter, slot)

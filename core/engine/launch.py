@@ -19,7 +19,7 @@ from core.errors import BackendError, TooLittleMemory
 from core.executor.factory import open_worker
 from core.executor.model_runner import ModelRunner
 from core.executor.tower import Tower, why_no_images
-from core.graph.lora import AdapterSlots, with_adapter_slots
+from core.graph.lora import AS_MODEL, AdapterSlots, with_adapter_slots
 from core.graph.nodes import Graph
 from core.graph.ops import Experts, RoutedExperts, Transformers
 from core.loader.model_info import ModelInfo, load_model_info
@@ -106,10 +106,7 @@ def _with_slots(
     if not config.enable_lora:
         return graph, None
     if model.pooling:
-        raise ValueError(
-            "enable_lora is for generating, and this model pools; pass the adapter itself as the "
-            "model, which merges it"
-        )
+        raise ValueError(f"enable_lora is for generating, and this model pools; {AS_MODEL}")
     targets = config.lora_target_modules
     return with_adapter_slots(graph, config.max_loras, config.max_lora_rank, targets)
 
@@ -141,13 +138,15 @@ def _adapter_turns(runner: ModelRunner, slots: AdapterSlots, config: EngineConfi
     if not runner.updates_in_place:
         raise ValueError(
             f"enable_lora needs a worker with update_weights, which the {config.device} plugin's "
-            "lacks; pass the adapter itself as the model, which merges it"
+            f"lacks; {AS_MODEL}"
         )
 
     def load(adapter: Adapter, slot: int) -> None:
         changes = slots.changes(adapter, slot)
         lost = BackendError(f"The KV cache was lost as the adapter {adapter.name!r} was loaded")
         try:
+            # After an interrupted swap this loads the model again. The cache is empty by then.
+            runner.replace_weights({})
             if not runner.replace_weights(changes):
                 raise lost
         except ValueError as error:  # It concerns every request, unlike a file that is gone.

@@ -18,6 +18,8 @@ from core.graph.ops.lora import ADAPTER
 from core.weights.fused import rows_of_parts
 from core.weights.weight import Weight
 
+AS_MODEL = "pass the adapter itself as the model, which merges it"
+"""The remedy for whatever slots cannot do."""
 HEAD = "lm_head"
 PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 """vLLM's names for layers that it joins."""
@@ -113,7 +115,7 @@ def with_adapter_slots(
     if any(isinstance(node.op, ops.Transformers) for node in graph.nodes):
         raise ValueError(
             "enable_lora needs one of core's own model families, and this model runs through "
-            "transformers; pass the adapter itself as the model, which merges it"
+            f"transformers; {AS_MODEL}"
         )
     modules = linear_modules(graph, targets or None)
     empty = {

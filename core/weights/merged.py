@@ -65,9 +65,8 @@ class Merged:
             places, new = np.array(self.new_rows[0]), self.new_rows[1]
             inside = (places >= rows.start) & (places < rows.stop)
             if inside.any():
-                values[places[inside] - rows.start] = _read(new, range(len(places)), columns)[
-                    inside
-                ]
+                replacements = _read(new, range(len(places)), columns)
+                values[places[inside] - rows.start] = replacements[inside]
         if self.product:
             (left, right), first = self.product, index * self.base.shape[-2]
             rank = left.shape[1]

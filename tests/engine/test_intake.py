@@ -140,6 +140,26 @@ def test_an_urgent_request_takes_a_slot_at_once():
     assert (bench.ended, bench.loads) == ([urgent, slow], list("aba"))
 
 
+def test_requests_that_lose_their_slot_stop_none_that_began_in_the_same_turn():
+    bench = Bench(slots=2)
+    for adapter, priority in ("a", 5), ("z", 9), ("z", 9):
+        bench.add(adapter=adapter, new=9, priority=priority)
+    bench.step()
+    for adapter, priority in ("u", 0), ("x", 6), ("a", 7):
+        bench.add(adapter=adapter, priority=priority)
+    bench.drain()
+    assert len(bench.ended) == 6
+
+
+def test_an_idle_adapter_keeps_its_slot_if_a_request_wants_it():
+    bench = Bench(slots=2)
+    for batch in "ab", "ca":
+        for adapter in batch:
+            bench.add(adapter=adapter)
+        bench.drain()
+    assert bench.loads == list("abc")
+
+
 @pytest.mark.parametrize("bad", [{"adapter": "gone"}, {"images": [(-1, range(1))]}])
 def test_what_cannot_be_loaded_fails_only_its_own_request(bad):
     bench = Bench(slots=1)

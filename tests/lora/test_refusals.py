@@ -53,7 +53,7 @@ def test_settings(llama, slotted, tmp_path, settings, message):
         (lambda t: t.update({f"{Q}.lora_B.bias": torch.ones(96)}), "lora_bias.*as the model"),
         (lambda t: t.update({f"{Q}.base_layer.bias": torch.ones(96)}), "a trained bias"),
         (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(4, 96).int()}), "is int32"),
-        (lambda t: t.update({HEAD: torch.ones(333, 96)}), "replaces lm_head.weight"),
+        (lambda t: t.update({HEAD: torch.ones(333, 96)}), "lm_head.*save_embedding_layers"),
         (lambda t: t.update({"v_head.weight": torch.ones(1, 96)}), "replaces v_head.weight"),
         (lambda t: t.clear(), "holds no tensors"),
     ],
@@ -83,13 +83,25 @@ def test_files_and_ranks_and_the_engine_goes_on(llama, slotted, tmp_path):
             scored(slotted, [*llama.requests[:3], request(path)])
 
     refused(tmp_path / "absent", "does not exist")
-    refused(tmp_path, "there is no adapter_model.safetensors")
+    refused(llama.folder, "there is no adapter_config.json; pass a folder that peft saved$")
+    write_adapter(llama.model, tmp_path / "checkpoint-5")
+    refused(tmp_path, "no adapter_config.json.*such as .*checkpoint-5")
+    (tmp_path / "checkpoint-5" / TENSORS).unlink()
+    refused(tmp_path / "checkpoint-5", "there is no adapter_model.safetensors")
     write_adapter(llama.model, tmp_path, r=9)
     refused(tmp_path, "rank 9, above max_lora_rank=8")
     refused(tmp_path / TENSORS, "is a file")
     (tmp_path / TENSORS).write_bytes((tmp_path / TENSORS).read_bytes()[:-1])
     refused(tmp_path, "truncated")
     assert_matches(scored(slotted, llama.requests), llama.models)
+
+
+def test_the_rank_to_ask_for_is_the_highest_of_any_layer(llama, slotted, tmp_path):
+    write_adapter(llama.model, tmp_path, r=9, rank_pattern={"layers.0.self_attn.q_proj": 12})
+    wider = {f"{Q}.lora_A.weight": torch.ones(12, 96), f"{Q}.lora_B.weight": torch.ones(96, 12)}
+    change_tensors(tmp_path, lambda tensors: tensors.update(wider))
+    with pytest.raises(ValueError, match="raise that to 12"):
+        scored(slotted, request(tmp_path))
 
 
 def test_only_the_target_modules_have_slots(llama):

@@ -28,6 +28,7 @@ from tests.lora.adapters import (
     TENSORS,
     assert_matches,
     bits,
+    change_tensors,
     engine,
     request,
     scored,
@@ -94,6 +95,29 @@ def test_slots_outlast_sleep_and_new_base_weights(llama):
     llm.wake_up()
     llm.update_weights(llama.model.named_parameters())
     assert_matches(scored(llm, llama.requests), llama.models)
+
+
+def test_the_next_call_after_an_interrupted_swap_works(llama, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    llm = engine(llama.folder, enable_lora=True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("core.executor.model_runner.update_weights", interrupt)
+        scored(llm, llama.requests)
+    assert_matches(scored(llm, llama.requests), llama.models)
+
+
+def test_the_head_that_peft_copied_from_a_bfloat16_base_in_float16(tmp_path):
+    model = tiny_model("llama", tmp_path / "base")
+    model.lm_head.weight.data[0, 0] = 1e-6  # float16 has fewer bits for it than bfloat16 has.
+    model.bfloat16().save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base").float()
+    merged = write_adapter(model, tmp_path, only="lm_head")
+    head = {"base_model.model.lm_head.base_layer.weight": model.lm_head.weight.data.half()}
+    change_tensors(tmp_path, lambda tensors: tensors.update(head))
+    llm = engine(tmp_path / "base", enable_lora=True)
+    assert_matches(scored(llm, request(tmp_path)), [merged] * 4)
 
 
 def test_an_adapter_may_be_a_torch_file(llama, slotted, tmp_path):

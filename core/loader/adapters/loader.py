@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from core.config import EngineConfig
-from core.graph.lora import LinearModule, LowRank, linear_modules
+from core.graph.lora import AS_MODEL, LinearModule, LowRank, linear_modules
 from core.graph.nodes import Graph
 from core.loader.adapters.names import in_tower
 from core.loader.adapters.saved import (
@@ -34,8 +34,9 @@ from core.weights.weight import Weight, quantized_bytes
 
 log = logging.getLogger(__name__)
 
-AS_MODEL = "pass the adapter itself as the model, which merges it"
 REMEMBERED = 4096
+FLOAT16_STEP = 2.0**-24
+"""A bfloat16 value moves by less than this as it becomes float16, and only a tiny one moves."""
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,15 @@ class AdapterLoader:
         for name, weight in saved.whole.items():
             self._check_whole(name, weight, saved.settings)
         nonzero = _nonzero(saved)
-        for name, factors in saved.factors.items():
-            if not in_tower(name):
-                self._check_fit(name, factors, name in nonzero)
+        decoder = {name: each for name, each in saved.factors.items() if not in_tower(name)}
+        for name, factors in decoder.items():
+            self._check_fit(name, factors, name in nonzero)
         check_depth(saved, self._modules)
+        rank, limit = max((f.rank for f in decoder.values()), default=0), self._config.max_lora_rank
+        if rank > limit:
+            raise ValueError(
+                f"it has rank {rank}, above max_lora_rank={limit}; raise that to {rank}"
+            )
         refusal = None
         if tower := next(filter(in_tower, nonzero), None):
             refusal = f"This adapter changes {tower:.200}, so it takes only text; {AS_MODEL}"
@@ -129,7 +135,13 @@ class AdapterLoader:
         if base and base.shape == weight.shape:
             if _same_values(base, weight):
                 return
-            if quantized_bytes(base) and weight.name.endswith(".base_layer.weight"):
+            if weight.name.endswith(".base_layer.weight"):
+                if not quantized_bytes(base):
+                    raise ValueError(
+                        f"its copy of {name:.200} differs from the base model's. If only training "
+                        "in another precision did that, save it with save_embedding_layers=False; "
+                        f"or else {AS_MODEL}"
+                    )
                 log.warning("Using the quantised %s, not an adapter's frozen copy", base.name)
                 return
         if settings.saves_whole(name):
@@ -147,11 +159,6 @@ class AdapterLoader:
             raise ValueError(
                 f"it is for another base model: its {module:.200} is {list(shape)}, and that of "
                 f"{config.model} is {list(self._modules[key].shape)}"
-            )
-        if factors.rank > config.max_lora_rank:
-            raise ValueError(
-                f"it has rank {factors.rank}, above max_lora_rank={config.max_lora_rank}; "
-                "raise that"
             )
         if not has_effect or key in self._targets:
             return
@@ -190,7 +197,8 @@ def _digest(factors: Mapping[str, LowRank]) -> bytes:
 
 def _same_values(a: Weight, b: Weight) -> bool:
     pairs = zip(a.strips(), b.strips(), strict=True)
-    return all(np.array_equal(x.read_float32(), y.read_float32()) for (_, x), (_, y) in pairs)
+    gaps = (np.abs(x.read_float32() - y.read_float32()).max() for (_, x), (_, y) in pairs)
+    return all(gap < FLOAT16_STEP for gap in gaps)
 
 
 def _settled_stamps(path: Path) -> tuple[object, ...] | None:
@@ -198,7 +206,7 @@ def _settled_stamps(path: Path) -> tuple[object, ...] | None:
 
     It is None just after a write, since another within one tick of the clock would not show.
     """
-    files = [each.stat() for each in (path, path.with_name(CONFIG)) if each.exists()]
+    files = [each.stat() for each in (path, path.with_name(CONFIG))]
     for file in files:
         tick = 0.02 if file.st_ctime_ns % 10**9 else 2
         if abs(time.time() - file.st_ctime) < tick:

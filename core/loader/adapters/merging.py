@@ -43,11 +43,8 @@ class Merger:
         dtype: DType | None,
     ) -> None:
         """Merged matrices come in `dtype`, or else in that of their base."""
-        self._base, self._saved, self._dtype = (
-            replace(base, tensors=dict(base.tensors)),
-            saved,
-            dtype,
-        )
+        self._base = replace(base, tensors=dict(base.tensors))
+        self._saved, self._dtype = saved, dtype
         self._tensors, self._names = self._base.tensors, {common_form(n): n for n in base.tensors}
         self._is_conv1d = model_type in CONV1D_MODELS
         self._table = next(filter(EMBEDDING.fullmatch, self._names), None) if tied else None

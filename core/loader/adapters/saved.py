@@ -98,6 +98,10 @@ def finite(weight: Weight) -> NDArray[np.float32]:
 
 def weight_file(source: ModelSource, folder: Path) -> Path:
     """The file of tensors, which is downloaded if need be."""
+    if not (folder / CONFIG).is_file():
+        inner = max(folder.glob(f"*/{CONFIG}"), default=None)
+        example = f", such as {inner.parent}" if inner else ""
+        raise ValueError(f"there is no {CONFIG}; pass a folder that peft saved{example}")
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
             return folder / name

@@ -113,8 +113,6 @@ def _matches(pattern: str, module: str) -> bool:
 
 
 def read_settings(folder: Path) -> Settings:
-    if not (folder / CONFIG).is_file():
-        raise ValueError(f"there is no {CONFIG}; pass a folder that peft saved")
     given = {key: value for key, value in read_object(folder / CONFIG).items() if value is not None}
     if (kind := given.pop("peft_type", "LORA")) != "LORA":
         raise ValueError(
