@@ -71,7 +71,7 @@ def transformers(folder: Path, dtype: str, compiled: bool) -> Engine:
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    processor: Any = AutoProcessor.from_pretrained(folder)  # type: ignore[no-untyped-call]
+    processor: Any = AutoProcessor.from_pretrained(folder)
     model: Any = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
     if compiled:
         for layer in model.model.vision_model.encoder.layers:
@@ -112,7 +112,8 @@ def start(arguments: argparse.Namespace, running: contextlib.ExitStack) -> dict[
 
 def race(engines: dict[str, Engine], rounds: int) -> tuple[dict[str, list[float]], dict[str, int]]:
     times: dict[str, list[float]] = {name: [] for name in engines}
-    tokens, seeds, racing = {}, itertools.count(), list(engines)
+    tokens: dict[str, int] = {}
+    seeds, racing = itertools.count(), list(engines)
 
     def seconds(name: str, jpeg: bytes, question: str) -> float:
         time.sleep(0.25)  # The last engine's threads may still be spinning.
