@@ -99,7 +99,7 @@ def test_each_row_gets_its_own_adapter(dtype, tolerance, new_worker, layers, ada
     check(new_worker, layers(), adapt, tolerance, dtype=dtype)
 
 
-@pytest.mark.usefixtures("integer_isa")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("kind", ["int8", "int8 by row", "fp8 by row"])
 def test_the_base_may_be_quantised(kind, new_worker, layers, adapt):
     if kind in ENCODINGS:
@@ -111,7 +111,7 @@ def test_the_base_may_be_quantised(kind, new_worker, layers, adapt):
 
 
 @pytest.mark.wide
-@pytest.mark.usefixtures("integer_isa")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_many_rows_in_any_order_keep_their_bits(quantization, new_worker, layers, adapt, rng):
     limits = {"context": 300, "max_num_batched_tokens": 300, "block_size": 320}
