@@ -228,7 +228,7 @@ class EngineConfig(Arguments):
     distributed_executor_backend: Literal["mp", "ray", "external_launcher"] | None = Field(
         default=None,
         description="start ranks as local processes (mp) or on a Ray cluster; with "
-        " external_launcher, this process is the only rank",
+        "external_launcher, this process is the only rank",
     )
     distributed_timeout_seconds: float = Field(
         default=300, gt=0, description="seconds that a rank may take for a step before it fails"

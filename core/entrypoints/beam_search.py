@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from core.config import EngineConfig
 from core.engine.input_processor import InputProcessor, LoRARequests, prompt_list
 from core.engine.request import Request, ResumeState
 from core.engine.resolved_params import ResolvedParams
 from core.engine.shared_engine import SharedEngine
 from core.entrypoints.progress import Progress
+from core.loader.model_info import ModelInfo
 from core.outputs import FinishReason, RequestMetrics, TokenLogprobs
 from core.sampling_params import BeamSearchParams, Prompt, SamplingParams
 
@@ -87,7 +89,7 @@ class _Scorer:
     """Finds the likeliest next tokens of beams, with the model's own log-probabilities."""
 
     def __init__(
-        self, engine: SharedEngine, processor: InputProcessor, params: BeamSearchParams
+        self, engine: SharedEngine, model: ModelInfo, config: EngineConfig, params: BeamSearchParams
     ) -> None:
         def resolve(mode: str, count: int) -> ResolvedParams:
             options = {"max_logprobs": -1, "logprobs_mode": mode}
@@ -98,8 +100,7 @@ class _Scorer:
                 detokenize=False,
                 allowed_token_ids=params.allowed_token_ids,
             )
-            config = processor._config.model_copy(update=options)
-            return ResolvedParams(one_token, processor.model, config)
+            return ResolvedParams(one_token, model, config.model_copy(update=options))
 
         self._engine, self._ids, count = engine, itertools.count(), 2 * params.beam_width
         restricted = params.allowed_token_ids is not None
@@ -151,6 +152,7 @@ def _finite(entries: TokenLogprobs) -> TokenLogprobs:
 class BeamSearchMethods:
     _shared: SharedEngine
     _processor: InputProcessor
+    _config: EngineConfig
 
     def beam_search(
         self,
@@ -164,10 +166,15 @@ class BeamSearchMethods:
         """The best beams of each prompt, searching `concurrency_limit` prompts at a time."""
         if not isinstance(params, BeamSearchParams):
             raise ValueError(f"params must be core.BeamSearchParams, not {params!r:.100}")
-        if concurrency_limit is not None and concurrency_limit < 1:
-            raise ValueError(f"concurrency_limit={concurrency_limit} must be at least 1, or None")
+        if concurrency_limit is not None and not (
+            isinstance(concurrency_limit, int) and concurrency_limit >= 1
+        ):
+            raise ValueError(
+                f"concurrency_limit={concurrency_limit!r:.40} must be an integer of at least 1"
+            )
         params, processor = BeamSearchParams(**vars(params)), self._processor
-        scorer, prompts = _Scorer(self._shared, processor, params), prompt_list(prompts)
+        prompts = prompt_list(prompts)
+        scorer = _Scorer(self._shared, processor.model, self._config, params)
         whole = SamplingParams(max_tokens=params.max_tokens, ignore_eos=params.ignore_eos, seed=0)
         requests = processor.admit(
             prompts, [whole] * len(prompts), priority=priority, lora_request=lora_request

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-NamedTensors = Iterable[tuple[str, Any]]
+if TYPE_CHECKING:
+    from core.loader.updates.updater import NamedTensors
 
 
-def engine_view(llm: Any, max_model_len: int) -> SimpleNamespace:
+class _View(SimpleNamespace):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"{name} is not provided: core has only a few of the attributes under vLLM's "
+            f"llm_engine, and here they are {', '.join(vars(self))}"
+        )
+
+
+def engine_view(llm: Any, max_model_len: int) -> Any:
     llm = weakref.proxy(llm)  # A cycle would keep the device's memory after the LLM is dropped.
 
     def load_weights(weights: NamedTensors) -> None:
@@ -24,10 +32,10 @@ def engine_view(llm: Any, max_model_len: int) -> SimpleNamespace:
     def reset_encoder_cache() -> None:
         """Nothing in it can be stale, since updating the weights empties it."""
 
-    model = SimpleNamespace(load_weights=load_weights)
-    runner = SimpleNamespace(model=model, reload_weights=reload_weights)
-    return SimpleNamespace(
-        model_config=SimpleNamespace(max_model_len=max_model_len),
-        model_executor=SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner)),
+    model = _View(load_weights=load_weights)
+    runner = _View(model=model, reload_weights=reload_weights)
+    return _View(
+        model_config=_View(max_model_len=max_model_len),
+        model_executor=_View(driver_worker=_View(model_runner=runner)),
         reset_encoder_cache=reset_encoder_cache,
     )

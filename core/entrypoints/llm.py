@@ -52,17 +52,15 @@ class LLM(BeamSearchMethods, PoolingMethods, TrainingMethods):
         reasoning_parser: str | None = None,
         **options: Any,
     ) -> None:
-        config = EngineConfig(**{"model": model, "tokenizer": tokenizer, **options})
+        config = self._config = EngineConfig(**{"model": model, "tokenizer": tokenizer, **options})
         self._chat_template = chat_template.read_template(config.chat_template)
         if config.data_parallel_size > 1:
             raise ValueError(
                 "data_parallel_size needs `core serve`, `core run-batch` or AsyncLLM; leave it out"
             )
         device, self._model, self._engine = launch(config)
-        self._shared, runner = (
-            MeteredEngine(self._engine, self._model, config.model),
-            self._engine.runner,
-        )
+        self._shared = MeteredEngine(self._engine, self._model, config.model)
+        runner = self._engine.runner
         max_model_len = runner.settings.max_model_len
         limits = max_model_len, runner.capacity
         self._processor = InputProcessor(self._model, config, *limits)

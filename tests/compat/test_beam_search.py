@@ -88,6 +88,7 @@ def test_a_search_stops_once_no_beam_can_win_and_its_text_has_the_prompt(smol):
         (lambda llm: llm.beam_search([[1]], None), "must be core.BeamSearchParams"),
         (lambda llm: llm.beam_search([[1], [333]], BeamSearchParams(2, 2)), "Prompt 1: Token id"),
         (lambda llm: llm.beam_search([[1]], BeamSearchParams(2, 2), None, False, 0), "at least 1"),
+        (lambda llm: llm.beam_search([[1]], BeamSearchParams(2, 2), None, False, 1.5), "integer"),
     ],
 )
 def test_bad_input(call, message, tiny):

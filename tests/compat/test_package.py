@@ -40,6 +40,7 @@ def test_every_name_resolves_and_none_reaches_into_core(vllm):
     [
         ("import vllm.model_executor.models", ModuleNotFoundError, "vllm.model_executor"),
         ("from vllm.v1.core import sched", ModuleNotFoundError, "vllm.v1.core"),
+        ("from vllm import _custom_ops", ImportError, "vllm._custom_ops"),
         ("from vllm import ModelRegistry", ImportError, "vllm.ModelRegistry"),
         ("from vllm.config import VllmConfig", ImportError, "vllm.config.VllmConfig"),
         ("vllm.ModelRegistry", AttributeError, "vllm.ModelRegistry"),

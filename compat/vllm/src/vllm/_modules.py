@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import sys
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -41,7 +41,7 @@ def provide(module: ModuleType) -> None:
 
 class Finder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not name.startswith("vllm.") or name.startswith("vllm._"):
+        if not name.startswith("vllm.") or PathFinder.find_spec(name, path):
             return None
         if name in PACKAGES:
             # As a package, it has `from package import missing` come here for its message too.
