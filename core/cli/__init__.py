@@ -10,11 +10,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from core.cli.messages import FlagFormatter, flag_suggestion
 from core.errors import BackendError
-from core.utils.arg_parser import FlexibleArgumentParser
 from core.version import __version__
+
+if TYPE_CHECKING:
+    from core.utils.arg_parser import FlexibleArgumentParser
 
 COMMANDS = {
     "generate": ("MODEL [PROMPT ...] [flags]", "complete prompts"),
@@ -75,6 +78,8 @@ def top_parser() -> argparse.ArgumentParser:
 
 
 def parser_of(name: str) -> FlexibleArgumentParser:
+    from core.utils.arg_parser import FlexibleArgumentParser  # `core --help` needs none.
+
     operands, summary = COMMANDS[name]
     usage = f"core {name} {operands}"  # argparse's own would list every flag, before each error.
     parser = FlexibleArgumentParser(f"core {name}", usage, summary, allow_abbrev=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
@@ -23,8 +24,11 @@ def activation_name(reference: object, where: object) -> str:
     return name.lower()
 
 
-class Part(BaseModel, protected_namespaces=()):
-    """A file, or a part of one, in which null stands for the default."""
+class Part(BaseModel, protected_namespaces=(), defer_build=True):
+    """A file, or a part of one, in which null stands for the default.
+
+    Its validator is built on first use, since most models have none of these files.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -125,9 +129,9 @@ class TemplateArguments(Lengths, extra="allow"):
 
 
 class Processing(Strict):
-    text: Lengths = Lengths()
-    common: Lengths = Lengths()
-    chat_template: TemplateArguments = TemplateArguments()
+    text: Lengths = Field(default_factory=Lengths)
+    common: Lengths = Field(default_factory=Lengths)
+    chat_template: TemplateArguments = Field(default_factory=TemplateArguments)
     image: Any = None
     audio: Any = None
     video: Any = None
@@ -145,8 +149,8 @@ class Modalities(Part):
     """Set if texts go through the chat template."""
 
 
-def _or_older(name: str, older: str, default: Any) -> Any:
-    return Field(default=default, validation_alias=AliasChoices(older, name))
+def _or_older(name: str, older: str, default: Callable[[], Any]) -> Any:
+    return Field(default_factory=default, validation_alias=AliasChoices(older, name))
 
 
 class TransformerFile(Strict):
@@ -157,13 +161,13 @@ class TransformerFile(Strict):
     transformer_task: Literal[
         "feature-extraction", "sequence-classification", "text-generation"
     ] = "feature-extraction"
-    modality_config: Modalities = Modalities()
+    modality_config: Modalities = Field(default_factory=Modalities)
     module_output_name: Literal["token_embeddings", "scores", "causal_logits"] | None = None
-    processing_kwargs: Processing = Processing()
-    config_kwargs: dict[str, Any] = _or_older("config_kwargs", "config_args", {})
-    model_kwargs: ModelArguments = _or_older("model_kwargs", "model_args", ModelArguments())
+    processing_kwargs: Processing = Field(default_factory=Processing)
+    config_kwargs: dict[str, Any] = _or_older("config_kwargs", "config_args", dict)
+    model_kwargs: ModelArguments = _or_older("model_kwargs", "model_args", ModelArguments)
     processor_kwargs: TokenizerArguments = _or_older(
-        "processor_kwargs", "tokenizer_args", TokenizerArguments()
+        "processor_kwargs", "tokenizer_args", TokenizerArguments
     )
     unpad_inputs: Any = None
     query_length: Any = None
