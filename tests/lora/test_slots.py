@@ -21,6 +21,7 @@ from core.loader.adapters import AdapterLoader
 from core.loader.model_info import load_model_info
 from core.reference import KERNELS
 from core.testing import tiny_model
+from tests.engine import overlapping
 from tests.graph.ranks import logits_of
 from tests.lora.adapters import (
     PROMPTS,
@@ -56,6 +57,21 @@ def test_the_frozen_plugin_runs_them(llama, frozen):
     assert_matches(scored(llm, llama.requests), llama.models)
 
 
+def test_a_swap_waits_for_a_step_that_overlaps(llama, slotted, monkeypatch):
+    class Updating(overlapping.Overlapping):
+        def update_weights(self, changes):
+            assert self.events.count("begin") == self.events.count("collect")
+            self.inner.update_weights(changes)
+
+    monkeypatch.setattr(overlapping, "Overlapping", Updating)
+    overlapping.install(monkeypatch)
+    llm = engine(llama.folder, enable_lora=True, max_loras=1)
+    params = [SamplingParams(temperature=0, max_tokens=n, logprobs=1) for n in (2, 5, 3, 20)]
+    expected = scored(slotted, llama.requests, params=params)
+    assert bits(scored(llm, llama.requests, params=params)) == bits(expected)
+    assert llm._engine.runner.overlaps
+
+
 def test_the_prefix_cache_is_shared_only_within_an_adapter(llama, slotted):
     prompt = [{"prompt_token_ids": list(range(3, 53))}]
     for adapter, model in zip(llama.requests, llama.models, strict=True):
@@ -84,7 +100,7 @@ def test_files_that_change_after_admission_never_fill_a_slot(llama, tmp_path):
     with pytest.raises(ValueError, match="changed while the request waited"):
         slots.changes(adapter, 1)
     (tmp_path / TENSORS).unlink()
-    with pytest.raises(ValueError, match="The adapter 'a' cannot be used"):
+    with pytest.raises(ValueError, match=f"{TENSORS} was removed while the request waited"):
         slots.changes(adapter, 1)
 
 

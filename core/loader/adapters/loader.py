@@ -52,7 +52,13 @@ class Adapter:
 
     def read(self, modules: Collection[str]) -> dict[str, LowRank]:
         with naming(self.name):
-            factors = _decoder_factors(_nonzero(read_adapter(self.path)))
+            try:
+                factors = _decoder_factors(_nonzero(read_adapter(self.path)))
+            except FileNotFoundError as error:
+                raise ValueError(
+                    f"{error.filename} was removed while the request waited; keep an adapter's "
+                    "files in place while it is in use"
+                ) from None
             if _digest(factors) != self.digest:
                 raise ValueError("its files changed while the request waited; send it again")
         names = ((module, common_form(f"{module}.weight")) for module in modules)
