@@ -17,8 +17,6 @@ from core.plugin import (
     Settings,
     Shape,
 )
-from core.reference import KERNELS
-from core.reference.paged import prepare_pages
 from core_gpu_kernels.attention import PagedAttention
 
 pytestmark = pytest.mark.slow
@@ -81,16 +79,23 @@ def test_head_sizes(size, dtype, compare):
 def test_tokens_that_see_later_ones(window, tuning, inputs, close):
     """Runs of 50 tokens see each other, so they span several tiles of rows and of keys."""
     op, ours = LookaheadAttention(4, 2, 8, 0.3, window), PagedAttention(tuning)
-    cache = spoiled_cache(op, 29, 16)
-    expected_cache = tuple(each.flatten(2).clone() for each in cache)
+    cache, written = spoiled_cache(op, 29, 16), [[] for _ in MIXED[0]]
     for batch in batches(MIXED, 16):
-        runs = [
-            np.minimum(49 - np.arange(n) % 50, np.arange(n)[::-1]) for n in np.diff(batch.starts)
-        ]
+        counts = np.diff(batch.starts).tolist()
+        runs = [np.minimum(49 - np.arange(n) % 50, np.arange(n)[::-1]) for n in counts]
         given = *inputs(op, len(batch.tokens)), torch.tensor(np.concatenate(runs)[:, None]).float()
-        pages = tuple(map(torch.as_tensor, prepare_pages(batch, window)))
-        expected = KERNELS[op.name](op, *given, expected_cache, pages)
-        close(ours.attend_ahead(op, *given, cache, meta(ours, batch)), expected)
+        expected = []
+        for own, q, k, v, ahead in zip(written, *(x.split(counts) for x in given), strict=True):
+            own.append((k, v))
+            k, v = map(torch.cat, zip(*own, strict=True))
+            distances = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+            visible = (distances <= ahead) & (distances > -(window or len(k)))
+            heads = (x.unflatten(1, (-1, op.head_size)).transpose(0, 1) for x in (q, k, v))
+            mixed = torch.nn.functional.scaled_dot_product_attention(
+                *heads, visible, scale=op.scale, enable_gqa=True
+            )
+            expected.append(mixed.transpose(0, 1).flatten(1))
+        close(ours.attend_ahead(op, *given, cache, meta(ours, batch)), torch.cat(expected))
 
 
 @pytest.mark.parametrize("block_size", [1, 5, 256])
