@@ -12,6 +12,7 @@ import functools
 import importlib
 import inspect
 import re
+from unittest import mock
 
 import pydantic
 import pytest
@@ -107,7 +108,7 @@ def flags(parser):
 
 def api():
     options = ServerOptions(enable_tokenizer_info_endpoint=True)
-    document = create_app(None, options).openapi()
+    document = create_app(mock.Mock(**{"images.max_body_bytes": 1}), options).openapi()
     for path, methods in document["paths"].items():
         yield from (f"{method.upper()} {path}" for method in methods)
     for name, schema in document["components"]["schemas"].items():
