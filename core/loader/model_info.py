@@ -68,14 +68,7 @@ class ModelInfo:
 
 @collector_paused()
 def load_model_info(config: EngineConfig) -> ModelInfo:
-    source = ModelSource(
-        config.model,
-        config.revision,
-        config.download_dir,
-        config.hf_token,
-        config.trust_remote_code,
-    )
-    tracked = ModelFiles()
+    source, tracked = _source(config), ModelFiles()
     files = _open_files(source, tracked)
     path = _processor_folder(files)
     quantization = files.quantization(config)
@@ -214,6 +207,11 @@ class _Folder:
         return open_tokenizer(self.path, slow=slow, trust_remote_code=config.trust_remote_code)
 
 
+def _source(config: EngineConfig) -> ModelSource:
+    trusted = config.trust_remote_code
+    return ModelSource(config.model, config.revision, config.download_dir, config.hf_token, trusted)
+
+
 def _open_files(source: ModelSource, tracked: ModelFiles) -> Files:
     # An adapter's folder may also hold its conversion to GGUF.
     is_adapter = source.is_local and (source.folder() / ADAPTER_CONFIG).is_file()
@@ -232,6 +230,12 @@ def _open_whole(source: ModelSource, tracked: ModelFiles) -> Files:
     from core.loader.gguf.model import GgufModel  # Only GGUF models pay for importing gguf.
 
     return GgufModel(parts)
+
+
+def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
+    """The tokenizer that `load_model_info` would give, without the model."""
+    source, tracked = _source(config), ModelFiles()
+    return _find_tokenizer(config, source, _open_files(source, tracked), tracked)[0]
 
 
 def _find_tokenizer(

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from core.config import EngineConfig
-from core.loader.model_info import load_model_info
+from core.loader.model_info import load_model_info, load_tokenizer
 from core.testing import tiny_model
 from core.weights.merged import Merged
 from core.weights.weight import Weight, cut
@@ -87,6 +87,7 @@ def test_its_own_tokenizer_and_generation_config_come_first(llama, smol_folder, 
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": 77}))
     model = load_model_info(EngineConfig(model=tmp_path))
     assert model.tokenizer.token_id("<|im_start|>") == 1 and 77 in model.eos_token_ids
+    assert load_tokenizer(EngineConfig(model=tmp_path)).token_id("<|im_start|>") == 1
 
 
 def test_its_base_must_be_a_whole_model_that_exists(llama, tmp_path):
