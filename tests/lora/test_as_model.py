@@ -32,6 +32,13 @@ def test_transposed_layers(tmp_path):
     assert_matches(scored(engine(tmp_path / "adapter")), [merged] * 4)
 
 
+def test_an_adapter_beside_a_model_that_is_not_its_base_is_ambiguous(llama, tmp_path):
+    shutil.copytree(llama.requests[0].path, tmp_path, dirs_exist_ok=True)
+    tiny_model("llama", tmp_path)
+    with pytest.raises(ValueError, match="also holds a whole model"):
+        load_model_info(EngineConfig(model=tmp_path))
+
+
 def test_experts_that_were_adapted_one_by_one(tmp_path):
     """transformers 4 has a module for each, under the checkpoint's names."""
     model = tiny_model("mixtral", tmp_path / "base")

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TASKS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
+MODEL_FILES = "model*.safetensors", "pytorch_model*.bin"
 SCORE_HEADS = "score.weight", "classifier.weight", "classifier.out_proj.weight"
 
 
@@ -55,6 +56,13 @@ class AdapterModel:
                 self._base_config = self.base.config()
             except ValueError as error:
                 raise ValueError(f"for base_model_name_or_path in its {CONFIG}: {error}") from None
+            has_model = any(path for each in MODEL_FILES for path in self.path.glob(each))
+            if has_model and self.base.path.resolve() != self.path.resolve():
+                raise ValueError(
+                    "its folder also holds a whole model, which may or may not have the adapter "
+                    f"merged in; remove {CONFIG} to run that model, or give the adapter a folder "
+                    "of its own"
+                )
         log.info("Merging the adapter %s into %s", self._name, name)
         self._rows = {common_form(key): each.shape[0] for key, each in self._saved.whole.items()}
         self._labels = next((self._rows[key] for key in SCORE_HEADS if key in self._rows), None)
