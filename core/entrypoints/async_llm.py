@@ -15,11 +15,12 @@ from typing import Any
 from core.config import EngineConfig
 from core.engine.client.engine_client import EngineClient
 from core.engine.client.stream import Stream, join, snapshot
+from core.engine.lifecycle import SleepMode
 from core.engine.pooling.request import PooledOutput
 from core.engine.request import Request
 from core.engine_args import EngineArgs
-from core.entrypoints.training import AsyncTrainingMethods
 from core.loader import hf_config
+from core.loader.updates.updater import NamedTensors
 from core.lora_request import LoRARequest
 from core.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from core.pooling_params import PoolingParams, Tokenization
@@ -36,7 +37,7 @@ class _Handle:
     aborted: bool = False
 
 
-class AsyncLLM(AsyncTrainingMethods):
+class AsyncLLM:
     """Takes the options of `LLM`. The constructor blocks until the model has loaded."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -132,6 +133,25 @@ class AsyncLLM(AsyncTrainingMethods):
     async def reset_prefix_cache(self) -> bool:
         self._client.router.reset_prefix_cache()
         return True
+
+    async def update_weights(self, named_tensors: NamedTensors) -> None:
+        """As `LLM.update_weights`. The tensors are read on another thread.
+
+        Like `sleep` and `wake_up`, it returns once every replica has followed, and cannot be
+        undone by cancelling it.
+        """
+        await asyncio.to_thread(self._client.fleet.update_weights, named_tensors)
+
+    async def sleep(self, level: int = 1, mode: SleepMode = "abort") -> None:
+        """As `LLM.sleep`."""
+        await asyncio.to_thread(self._client.fleet.sleep, level, mode)
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        """As `LLM.wake_up`."""
+        return await asyncio.to_thread(self._client.fleet.wake_up, tags)
+
+    async def is_sleeping(self) -> bool:
+        return self._client.fleet.is_sleeping
 
     def get_tokenizer(self) -> Any:
         """The model's Hugging Face tokenizer."""

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Iterable
 
-from core.engine.client.engine_client import EngineClient
 from core.engine.lifecycle import SleepMode
 from core.engine.shared_engine import SharedEngine
 from core.loader.updates.updater import NamedTensors
@@ -44,26 +42,3 @@ class TrainingMethods:
 
     def is_sleeping(self) -> bool:
         return self._shared.is_sleeping
-
-
-class AsyncTrainingMethods:
-    """Part of `AsyncLLM`. A call returns once every replica has followed, and cannot be undone by
-    cancelling it.
-    """
-
-    _client: EngineClient
-
-    async def update_weights(self, named_tensors: NamedTensors) -> None:
-        """As `LLM.update_weights`. The tensors are read on another thread."""
-        await asyncio.to_thread(self._client.fleet.update_weights, named_tensors)
-
-    async def sleep(self, level: int = 1, mode: SleepMode = "abort") -> None:
-        """As `LLM.sleep`."""
-        await asyncio.to_thread(self._client.fleet.sleep, level, mode)
-
-    async def wake_up(self, tags: Iterable[str] | None = None) -> bool:
-        """As `LLM.wake_up`."""
-        return await asyncio.to_thread(self._client.fleet.wake_up, tags)
-
-    async def is_sleeping(self) -> bool:
-        return self._client.fleet.is_sleeping

@@ -15,7 +15,7 @@ from core import LLM, SamplingParams
 
 print("started", flush=True)
 gc.disable()  # Dropping an LLM must free it then and there.
-process, facts = psutil.Process(), {}
+process, facts = psutil.Process(), {"imported": list(sys.modules)}
 
 def resident():
     return process.memory_info().rss
@@ -79,6 +79,11 @@ def facts(run):
 
 def test_a_script_without_a_main_guard_runs_once(run):
     assert run.stdout.count("started") == 1
+
+
+def test_importing_llm_brings_in_nothing_of_the_server_or_of_training(facts):
+    heavy = {"asyncio", "core.engine.client", "prometheus_client", "torch", "transformers", "PIL"}
+    assert heavy.isdisjoint(facts["imported"])
 
 
 def test_a_cached_model_loads_by_name_offline(facts):
