@@ -41,14 +41,11 @@ class SharedEngine(Lifecycle):
         """Yield the new outputs of `requests` after each step. Leaving early aborts them."""
         pending: PendingOutputs = {}
         unfinished = len(requests)
-        self.apply_staged()
         try:
             self._callers.add(id(pending))
-            self.locked(lambda: self._add(requests, pending, streamed))
+            self.submit(requests, pending, streamed=streamed)
             while unfinished:
-                outputs = self.locked(lambda: self._next_outputs(pending))
-                if outputs is None:
-                    raise BackendError(self.refusal)
+                outputs = self.collect(pending)
                 if len(self._callers) > 1:
                     time.sleep(1e-4)  # Locks are not fair, so let another thread take this one.
                 unfinished -= sum(output.finished for output in outputs)
@@ -56,7 +53,23 @@ class SharedEngine(Lifecycle):
         finally:
             self._callers.discard(id(pending))
             if unfinished:
-                self.abort([request.id for request in requests])
+                self.leave([request.id for request in requests])
+
+    def submit(self, requests: list[Request], pending: PendingOutputs, *, streamed: bool) -> None:
+        """Start requests, whose outputs will gather in `pending`."""
+        self.apply_staged()
+        self.locked(lambda: self._add(requests, pending, streamed))
+
+    def collect(self, pending: PendingOutputs) -> list[RequestOutput]:
+        """Take the outputs that have gathered, after running a step if there are none."""
+        outputs = self.locked(lambda: self._next_outputs(pending))
+        if outputs is None:
+            raise BackendError(self.refusal)
+        return outputs
+
+    def leave(self, request_ids: list[str]) -> None:
+        """Abort requests whose outputs nobody will collect."""
+        self.abort(request_ids)
 
     def abort(self, request_ids: list[str]) -> None:
         self._aborts.extend(request_ids)
@@ -125,6 +138,9 @@ class SharedEngine(Lifecycle):
             if self._engine.asleep:
                 return None
             self._step()
+        return self._take(pending) if pending else []
+
+    def _take(self, pending: PendingOutputs) -> list[RequestOutput]:
         return take_outputs(pending)[0]
 
     def _step(self) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from core.engine.client.stream import join, snapshot
-from core.engine.request import Request
+from core.engine.request import PendingOutputs, Request
 from core.engine_args import EngineArgs
 from core.entrypoints.llm import LLM
 from core.lora_request import LoRARequest
@@ -29,8 +29,7 @@ class LLMEngine:
         self._llm = llm
         self._open: dict[str, _Open] = {}
         self._ids: dict[str, str] = {}
-        self._new: dict[str, Request] = {}
-        self._batches: list[Iterator[list[RequestOutput]]] = []
+        self._pending: PendingOutputs = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> LLMEngine:
@@ -48,29 +47,22 @@ class LLMEngine:
         if request_id in self._ids:
             raise ValueError(f"The request {request_id!r} is still running; give each its own id")
         (request,) = self._llm._admit([prompt], params, priority, lora_request)
-        self._open[request.id], self._new[request.id] = _Open(request_id, request), request
+        self._llm._shared.submit([request], self._pending, streamed=True)
+        self._open[request.id] = _Open(request_id, request)
         self._ids[request_id] = request.id
         return request_id
 
     def step(self) -> list[RequestOutput]:
-        """Advance the requests, and return the outputs of those that have news."""
-        if self._new:
-            self._batches.append(self._llm._shared.generate([*self._new.values()], streamed=True))
-            self._new = {}
-        outputs: list[RequestOutput] = []
-        for batch in [*self._batches]:
-            if (step := next(batch, None)) is None:
-                self._batches.remove(batch)
-            outputs += filter(None, map(self._read, step or ()))
-        return outputs
+        """Run a step of the model, and return the outputs of the requests that have news."""
+        outputs = self._llm._shared.collect(self._pending) if self._open else []
+        return [each for each in map(self._read, outputs) if each]
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """These requests give no more outputs. Finished requests are unaffected."""
         for name in [request_ids] if isinstance(request_ids, str) else request_ids:
             if (own_id := self._ids.pop(name, None)) is not None:
-                del self._open[own_id]
-                self._new.pop(own_id, None)
-                self._llm.abort(own_id)
+                self._llm._shared.leave([own_id])
+                self._pending.pop(self._open.pop(own_id).request, None)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._open)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import itertools
-from collections.abc import Generator
+from dataclasses import dataclass
 
 from core.engine.engine import Engine
-from core.engine.request import Request
+from core.engine.request import PendingOutputs, Request
 from core.engine.shared_engine import SharedEngine
 from core.loader.model_info import ModelInfo
 from core.metrics import SECONDS, TOKENS, Counter, Gauge, Histogram, Metric, Vector
@@ -33,10 +32,18 @@ class _Buckets:
         self._counts[bisect.bisect_left(self._bounds, value)] += 1
         self._sum += value
 
-    def read(self, labels: dict[str, str]) -> Histogram:
+    def read(self) -> Histogram:
         bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
         buckets = dict(zip(bounds, itertools.accumulate(self._counts), strict=True))
-        return Histogram(self._name, labels, buckets["+Inf"], self._sum, buckets)
+        return Histogram(self._name, {}, buckets["+Inf"], self._sum, buckets)
+
+
+@dataclass(slots=True)
+class _Progress:
+    lengths: list[int]
+    """The tokens of each sequence so far."""
+    unfinished: int
+    started: bool = False
 
 
 class MeteredEngine(SharedEngine):
@@ -45,34 +52,23 @@ class MeteredEngine(SharedEngine):
     def __init__(self, engine: Engine, model: ModelInfo, model_name: str) -> None:
         super().__init__(engine, model)
         self._labels = {"model_name": model_name, "engine": "0"}
+        self._open: dict[str, _Progress] = {}
         self._totals = dict.fromkeys(COUNTERS, 0)
         self._ended = dict.fromkeys(["stop", "length", "abort", "error"], 0)
         self._histograms = {name: _Buckets(name) for name in HISTOGRAMS}
 
-    def generate(
-        self, requests: list[Request], *, streamed: bool
-    ) -> Generator[list[RequestOutput], None, None]:
-        lengths: dict[str, list[int]] = {}
-        unfinished = sum(request.resolved.params.n for request in requests)
-        counts = {request.id: request.resolved.params.n for request in requests}
-        try:
-            with contextlib.closing(super().generate(requests, streamed=streamed)) as steps:
-                for outputs in steps:
-                    for output in outputs:
-                        if output.request_id not in lengths:
-                            lengths[output.request_id] = [0] * counts[output.request_id]
-                            self._count_prompt(output)
-                        unfinished -= self._count(output, lengths[output.request_id])
-                    yield outputs
-        finally:
-            self._ended["abort"] += unfinished
+    def leave(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            if progress := self._open.pop(request_id, None):
+                self._ended["abort"] += progress.unfinished
+        super().leave(request_ids)
 
     def metrics(self) -> list[Metric]:
         found = self.locked(self._of_the_engine)
         found += [Counter(name, {}, value) for name, value in self._totals.items()]
         for reason, count in self._ended.items():
             found.append(Counter("request_success", {"finished_reason": reason}, count))
-        found += [each.read({}) for each in self._histograms.values()]
+        found += [each.read() for each in self._histograms.values()]
         for metric in found:
             metric.name, metric.labels = f"vllm:{metric.name}", self._labels | metric.labels
         return found
@@ -94,26 +90,37 @@ class MeteredEngine(SharedEngine):
             ]
         return found
 
-    def _count_prompt(self, output: RequestOutput) -> None:
-        if output.metrics.first_scheduled_time is None:
-            return
-        prompt = len(output.prompt_token_ids)
-        self._totals["prompt_tokens"] += prompt
-        self._totals["prefix_cache_queries"] += prompt * self._engine.scheduler.cache.prefix_caching
-        self._totals["prefix_cache_hits"] += output.num_cached_tokens
+    def _add(self, requests: list[Request], pending: PendingOutputs, streamed: bool) -> None:
+        super()._add(requests, pending, streamed)
+        for request in requests:
+            count = request.resolved.params.n
+            self._open[request.id] = _Progress([0] * count, count)
 
-    def _count(self, output: RequestOutput, lengths: list[int]) -> int:
-        """Returns how many sequences have ended."""
-        ended = [each.finish_reason for each in output.outputs if each.finish_reason]
-        for reason in ended:
-            self._ended[reason] += 1
+    def _take(self, pending: PendingOutputs) -> list[RequestOutput]:
+        outputs = super()._take(pending)
+        for output in outputs:
+            if progress := self._open.get(output.request_id):
+                self._count(output, progress)
+        return outputs
+
+    def _count(self, output: RequestOutput, progress: _Progress) -> None:
+        totals = self._totals
+        if not progress.started and output.metrics.first_scheduled_time is not None:
+            progress.started, prompt = True, len(output.prompt_token_ids)
+            totals["prompt_tokens"] += prompt
+            totals["prefix_cache_queries"] += prompt * self._engine.scheduler.cache.prefix_caching
+            totals["prefix_cache_hits"] += output.num_cached_tokens
         for each in output.outputs:
-            lengths[each.index] += len(each.token_ids)
-            self._totals["generation_tokens"] += len(each.token_ids)
+            count = len(each.token_ids)
+            progress.lengths[each.index] += count
+            totals["generation_tokens"] += count
+            if each.finish_reason:
+                self._ended[each.finish_reason] += 1
+                progress.unfinished -= 1
         if output.finished:
-            for name, value in _observations(output, lengths):
+            self._open.pop(output.request_id, None)
+            for name, value in _observations(output, progress.lengths):
                 self._histograms[name].observe(value)
-        return len(ended)
 
 
 def _observations(output: RequestOutput, lengths: list[int]) -> list[tuple[str, float]]:

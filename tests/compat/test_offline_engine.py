@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from core import LLM, LLMEngine, SamplingParams
+from core import LLM, BackendError, LLMEngine, SamplingParams
 from core.metrics import Counter, Histogram
 from core.sampling_params import RequestOutputKind
 
@@ -92,3 +92,33 @@ def test_an_aborted_request_gives_no_output_and_frees_its_id(tiny):
     assert not engine.has_unfinished_requests() and engine.step() == []
     engine.add_request("new", [4], sampled(max_tokens=1))
     assert [(each.request_id, each.finished) for each in engine.step()] == [("new", True)]
+
+
+def test_a_step_is_one_step_of_the_model_however_many_requests_wait(tiny_folder):
+    engine = LLMEngine(LLM(tiny_folder, device="cpu", max_num_seqs=1, spec_tokens=0))
+    lengths = []
+    for name in "abcd":
+        engine.add_request(name, [4], sampled())
+        lengths += [len(each.outputs[0].token_ids) for each in engine.step()]
+    assert lengths == [1, 2, 3, 4]
+
+
+def test_requests_outlive_a_step_that_raises_and_a_refused_one_is_not_counted(tiny_folder):
+    llm = LLM(tiny_folder, device="cpu")
+    engine = LLMEngine(llm)
+    engine.add_request("kept", [4], sampled(output_kind=RequestOutputKind.FINAL_ONLY))
+    engine.step()
+    llm.sleep(mode="keep")
+    for call in engine.step, lambda: engine.add_request("refused", [4], sampled()):
+        with pytest.raises(BackendError, match="asleep"):
+            call()
+    llm.wake_up()
+    (result,) = [each for _ in range(4) for each in engine.step()]
+    assert result.outputs[0].token_ids == llm.generate([4], sampled())[0].outputs[0].token_ids
+    assert not engine.has_unfinished_requests()
+    assert by_name(llm)["request_success abort"].value == 0
+
+
+def test_what_llm_engine_lacks_is_named(tiny):
+    with pytest.raises(AttributeError, match=r"^vllm_config is not provided: .* model_config"):
+        _ = tiny.llm_engine.vllm_config
