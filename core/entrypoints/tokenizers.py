@@ -6,8 +6,7 @@ import os
 from typing import Any, Literal
 
 from core.config import EngineConfig
-from core.loader.hub import ModelSource
-from core.loader.tokenizer import Tokenizer
+from core.loader.model_info import load_tokenizer
 
 
 def get_tokenizer(
@@ -22,10 +21,9 @@ def get_tokenizer(
     `options` are `revision`, `tokenizer_mode`, `trust_remote_code`, `download_dir` and `hf_token`.
     """
     config = EngineConfig(model=os.fspath(tokenizer_name), **options)
-    trusted, revision = config.trust_remote_code, config.tokenizer_revision or config.revision
-    source = ModelSource(config.model, revision, config.download_dir, config.hf_token, trusted)
-    slow = config.tokenizer_mode == "slow"
-    tokenizer = Tokenizer.load(source.folder(), slow=slow, trust_remote_code=trusted).hf_tokenizer
+    if not (found := load_tokenizer(config)):
+        raise ValueError(f"{config.model} has no tokenizer; name a model or a folder that has one")
+    tokenizer = found.hf_tokenizer
     tokenizer.truncation_side = truncation_side
     if add_bos_token is not None:
         tokenizer.add_bos_token = add_bos_token

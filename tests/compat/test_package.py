@@ -8,7 +8,10 @@ import sys
 import pytest
 
 import core
+from core.testing.models import tiny_model
+from tests.lora.adapters import write_adapter
 from tests.support import ROOT, run_python
+from tests.weights.test_gguf_files import sentencepiece
 
 SOURCE = ROOT / "compat/vllm/src"
 PUBLIC = ["core", "core.metrics", "core.sampling_params"]
@@ -93,6 +96,16 @@ def test_the_tokenizer_and_its_template_are_those_of_the_engine(vllm, smol, smol
     assert resolve(tokenizer, None, None, model_config=None) == own.chat_template
     tokenizer.chat_template = None
     assert resolve(tokenizer, None, None, model_config=None) is None
+
+
+def test_the_tokenizer_of_an_adapter_and_of_a_gguf_file(smol, smol_folder, tiny_folder, tmp_path):
+    write_adapter(tiny_model("llama", tmp_path / "unused"), tmp_path / "adapter", base=smol_folder)
+    text = "Hello, you"
+    assert core.get_tokenizer(tmp_path / "adapter")(text) == smol.get_tokenizer()(text)
+    path = sentencepiece(tmp_path / "model.gguf")
+    assert core.get_tokenizer(path)("ab") == core.LLM(path, device="cpu").get_tokenizer()("ab")
+    with pytest.raises(ValueError, match="has no tokenizer"):
+        core.get_tokenizer(tiny_folder)
 
 
 @pytest.mark.slow
