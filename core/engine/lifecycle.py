@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -16,8 +15,6 @@ from core.loader.model_info import ModelInfo
 from core.loader.updates.updater import NamedTensors, Update, Updater, Version
 from core.loader.updates.values import Copy
 from core.weights.stored import Stored
-
-log = logging.getLogger(__name__)
 
 SleepMode = Literal["abort", "wait", "keep"]
 """What becomes of open requests: they end, they finish first, or they go on after the wake."""
@@ -117,14 +114,8 @@ class Lifecycle(ABC):
             self._discarded, self._staged = self._discarded.difference(given), {}
 
     def _discard_updates(self) -> None:
-        updated = self._version.tensors.keys() | self._staged.keys()
-        if not updated:
-            return
-        try:
+        if updated := self._version.tensors.keys() | self._staged.keys():
             self._change_to(self._updater.version({}))
-        except ValueError as error:  # The model's files have changed.
-            log.warning("sleep(level=2) keeps the updated weights in host memory: %s", error)
-        else:
             self._discarded, self._staged = self._discarded | updated, {}
             return_to_system()
 

@@ -248,7 +248,13 @@ def test_a_checkpoint_that_is_saved_over_is_never_read_again(llm, model, tmp_pat
         llm.wake_up()
     assert llm.is_sleeping()
     llm.update_weights(trained(model, 2))
-    llm.wake_up(), llm.sleep(level=2), llm.wake_up()
+    llm.wake_up()
+    assert_agrees(llm, model, PROMPTS, new_tokens=2)
+    llm.sleep(level=2), llm.wake_up()
+    with pytest.raises(BackendError, match="discarded"):
+        reply(llm)
+    for pair in trained(model, 3):
+        llm.update_weights([pair])
     assert_agrees(llm, model, PROMPTS, new_tokens=2)
 
 

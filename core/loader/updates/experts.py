@@ -89,7 +89,10 @@ def unstacked(stacks: Mapping[str, tuple[Stack, Stored]], family: str) -> list[t
             values = replace(
                 values, shape=_transposed(values.shape), strides=_transposed(values.strides)
             )
-        found += _split(stack, values, family) if stack.is_split else [(*stack.targets[0], values)]
+        if stack.is_split:
+            found += _split(stack, values, family)
+        else:
+            found.append((stack.targets[0][0], values))
     return found
 
 
