@@ -16,7 +16,7 @@ from core.plugin.step import Batch, Floats, Ints
 
 if TYPE_CHECKING:
     from core.models.vision import Tile, Vision
-    from core.models.vision.prompt_image import Pixels, PromptImage
+    from core.models.vision.prompt_image import PromptImage
 
 Features = Mapping[str, Floats]
 """By the label of an input of the decoder, a row for each token of one image."""
@@ -49,7 +49,6 @@ class Job:
     """An image that is being encoded."""
 
     digest: bytes
-    pixels: Pixels
     tiles: list[Tile]
     outputs: list[Floats] = field(default_factory=list)
 
@@ -118,14 +117,13 @@ class ImageEncoder:
     def encode_tile(self, request: Request, image: PromptImage) -> None:
         """Run one step of the tower. It may be interrupted, and then be called again."""
         if self._job is None or self._job.digest != image.digest:
-            pixels = image.pixels()
-            self._job = Job(image.digest, pixels, self._vision.tiles(pixels))
+            self._job = Job(image.digest, self._vision.tiles(image.pixels()))
         job = self._job
         if len(job.outputs) < len(job.tiles):
             tile = job.tiles[len(job.outputs)]
             job.outputs.append(self._encode(tile.inputs, tile.starts, tile.rows))
         if len(job.outputs) == len(job.tiles):
-            features = self._vision.features(job.outputs, job.pixels)
+            features = self._vision.features(job.outputs)
             self._held.setdefault(request, {})[image.digest] = features
             self.cache.put(image.digest, features)
             self._job = None

@@ -6,9 +6,6 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from core.config import EngineConfig
 from core.loader.model_info import ModelInfo
 
@@ -25,16 +22,11 @@ def open_images(model: ModelInfo, config: EngineConfig) -> ImageProcessor | str:
     from core.loader.images import ImageProcessor, read_processor_files
 
     try:
-        files = read_processor_files(model.path, model.tokenizer, model.vision.image_token)
+        files = read_processor_files(model.path, model.tokenizer, model.vision)
     except ValueError as error:
         log.warning("This model takes only text. %s", error)
         return str(error)
     return ImageProcessor(files, model.vision, config)
-
-
-def runs_of(positions: NDArray[np.int32]) -> list[range]:
-    parts = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
-    return [range(part[0], part[-1] + 1) for part in parts]
 
 
 def split_images(prompt: Any) -> tuple[Any, Any, Any]:

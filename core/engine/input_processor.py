@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from core.config import EngineConfig
-from core.engine.image_prompts import open_images, runs_of, split_images
+from core.engine.image_prompts import open_images, split_images
 from core.engine.prompt_encoder import PromptEncoder
 from core.engine.request import Request
 from core.engine.resolved_params import ResolvedParams, check_token_ids
@@ -193,8 +193,8 @@ class InputProcessor:
         if images and (vision := self.model.vision):
             request.images = images
             request.token_inputs = vision.token_inputs(len(request.prompt_tokens), images)
-            if vision.whole_images:
-                request.unbroken = tuple(run for each in images for run in runs_of(each.positions))
+            if vision.unbroken_tokens:
+                request.unbroken = tuple(run for each in images for run in each.runs)
 
     def _tokenize(
         self,

@@ -18,7 +18,7 @@ from core.engine.spec_decode.setup import draft_for, make_speculator
 from core.errors import BackendError, TooLittleMemory
 from core.executor.factory import open_worker
 from core.executor.model_runner import ModelRunner
-from core.executor.tower import Tower, why_no_images
+from core.executor.tower import Tower, why_no_images, with_room_for
 from core.graph.lora import AS_MODEL, AdapterSlots, with_adapter_slots
 from core.graph.nodes import Graph
 from core.graph.ops import Experts, RoutedExperts, Transformers
@@ -53,7 +53,10 @@ def launch(
         except TooLittleMemory as error:
             if model.vision is None:
                 raise
-            model = _for_text(model, f"its vision tower does not fit beside it ({error})")
+            reason = f"its vision tower does not fit beside it ({error})"
+            if not model.vision.model.has_one_size:
+                reason += "; it needs less with a lower max_model_len or mm_processor_kwargs size"
+            model = _for_text(model, reason)
         worker = new_worker()
         return device, model, _start(worker, new_worker, model, config, interactive)
     except BaseException:
@@ -76,7 +79,8 @@ def _start(
     config: EngineConfig,
     interactive: bool,
 ) -> Engine:
-    vision = model.vision
+    if vision := model.vision:
+        config = with_room_for(vision.unbroken_tokens, config, given.capabilities())
     graph, slots = _with_slots(vision.decoder if vision else model.graph, model, config)
     tower = Tower(vision.tower, vision.max_rows, vision.min_rows) if vision else None
     weights = [*model.graph.weights, *(tower.graph.weights if tower else ())]

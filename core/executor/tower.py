@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -26,6 +27,8 @@ from core.plugin import (
 )
 from core.plugin.step import Floats, Ints, greedy_plan
 
+log = logging.getLogger(__name__)
+
 MAX_SEQUENCES = 256
 SMALLEST_BUCKET = 256
 MOST_WARMED_ROWS = 4096
@@ -42,6 +45,21 @@ class Tower(NamedTuple):
 def tower_config(config: EngineConfig) -> EngineConfig:
     """A tower is not rounded. A tile always runs alone, so no batch can change its bits."""
     return config.model_copy(update={"quantization": None, "batch_invariant": False})
+
+
+def with_room_for(run: int, config: EngineConfig, capabilities: Capabilities) -> EngineConfig:
+    """Enlarge steps that could not hold `run` tokens, which see each other, beside any decode."""
+    tokens = config.max_num_batched_tokens or capabilities.default_max_num_batched_tokens
+    if tokens > run:
+        return config
+    sequences = min(config.max_num_seqs or capabilities.default_max_num_seqs, tokens)
+    log.warning(
+        "This model computes the %d tokens of an image in one step, so max_num_batched_tokens is "
+        "%d instead of %d; language_model_only would keep it",
+        *(run, run + sequences, tokens),
+    )
+    limits = {"max_num_batched_tokens": run + sequences, "max_num_seqs": sequences}
+    return config.model_copy(update=limits)
 
 
 def tower_settings(

@@ -23,7 +23,7 @@ class Bench:
         self.slots, self.loads, self.encoded, self.seen = {}, [], [], {}
         vision = SimpleNamespace(
             tiles=lambda pixels: [SimpleNamespace(inputs=pixels, starts=0, rows=0)] * tiles,
-            features=lambda outputs, pixels: {"image": outputs[0]},
+            features=lambda outputs: {"image": outputs[0]},
         )
         self.scheduler = make_scheduler(**options)
         images = ImageEncoder(vision, self.encode, cache_bytes, self.scheduler.prefill_budget)

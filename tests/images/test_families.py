@@ -12,8 +12,9 @@ from core.config import NO_SPECULATION
 from core.engine.scheduler import Scheduler
 from core.models import TOWERS
 from tests.frozen.test_frozen import installed  # noqa: F401
-from tests.images.processors import FAMILIES, PLACEHOLDERS, hf_processor, picture, save_processor
-from tests.images.towers import logits_with_images, tiny_tower_model
+from tests.images import processors
+from tests.images.processors import PLACEHOLDERS, hf_processor, picture, save_processor
+from tests.images.towers import CONFIGS, logits_with_images, tiny_tower_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_torch_thread")]
 
@@ -85,7 +86,46 @@ def test_in_chunks_in_a_mixed_batch_and_after_a_prefix_hit(family, device, saved
         assert again.num_cached_tokens > len(first.prompt_token_ids) - 32
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "outer", "tower", "inner", "joined"),
+    [
+        # Its last row and column of patches are in no group, and a run exceeds the step.
+        (
+            "gemma3",
+            {"mm_tokens_per_image": 16},
+            {"image_size": 18, "patch_size": 2},
+            {"size": {"height": 18, "width": 18}},
+            {"image_seq_length": 16},
+        ),
+        ("smolvlm", {"scale_factor": 6}, {}, {}, {"image_seq_len": 1}),
+        ("mistral3", {"spatial_merge_size": 3}, {}, {}, {"spatial_merge_size": 3}),
+        (
+            "qwen3_vl",
+            {},
+            {"spatial_merge_size": 3, "temporal_patch_size": 1, "patch_size": 3},
+            {"merge_size": 3, "temporal_patch_size": 1, "patch_size": 3},
+            {},
+        ),
+    ],
+)
+def test_odd_sizes_with_only_the_files_of_the_image_processor(
+    family, outer, tower, inner, joined, tmp_path, monkeypatch, caplog
+):
+    *names, own, others = processors.SPECS[family]
+    monkeypatch.setitem(processors.SPECS, family, (*names, own | inner, others | joined))
+    tower = CONFIGS[family]["vision_config"] | tower
+    model = tiny_tower_model(family, tmp_path, **outer, vision_config=tower)
+    save_processor(family, tmp_path)
+    processor = hf_processor(family, tmp_path)
+    (tmp_path / "processor_config.json").unlink()
+    processor.image_processor.save_pretrained(tmp_path)
+    limits = LIMITS | {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
+    with closing(LLM(tmp_path, device="cpu", **limits)) as llm:
+        assert_agrees(llm, model, processor, prompts_of(family))
+    assert ("max_num_batched_tokens is 20 instead of 11" in caplog.text) == (family == "gemma3")
+
+
+@pytest.mark.parametrize("family", processors.FAMILIES)
 def test_after_preemption(family, saved, monkeypatch):
     folder, model, processor = saved(family)
     preempted, preempt = [], Scheduler._preempt_last
@@ -102,7 +142,7 @@ def test_after_preemption(family, saved, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "split"),
     [
-        ("qwen3_vl", {"tensor_parallel_size": 4}),
+        ("qwen3_vl", {"tensor_parallel_size": 2}),
         ("qwen3_vl", {"pipeline_parallel_size": 2}),
         ("gemma3", {"tensor_parallel_size": 2}),
     ],

@@ -36,16 +36,17 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 
 PAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
 TILED = [{"size": {"longest_edge": 61}}, {"do_image_splitting": False}, {"do_resize": False}]
+EXACT = {"size": {"height": 30, "width": 61}}
 QWEN = [
     {"max_pixels": 700},
     {"min_pixels": 1400},
     {"size": {"shortest_edge": 64, "longest_edge": 4000}},
 ]
 OPTIONS = {
-    "idefics3": TILED,
+    "idefics3": [*TILED, EXACT],
     "smolvlm": TILED,
     "gemma3": [PAN, PAN | {"pan_and_scan_max_num_crops": 2}],
-    "mistral3": [{"size": {"longest_edge": 70}}],
+    "mistral3": [{"size": {"longest_edge": 70}}, EXACT],
 }
 
 
@@ -114,7 +115,7 @@ def test_tokens_and_pixels_are_those_of_transformers(model_of, family):
             assert (
                 found.positions.tolist() == np.flatnonzero(expected["input_ids"] == IMAGE).tolist()
             )
-            for name in expected.keys() - {"input_ids", "attention_mask"}:
+            for name in expected.keys() - {"input_ids", "attention_mask", "pixel_attention_mask"}:
                 if "type_ids" not in name:
                     assert np.array_equal(found.pixels()[name], expected[name]), (size, name)
             if "image_grid_thw" in expected:
@@ -175,6 +176,14 @@ def test_text_that_spells_an_image_stays_text(model_of, family):
     before, after = tokens[: found.positions[0]], tokens[found.positions[-1] + 1 :]
     assert [tokenizer.decode(each).count(spelt) for each in (before, after)] == [4, 1]
     assert request.prompt.count(spelt) == 5
+
+
+def test_the_tokenizer_names_the_tokens_around_an_image(model_of, tmp_path):
+    folder = shutil.copytree(model_of("gemma3").folder, tmp_path / "m")
+    for path in folder.glob("tokenizer*.json"):
+        path.write_text(path.read_text().replace("_of_image>", "_of_photo>"))
+    model, case = Model(folder, "gemma3"), ("a<start_of_photo>b", [picture(9, 9)])
+    assert model.admit(*case).prompt_tokens == model.expected(*case)
 
 
 def test_a_template_for_strings_gets_the_placeholder_and_none_may_drop_an_image(model_of):
@@ -330,7 +339,7 @@ def test_what_is_missing_is_named_and_text_still_works(model_of, tmp_path, monke
     monkeypatch.setattr(files, "transformers_version", lambda: "4.9.1")
     assert "transformers 4.57 or later, not 4.9.1" in refusal(folder)
     monkeypatch.setitem(sys.modules, "PIL", None)
-    assert "Images need Pillow; run: pip install 'core[images]'" in refusal(folder)
+    assert "Images need Pillow; run: pip install 'Pillow>=10.1' " in refusal(folder)
 
 
 def test_a_start_imports_neither_pillow_nor_transformers(model_of):

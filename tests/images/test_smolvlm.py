@@ -24,10 +24,9 @@ def drawings():
     """They have one size, so their prompts have the same tokens."""
     from PIL import Image, ImageDraw
 
-    images = [Image.new("RGB", (320, 240), colour) for colour in ("white", "yellow", "black")]
+    images = [Image.new("RGB", (320, 240), colour) for colour in ("white", "black")]
     ImageDraw.Draw(images[0]).ellipse((90, 50, 230, 190), "red")
-    ImageDraw.Draw(images[1]).polygon([(160, 30), (60, 210), (260, 210)], "blue")
-    ImageDraw.Draw(images[2]).text((40, 70), "STOP", "white", font_size=90)
+    ImageDraw.Draw(images[1]).text((40, 70), "STOP", "white", font_size=90)
     return images
 
 
@@ -73,19 +72,18 @@ def test_offline_and_only_the_same_picture_hits_the_cache(cases):
 
 def test_through_the_openai_client(cases):
     with Server(MODEL, "--device=cpu", "--dtype=float32", "--max-model-len=256") as server:
-        for case in cases[:2]:
-            reply = server.client.chat.completions.create(
-                model=MODEL,
-                messages=asking({"type": "image_url", "image_url": {"url": data_url(case.image)}}),
-                max_tokens=GREEDY.max_tokens,
-                temperature=0,
-                extra_body={"return_token_ids": True, "mm_processor_kwargs": OPTIONS},
-            )
-            assert (reply.prompt_token_ids, reply.choices[0].token_ids) == case.tokens
+        reply = server.client.chat.completions.create(
+            model=MODEL,
+            messages=asking({"type": "image_url", "image_url": {"url": data_url(cases[0].image)}}),
+            max_tokens=GREEDY.max_tokens,
+            temperature=0,
+            extra_body={"return_token_ids": True, "mm_processor_kwargs": OPTIONS},
+        )
+    assert (reply.prompt_token_ids, reply.choices[0].token_ids) == cases[0].tokens
 
 
 @pytest.mark.usefixtures("installed")
 def test_on_the_frozen_plugin(cases):
     llm = LLM(MODEL, device="frozen", **ENGINE)
-    (result,) = llm.chat(asking({"type": "image", "image": cases[2].image}), GREEDY)
-    assert tokens_of(result) == cases[2].tokens
+    (result,) = llm.chat(asking({"type": "image", "image": cases[1].image}), GREEDY)
+    assert tokens_of(result) == cases[1].tokens

@@ -117,7 +117,7 @@ def test_a_quantised_checkpoint_with_its_tower_left_out_or_not(family, form, nam
     [
         ("qwen2_5_vl", {"rope_scaling": YARN | {"mrope_section": [3, 2, 1]}, "rope_theta": 30.0}),
         ("qwen2_5_vl", {"vision_config": {"fullatt_block_indexes": [0, 1, 2]}}),
-        ("mistral3", {"vision_feature_layer": -2, "projector_hidden_act": "relu"}),
+        ("mistral3", {"vision_feature_layer": [-2], "projector_hidden_act": "relu"}),
     ],
 )
 def test_overrides_reach_the_tower_and_mrope(family, overrides, saved, tmp_path):

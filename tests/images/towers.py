@@ -235,7 +235,7 @@ def features_of(vision, images, worker, **options):
             return tower.run(replace(plan, inputs=tile.inputs, return_logits=True)).logits
 
         pictures = [image.pixels() for image in images]
-        return [vision.features(list(map(encode, vision.tiles(each))), each) for each in pictures]
+        return [vision.features(list(map(encode, vision.tiles(each)))) for each in pictures]
 
 
 def logits_of(family, vision, worker, **options):
@@ -254,7 +254,7 @@ def logits_of(family, vision, worker, **options):
     assert inputs.keys() == vision.decoder.inputs.keys()
 
     edges = [*range(0, length, 7), *range(length, len(tokens) + 1)]
-    if vision.whole_images:
+    if vision.unbroken_tokens:
         edges = [0, 2, 13, 24, 36, *range(length, len(tokens) + 1)]
     found = []
     with Harness(worker(), vision.decoder.output, context=CONTEXT, **options) as decoder:

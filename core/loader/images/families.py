@@ -37,18 +37,25 @@ class Area(TypedDict):
     longest_edge: Count
 
 
+def _bounds(size: Mapping[str, Any]) -> tuple[int, int]:
+    """The width and height of a `Longest` or an `Exact`."""
+    return size.get("width") or size["longest_edge"], size.get("height") or size["longest_edge"]
+
+
 class Idefics3(Family):
     """Square tiles, and then the whole image at the size of one."""
 
     processor = "Idefics3ImageProcessor"
     adjustable = frozenset({"size", "do_image_splitting", "do_resize"})
-    outer = ("image_seq_len",)
+    outer = ("image_seq_len", "fake_image_token", "global_image_token")
     MAX_EDGE: ClassVar[int] = 4096
 
-    size: Longest = Longest(longest_edge=1456)
+    size: Longest | Exact = Longest(longest_edge=1456)
     max_image_size: Longest = Longest(longest_edge=364)
     do_image_splitting: bool = True
     image_seq_len: Edge = 169
+    fake_image_token: str = "<fake_token_around_image>"
+    global_image_token: str = "<global-img>"
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"do_pad": False}  # The tiles of one image need none.
@@ -56,13 +63,13 @@ class Idefics3(Family):
     def layout(self, width: int, height: int) -> Layout:
         edge = self.max_image_size["longest_edge"]
         rows, columns = self._tiles(width, height) if self.do_image_splitting else (1, 1)
-        fake, tile, text, count = "<fake_token_around_image>", "{0}" * self.image_seq_len, "", 1
+        fake, tile, text, count = self.fake_image_token, "{0}" * self.image_seq_len, "", 1
         if rows * columns > 1:
             for row in range(1, rows + 1):
                 text += "".join(f"{fake}<row_{row}_col_{n + 1}>{tile}" for n in range(columns))
                 text += "\n"
             text, count = text + "\n", rows * columns + 1
-        text += f"{fake}<global-img>{tile}{fake}"
+        text += f"{fake}{self.global_image_token}{tile}{fake}"
         return Layout(text, count * self.image_seq_len, (1, count, 3, edge, edge))
 
     def _tiles(self, width: int, height: int) -> tuple[int, int]:
@@ -71,9 +78,11 @@ class Idefics3(Family):
             ratio = width / height
             return (long, int(long / ratio)) if width >= height else (int(long * ratio), long)
 
-        edge, long = self.max_image_size["longest_edge"], self.size["longest_edge"]
-        if self.do_resize:
-            short = min(scaled(long))
+        edge, size = self.max_image_size["longest_edge"], self.size
+        if self.do_resize and "width" in size:
+            width, height = _bounds(size)
+        elif self.do_resize:
+            short = min(scaled(long := max(_bounds(size))))
             short = max(short + short % 2, 1)
             width, height = (long, short) if width >= height else (short, long)
             if max(width, height) > self.MAX_EDGE:
@@ -143,12 +152,13 @@ class Gemma3(Family):
         "do_pan_and_scan", "pan_and_scan_min_crop_size", "pan_and_scan_max_num_crops",
         "pan_and_scan_min_ratio_to_activate",
     })  # fmt: skip
-    outer = ("image_seq_length",)
-    placeholder = "<start_of_image>"
+    outer = ("image_seq_length", "boi_token", "eoi_token")
     has_margins = True
 
     size: Exact = Exact(height=224, width=224)
     image_seq_length: Edge = 256
+    boi_token: str = "<start_of_image>"
+    eoi_token: str = "<end_of_image>"
     do_pan_and_scan: bool = False
     pan_and_scan_min_crop_size: Count = 256
     pan_and_scan_max_num_crops: Annotated[int, Field(ge=1, le=64)] = 4
@@ -160,8 +170,12 @@ class Gemma3(Family):
         kept = {name: value for name, value in settings.items() if name not in cls.adjustable}
         return super().of(kept, outer, source)
 
+    @property
+    def placeholder(self) -> str:
+        return self.boi_token
+
     def layout(self, width: int, height: int) -> Layout:
-        text = f"\n\n{self.placeholder}{'{0}' * self.image_seq_length}<end_of_image>\n\n"
+        text = f"\n\n{self.boi_token}{'{0}' * self.image_seq_length}{self.eoi_token}\n\n"
         if crops := self._crops(max(width, height), min(width, height)):
             text = (
                 f"Here is the original image {text} and here are some crops to help you see better "
@@ -186,15 +200,11 @@ class Pixtral(Family):
     adjustable = frozenset({"size", "do_resize"})
     outer = ("patch_size", "spatial_merge_size", "image_break_token", "image_end_token")
 
-    size: Longest = Longest(longest_edge=1024)
+    size: Longest | Exact = Longest(longest_edge=1024)
     patch_size: Edge = 16
     spatial_merge_size: Edge = 1
     image_break_token: str = "[IMG_BREAK]"
     image_end_token: str = "[IMG_END]"
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any], outer: Mapping[str, Any], source: str) -> Self:
-        return super().of({**settings, "patch_size": None}, outer, source)
 
     def arguments(self) -> dict[str, Any]:
         cell = self.patch_size * self.spatial_merge_size
@@ -202,9 +212,10 @@ class Pixtral(Family):
 
     def layout(self, width: int, height: int) -> Layout:
         merge, cell = self.spatial_merge_size, self.patch_size * self.spatial_merge_size
+        widest, highest = _bounds(self.size)
         if not self.do_resize:
             self._unresized(width, height, cell)
-        elif (shrink := max(width, height) / self.size["longest_edge"]) > 1:
+        elif (shrink := max(width / widest, height / highest)) > 1:
             width, height = math.floor(width / shrink), math.floor(height / shrink)
         rows, columns = math.ceil(height / cell), math.ceil(width / cell)
         text = self.image_break_token.join(["{0}" * columns] * rows) + self.image_end_token

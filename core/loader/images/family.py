@@ -44,9 +44,7 @@ class Family(BaseModel):
     adjustable: ClassVar[frozenset[str]]
     """The settings that `mm_processor_kwargs` may change. The others must suit the weights."""
     outer: ClassVar[tuple[str, ...]] = ()
-    """The settings that are in processor_config.json."""
-    placeholder: ClassVar[str | None] = None
-    """What stands for an image in a prompt, if not the image token itself."""
+    """The settings that are in processor_config.json, or among the tokenizer's named tokens."""
     in_chat: ClassVar[str] = "{}"
     """The placeholder, with any tokens that the prompt itself puts around it."""
     has_margins: ClassVar[bool] = False
@@ -89,6 +87,11 @@ class Family(BaseModel):
     @classmethod
     def _merged(cls, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         return old | new
+
+    @property
+    def placeholder(self) -> str | None:
+        """What stands for an image in a prompt, if not the image token itself."""
+        return None
 
     def arguments(self) -> dict[str, Any]:
         """For transformers' class."""

@@ -6,7 +6,7 @@ import importlib.util
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import importlib_metadata
 
@@ -17,9 +17,12 @@ from core.loader.images.placeholders import Placeholders
 from core.loader.tokenizer import Tokenizer, read_template_file
 from core.utils.json_files import read_object
 
+if TYPE_CHECKING:
+    from core.models.vision import Vision
+
 NAMES = "preprocessor_config.json", "processor_config.json", "chat_template.json"
 OLDEST = {"Pillow": "10.1", "transformers": "4.57"}
-REMEDY = "run: pip install 'core[images]'"
+REMEDY = "run: pip install " + " ".join(f"'{name}>={oldest}'" for name, oldest in OLDEST.items())
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class ProcessorFiles:
     """The processor's own. A tokenizer's may know nothing of images."""
 
 
-def read_processor_files(folder: Path, tokenizer: Tokenizer, image_token: int) -> ProcessorFiles:
+def read_processor_files(folder: Path, tokenizer: Tokenizer, vision: Vision) -> ProcessorFiles:
     """Raises `ValueError`, with the remedy, if images cannot be prepared for this model."""
     check_installed()
     inner, outer, legacy = (
@@ -45,8 +48,9 @@ def read_processor_files(folder: Path, tokenizer: Tokenizer, image_token: int) -
     template: Any = outer.get("chat_template") or legacy.get("chat_template")
     if not template and (path := folder / "chat_template.jinja").is_file():
         template = read_template_file(path)
+    outer = vision.model.processor_defaults | tokenizer.special_tokens | outer
     family = FAMILIES[name].of(settings, outer, f"The processor's settings in {folder}")
-    placeholders = Placeholders(tokenizer, image_token, family)
+    placeholders = Placeholders(tokenizer, vision.image_token, family)
     return ProcessorFiles(family, placeholders, template if isinstance(template, str) else None)
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from core.loader.images.families import Idefics3
 from core.loader.images.family import Family, Layout
 from core.models.vision.prompt_image import Pixels
 from core.utils.locks import TRANSFORMERS, ProcessLock
@@ -28,18 +27,12 @@ class Resized:
     """For each colour, the rescaled and normalised value of each level."""
     shape: tuple[int, ...]
     others: Pixels
-    masked: bool
-    """Whether the processor also gives a mask, which for one image is all ones."""
 
     def __call__(self) -> Pixels:
         values = np.empty(self.levels.shape, np.float32)
         for colour, table in enumerate(self.table):
             values[:, colour] = table[self.levels[:, colour]]
-        pixels = {"pixel_values": values.reshape(self.shape), **self.others}
-        if self.masked:
-            shape = *self.shape[:2], *self.shape[3:]
-            pixels["pixel_attention_mask"] = np.broadcast_to(np.int64(1), shape)
-        return pixels
+        return {"pixel_values": values.reshape(self.shape), **self.others}
 
 
 @TRANSFORMERS.held()
@@ -67,7 +60,7 @@ def resize(image: Image, kind: Any, family: Family, layout: Layout) -> Resized:
     rest = values.shape[-1] // 3 if values.ndim == 2 else values.shape[-2] * values.shape[-1]
     levels = values.astype(np.uint8, order="C").reshape(-1, 3, rest)
     others = {name: np.asarray(value) for name, value in result.items()}
-    return Resized(levels, _table(processor), values.shape, others, isinstance(family, Idefics3))
+    return Resized(levels, _table(processor), values.shape, others)
 
 
 def _table(processor: Any) -> NDArray[np.float32]:

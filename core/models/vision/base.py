@@ -29,10 +29,10 @@ class Tile(NamedTuple):
     """The first patch of each token."""
 
     @classmethod
-    def of(cls, inputs: Mapping[str, Floats], group: int) -> Tile:
-        """One sequence, in which each run of `group` patches becomes a token."""
+    def of(cls, inputs: Mapping[str, Floats], model: VisionModel) -> Tile:
+        """One sequence, in which each token's patches come side by side."""
         count = len(next(iter(inputs.values())))
-        rows = np.arange(0, count, group, dtype=np.int32)
+        rows = np.arange(model.tokens(count), dtype=np.int32) * model.group
         return cls(inputs, np.array([0, count], np.int32), rows)
 
 
@@ -52,6 +52,7 @@ class VisionModel(Settings):
     module: ClassVar[str]
     """The tower's name in a checkpoint."""
     whole_images: ClassVar[bool] = False
+    """Whether the tokens of a tile see each other in the decoder."""
     has_one_size: ClassVar[bool] = False
     """Whether every tile has the same number of patches."""
 
@@ -78,6 +79,15 @@ class VisionModel(Settings):
     def labels(self) -> list[str]:
         """The decoder's inputs that the tower computes."""
         return [FEATURES]
+
+    @property
+    def processor_defaults(self) -> dict[str, Any]:
+        """What processor_config.json must say to suit this tower, for a model that lacks it."""
+        return {}
+
+    def tokens(self, rows: int) -> int:
+        """How many tokens a tile of so many patches gives."""
+        return rows // self.group
 
     def decoder(self, graph: Graph) -> Graph:
         """Any changes to the decoder besides its embeddings, which `graph` already has."""
@@ -106,9 +116,9 @@ class Vision:
         return self.model.image_token_id
 
     @property
-    def whole_images(self) -> bool:
-        """Whether no chunk may end inside a run of an image's tokens, since they see each other."""
-        return self.model.whole_images
+    def unbroken_tokens(self) -> int:
+        """How many tokens in a row see each other, so that no chunk may end among them, or 0."""
+        return self.model.tokens(self.max_rows) if self.model.whole_images else 0
 
     def count_tokens(self, pixels: Pixels) -> int:
         """How many tokens an image has. It reads only shapes, and refuses what `tiles` would."""
@@ -120,13 +130,13 @@ class Vision:
                 f"{self.max_rows // group:,}; shrink it, or start the engine with a larger "
                 "max_model_len and with this size in mm_processor_kwargs"
             )
-        return tiles * rows // group
+        return tiles * self.model.tokens(rows)
 
     def tiles(self, pixels: Pixels) -> list[Tile]:
         self.count_tokens(pixels)
         return self.model.tiles(pixels)
 
-    def features(self, outputs: Sequence[Floats], pixels: Pixels) -> dict[str, Floats]:
+    def features(self, outputs: Sequence[Floats]) -> dict[str, Floats]:
         """The decoder's inputs for each of an image's tokens, from the outputs of its tiles."""
         joined, labels = np.concatenate(outputs), self.model.labels
         parts = dict(zip(labels, np.split(joined, len(labels), 1), strict=True))

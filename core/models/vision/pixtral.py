@@ -34,7 +34,7 @@ class Mistral3(VisionModel):
     vision_config: PixtralConfig
     text_config: TextConfig
     spatial_merge_size: Size
-    vision_feature_layer: int
+    vision_feature_layer: int | tuple[int]
     projector_hidden_act: Activation
     multimodal_projector_bias: bool
 
@@ -43,6 +43,11 @@ class Mistral3(VisionModel):
     @property
     def group(self) -> int:
         return self.spatial_merge_size**2
+
+    @property
+    def processor_defaults(self) -> dict[str, Any]:
+        patch = self.vision_config.patch_size
+        return {"patch_size": patch, "spatial_merge_size": self.spatial_merge_size}
 
     def max_rows(self, max_model_len: int, processor_kwargs: Mapping[str, Any]) -> int:
         config = self.vision_config
@@ -71,10 +76,11 @@ class Mistral3(VisionModel):
             blocks.PIXELS: blocks.grouped_patches(picture, config.patch_size, side),
             blocks.COORDINATES: coordinates.astype(np.float32),
         }
-        return [Tile.of(inputs, self.group)]
+        return [Tile.of(inputs, self)]
 
     def forward(self, w: Checkpoint, width: int) -> Node:
         states, layer = self.encode(blocks.module(w, self.module)), self.vision_feature_layer
+        layer = layer if isinstance(layer, int) else layer[0]
         if not -len(states) <= layer < len(states) or states[layer] is states[0]:
             raise ValueError(f"vision_feature_layer={layer} names no layer of the tower")
         x, own = states[layer], blocks.module(w, "multi_modal_projector")

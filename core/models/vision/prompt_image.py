@@ -26,3 +26,9 @@ class PromptImage:
     changed the image since. Pickled, it carries the resized image, and needs no processor."""
     nbytes: int = 0
     """The size of that resized image."""
+
+    @property
+    def runs(self) -> list[range]:
+        """Its positions, cut wherever other tokens come between."""
+        parts = np.split(self.positions, np.flatnonzero(np.diff(self.positions) > 1) + 1)
+        return [range(part[0], part[-1] + 1) for part in parts]

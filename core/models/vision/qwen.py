@@ -91,7 +91,7 @@ class Qwen(VisionModel):
     def tiles(self, pixels: Pixels) -> list[Tile]:
         places = blocks.grouped_coordinates(*_grid(pixels), self.vision_config.spatial_merge_size)
         values = np.ascontiguousarray(pixels["pixel_values"], np.float32)
-        return [Tile.of({PIXELS: values, COORDINATES: places.astype(np.float32)}, self.group)]
+        return [Tile.of({PIXELS: values, COORDINATES: places.astype(np.float32)}, self)]
 
     def encode(self, x: Node, w: Checkpoint) -> list[Node]:
         """The output of each layer."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import NonNegativeFloat, model_validator
@@ -14,7 +14,7 @@ from core.graph.functions import embed_positions, linear, pick_groups, rms_norm
 from core.graph.nodes import Graph, Node
 from core.models.base import dense
 from core.models.vision import blocks
-from core.models.vision.base import Floats, Tile, VisionModel
+from core.models.vision.base import Floats, Ints, Tile, VisionModel
 from core.models.vision.blocks import Activation, Size
 from core.models.vision.decoder import AHEAD, with_lookahead
 from core.models.vision.prompt_image import Pixels, PromptImage
@@ -35,6 +35,8 @@ class Siglip(VisionModel):
     vision_config: SiglipConfig
 
     has_one_size = True
+    drops_edges: ClassVar[bool] = False
+    """Whether patches may lie beyond the last whole group. They are seen, but give no token."""
 
     @property
     @abstractmethod
@@ -47,9 +49,27 @@ class Siglip(VisionModel):
     @model_validator(mode="after")
     def _check_groups(self) -> Siglip:
         side = self.vision_config.side
-        if not self.group_side or not 0 < side <= 1024 or side % self.group_side:
+        fits = 0 < self.group_side <= side <= 1024
+        if not fits or (side % self.group_side and not self.drops_edges):
             raise ValueError(f"{side} patches a side cannot form groups of {self.group_side}")
         return self
+
+    @property
+    def order(self) -> Ints:
+        """The patches group by group, and then any that are in none."""
+        side, each = self.vision_config.side, self.group_side
+        covered = side - side % each
+        rows, columns = blocks.grouped_coordinates(covered, covered, each).T
+        grouped = rows * side + columns
+        return np.concatenate([grouped, np.setdiff1d(np.arange(side**2, dtype=np.int32), grouped)])
+
+    @property
+    def processor_defaults(self) -> dict[str, Any]:
+        tokens = self.tokens(self.vision_config.side**2)
+        return {"image_seq_len": tokens, "image_seq_length": tokens}
+
+    def tokens(self, rows: int) -> int:
+        return (self.vision_config.side // self.group_side) ** 2
 
     def max_rows(self, max_model_len: int, processor_kwargs: Mapping[str, Any]) -> int:
         return self.vision_config.side**2
@@ -62,12 +82,12 @@ class Siglip(VisionModel):
         return count, config.side**2
 
     def tiles(self, pixels: Pixels) -> list[Tile]:
-        config = self.vision_config
+        config, order = self.vision_config, self.order
         patches = (
-            blocks.grouped_patches(picture, config.patch_size, self.group_side)
+            blocks.grouped_patches(picture, config.patch_size, 1)[order]
             for picture in blocks.pictures(pixels, config.num_channels)
         )
-        return [Tile.of({blocks.PIXELS: each}, self.group) for each in patches]
+        return [Tile.of({blocks.PIXELS: each}, self) for each in patches]
 
     def encode(self, w: Checkpoint) -> Node:
         config, eps = self.vision_config, self.vision_config.layer_norm_eps
@@ -86,8 +106,7 @@ class Siglip(VisionModel):
         config, side = self.vision_config, self.vision_config.side
         x = blocks.embed_patches(w / "patch_embedding", config.hidden_size, config.patch, True)
         table = (w / "position_embedding").weight(side**2, x.width)
-        rows, columns = blocks.grouped_coordinates(side, side, self.group_side).T
-        return x + embed_positions(table.take(rows * side + columns))
+        return x + embed_positions(table.take(self.order))
 
 
 class Idefics3(Siglip):
@@ -112,7 +131,7 @@ class Gemma3(Siglip):
     mm_tokens_per_image: Size
 
     module = "vision_tower"
-    whole_images = True
+    whole_images = drops_edges = True
 
     @property
     def group_side(self) -> int:
@@ -131,6 +150,6 @@ class Gemma3(Siglip):
     def token_inputs(self, length: int, images: Sequence[PromptImage]) -> dict[str, Floats]:
         ahead = np.zeros((length + 1, 1), np.float32)
         for image in images:  # With pan and scan, an image has a run of tokens for each crop.
-            for run in np.split(image.positions, np.flatnonzero(np.diff(image.positions) > 1) + 1):
-                ahead[run, 0] = run[-1] - run
+            for run in image.runs:
+                ahead[run, 0] = range(len(run))[::-1]
         return {AHEAD: ahead}
