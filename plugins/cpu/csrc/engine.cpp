@@ -94,6 +94,7 @@ void Engine::start(std::span<const CacheGroup> groups, int state_slots) {
   const bool samples = !program_.links() || program_.links()->samples();
   require(!samples || (logits.data && logits.format == Format::kF32),
           "the program gives no float32 logits");
+  program_.release_staging();
   trim_heap();
   attention_.allocate(groups);
   recurrence_.allocate(state_slots, program_.state_floats());

@@ -129,8 +129,8 @@ void Program::pack(Pool& pool, int id, int first, std::span<const char> rows, Fo
   const int64_t room = compresses || target.quantized() ? strip_bytes(target)
                                                         : int64_t{target.lines} * Matrix::kStep;
   const auto pack = kernels_.for_matrix(target).pack;
-  const auto staged = std::make_unique_for_overwrite<char[]>(compresses * strips * room);
-  char* const written = compresses ? staged.get() : room_for(id, first, strips, strips * room);
+  if (compresses && std::ssize(staged_) < strips * room) staged_.resize(strips * room);
+  char* const written = compresses ? staged_.data() : room_for(id, first, strips, strips * room);
   std::vector<int64_t> sizes(strips);
   const FloatMode mode;
   pool.run(strips, [&](int s, int thread) {
@@ -152,7 +152,7 @@ void Program::pack(Pool& pool, int id, int first, std::span<const char> rows, Fo
     matrices_[id].bytes += sizes[s] - std::exchange(packed[first + s], sizes[s]);
   }
   pool.run(compresses * strips, [&](int s, int) {
-    std::copy_n(&staged[s * room], sizes[s], const_cast<char*>(target.strip[first + s]));
+    std::copy_n(&staged_[s * room], sizes[s], const_cast<char*>(target.strip[first + s]));
   });
 }
 

@@ -39,6 +39,7 @@ class Program {
   int add_adapters(int slots, int inputs, bool gated, std::span<const AdaptedLayer> layers);
   void fill_vector(int id, std::span<const float> values);
   void pack(Pool& pool, int matrix, int first, std::span<const char> rows, Format format);
+  void release_staging() { std::vector<char>().swap(staged_); }
   int64_t restore(Pool& pool, int matrix, uint64_t key, std::span<const char> data);
   void save(int file, std::span<const uint64_t> keys) const;
   // Makes room in every slot of recurrent state, and returns its offset.
@@ -88,6 +89,7 @@ class Program {
   std::vector<Matrix> matrices_;
   std::vector<std::vector<int64_t>> packed_;  // The sizes of each matrix's strips so far.
   std::map<std::tuple<int, int, int>, std::span<char>> rooms_;
+  std::vector<char> staged_;  // Kept for the next `pack`, since new pages cost more than packing.
   std::deque<Adapters> adapters_;  // Instructions point to them.
   std::vector<Op> body_, head_;
   View logits_;

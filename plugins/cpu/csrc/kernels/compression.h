@@ -58,33 +58,35 @@ inline char* compress(const uint16_t* weights, int lines, char* to) {
   for (int i = 0; i < count; ++i) largest = most<uint16_t>(largest, weights[i] & 0x7f80);
   const uint16_t base = most(largest - (15 << 7), 0);
   const auto fits = [=](uint16_t w) { return (w & 0x7fff) >= base; };
-  int outliers = 0;
+  uint16_t outliers = 0;
   for (int i = 0; i < count; ++i) outliers += !fits(weights[i]);
 
-  const Slab slab{base, outliers > count / 16 ? Slab::kPlain : static_cast<uint16_t>(outliers)};
+  const Slab slab{base, outliers > count / 16 ? Slab::kPlain : outliers};
   std::memset(to, 0, slab.header_bytes());
   store(to, slab);
   char *list = to + sizeof(Slab), *out = to + slab.header_bytes();
   if (slab.plain()) return static_cast<char*>(std::memcpy(out, weights, 2 * count)) + 2 * count;
 
   for (int at = 0; at < count; at += kStepWeights, out += kCompressedStep) {
-    uint16_t t[kStepWeights], misfits = 0;
+    alignas(kLine) uint16_t t[kStepWeights];
+    uint16_t misfits = 0;
     for (int i = 0; i < kStepWeights; ++i) {
       t[i] = fits(weights[at + i]) ? weights[at + i] - base : 0;
       misfits += !fits(weights[at + i]);
     }
-    for (int i = 0; misfits && i < kStepWeights; ++i) {
+    for (int i = 0; misfits; ++i) {
       if (fits(weights[at + i])) continue;
       store(list, Outlier{static_cast<uint16_t>(at + i), weights[at + i]});
-      list += sizeof(Outlier);
+      list += sizeof(Outlier), --misfits;
     }
-    for (int i = 0; i < kLineWeights; ++i) {
-      const uint16_t d = t[3 * kLineWeights + i];
-      t[i] |= (d & 0x000f) << 11;
-      t[kLineWeights + i] |= (d & 0x00f0) << 7;
-      t[2 * kLineWeights + i] |= (d & 0x0700) << 3 | (d & 0x8000) >> 1;
+    UNROLL
+    for (int i = 0; i < kLine; i += sizeof(Words)) {
+      const auto line = [&](int index) { return load<Words>(t + index * kLineWeights + i / 2); };
+      const Words d = line(3);
+      store(out + i, line(0) | (d & 0x000f000f) << 11);
+      store(out + kLine + i, line(1) | (d & 0x00f000f0) << 7);
+      store(out + 2 * kLine + i, line(2) | (d & 0x07000700) << 3 | (d & 0x80008000) >> 1);
     }
-    std::memcpy(out, t, kCompressedStep);
   }
   return out;
 }

@@ -14,6 +14,8 @@ int64_t pack(const Matrix& matrix, const char* rows, Format format, char* strip)
   alignas(kLine) uint16_t slab[kSlabLines * kStepWeights];
   alignas(kLine) char converted[kLanes][kSlabInputs * size_of(kFormat)] = {};
   char* end = strip;
+  // The rows are read in short pieces, so those of the next strip are prefetched in order.
+  const char* next = rows + int64_t{kStrip} * matrix.inputs * size_of(format);
   for (int first = 0; first < matrix.inputs; first += kSlabInputs) {
     const int count = least(matrix.inputs - first, kSlabInputs),
               lines = ceil_div(count, depth_of(kFormat));
@@ -22,8 +24,13 @@ int64_t pack(const Matrix& matrix, const char* rows, Format format, char* strip)
       for (int lane = 0; lane < kLanes; ++lane) {
         const char* from =
             rows + (int64_t{output + lane} * matrix.inputs + first) * size_of(format);
-        __builtin_prefetch(from + kSlabInputs * size_of(format));
-        convert(from, format, count, converted[lane], kFormat);
+        for (const char* stop = next + count * size_of(format); next < stop; next += kLine)
+          __builtin_prefetch(next, 0, 2);
+        if (format == kFormat && count == kSlabInputs) {
+          std::memcpy(converted[lane], from, sizeof(converted[lane]));
+        } else {
+          convert(from, format, count, converted[lane], kFormat);
+        }
         if constexpr (kFormat == Format::kF16) {
           scatter<kFormat>(converted[lane], lines, plain + output / kPanel * kLine,
                            output % kPanel + lane, Matrix::kStep);

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,13 @@ from core_plugin_cpu.given import given_rows
 from core_plugin_cpu.native import FORMATS, STRIP, Engine
 from core_plugin_cpu.smoothing import Factors
 from core_plugin_cpu.updates import Current, as_loaded
+
+WHOLE = 1 << 20
+"""Up to so many weights are packed at once. Cutting them would take longer than packing does."""
+
+
+def _pieces(weight: Weight) -> Iterable[tuple[int, Weight]]:
+    return weight.strips() if weight.size > WHOLE else [(0, weight)]
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Strips:
 
     def pack(self, current: Current = as_loaded, factors: Factors | None = None) -> None:
         """A few megabytes at a time, so that it takes little more than the packed weights."""
-        for each in zip(*(current(weight).strips() for weight in self.weights), strict=True):
+        for each in zip(*(_pieces(current(weight)) for weight in self.weights), strict=True):
             pieces = [piece for _, piece in each]
             alike = len({piece.dtype for piece in pieces}) == 1 and factors is None
             shares = [self._rows(piece, alike, factors) for piece in pieces]

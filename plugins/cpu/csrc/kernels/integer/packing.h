@@ -84,6 +84,7 @@ __attribute__((noinline)) inline void read_across(const char* rows, int64_t stri
                                                   int present, Floats* to, int count) {
   alignas(kLine) float floats[kLanes][kSlabInputs];
   for (int lane = 0; lane < kLanes; ++lane) {
+    prefetch(rows + (kLanes + lane) * stride, present * size_of(format));  // The next to be read.
     convert(rows + lane * stride, format, present, reinterpret_cast<char*>(floats[lane]),
             Format::kF32);
     for (int k = round_up(present, kPanel); k < count; ++k) floats[lane][k] = 0;
