@@ -84,7 +84,8 @@ def members(owner, cls):
         yield from parameters(owner, cls.__init__)
         used = re.findall(r"self\.([a-z]\w*)", inspect.getsource(cls.__init__))
         yield from (f"{owner}.{name}" for name in used)
-    for name, value in vars(cls).items():
+    parts = [base for base in cls.__mro__[::-1] if base.__module__.startswith("core.entrypoints")]
+    for name, value in {k: v for each in (*parts, cls) for k, v in vars(each).items()}.items():
         function = getattr(value, "__func__", value)
         is_member = isinstance(value, property | functools.cached_property) or inspect.isfunction(
             function
