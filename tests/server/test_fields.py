@@ -60,7 +60,8 @@ def test_a_deleted_guided_field_points_to_structured_outputs(kind, name):
 
 
 def test_a_field_of_the_other_route_is_refused():
-    for name in protocol.Chat.names() - protocol.Completion.names():
+    read(mm_processor_kwargs={"max_pixels": 1})  # A completion has no image for it to change.
+    for name in protocol.Chat.names() - protocol.Completion.names() - {"mm_processor_kwargs"}:
         assert name in protocol.Completion.unsupported
     with pytest.raises(ValueError, match="top_logprobs=2 is not supported; use logprobs"):
         read(top_logprobs=2)
