@@ -23,5 +23,11 @@ def copy_to_host(name: str, tensor: torch.Tensor) -> tuple[NDArray[Any], DType]:
     dtype = NARROW.get(tensor.dtype, "float32")
     values = pages.empty(tuple(tensor.shape), STORAGE[dtype])
     bits = torch.from_numpy(values.view(f"<i{values.itemsize}"))
-    bits.view(getattr(torch, dtype)).copy_(tensor.detach())
+    copy, tensor = bits.view(getattr(torch, dtype)), tensor.detach()
+    is_plain = type(tensor) is torch.Tensor and tensor.is_contiguous() and not tensor.is_neg()
+    if is_plain and (tensor.device, tensor.dtype) == (copy.device, copy.dtype):
+        # torch's threads would wait for each other at each tensor, for long if a core is busy.
+        bits.numpy()[...] = tensor.view(bits.dtype).numpy()
+    else:
+        copy.copy_(tensor)
     return values, dtype
