@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from core.engine.intake import Intake
 from core.engine.kv_cache import KvCacheManager
+from core.engine.logprobs import read_logprobs
 from core.engine.overlap import Overlap
 from core.engine.pace import Pace
 from core.engine.plan_builder import DraftTokens, plan_step
@@ -17,7 +18,7 @@ from core.engine.scheduler import Chunk, Scheduler
 from core.engine.spec_decode.speculator import Lookahead, Speculator
 from core.errors import BackendError
 from core.executor.model_runner import ModelRunner, allows_mixed_batches
-from core.outputs import FinishReason, Logprob, RequestOutput, TokenLogprobs
+from core.outputs import FinishReason, RequestOutput
 from core.plugin import NO_TOKEN, StepPlan, StepResult, Weight
 
 if TYPE_CHECKING:
@@ -251,7 +252,7 @@ class Engine:
                 self._fail_without_token(sequence)
                 continue
             count = resolved.prompt_logprobs if sequence.unscored else resolved.logprobs
-            logprobs = None if count < 0 else _logprobs(plan, result, row, sequence, count)
+            logprobs = None if count < 0 else read_logprobs(plan, result, row, sequence, count)
             if logprobs and sequence.unscored:
                 sequence.score(logprobs)
                 continue
@@ -311,27 +312,3 @@ def take_outputs(pending: PendingOutputs) -> tuple[list[RequestOutput], dict[str
             request.sequences = []  # Breaks the reference cycle, so that both are freed at once.
     pending.clear()
     return outputs, errors
-
-
-def _logprobs(
-    plan: StepPlan, result: StepResult, row: int, sequence: Sequence, count: int
-) -> TokenLogprobs:
-    resolved, scores, token = sequence.request.resolved, result.scores, int(result.tokens[row])
-    if scores is None:
-        raise BackendError("The worker returned no scores, though a draw asked for logprobs")
-    if mode := (resolved.prompt_logprobs_mode if sequence.unscored else resolved.logprobs_mode):
-        from core.engine.logprobs_mode import rescore  # It brings in torch.
-
-        rescore(result, plan, row, mode)
-    position, tokenizer = sequence.unscored or len(sequence.tokens), resolved.tokenizer
-    before = sequence.tokens[max(position - 3, 0) : position]
-
-    def entry(token: int, logprob: float, rank: int) -> Logprob:
-        return Logprob(logprob, rank, tokenizer.piece(token, before) if tokenizer else None)
-
-    entries = {token: entry(token, float(scores.logprobs[row]), int(scores.ranks[row]))}
-    top = scores.top_tokens[row, :count].tolist(), scores.top_logprobs[row, :count].tolist()
-    for rank, (other, logprob) in enumerate(zip(*top, strict=True), 1):
-        if other != token:
-            entries[other] = entry(other, logprob, rank)
-    return entries

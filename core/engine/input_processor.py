@@ -6,16 +6,16 @@ import functools
 import hashlib
 import itertools
 import logging
-import numbers
 import operator
 import os
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from core.config import EngineConfig
 from core.engine.image_prompts import open_images, split_images
 from core.engine.prompt_encoder import PromptEncoder
+from core.engine.prompts import read_salt, text_and_ids
 from core.engine.request import Request
 from core.engine.resolved_params import ResolvedParams, check_token_ids
 from core.loader.model_info import ModelInfo
@@ -272,50 +272,3 @@ class InputProcessor:
                 "max_tokens, or enlarge the cache with kv_cache_memory_bytes"
             )
         return length
-
-
-def read_salt(prompt: Any) -> bytes:
-    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-    if salt is None:
-        return b""
-    if not isinstance(salt, str) or not salt:
-        raise ValueError(f"cache_salt must be a string that is not empty, not {salt!r:.100}")
-    # Blocks use another hash function, so that no salt can stand in for a prefix.
-    return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()
-
-
-def text_and_ids(prompt: Any) -> tuple[str | None, list[int] | None]:
-    if isinstance(prompt, str):
-        return prompt, None
-    text, ids = None, prompt
-    if isinstance(prompt, Mapping):
-        given = {key: value for key, value in prompt.items() if value is not None}
-        text, ids = given.pop("prompt", None), given.pop("prompt_token_ids", None)
-        given.pop("cache_salt", None)
-        if given:
-            raise ValueError(
-                f"A prompt's {next(iter(given))!r} is not supported; "
-                'give only "prompt" or "prompt_token_ids", and perhaps "cache_salt"'
-            )
-        if isinstance(text, str) and ids is None:
-            return text, None
-    is_collection = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
-    if is_collection and isinstance(text, str | None):
-        try:
-            return text, [operator.index(token) for token in ids]
-        except TypeError as error:
-            raise ValueError(f"A prompt's token ids must be integers: {error}") from None
-    raise ValueError(
-        'A prompt is a string, {"prompt": text} or {"prompt_token_ids": [ids]}, '
-        f"not {prompt!r:.100}"
-    )
-
-
-def prompt_list(prompts: Any) -> list[Any]:
-    """One prompt or many, as a list."""
-    if hasattr(prompts, "tolist"):  # A tensor or an array.
-        prompts = prompts.tolist()
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    items = list(prompts)
-    return [items] if items and isinstance(items[0], numbers.Integral) else items

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from core.config import EngineConfig
-from core.engine.input_processor import InputProcessor, LoRARequests, prompt_list
+from core.engine.input_processor import InputProcessor, LoRARequests
+from core.engine.prompts import prompt_list
 from core.engine.request import Request, ResumeState
 from core.engine.resolved_params import ResolvedParams
 from core.engine.shared_engine import SharedEngine

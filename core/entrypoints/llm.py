@@ -9,9 +9,10 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from core.config import EngineConfig
-from core.engine.input_processor import InputProcessor, LoRARequests, prompt_list
+from core.engine.input_processor import InputProcessor, LoRARequests
 from core.engine.launch import launch
 from core.engine.pooling.processor import PoolingProcessor
+from core.engine.prompts import prompt_list
 from core.engine.request import Request
 from core.entrypoints.beam_search import BeamSearchMethods
 from core.entrypoints.chat.offline import OfflineChat

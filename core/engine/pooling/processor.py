@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from core.config import EngineConfig
-from core.engine.input_processor import read_salt, text_and_ids
 from core.engine.pooling.request import PoolingRequest
 from core.engine.pooling.text_encoder import Encoded, TextEncoder, Texts, TooLong
+from core.engine.prompts import read_salt, text_and_ids
 from core.engine.resolved_params import ResolvedParams, check_token_ids
 from core.loader.model_info import ModelInfo
 from core.loader.tokenizer import check_unicode

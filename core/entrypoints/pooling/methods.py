@@ -8,8 +8,8 @@ from typing import Any, TypedDict, TypeVar
 
 from typing_extensions import Unpack
 
-from core.engine.input_processor import prompt_list
 from core.engine.pooling.processor import Pair, PoolingProcessor
+from core.engine.prompts import prompt_list
 from core.engine.shared_engine import SharedEngine
 from core.entrypoints.pooling.offline import Job, Pooled
 from core.entrypoints.pooling.scoring import plan_scoring

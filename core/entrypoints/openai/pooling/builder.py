@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
-from core.engine.input_processor import read_salt
 from core.engine.pooling.processor import Pair
 from core.engine.pooling.request import PooledOutput
+from core.engine.prompts import read_salt
 from core.engine.request import Request
 from core.entrypoints.openai.pooling.inputs import check_characters
 from core.entrypoints.openai.pooling.protocol import PooledBody
