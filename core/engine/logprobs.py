@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from core.engine.logprobs_mode import rescore
 from core.engine.request import Sequence
 from core.errors import BackendError
 from core.outputs import Logprob, TokenLogprobs
@@ -15,8 +16,6 @@ def read_logprobs(
     if scores is None:
         raise BackendError("The worker returned no scores, though a draw asked for logprobs")
     if mode := (resolved.prompt_logprobs_mode if sequence.unscored else resolved.logprobs_mode):
-        from core.engine.logprobs_mode import rescore  # It brings in torch.
-
         rescore(result, plan, row, mode)
     position, tokenizer = sequence.unscored or len(sequence.tokens), resolved.tokenizer
     before = sequence.tokens[max(position - 3, 0) : position]

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from core.errors import BackendError
-from core.plugin import StepPlan, StepResult
+from core.plugin import StepPlan, StepResult, sampler
 from core.plugin.step import Floats
-from core.reference import sampler
 
 
 def rescore(result: StepResult, plan: StepPlan, row: int, mode: str) -> None:

@@ -73,6 +73,7 @@ from core.plugin.parts import (
     Worker,
 )
 from core.plugin.profile import Profile, Usage
+from core.plugin.sampler import sample
 from core.plugin.step import (
     BIAS,
     DRAW,
@@ -179,4 +180,5 @@ __all__ = [
     "host_memory",
     "matrix_roles",
     "noise_count",
+    "sample",
 ]

@@ -3,12 +3,12 @@
 This package uses only what torch 2.1 and XLA support.
 """
 
+from core.plugin import sample
 from core.reference.attention import TorchAttention
 from core.reference.communicator import TorchCommunicator
 from core.reference.kernel_trials import check_attention
 from core.reference.kernels import KERNELS
 from core.reference.packed import Packed, pack
-from core.reference.sampler import sample
 from core.reference.unpacking import unpack
 from core.reference.worker import TorchWorker
 

@@ -35,6 +35,7 @@ from core.plugin import (
     Weight,
     host_cores,
     host_memory,
+    sample,
 )
 from core.plugin.step import Floats
 from core.reference.attention import TorchAttention
@@ -56,7 +57,6 @@ from core.reference.kernels import KERNELS
 from core.reference.ops import Kernel
 from core.reference.program import Forward, Program, Values
 from core.reference.quantized_kernels import checked_quantized_kernels, report_slabs
-from core.reference.sampler import sample
 from core.reference.unpacking import UNPACK
 from core.reference.working_memory import working_bytes
 from core.utils.locks import TRANSFORMERS

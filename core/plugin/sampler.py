@@ -6,16 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from core.plugin import (
-    DRAW_CHUNK,
-    NO_TOKEN,
-    GeneratorFactory,
-    Scores,
-    StepPlan,
-    StepResult,
-    noise_count,
-)
-from core.plugin.step import Floats, blank_scores
+from core.plugin.noise import DRAW_CHUNK, noise_count
+from core.plugin.parts import GeneratorFactory
+from core.plugin.step import NO_TOKEN, Floats, Scores, StepPlan, StepResult, blank_scores
 
 
 def sample(logits: Floats, plan: StepPlan, generator: GeneratorFactory) -> StepResult:
