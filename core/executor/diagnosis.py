@@ -7,38 +7,20 @@ import json
 import os
 import platform
 import sys
-import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 import importlib_metadata
 
-from core.errors import BackendError
-from core.executor.discovery import (
-    DeviceUnavailable,
-    Plugin,
-    by_preference,
-    installed_plugins,
-    pinned_device,
-)
-from core.plugin import API_VERSION, Backend
+from core.executor.discovery import installed_plugins, pinned_device, preference
+from core.executor.plugin_trial import PluginState, try_plugins
+from core.plugin import API_VERSION
 from core.version import __version__
 
 LIBRARIES = ["torch", "transformers", "tokenizers", "numpy", "pydantic"]
-
-
-@dataclass
-class PluginState:
-    name: str
-    distribution: str
-    state: Literal["ready", "unavailable", "broken"] = "ready"
-    reason: str | None = None
-    traceback: str | None = None
-    kernels: str | None = None
-    dtypes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -59,11 +41,11 @@ class Diagnosis:
     shadows: list[Shadow]
 
 
-def diagnose() -> Diagnosis:
+def diagnose(timeout: float) -> Diagnosis:
+    """No plugin is imported into this process. Each has `timeout` seconds for each action."""
     plugins = installed_plugins().values()
-    examined = [_examine(plugin) for plugin in plugins]
-    ready = [backend for state, backend in examined if backend and state.state == "ready"]
-    ready = [backend for backend in ready if pinned_device() in (None, backend.name)]
+    states = list(try_plugins(plugins, timeout))
+    ready = [s for s in states if s.state == "ready" and pinned_device() in (None, s.name)]
     core = next(iter(importlib_metadata.distributions(name="core")), None)
     packages: list[tuple[str, Any]] = [("core", core)] if core else []
     packages += [
@@ -80,8 +62,8 @@ def diagnose() -> Diagnosis:
             "platform": platform.platform(),
             **{name: _version(name) for name in LIBRARIES},
         },
-        plugins=[state for state, _ in examined],
-        auto=min(ready, key=by_preference).name if ready else None,
+        plugins=states,
+        auto=min(ready, key=lambda s: preference(s.name, s.priority or 0)).name if ready else None,
         shadows=[shadow for name, dist in packages if (shadow := _shadow(name, dist))],
     )
 
@@ -91,24 +73,6 @@ def _version(name: str) -> str | None:
         return importlib_metadata.version(name)
     except importlib_metadata.PackageNotFoundError:
         return None
-
-
-def _examine(plugin: Plugin) -> tuple[PluginState, Backend | None]:
-    found, backend = PluginState(plugin.name, plugin.distribution), None
-    try:
-        backend = plugin.load()
-        worker = plugin.start(backend)
-        with plugin.wrap_errors("state its capabilities"):
-            capabilities = worker.capabilities()
-            found.kernels, found.dtypes = capabilities.description, list(capabilities.dtypes)
-            worker.close()
-    except DeviceUnavailable as error:
-        found.state, found.reason = "unavailable", str(error)
-    except BackendError as error:
-        found.state, found.reason = "broken", str(error)
-        if error.__cause__:
-            found.traceback = "".join(traceback.format_exception(error.__cause__))
-    return found, backend
 
 
 def _shadow(package: str, dist: importlib_metadata.Distribution) -> Shadow | None:

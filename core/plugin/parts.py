@@ -45,7 +45,10 @@ class Worker(Protocol):
         """
 
     def close(self) -> None:
-        """Free everything. May be called at any point, and more than once."""
+        """Free everything. May be called at any point, and more than once.
+
+        Core then closes each of the `Parts` that has a `close`, unless the worker has done so.
+        """
 
 
 class CacheTensor(NamedTuple):
@@ -97,7 +100,8 @@ class Communicator(Protocol[T]):
     def receive(self, like: T, rank: int) -> T:
         """Receive the tensor that `rank` sends, which has the shape and dtype of `like`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Called once: after the worker's `close`, or when the worker could not be made."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +141,9 @@ class Parts:
     """What a worker is made from."""
 
     rank: Rank
-    attention: AttentionBackend[Any]
+    # `Any` stands for None, so that a plugin that has an attention backend need not check for it.
+    attention: AttentionBackend[Any] | Any
+    """None if `Backend.attention` is None."""
     generator: GeneratorFactory
     communicator: Communicator[Any] | None
     """None if the model runs on a single rank."""

@@ -100,6 +100,11 @@ class TorchWorker:
         capture: Callable[[Forward, tuple[Tensor, ...]], Forward] | None = None,
         scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
+        if parts.attention is None:
+            raise ValueError(
+                "TorchWorker needs an attention backend, and parts.attention is None; leave "
+                "attention=None out of the plugin's Backend, or name a backend there"
+            )
         self._parts, self._memory, self._capture = parts, memory, capture
         self.scope = scope
         """The device's context, for code outside the worker that puts tensors on the device."""
@@ -319,7 +324,7 @@ class TorchWorker:
         self._call_kernels, self._packed_ops, self._absent = {}, set(), {}
         self.cache_tensors = []
         self._captured.clear()
-        if self._parts.communicator is not None:
+        if self._parts.communicator is not None:  # Core cannot close parts that were made by hand.
             self._parts.communicator.close()
 
     @contextlib.contextmanager

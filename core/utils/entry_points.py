@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import ClassVar
 
 import importlib_metadata
 import pluggy
 
 from core.errors import BackendError
+from core.version import __version__
+
+UPGRADE_CORE = (
+    "upgrade core from its repository (`pip install .` in a newer clone), since the name on PyPI "
+    "is another project's"
+)
+PLUGIN_API = ("core.plugin", "core.reference", "core.models")
 
 hookspec = pluggy.HookspecMarker("core")
 
@@ -31,7 +41,7 @@ class InstalledPlugin:
 
     name: str
     entry_points: tuple[importlib_metadata.EntryPoint, ...]
-    remedy: ClassVar[str] = "Fix that cause, or reinstall or uninstall the plugin"
+    remedy: ClassVar[str] = "Fix that cause, reinstall the plugin from its source, or uninstall it"
 
     def __str__(self) -> str:
         return f"The {self.name} plugin ({self.distribution})"
@@ -55,11 +65,33 @@ class InstalledPlugin:
             manager.register(self.entry_points[0].load())
             return getattr(manager.hook, hook)()
 
-    @contextlib.contextmanager
-    def wrap_errors(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            raise BackendError(
-                f"{self} failed to {action}: {type(error).__name__}: {error}. {self.remedy}"
-            ) from error
+    def wrap_errors(self, action: str) -> contextlib.AbstractContextManager[None]:
+        """Within it, any error becomes a `BackendError` that names the plugin and `action`."""
+        return _blamed(self, action)
+
+
+@contextlib.contextmanager
+def _blamed(plugin: InstalledPlugin, action: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        remedy = plugin.remedy
+        if _is_missing_from_core(error):
+            remedy = f"This core, {__version__}, may be too old for the plugin; {UPGRADE_CORE}"
+        raise BackendError(
+            f"{plugin} failed to {action}: {type(error).__name__}: {error}. {remedy}"
+        ) from error
+
+
+def _is_missing_from_core(error: BaseException) -> bool:
+    """Whether a plugin asked for a module, name or argument that this version of core lacks."""
+    if isinstance(error, TypeError):
+        call = re.match(r"(\w+)[\w.]*\(\) got an unexpected keyword argument", str(error))
+        return call is not None and any(hasattr(sys.modules.get(m), call[1]) for m in PLUGIN_API)
+    module = None
+    if isinstance(error, ImportError):
+        module = error.name
+    elif isinstance(error, AttributeError):
+        owner = error.obj
+        module = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__
+    return module is not None and module.partition(".")[0] == "core"

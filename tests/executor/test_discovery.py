@@ -1,14 +1,16 @@
 """Finding plugins hides nothing, and a broken one harms no other."""
 
 import logging
+import re
 import sys
 
 import pytest
 
-from core import LLM, BackendError, SamplingParams
+from core import LLM, BackendError, SamplingParams, __version__
 from core.config import EngineConfig
-from core.executor.discovery import open_device
+from core.executor.discovery import find_plugin, open_device
 from core.executor.factory import open_worker
+from core.plugin import Rank
 from core.testing import tiny_model
 from tests.support import run_python, write_plugin
 
@@ -96,8 +98,45 @@ def test_falling_back_to_the_cpu_costs_one_short_warning_for_all_absent_devices(
     assert record.levelname == "WARNING" and len(record.message) < 120
     assert "acme, beta" in record.message and "core doctor" in record.message
     caplog.clear()
-    install("zeta")
+    install("zeta", "device_count=lambda: 8")
     assert chosen() == "zeta" and not caplog.records
+
+
+def test_a_choice_among_several_usable_devices_is_named(install, caplog):
+    def warning():
+        caplog.clear()
+        name = chosen()
+        (record,) = caplog.records
+        assert record.levelname == "WARNING" and f"Chose the device {name} over " in record.message
+        return record.message
+
+    install("draft", "priority=-1, probe=lambda: 1 / 0")
+    assert "cpu over draft (" in warning()
+    install("zeta", "probe=lambda: None")
+    assert "zeta over cpu, draft (" in warning()
+    install("beta", "device_count=lambda: 8")
+    install("gone", "probe=lambda: 'no card'")
+    assert "beta over zeta, cpu, draft (" in warning()
+
+
+def test_a_backend_on_the_host_does_not_replace_the_cpu_in_silence(install, caplog):
+    install("acme", "probe=lambda: None")
+    assert chosen() == "acme" and "Chose the device acme over cpu" in caplog.text
+
+
+def test_a_device_that_was_not_needed_is_not_started_but_is_named_if_broken(install, caplog):
+    install("beta", "device_count=lambda: 8")
+    install("omega", "worker='libacme.so:create'")
+    install("zeta", "probe=lambda: open('/libzeta.so.1')")
+    assert chosen() == "beta"
+    assert "libzeta" in caplog.text and "libacme" not in caplog.text
+
+
+def test_a_last_resort_is_called_so(install, caplog, monkeypatch):
+    install("draft", "priority=-1")
+    plugin = find_plugin("draft")
+    monkeypatch.setattr("core.executor.discovery.installed_plugins", lambda: {"draft": plugin})
+    assert chosen() == "draft" and "draft, as a last resort" in caplog.text
 
 
 def test_with_no_usable_device_every_reason_is_given(install, monkeypatch):
@@ -107,9 +146,10 @@ def test_with_no_usable_device_every_reason_is_given(install, monkeypatch):
         chosen()
 
 
-def test_a_missing_plugin_names_its_distribution_and_those_installed():
-    with pytest.raises(ValueError, match=r"core-plugin-acme.*installed device: .*cpu"):
+def test_a_missing_plugin_names_those_installed_and_guesses_no_distribution():
+    with pytest.raises(ValueError, match=r"'acme'.*folder.*URL.*installed device: .*cpu") as raised:
         chosen("acme")
+    assert "plugin-acme" not in str(raised.value)
     with pytest.raises(ValueError, match="did you mean 'cpu'"):
         chosen("cpuu")
 
@@ -128,6 +168,83 @@ def test_another_api_version_is_refused_with_both_numbers(install, api, remedy):
     install("acme", f"api={api}")
     with pytest.raises(BackendError, match=f"core-plugin-acme.*API {api}.*API 1.*{remedy}"):
         chosen("acme")
+
+
+@pytest.mark.parametrize(
+    ("core", "least", "runs"),
+    [
+        ("0.2.0", "0.2.0", True),
+        ("0.2.0", "0.2", True),
+        ("0.10.0", "0.9.1", True),
+        ("0.3.0.dev1", "0.3.0", True),
+        ("0.2.0", "0.2.1", False),
+        ("0.2.0", "0.10", False),
+        ("0.9.9", "1", False),
+    ],
+)
+def test_a_plugin_states_the_oldest_core_that_it_runs_on(install, monkeypatch, core, least, runs):
+    monkeypatch.setattr("core.executor.discovery.__version__", core)
+    install("acme", f"requires_core={least!r}")
+    if runs:
+        assert chosen("acme") == "acme"
+    else:
+        with pytest.raises(BackendError, match=f"acme.*core {least} or later.*{core}; upgrade"):
+            chosen("acme")
+
+
+@pytest.mark.parametrize(
+    "field", ["requires_core='>=0.2'", "requires_core=0.2", "requires_core=''", "priority=None"]
+)
+def test_a_malformed_field_names_the_plugin_and_harms_no_other(install, field):
+    install("acme", field)
+    with pytest.raises(BackendError, match=f"core-plugin-acme.*{re.escape(field)}"):
+        chosen("acme")
+    assert chosen() == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("source", "is_newer"),
+    [
+        ("from core.plugin import Teleport", True),
+        ("import core.plugin.teleport", True),
+        ("import core.plugin; core.plugin.Teleport", True),
+        (PLUGIN.format(name="acme", fields="teleports=True"), True),
+        (PLUGIN.format(name="acme", fields="worker='core.plugin:Teleport'"), True),
+        ("from core.plugin import Capabilities; Capabilities(teleports=True)", True),
+        ("import core_sdk", False),
+        ("import json; json.teleport", False),
+        ("import json; json.JSONDecoder(teleports=True)", False),
+    ],
+)
+def test_asking_for_what_this_core_lacks_suggests_that_it_is_too_old(install, source, is_newer):
+    install("acme", source=source)
+    with pytest.raises(BackendError, match="core-plugin-acme") as raised:
+        chosen("acme")
+    assert (f"{__version__}, may be too old" in str(raised.value)) == is_newer
+
+
+def test_a_worker_may_do_without_an_attention_backend_unless_it_is_torchs(install):
+    install("bare", "attention=None, worker='copy:copy'")
+    assert open_device("bare")[1].attention is None
+    install("acme", "attention=None")
+    with pytest.raises(BackendError, match=r"acme.*TorchWorker needs an attention backend"):
+        chosen("acme")
+
+
+@pytest.mark.parametrize(
+    ("fields", "size", "message"),
+    [
+        ("", 1, "worker is core.reference:TorchWorker"),
+        ("worker='copy:copy'", 1, "attention is .* needs torch.*attention=None"),
+        ("worker='copy:copy', attention=None", 2, "communicator is .*tensor_parallel_size"),
+    ],
+)
+def test_a_default_part_without_torch_is_named(install, monkeypatch, fields, size, message):
+    install("acme", fields)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    plugin = find_plugin("acme")
+    with pytest.raises(BackendError, match=f"core-plugin-acme.*{message}"):
+        plugin.start(plugin.load(), Rank(size=size))
 
 
 @pytest.mark.parametrize("source", ["x = 1", PLUGIN.format(name="other", fields="")])

@@ -114,11 +114,12 @@ def _without_preempting() -> Iterator[None]:
 
 
 def _serve(driver: DriverConnection) -> None:
-    workers = None
+    # Closing a communicator may block, so the parts of a worker that failed wait for its report.
+    workers, leftovers = None, contextlib.ExitStack()
     try:
         device, rank, log_level = driver.receive_command()
         logging.getLogger().setLevel(log_level)
-        workers = RankWorkers(device, rank)
+        workers = RankWorkers(device, rank, leftovers)
         worker = workers[MODEL]
         driver.send("reply", (0, None))
         in_flight: dict[int, Callable[[], StepResult]] = {}
@@ -149,8 +150,10 @@ def _serve(driver: DriverConnection) -> None:
         # Exiting now would make the other ranks fail too, and hide which failed first.
         while True:
             driver.send("error", failure)  # Repeated, since Ctrl-C may make the driver drop one.
+            leftovers.close()
             driver.receive_command()
     finally:
+        leftovers.close()
         if workers is not None:
             workers.close()
 
@@ -158,13 +161,14 @@ def _serve(driver: DriverConnection) -> None:
 class RankWorkers(Workers):
     """A rank's shard of the model, and the whole models that the driver puts beside it."""
 
-    def __init__(self, device: str, rank: Rank) -> None:
+    def __init__(self, device: str, rank: Rank, leftovers: contextlib.ExitStack) -> None:
         plugin = find_plugin(device)
         backend = plugin.load()
         with plugin.wrap_errors("give a rank its environment"):
             os.environ.update(backend.environment(rank))
         alone = replace(rank, index=0, size=1, stages=1, rendezvous="", hosts=())
-        super().__init__(plugin.start(backend, rank), lambda: plugin.start(backend, alone))
+        worker = plugin.start(backend, rank, leftovers)
+        super().__init__(worker, lambda: plugin.start(backend, alone))
         self._shows_progress = not rank.local_index  # One progress bar per host.
         self._weights: dict[str, list[Weight]] = {}
 
