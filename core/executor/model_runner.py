@@ -15,7 +15,7 @@ from core.executor.distributed_worker import DistributedWorker, total_footprint
 from core.executor.factory import open_worker
 from core.executor.hosted_model import Draft, HostedModel, draft_settings, dummy_plan, warm_up
 from core.executor.latest_weights import Changes
-from core.executor.negotiate import check_graph, resolve_settings
+from core.executor.negotiate import check_graph, check_split, resolve_settings
 from core.executor.optional_methods import load_graph, size_groups, update_weights
 from core.executor.quantization import report_expanded
 from core.executor.tower import MOST_WARMED_ROWS, Tower, encode, tower_config, tower_settings
@@ -210,6 +210,8 @@ class ModelRunner:
             hosted = HostedModel(tower.graph, theirs, tower_config(config), lambda _: limits)
             self._models[TOWER] = hosted
         shards = shards if shards and main.graph is graph else self._shard(main.graph)
+        if len(shards) > 1:
+            check_split(shards, offered, config)
         for model in self._models.values():
             graphs = shards if model is main else [model.graph]
             report_expanded(graphs, model.settings, model.capabilities, model.config)

@@ -13,7 +13,7 @@ from core.config import EngineConfig
 from core.executor.buckets import encoder_shapes, enumerate_shapes
 from core.executor.lowering import missing_ops
 from core.graph.nodes import Graph
-from core.plugin import Buckets, Capabilities, DType, Settings
+from core.plugin import Buckets, Capabilities, DType, Receive, Send, Settings
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +89,22 @@ def check_graph(graph: Graph, capabilities: Capabilities, device: str) -> None:
                 f"This model has heads of size {op.head_size}, but the {device} plugin runs only "
                 f"{listed}; use another device, or a model with one of those sizes"
             )
+
+
+def check_split(shards: list[Graph], capabilities: Capabilities, config: EngineConfig) -> None:
+    """The worker runs the whole graph, so an op that it lacks in a shard is due to an option."""
+    missing = {op.name for shard in shards for op in missing_ops(shard, capabilities)}
+    between_stages = missing & {Send.name, Receive.name}
+    needs = {
+        "tensor_parallel_size": missing - between_stages,
+        "pipeline_parallel_size": between_stages,
+    }
+    if asked := [f"{name}={getattr(config, name)}" for name, ops in needs.items() if ops]:
+        raise ValueError(
+            f"The {config.device} plugin cannot run {' or '.join(asked)}, since it lacks "
+            f"{', '.join(sorted(missing))}; use 1, or another device. data_parallel_size needs no "
+            "collectives"
+        )
 
 
 def _check_buckets(buckets: Buckets, device: str) -> None:

@@ -151,7 +151,9 @@ class Faulty:
         self._act("create")
 
     def capabilities(self):
-        return replace(self._worker.capabilities(), **self._script.get("capabilities", {}))
+        own = self._worker.capabilities()
+        ops = own.ops.difference(self._script.get("lacks", ()))
+        return replace(own, ops=ops, **self._script.get("capabilities", {}))
 
     def memory(self):
         return replace(self._worker.memory(), **self._script.get("memory", {}))

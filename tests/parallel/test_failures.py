@@ -138,3 +138,16 @@ def test_an_idle_caller_learns_of_a_death(tiny_folder):
     with fails("Rank 0 was killed by SIGKILL") as raised:
         eventually(llm._engine.runner.check)
     assert_ended(llm, raised)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "stages", "message"),
+    [
+        (2, 1, "tensor_parallel_size=2, since it lacks all_gather, all_reduce"),
+        pytest.param(1, 2, "pipeline_parallel_size=2, since it lacks receive, send;", marks=slow),
+    ],
+)
+def test_a_plugin_without_collectives_names_the_option(tiny_folder, tensor, stages, message):
+    plugins.direct(lacks=["partial_embed", "all_reduce", "all_gather", "send", "receive"])
+    with pytest.raises(ValueError, match=f"^The quick plugin cannot run {message}"):
+        split(tiny_folder, tensor, stages)
