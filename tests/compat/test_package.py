@@ -123,3 +123,8 @@ def test_an_image_comes_back_from_its_url_upon_white(vllm):
     utils = vllm.multimodal.utils
     fetched = utils.fetch_image(utils.encode_image_url(image, image_mode=None))
     assert (fetched.mode, fetched.tobytes()) == ("RGB", bytes([9, 8, 7, 255, 255, 255]))
+
+
+def test_without_core_it_says_where_core_comes_from():
+    done = run_python("-S", "-c", "import vllm", env={"PYTHONPATH": str(SOURCE)}, cwd=SOURCE)
+    assert "core is not installed. In a clone" in done.stderr

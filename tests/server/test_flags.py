@@ -67,7 +67,7 @@ def test_traces_without_their_extra_stop_the_start(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "core.entrypoints.http.traces", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.exporter.otlp.proto.grpc", None)
     assert main(["serve", "./M", "--otlp-traces-endpoint", "grpc://127.0.0.1:1"]) == 1
-    assert "install core's otel extra" in capsys.readouterr().err
+    assert "pip install opentelemetry-sdk" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("variable", ["CORE_API_KEY", "VLLM_API_KEY"])

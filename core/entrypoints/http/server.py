@@ -95,7 +95,8 @@ def _tracing(options: ServerOptions, model_name: str) -> Iterator[Tracer | None]
         from core.entrypoints.http.traces import Tracer
     except ImportError as error:
         raise ValueError(
-            f"--otlp-traces-endpoint needs OpenTelemetry ({error}); install core's otel extra"
+            f"--otlp-traces-endpoint needs OpenTelemetry ({error}); run: "
+            "pip install opentelemetry-sdk opentelemetry-exporter-otlp"
         ) from None
     with contextlib.closing(Tracer(options.otlp_traces_endpoint, model_name)) as tracer:
         yield tracer

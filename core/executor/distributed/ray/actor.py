@@ -38,12 +38,13 @@ class RankActor:
             plugin = find_plugin(device)
         except ValueError:
             return BackendError(
-                f"The node {address} lacks the {device} plugin; install {versions} on every node"
+                f"The node {address} lacks the {device} plugin. The driver has {versions}; give "
+                "pip the same folders, wheels or URLs on every node"
             )
         if (found := versions_of(plugin.distribution)) != versions:
             return BackendError(
                 f"The node {address} has {found}, but the driver has {versions}; "
-                "install the same on every node"
+                "give pip the same folders, wheels or URLs on every node"
             )
         context = ray.get_runtime_context()
         node, slot = context.get_node_id(), None
