@@ -13,7 +13,7 @@ VENDORS = re.compile(
     r"|gaudi|neuronx?|inferentia|trainium|tpu|torch_xla|mps|mkldnn|triton|flashinfer)(?![a-z])",
     re.IGNORECASE,
 )
-FOR_PLUGINS = {"core.models", "core.plugin", "core.reference"}
+FOR_PLUGINS = {"core.models", "core.numpy_reference", "core.plugin", "core.reference"}
 FOR_THEIR_TESTS = {*FOR_PLUGINS, "core", "core.testing", "core.testing.simulated"}
 
 
@@ -57,7 +57,7 @@ def test_plugins_import_only_the_public_api():
         path: faults_in_plugin(path.read_text(), allowed)
         for pattern, allowed in [
             ("plugins/*/src/**/*.py", FOR_PLUGINS),
-            ("core/cli/template/src/**/*.py.in", FOR_PLUGINS),
+            ("core/cli/template/*/src/**/*.py.in", FOR_PLUGINS),
             ("plugins/*/tests/**/*.py", FOR_THEIR_TESTS),
         ]
         for path in ROOT.glob(pattern)

@@ -123,7 +123,8 @@ def test_no_wheel_asks_for_triton_or_for_more_of_torch_than_a_lower_bound(from_w
         for requirement in map(Requirement, distribution.requires or [])
         if re.search("torch|triton", requirement.name, re.IGNORECASE)
     ]
-    assert asked == [("core", "torch>=2.1")]
+    assert dict(asked)["core"] == 'torch>=2.1; extra == "torch"'
+    assert [wanted for name, wanted in asked if name != "core"] == ["torch>=2.1"] * len(PLUGINS)
 
 
 @pytest.mark.parametrize("version", ["2.1.0+vendor", "2.7.0a0+git1234567"])

@@ -3,6 +3,11 @@
 This package uses only what torch 2.1 and XLA support.
 """
 
+from core.utils.optional_torch import require_torch
+
+require_torch(__name__)
+
+# ruff: noqa: E402
 from core.plugin import sample
 from core.reference.attention import TorchAttention
 from core.reference.communicator import TorchCommunicator

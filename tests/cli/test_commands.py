@@ -165,4 +165,5 @@ def test_a_new_plugin_is_short_and_overwrites_nothing(run, tmp_path):
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert tmp_path / "src/core_plugin_my_npu/parts.py" in files
     assert sum(len(path.read_text().splitlines()) for path in files) < 100
+    assert "priority=-1" in (tmp_path / "src/core_plugin_my_npu/__init__.py").read_text()
     assert "already exists" in run("new-plugin", "other", "--folder", tmp_path)[2]
