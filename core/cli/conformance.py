@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-k", dest="text", default="", help="run only the checks with TEXT in their name"
     )
+    parser.add_argument("-x", dest="stop", action="store_true", help="stop at the first failure")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -47,6 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
         for detail in result.message, arguments.verbose and result.traceback:
             if detail:
                 print(textwrap.indent(detail, "    "))
+        if arguments.stop and result.outcome == "fail":
+            break
 
     path.write_text(json.dumps(report(device, results, arguments.text), indent=2) + "\n")
     count = totals(results)

@@ -37,9 +37,10 @@ def encoder_working_bytes(
 ) -> int:
     """The most scratch memory that the reference needs in a step of so many tokens."""
     length = tokens if settings.shapes else settings.max_model_len
+    at_once = length  # The pairs of one query, or of one block of them.
     if isinstance(op, RangeAttention):
-        length = 3 * op.longest
-    pairs = min(tokens * length, max(MAX_PAIRS, length))
+        length, at_once = 3 * op.longest, 3 * op.longest**2
+    pairs = min(tokens * length, max(MAX_PAIRS, at_once))
     return 4 * op.heads * (4 * pairs + 6 * tokens * op.head_size)
 
 

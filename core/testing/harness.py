@@ -80,6 +80,11 @@ class Harness:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def compilations(self) -> int:
+        """How many graphs the worker has compiled since warm-up."""
+        return self._runner.compilations
+
     def plan(self, chunks: Sequence[Chunk], rows: Sequence[int] | None = None) -> StepPlan:
         """A greedy plan for `rows`, by default all of them. Change its draws as you like."""
         size = self.settings.block_size

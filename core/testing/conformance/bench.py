@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -15,38 +15,22 @@ from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.graphs import POISON, TOKENS
 from core.testing.conformance.maths import Array
 from core.testing.conformance.mistakes import diagnose
-from core.testing.conformance.proxy import WorkerProxy
+from core.testing.conformance.proxy import SHORT_CONTEXT, WorkerProxy
+from core.testing.conformance.sequence import BenchSeq
 from core.testing.conformance.steps import split
 from core.testing.harness import Chunk, Harness
-
-
-@dataclass(eq=False)
-class BenchSeq:
-    """A test sequence, with the output expected at each position."""
-
-    tokens: list[int]
-    blocks: list[int]
-    expected: Array
-    cached: int = 0
-    slots: tuple[int, int] | None = None
-    """The slots of recurrent state that its next step reads and writes. Each step swaps them."""
-    window_blocks: dict[int, list[int]] | None = None
-
-    @property
-    def left(self) -> int:
-        return len(self.tokens) - self.cached
-
-    def chunk(self, count: int) -> Chunk:
-        tokens = self.tokens[self.cached : self.cached + count]
-        return Chunk(tokens, self.blocks, self.cached, self.slots, self.window_blocks)
 
 
 class Bench(Harness):
     """A `Harness` that checks each step. Its limits are small, as each bucket costs a compile.
 
-    `about` names the case in failures, and `room` is how many whole contexts the KV cache holds.
-    Unless `all_shapes` is set, a worker with static shapes is given only a few of its buckets.
+    `about` names the case in failures, and `room` is how many whole contexts the KV cache holds,
+    unless its `blocks` are given. Without `all_shapes`, a worker with static shapes is given only a
+    few of its buckets.
     """
+
+    suspect: str | None = None
+    """The likely cause of a wrong value that no known mistake reproduces."""
 
     def __init__(
         self,
@@ -59,6 +43,7 @@ class Bench(Harness):
         sequences: int = 8,
         tokens: int = 64,
         room: int = 8,
+        blocks: int | None = None,
         block_size: int | None = None,
         all_shapes: bool = False,
         **options: Any,
@@ -79,32 +64,38 @@ class Bench(Harness):
         limits = device.limits(context, sequences, tokens)
         context = limits.pop("max_model_len")
         options |= {"device": device.name, "dtype": dtype, "block_size": size, **limits}
-        blocks = room * -(-context // size)
+        blocks = blocks or room * -(-context // size)
         self.worker, self._mixed = device.worker(), device.mixes_batches
         limited = (context, limits["max_num_seqs"], limits["max_num_batched_tokens"])
         proxy = WorkerProxy(self.worker, windows, None if all_shapes else limited)
         with as_failure(f"Loading {self.about}, which the capabilities allow,"):
             super().__init__(cast(Worker, proxy), output, context=context, blocks=blocks, **options)
+        self.tolerance = maths.TOLERANCES[dtype]
         self._rng = np.random.default_rng(0)
         self.free: list[int] = (1 + self._rng.permutation(blocks)).tolist()
 
-    def sequence(self, length: int, prefix: Iterable[int] = ()) -> BenchSeq:
+    def sequence(self, length: int, prefix: Iterable[int] = (), **named: Array) -> BenchSeq:
         """A sequence of random tokens in free blocks, truncated to the context length."""
         length = min(length, self.settings.max_model_len)
         tokens = [*prefix, *self._rng.integers(TOKENS, size=length).tolist()][:length]
-        blocks = [self.free.pop(0) for _ in range(0, length, self.settings.block_size)]
-        return BenchSeq(tokens, blocks, maths.evaluate(self.graph, tokens))
+        named = {label: values[:length] for label, values in named.items()}
+        expected = maths.evaluate(self.graph, tokens, named)
+        return BenchSeq(tokens, self.allocate(length), expected, np.arange(length), named)
+
+    def allocate(self, tokens: int) -> list[int]:
+        return [self.free.pop(0) for _ in range(0, tokens, self.settings.block_size)]
 
     def release(self, *sequences: BenchSeq) -> None:
         """Free the sequences' blocks, so that they are the next to be allocated."""
         self.free[:0] = [block for sequence in sequences for block in sequence.blocks]
 
-    def poison(self, blocks: list[int]) -> None:
-        """Fill `blocks` with the keys and values of `POISON`."""
-        size, context = self.settings.block_size, self.settings.max_model_len
+    def fill(self, blocks: list[int], token: int = POISON) -> None:
+        """Write the keys and values of one token to every slot of `blocks`."""
+        size = self.settings.block_size
+        context = min(self.settings.max_model_len, max(SHORT_CONTEXT, size))
         together = max(context // size, 1)
         tables = [blocks[i : i + together] for i in range(0, len(blocks), together)]
-        chunks = [Chunk([POISON] * min(len(table) * size, context), table) for table in tables]
+        chunks = [Chunk([token] * min(len(table) * size, context), table) for table in tables]
         for step in self.steps(chunks):
             self.run(self.plan(list(step.values()), rows=[0]))
 
@@ -138,7 +129,7 @@ class Bench(Harness):
         chunks = [sequence.chunk(count) for sequence, count in counts.items()]
         plan = self.plan(chunks, None if rows is None else list(rows))
         wanted, starts = plan.rows.copy(), plan.batch.starts.copy()
-        logits = self._logits(plan)
+        logits = self._logits(replace(plan, inputs=self._inputs(counts)))
         outputs = {}
         for (sequence, count), start in zip(counts.items(), starts, strict=False):
             own = (start <= wanted) & (wanted < start + count)
@@ -149,6 +140,18 @@ class Bench(Harness):
             if sequence.slots:
                 sequence.slots = sequence.slots[1], sequence.slots[0]
         return outputs
+
+    def explain(self, sequence: BenchSeq, rows: Array, actual: Array) -> str | None:
+        return diagnose(self.graph, sequence, rows, actual, self.tolerance, self.suspect)
+
+    def _inputs(self, counts: Mapping[BenchSeq, int]) -> dict[str, Array] | None:
+        """A step in which no sequence has named inputs gets none."""
+        if not any(sequence.named for sequence in counts):
+            return None
+        return {
+            label: np.concatenate([each.input(label, n, width) for each, n in counts.items()])
+            for label, width in self.graph.inputs.items()
+        }
 
     def _logits(self, plan: StepPlan) -> Array:
         shape = (len(plan.rows), self.graph.output.width)
@@ -163,21 +166,20 @@ class Bench(Harness):
         )
         return logits
 
-    def _compare(
-        self, sequence: BenchSeq, positions: Array, actual: Array, step: list[Chunk]
-    ) -> None:
-        expected, tolerance = sequence.expected[positions], maths.TOLERANCES[self.settings.dtype]
+    def _compare(self, sequence: BenchSeq, rows: Array, actual: Array, step: list[Chunk]) -> None:
+        expected = sequence.expected[rows]
         errors = maths.errors(actual, expected)
-        if not len(wrong := np.flatnonzero(errors.max(1) > tolerance)):
+        if not len(wrong := np.flatnonzero(errors.max(1) > self.tolerance)):
             return
         row, column = wrong[0], errors[wrong[0]].argmax()
-        block, offset = divmod(positions[row], self.settings.block_size)
+        position = sequence.positions[rows[row]]
+        block, offset = divmod(position, self.settings.block_size)
         spans = [f"{chunk.cached}+{len(chunk.tokens)}" for chunk in step]
         shown = ", ".join(spans[:8]) + ", ..." * (len(spans) > 8)
-        cause = diagnose(self.graph, sequence.tokens, positions, actual, tolerance)
+        cause = self.explain(sequence, rows, actual)
         raise Failure(
             f"{self.about} gives {actual[row, column]:.6g} instead of {expected[row, column]:.6g} "
-            f"at position {positions[row]} (block {block} of the sequence, slot {offset}), "
+            f"at position {position} (block {block} of the sequence, slot {offset}), "
             f"column {column}, in a step of {shown} cached+new tokens"
             + (f". Likely cause: {cause}" if cause else "")
         )

@@ -41,6 +41,10 @@ class Device:
         dtypes = self.capabilities.dtypes
         return "float32" if "float32" in dtypes else dtypes[0]
 
+    @property
+    def pads_prefills(self) -> bool:
+        return bool((buckets := self.capabilities.buckets) and not buckets.decode_only)
+
     def head_size(self, wanted: int = 16) -> int:
         """The declared head size that is nearest to `wanted`."""
         return min(self.capabilities.head_sizes or [wanted], key=lambda size: abs(size - wanted))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from core.plugin import BIAS, DRAW, NO_TOKEN, StepPlan, StepResult
+from core.plugin import BIAS, DRAW, NO_TOKEN, PhiloxGenerator, StepPlan, StepResult, sample
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.check import expect
+from core.testing.conformance.check import Failure, expect
 from core.testing.conformance.device import Device
 from core.testing.conformance.maths import Array
 from core.testing.harness import Chunk, table
@@ -42,6 +43,31 @@ class Draw:
         usual = vars(Draw())
         unusual = [f"{k}={v!r:.60}" for k, v in vars(self).items() if v != usual[k] and k != "row"]
         return f"a draw with {', '.join(unusual)}" if unusual else "a greedy draw"
+
+
+def random_draw(rng: np.random.Generator, rows: int, vocabulary: int) -> Draw:
+    def tokens(count: int) -> list[int]:
+        return [int(token) for token in rng.integers(vocabulary, size=count)]
+
+    options: dict[str, Any] = {
+        "top_k": int(rng.integers(1, min(vocabulary, 100))),
+        "top_p": round(rng.uniform(0.1, 1), 3),
+        "min_p": round(rng.uniform(0, 0.3), 3),
+        "repetition_penalty": 1.25,
+        "frequency_penalty": 0.5,
+        "presence_penalty": -0.75,
+        "biases": dict.fromkeys(tokens(5), 3.0),
+        "allowed": tokens(vocabulary // 2),
+    }
+    return Draw(
+        row=int(rng.integers(rows)),
+        seed=int(rng.integers(2**64, dtype=np.uint64)),
+        position=int(rng.integers(1, 100_000)),
+        temperature=float(rng.choice([0, 0.01, 0.6, 1, 1, 2])),
+        prompt=tokens(20),
+        output=tokens(10) * 2,
+        **{name: value for name, value in options.items() if rng.random() < 0.3},
+    )
 
 
 def with_draws(plan: StepPlan, draws: Sequence[Draw], vocabulary: int) -> StepPlan:
@@ -78,9 +104,12 @@ def with_draws(plan: StepPlan, draws: Sequence[Draw], vocabulary: int) -> StepPl
 class Sampler(Bench):
     """A model whose logits for token t are `logits[t]`, which every dtype must hold exactly."""
 
-    def __init__(self, device: Device, logits: Array) -> None:
-        self.logits = np.atleast_2d(logits).astype(np.float32)
-        super().__init__(device, table(self.logits), "sampling", context=16, sequences=32, room=32)
+    def __init__(
+        self, device: Device, logits: Array, sequences: int = 32, suspect: str | None = None
+    ) -> None:
+        self.logits, self.suspect = np.atleast_2d(logits).astype(np.float32), suspect
+        limits: dict[str, Any] = {"sequences": sequences, "tokens": sequences, "room": sequences}
+        super().__init__(device, table(self.logits), "sampling", context=16, **limits)
 
     def batches(
         self, draws: Sequence[Draw]
@@ -105,4 +134,58 @@ class Sampler(Bench):
         """Check in one batch that each draw gives its token. The keys state the rules."""
         tokens = self.tokens([draw for draw, _ in cases.values()])
         for (rule, (draw, wanted)), token in zip(cases.items(), tokens, strict=True):
-            expect(token == wanted, f"{rule}, but {draw} gave token {token} instead of {wanted}")
+            if token != wanted:
+                raise self._failure(f"{rule}, but {draw} gave token {token} instead of {wanted}")
+
+    def expect_the_references(self, draws: Sequence[Draw]) -> None:
+        """Check the tokens, and any scores, against those of `core.plugin.sample`."""
+        for batch, _, result in self.batches(draws):
+            expected = self._reference(batch)
+            if len(wrong := np.flatnonzero(result.tokens != expected.tokens)):
+                row, few = wrong[0], wrong[:8]
+                raise self._failure(
+                    f"core.plugin.sample gives token {expected.tokens[row]}, not "
+                    f"{result.tokens[row]}, for {batch[row]}",
+                    self._mistake([batch[each] for each in few], result.tokens[few]),
+                )
+            for row, draw in enumerate(batch):
+                if draw.logprobs >= 0:
+                    self._compare_scores(result, expected, row, draw)
+
+    def _reference(self, draws: Sequence[Draw]) -> StepResult:
+        plan = with_draws(self.plan([Chunk([0], [1])]), draws, self.logits.shape[1])
+        return sample(self.logits[[draw.row for draw in draws]], plan, PhiloxGenerator())
+
+    def _compare_scores(
+        self, result: StepResult, expected: StepResult, row: int, draw: Draw
+    ) -> None:
+        expect(result.scores is not None, f"StepResult.scores is None for {draw}")
+        for name in "logprobs", "ranks", "top_tokens", "top_logprobs":
+            place = (row, slice(draw.logprobs)) if name.startswith("top") else row
+            found, wanted = (getattr(each.scores, name)[place] for each in (result, expected))
+            if np.shape(found) != np.shape(wanted) or not np.allclose(found, wanted, 0, 2e-4):
+                raise self._failure(f"{name} is {found!s:.80} instead of {wanted!s:.80} for {draw}")
+
+    def _mistake(self, draws: Sequence[Draw], tokens: Array) -> str | None:
+        """A change to the draws that makes the reference give these tokens, if one is known."""
+        usual = vars(Draw())
+        changes: dict[str, Callable[[Draw], dict[str, Any]]] = {
+            "the seed is cut to 32 bits": lambda draw: {"seed": draw.seed % 2**32},
+            "the seed is cut to 63 bits": lambda draw: {"seed": draw.seed % 2**63},
+            "the position is cut to 16 bits": lambda draw: {"position": draw.position % 2**16},
+            "the position is ignored": lambda draw: {"position": 0},
+            **{
+                f"{name} is ignored": functools.partial(lambda name, _: {name: usual[name]}, name)
+                for name in usual
+                if name not in ("row", "position", "token", "logprobs")
+            },
+        }
+        for mistake, change in changes.items():
+            changed = [replace(draw, **change(draw)) for draw in draws]
+            if (self._reference(changed).tokens == tokens).all():
+                return mistake
+        return None
+
+    def _failure(self, message: str, cause: str | None = None) -> Failure:
+        cause = cause or self.suspect
+        return Failure(message + (f". Likely cause: {cause}" if cause else ""))

@@ -48,7 +48,7 @@ def check_range(device: Device) -> None:
         output = f.attention(q, k, v, Attention(4, 2, size, size**-0.5 / magnitude))
         about = f"an fp8 cache of keys and values {about}, which a scale makes exact,"
         with Bench(device, output, about, kv_cache_dtype="fp8") as bench:
-            bench.poison(bench.free[:4])
+            bench.fill(bench.free[:4])
             bench.finish(bench.sequence(21), bench.sequence(5))
 
 

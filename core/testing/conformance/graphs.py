@@ -16,6 +16,8 @@ TOKENS = 97
 """The vocabulary size of test sequences."""
 POISON = TOKENS
 """An extra token, whose row is NaN in a poisoned input, so that it leaves NaN in a cache."""
+VOCABULARY = 2**18 + 259
+"""A little more than the largest that real models have."""
 
 
 def representable(values: Array) -> Array:
@@ -23,8 +25,8 @@ def representable(values: Array) -> Array:
     return (values.astype(np.float32).view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
 
 
-def rotary(head_size: int, pairs: int, scale: float = 1.0) -> Rope:
-    return Rope(head_size, tuple(10000 ** (-i / pairs) for i in range(pairs)), scale)
+def rotary(head_size: int, pairs: int, scale: float = 1.0, theta: float = 1e4) -> Rope:
+    return Rope(head_size, tuple(theta ** (-i / pairs) for i in range(pairs)), scale)
 
 
 class Graphs:

@@ -10,7 +10,12 @@ from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 CACHE_VARIABLE = "CORE_CACHE_DIR"
-SLOW_PATH_LOGS = ("core.executor.lowering", "core.reference.quantized_kernels")
+LOAD_LOGS = (
+    "core.executor.cache_sizes",
+    "core.executor.lowering",
+    "core.executor.model_runner",
+    "core.reference.quantized_kernels",
+)
 
 
 class Rejection(NamedTuple):
@@ -19,9 +24,9 @@ class Rejection(NamedTuple):
     reason: str
 
     @property
-    def declined(self) -> bool:
-        """Whether the kernel raised. Declining a shape is allowed; a wrong result is not."""
-        return self.reason.startswith("raised")
+    def refused(self) -> bool:
+        """Whether the kernel deliberately declined a shape, which is allowed."""
+        return self.reason.startswith("raised NotImplementedError ")
 
     def __str__(self) -> str:
         return f"The {self.op} kernel {self.kernel} {self.reason}"
@@ -42,10 +47,10 @@ def _empty_cache() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def quiet_slow_paths() -> Iterator[None]:
-    """Hide the warning that an op runs by its reference, since the suite loads such ops at will."""
+def quiet_loads() -> Iterator[None]:
+    """Hide what core says of each graph that it loads, such as which ops take a slow path."""
     with contextlib.ExitStack() as stack:
-        for log in map(logging.getLogger, SLOW_PATH_LOGS):
+        for log in map(logging.getLogger, LOAD_LOGS):
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
         yield

@@ -14,7 +14,8 @@ from core.plugin import Graph, Node, Weight
 from core.testing.conformance import steered_maths
 
 Array = NDArray[Any]
-Attend = Callable[[ops.Attention, Array, Array, Array], Array]
+Equations = Mapping[type[ops.Op], Callable[..., Array]]
+"""By op class, a function of the op, the positions and the inputs."""
 
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 """The error allowed in each value, relative to the largest value in its row."""
@@ -29,21 +30,23 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 def attend(
     op: ops.Attention,
+    positions: Array,
     q: Array,
     k: Array,
     v: Array,
     *,
     distances: range | None = None,
+    stop: float = math.inf,
     kv_head: Array | None = None,
 ) -> Array:
-    """`distances` are the query-key offsets that are visible; `kv_head` maps heads to KV heads."""
+    """A query sees the keys at `distances` from it and before `stop`, in its head's `kv_head`."""
     if distances is None:
-        distances = range(op.window or len(q))
+        distances = range(op.window or positions[-1] + 1)
     if kv_head is None:
         kv_head = np.arange(op.heads) // (op.heads // op.kv_heads)
     q, k, v = (x.reshape(len(x), -1, op.head_size).swapaxes(0, 1) for x in (q, k, v))
-    distance = np.subtract.outer(np.arange(q.shape[1]), np.arange(q.shape[1]))
-    visible = (distances.start <= distance) & (distance < distances.stop)
+    distance = np.subtract.outer(positions, positions)
+    visible = (distances.start <= distance) & (distance < distances.stop) & (positions < stop)
     scores = q @ k[kv_head].swapaxes(1, 2) * op.scale
     if op.soft_cap is not None:
         scores = op.soft_cap * np.tanh(scores / op.soft_cap)
@@ -54,16 +57,23 @@ def attend(
 def evaluate(
     graph: Graph,
     tokens: Sequence[int],
-    attend: Attend = attend,
     named: Mapping[str, Array] | None = None,
+    positions: Array | None = None,
+    instead: Equations | None = None,
 ) -> Array:
-    """The output at every position of one whole sequence. Inputs that are not `named` are zeros."""
+    """The output for each token of one whole sequence. Inputs that are not `named` are zeros.
+
+    With `positions`, the sequence has gaps, in which no op finds anything.
+    """
+    positions = np.arange(len(tokens)) if positions is None else positions
     values: dict[Node, Array] = {}
     for node in graph.nodes:
         inputs = [values[source] for source in node.inputs]
         match op := node.op:
+            case _ if instead and type(op) in instead:
+                value = instead[type(op)](op, positions, *inputs)
             case ops.Embed():
-                index = np.array(tokens) if op.by == "token" else np.arange(len(tokens))
+                index = np.array(tokens) if op.by == "token" else positions
                 value = _look_up(_read(op.table), index + op.offset)
             case ops.Linear():
                 value = inputs[0] @ _read(op.weight).T + (_read(op.bias) if op.bias else 0)
@@ -74,11 +84,11 @@ def evaluate(
                 centred = inputs[0] - inputs[0].mean(1, keepdims=True)
                 value = _normalise(centred, op.eps) * _read(op.weight) + _read(op.bias)
             case ops.Rope():
-                value = _rotate(op, inputs[0])
+                value = rotate(op, positions, *inputs)
             case ops.Attention():
-                value = attend(op, *inputs)
+                value = attend(op, positions, *inputs)
             case ops.SinkAttention() | ops.ChunkedAttention():
-                value = _attend_by_token(op, *inputs)
+                value = _attend_by_token(op, positions, *inputs)
             case ops.EncoderAttention():
                 value = _attend_both_ways(op, *inputs)
             case ops.LatentAttention():
@@ -94,7 +104,7 @@ def evaluate(
             case ops.ScaleColumns():
                 value = inputs[0] * _read(op.weight)
             case ops.ScaleByPosition():
-                periods = (np.arange(len(tokens))[:, None] + op.offset) // op.period
+                periods = (positions[:, None] + op.offset) // op.period
                 value = inputs[0] * (1 + op.strength * np.log(1 + periods))
             case ops.Route():
                 value = np.array([_route(op, logits) for logits in inputs[0]])
@@ -135,7 +145,8 @@ def _read(weight: Weight) -> Array:
 
 
 def _look_up(table: Array, index: Array) -> Array:
-    return np.array([table[i] if 0 <= i < len(table) else 0 * table[0] for i in index])
+    inside = (index >= 0) & (index < len(table))
+    return np.where(inside[:, None], table[index * inside], 0)
 
 
 def _normalise(x: Array, eps: float) -> Array:
@@ -208,17 +219,18 @@ def _expert(op: ops.RoutedExperts, expert: int, x: Array) -> Array:
 
 
 def _attend_by_token(
-    op: ops.SinkAttention | ops.ChunkedAttention, q: Array, k: Array, v: Array
+    op: ops.SinkAttention | ops.ChunkedAttention, positions: Array, q: Array, k: Array, v: Array
 ) -> Array:
     q = _heads(q, op.heads, op.heads)
     k, v = _heads(k, op.kv_heads, op.heads), _heads(v, op.kv_heads, op.heads)
     sinks = _read(op.sinks) if isinstance(op, ops.SinkAttention) else np.full(op.heads, -np.inf)
     outputs = []
-    for t in range(len(q)):
+    for t, position in enumerate(positions.tolist()):
         if isinstance(op, ops.ChunkedAttention):
-            first = t // op.chunk * op.chunk
+            earliest = position // op.chunk * op.chunk
         else:
-            first = max(t + 1 - op.window, 0) if op.window else 0
+            earliest = position + 1 - op.window if op.window else 0
+        first = np.searchsorted(positions, earliest)
         scores = op.scale * np.einsum("hd,khd->hk", q[t], k[first : t + 1])
         weights = _softmax(np.column_stack([scores, sinks]))[:, :-1]
         outputs.append(np.einsum("hk,khd->hd", weights, v[first : t + 1]).ravel())
@@ -232,9 +244,10 @@ def _attend_both_ways(op: ops.EncoderAttention, q: Array, k: Array, v: Array) ->
     reach, radius = bias.shape[1] // 2, len(q) if op.radius is None else op.radius
     outputs = []
     for t in range(len(q)):
-        seen = np.arange(max(t - radius, 0), min(t + radius + 1, len(q)))
+        seen = slice(max(t - radius, 0), min(t + radius + 1, len(q)))
+        distances = np.arange(seen.start - t, seen.stop - t).clip(-reach, reach)
         scores = op.scale * np.einsum("hd,khd->hk", q[t], k[seen])
-        weights = _softmax(scores + bias[:, reach + (seen - t).clip(-reach, reach)])
+        weights = _softmax(scores + bias[:, reach + distances])
         outputs.append(np.einsum("hk,khd->hd", weights, v[seen]).ravel())
     return np.array(outputs)
 
@@ -300,10 +313,10 @@ def _mix(op: ops.Experts, x: Array, scores: Array) -> Array:
     return total
 
 
-def _rotate(op: ops.Rope, x: Array) -> Array:
+def rotate(op: ops.Rope, positions: Array, x: Array) -> Array:
     n, heads = len(op.frequencies), x.reshape(len(x), -1, op.head_size)
     # The contract rounds angles to float32.
-    angles = np.arange(len(x), dtype=np.float32)[:, None] * np.array(op.frequencies, np.float32)
+    angles = positions.astype(np.float32)[:, None] * np.array(op.frequencies, np.float32)
     turns = op.scale * np.exp(1j * angles.astype(np.float64))[:, None]
     pairs = (heads[..., :n] + 1j * heads[..., n : 2 * n]) * turns
     return np.concatenate([pairs.real, pairs.imag, heads[..., 2 * n :]], -1).reshape(x.shape)

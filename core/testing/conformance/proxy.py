@@ -9,6 +9,8 @@ from typing import Any
 from core.plugin import Buckets, Capabilities, Footprint, Graph, Settings, Worker
 from core.testing.conformance.device import Skip
 
+SHORT_CONTEXT = 1024
+
 
 class WorkerProxy:
     """Skips a check whose window pools the worker lacks, and can hide most of its buckets.
@@ -42,10 +44,24 @@ def _few(buckets: Buckets, context: int, sequences: int, tokens: int) -> Buckets
     def reaching(sizes: tuple[int, ...], limit: int) -> int:
         return min((size for size in sizes if size >= limit), default=max(sizes, default=limit))
 
+    def ends(sizes: tuple[int, ...], limit: int) -> tuple[int, ...]:
+        return reaching(sizes, SHORT_CONTEXT), reaching(sizes, limit)
+
     decodes = buckets.decode_sequences
-    return replace(
+    few = replace(
         buckets,
         prefill_tokens=(reaching(buckets.prefill_tokens, min(tokens, context)),),
         prefill_context=(reaching(buckets.prefill_context, context),),
         decode_sequences=(min(decodes, default=1), reaching(decodes, sequences)),
+    )
+    if context <= SHORT_CONTEXT:
+        return few
+    # Short steps must not pay for a long context, nor every power of two for a compile.
+    read = context * sequences if buckets.summed_context else context
+    return replace(
+        few,
+        prefill_context=few.prefill_context
+        if tokens >= context
+        else ends(buckets.prefill_context, context),
+        decode_context=ends(buckets.decode_context, read),
     )

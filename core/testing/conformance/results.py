@@ -14,7 +14,7 @@ import importlib_metadata
 from core.plugin import API_VERSION
 from core.testing.conformance.check import Check, Failure, as_failure
 from core.testing.conformance.device import Device, Skip
-from core.testing.conformance.kernels import quiet_slow_paths, rejected_kernels
+from core.testing.conformance.kernels import quiet_loads, rejected_kernels
 from core.version import __version__
 
 Outcome = Literal["pass", "fail", "skip"]
@@ -25,7 +25,7 @@ class Result:
     name: str
     outcome: Outcome
     message: str
-    """Why the check failed or was skipped. For a pass, any kernels that declined a shape."""
+    """Why the check failed or was skipped."""
     seconds: float
     traceback: str | None  # Set if an exception caused the failure.
 
@@ -33,7 +33,7 @@ class Result:
 def run_check(check: Check, device: Device) -> Result:
     outcome: Outcome = "pass"
     message, trace, start = "", None, time.perf_counter()
-    with rejected_kernels() as rejections, quiet_slow_paths():
+    with rejected_kernels() as rejections, quiet_loads():
         try:
             with as_failure("The check"):
                 check.function(device)
@@ -43,11 +43,11 @@ def run_check(check: Check, device: Device) -> Result:
             outcome, message = "fail", str(failure)
             if failure.__cause__:
                 trace = "".join(traceback.format_exception(failure.__cause__))
-    if outcome != "fail" and (wrong := [each for each in rejections if not each.declined]):
+    if outcome != "fail" and (wrong := [each for each in rejections if not each.refused]):
         outcome = "fail"
-        message = f"{wrong[0]}. Fix it, or make it raise on inputs that it does not support"
-    elif outcome == "pass":
-        by_op = {each.op: each for each in rejections}
+        message = f"{wrong[0]}. Fix it, or raise NotImplementedError for what it does not serve"
+    elif outcome == "pass" and rejections:
+        outcome, by_op = "skip", {each.op: each for each in rejections}
         message = "; ".join(f"{each}, so the reference ran instead" for each in by_op.values())
     return Result(check.name, outcome, message, round(time.perf_counter() - start, 3), trace)
 
@@ -57,9 +57,12 @@ def totals(results: Sequence[Result]) -> dict[str, int]:
     return {outcome: outcomes.count(outcome) for outcome in get_args(Outcome)}
 
 
-def report(device: Device, results: Sequence[Result], selection: str) -> dict[str, Any]:
-    """Plain data, for JSON. `selection` shows whether the run was only a part of the suite."""
-    libraries = ("torch", "transformers", "numpy")
+def environment(device: Device) -> dict[str, Any]:
+    """The device, its software and its capabilities, as plain data. An absent library is None."""
+    libraries = {
+        name: next((each.version for each in importlib_metadata.distributions(name=name)), None)
+        for name in ("torch", "transformers", "numpy")
+    }
     return {
         "device": device.name,
         "versions": {
@@ -68,12 +71,18 @@ def report(device: Device, results: Sequence[Result], selection: str) -> dict[st
             "plugin_api": API_VERSION,
             "python": platform.python_version(),
             "platform": platform.platform(),
-            **{name: importlib_metadata.version(name) for name in libraries},
+            **libraries,
         },
         "capabilities": {
             name: sorted(value) if isinstance(value, set | frozenset) else value
             for name, value in asdict(device.capabilities).items()
         },
+    }
+
+
+def report(device: Device, results: Sequence[Result], selection: str) -> dict[str, Any]:
+    """Plain data, for JSON. `selection` shows whether the run was only a part of the suite."""
+    return environment(device) | {
         "selection": selection,
         "totals": totals(results),
         "checks": [asdict(result) for result in results],

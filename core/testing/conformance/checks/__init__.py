@@ -6,13 +6,17 @@ from core.testing.conformance.checks import (
     collectives,
     encoder,
     generator,
+    large_draws,
+    layers,
     lifecycle,
+    memory,
     models,
     named,
     ops,
     overlap,
     quantized,
     sampling,
+    scale,
     state,
     steered,
     tower,
@@ -23,7 +27,8 @@ from core.testing.conformance.checks import (
 # From single parts to whole models, so that the first failure is the closest to its cause.
 _ORDER = (
     lifecycle, ops, attention, windows, encoder, state, named, steered, tower, quantized,
-    updates, generator, sampling, capabilities, overlap, collectives, models,
+    layers, updates, generator, sampling, large_draws, capabilities, overlap, scale, memory,
+    collectives, models,
 )  # fmt: skip
 CHECKS = tuple(check for module in _ORDER for check in module.group.checks)
 

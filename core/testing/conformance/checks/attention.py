@@ -158,7 +158,7 @@ def poisoned_cache(device: Device, window: str, dtype: DType) -> None:
     reach = 6 if window == "window" else None
     output = Graphs().attention(4, 2, device.head_size(), reach, poisoned=True)
     with Bench(device, output, about, dtype, room=4) as bench:
-        bench.poison(bench.free)
+        bench.fill(bench.free)
         bench.finish(*map(bench.sequence, (1, 5, bench.settings.block_size + 3, 70)))
 
 
@@ -192,6 +192,6 @@ def newer_op(device: Device, name: str, dtype: DType) -> None:
     limits: dict[str, Any] = {"context": 80, "sequences": 4, "room": 3}
     with Bench(device, PAGED[name](device), about, dtype, **limits) as bench:
         sequences = [bench.sequence(length) for length in (80, 40, 3)]
-        bench.poison([block for sequence in sequences for block in sequence.blocks])
+        bench.fill([block for sequence in sequences for block in sequence.blocks])
         for counts in (45, 0, 1), (1, 37, 1), (31, 1, 0), (1, 1, 1), (1, 1, 0), (1, 0, 0):
             bench.advance(dict(zip(sequences, counts, strict=True)))

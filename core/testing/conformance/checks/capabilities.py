@@ -230,3 +230,8 @@ def buckets(device: Device, mode: str) -> None:
             bench.about = f"a model, {mode} and padded to {shape},"
             for slack in 0, 1:
                 _fill(bench, shape, slack)
+                expect(
+                    not bench.compilations,
+                    f"{bench.about} is compiled after warm-up. Likely cause: a shape or a constant "
+                    "depends on the step's contents, and not on batch.shape alone",
+                )

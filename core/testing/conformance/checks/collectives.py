@@ -13,7 +13,7 @@ import numpy as np
 
 from core.graph import functions as f
 from core.graph.sharding import shard
-from core.plugin import AllGather, AllReduce, DType, Graph, Node, Receive, Send
+from core.plugin import AllGather, AllReduce, DType, Graph, Node, Receive, Send, Weight
 from core.testing.conformance import maths
 from core.testing.conformance.check import CheckGroup, Failure, expect
 from core.testing.conformance.device import Device, Skip
@@ -25,6 +25,7 @@ from core.testing.harness import table
 group = CheckGroup("collectives")
 
 WIDTH = 1031
+LARGE_WIDTH = 66_001
 
 
 @dataclass
@@ -74,6 +75,28 @@ def _send_and_receive(device: Device) -> Case:
     return Case([*map(Graph.ending_at, ends)], x, "what rank 0 sent", stages=2, exact=True)
 
 
+def _wide(seed: int) -> Node:
+    """Small integers again, from weights that are quick to send to the ranks."""
+    rng = np.random.default_rng(seed)
+    weight = Weight.from_array("weight", rng.integers(0, 4, (LARGE_WIDTH, 4)))
+    return f.linear(table(rng.integers(0, 4, (TOKENS, 4))), weight)
+
+
+def _large_sum(device: Device) -> Case:
+    """Megabytes, which no buffer of a socket holds at once."""
+    inputs, width = [_wide(0), _wide(1)], 2 * LARGE_WIDTH
+    sums = [replace(x, op=AllReduce(), inputs=(x,)) for x in inputs]
+    graphs = [Graph.ending_at(Node(AllGather(width), (f.pick(x),), width, True)) for x in sums]
+    total = inputs[0] + inputs[1]
+    return Case(graphs, f.concat(total, total), "the gathered sum over ranks", exact=True)
+
+
+def _large_message(device: Device) -> Case:
+    x = _wide(0)
+    ends = replace(x, op=Send(1), inputs=(x,)), replace(x, op=Receive(0), inputs=())
+    return Case([*map(Graph.ending_at, ends)], x, "what rank 0 sent", stages=2, exact=True)
+
+
 def _model(device: Device, tensor_size: int, stages: int) -> Case:
     """Neither the vocabulary nor the MLP divides evenly, and the head is tied."""
     graphs = Graphs()
@@ -93,6 +116,8 @@ TWO_RANKS: Cases = {
     "all_reduce": _all_reduce,
     "all_gather": _all_gather,
     "send_and_receive": _send_and_receive,
+    "large_sum": _large_sum,
+    "large_message": _large_message,
     "tensor_parallel": lambda device: _model(device, 2, 1),
     "pipeline_parallel": lambda device: _model(device, 1, 2),
 }

@@ -4,28 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from core.plugin import SPARE_BLOCK, DType
-from core.testing.conformance.bench import Bench, BenchSeq
+from core.testing.conformance.bench import Bench
 from core.testing.conformance.cases import encoder_attention
 from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import DTYPES, Device, Skip
 from core.testing.conformance.graphs import POISON
 from core.testing.conformance.maths import Array
+from core.testing.conformance.sequence import BenchSeq
 from core.testing.harness import Chunk
 
 group = CheckGroup("encoder")
 
 LONG_TEXT = 600
+MANY_TEXTS = 1030
 FEWEST_ROWS = 6
 """To check of each text. With static shapes, each takes a step."""
 
 
 class TextBench(Bench):
     def __init__(
-        self, device: Device, about: str, dtype: DType, tokens: int, **options: bool
+        self, device: Device, about: str, dtype: DType, tokens: int, **options: Any
     ) -> None:
         output, about = encoder_attention(device), f"encoder_attention {about}"
         super().__init__(device, output, about, dtype, context=tokens, tokens=tokens, **options)
@@ -67,6 +70,17 @@ def long_text(device: Device) -> None:
         if bench.longest <= 512:
             raise Skip(f"the declared buckets end at {bench.longest} tokens")
         bench.encode([bench.text(LONG_TEXT)])
+
+
+@group.check()
+def many_texts(device: Device) -> None:
+    if not device.mixes_batches:
+        raise Skip("mixed_batches is not declared, or prefills are bucketed")
+    about = f"on {MANY_TEXTS:,} texts in a step"
+    with TextBench(device, about, device.dtype, 5 * MANY_TEXTS, sequences=MANY_TEXTS) as bench:
+        kinds = [bench.text(length) for length in (3, 1, 5, 4, 2)]
+        counts = {replace(text): len(text.tokens) for text in kinds * (MANY_TEXTS // len(kinds))}
+        bench.step(counts, (np.cumsum(list(counts.values())) - 1).tolist())
 
 
 @group.check(dtype=DTYPES)

@@ -39,10 +39,11 @@ def _matches(bench: Bench, actual: Array | None, expected: Array) -> bool:
 
 def _inherits_the_ops(device: Device, worker: Worker) -> bool:
     """Whether `TorchWorker` declares these ops for a `step` that may be older than they are."""
+    if not device.capabilities.runs_references:
+        return False
     from core.reference import TorchWorker  # Imports torch.
 
-    is_own = getattr(type(worker), "step", None) is not TorchWorker.step
-    return device.capabilities.runs_references and is_own
+    return getattr(type(worker), "step", None) is not TorchWorker.step
 
 
 @group.check(dtype=DTYPES)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from core.plugin import NO_TOKEN, StepResult
+from core.graph import functions as f
+from core.plugin import NO_TOKEN, Node, StepResult, Weight
 from core.testing.conformance.bench import Bench
 from core.testing.conformance.check import CheckGroup, as_failure, expect
 from core.testing.conformance.device import Device, Skip
@@ -19,16 +21,22 @@ group = CheckGroup("overlap")
 VOCABULARY = 50
 DEAD_END = 49
 """All logits after this token are NaN."""
+MANY = 1030
+HIGH_ID = 2**17 + 1
 
 
-def _bench(device: Device) -> Bench:
+def _counting() -> Node:
     """A model whose likeliest token after t is t + 1, and whose second likeliest t + 2."""
-    if not device.capabilities.overlaps:
-        raise Skip("overlaps is not declared")
     same = np.eye(VOCABULARY)
     logits = 4 * np.roll(same, 1, 1) + 3 * np.roll(same, 2, 1)
     logits[DEAD_END] = np.nan
-    return Bench(device, table(logits), "overlapping steps", context=16)
+    return table(logits)
+
+
+def _bench(device: Device, model: Callable[[], Node] = _counting, **limits: Any) -> Bench:
+    if not device.capabilities.overlaps:
+        raise Skip("overlaps is not declared")
+    return Bench(device, model(), "overlapping steps", context=16, **limits)
 
 
 def _begin(
@@ -37,7 +45,7 @@ def _begin(
     """Start a step with a sequence for each list of tokens, sampling after each last token."""
     chunks = [Chunk(some, [block]) for block, some in enumerate(tokens, 1)]
     plan = bench.plan(chunks, (np.cumsum([len(some) for some in tokens]) - 1).tolist())
-    plan = with_draws(plan, draws or [Draw()] * len(tokens), VOCABULARY)
+    plan = with_draws(plan, draws or [Draw()] * len(tokens), bench.graph.output.width)
     with as_failure("Starting a step before the previous one was collected"):
         return bench.begin(replace(plan, return_logits=logits))
 
@@ -46,7 +54,7 @@ def _expect(collect: Callable[[], StepResult], wanted: list[int], rule: str) -> 
     with as_failure("Collecting a step after the next one had started"):
         result = collect()
     found = result.tokens.tolist()
-    expect(found == wanted, f"{rule}, but a step gave {found} instead of {wanted}")
+    expect(found == wanted, f"{rule}, but a step gave {found!s:.200} instead of {wanted!s:.200}")
     return result
 
 
@@ -106,6 +114,32 @@ def reference_to_no_token(device: Device) -> None:
         rule = "A reference to a draw that gave NO_TOKEN stands for token 0"
         _expect(first, [NO_TOKEN], rule)
         _expect(second, [1], rule)
+
+
+@group.check()
+def many_references(device: Device) -> None:
+    with _bench(device, sequences=MANY, tokens=MANY, room=MANY) as bench:
+        tokens = [each % 47 for each in range(bench.settings.max_num_seqs)]
+        first = _begin(bench, [[token] for token in tokens])
+        second = _begin(bench, [[-len(tokens) + i] for i in range(len(tokens))])
+        rule = f"A reference reaches each of {len(tokens)} draws"
+        _expect(first, [token + 1 for token in tokens], rule)
+        _expect(second, [token + 2 for token in tokens[::-1]], rule)
+
+
+@group.check()
+def reference_to_a_high_id(device: Device) -> None:
+    def model() -> Node:
+        """`HIGH_ID` follows any token but itself, after which comes token 7."""
+        kinds, head = np.zeros((2, HIGH_ID + 1, 8))
+        kinds[:HIGH_ID, 0] = kinds[HIGH_ID, 1] = head[HIGH_ID, 0] = head[7, 1] = 1
+        return f.linear(f.pick(table(kinds)), Weight.from_array("head", head))
+
+    with _bench(device, model, sequences=1) as bench:
+        first, second = _begin(bench, [[3]]), _begin(bench, [[-1]])
+        rule = "A token id keeps all its bits on the way to the next step"
+        _expect(first, [HIGH_ID], rule)
+        _expect(second, [7], rule)
 
 
 @group.check()

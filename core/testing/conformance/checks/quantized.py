@@ -8,7 +8,7 @@ import operator
 import numpy as np
 
 from core.graph import functions as f
-from core.plugin import Encoding, Experts
+from core.plugin import Encoding, Experts, Node
 from core.testing.conformance.bench import Bench
 from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import Device, Skip
@@ -20,6 +20,7 @@ from core.weights.quantized import ENCODING_KINDS
 group = CheckGroup("quantized")
 
 WIDTH = 256
+LARGE = {"inputs": (16, 29_696), "outputs": (4352, WIDTH)}
 ERROR = 0.05
 """The relative error allowed where activations may be rounded to 8 bits."""
 
@@ -32,17 +33,31 @@ def _declared(device: Device, *kinds: str) -> list[Encoding]:
     return found
 
 
+def _products(encodings: list[Encoding], rows: int, columns: int) -> Node:
+    """Inputs of -1, 0 and 1 lose nothing if they are rounded, so the weights must be exact."""
+    x = table(np.random.default_rng(0).integers(-1, 2, (TOKENS, columns), np.int8))
+    weights = [random_quantized(e.name, e, rows, columns, columns**-0.5) for e in encodings]
+    return functools.reduce(operator.add, (f.linear(x, each) for each in weights))
+
+
 @group.check(kind=sorted(ENCODING_KINDS))
 def matrices(device: Device, kind: str) -> None:
-    """Inputs of -1, 0 and 1 lose nothing if they are rounded, so the weights must be exact."""
     encodings = _declared(device, kind)
-    x = table(np.random.default_rng(0).integers(-1, 2, (TOKENS, WIDTH)))
-    weights = [random_quantized(each.name, each, 64, WIDTH, WIDTH**-0.5) for each in encodings]
     embedding = f.embed_tokens(random_quantized("embedding", encodings[0], TOKENS, 64, 1))
-    output = functools.reduce(operator.add, (f.linear(x, each) for each in weights), embedding)
     about = f"the sum of matrices of {', '.join(each.name for each in encodings)}"
-    with Bench(device, output, about) as bench:
+    with Bench(device, embedding + _products(encodings, 64, WIDTH), about) as bench:
         bench.finish(bench.sequence(20), decoded=1)
+
+
+@group.check(kind=sorted(ENCODING_KINDS), axis=LARGE)
+def large_matrices(device: Device, kind: str, axis: str) -> None:
+    """The kind's first and last encodings."""
+    first, *others = _declared(device, kind)
+    encodings, (rows, columns) = [first, *others[-1:]], LARGE[axis]
+    about = f"a matrix of {rows:,} by {columns:,} in {' and '.join(e.name for e in encodings)}"
+    with Bench(device, _products(encodings, rows, columns), about, sequences=1, tokens=16) as bench:
+        bench.suspect = "a sum, or the index of a row or a group, is held in too few bits"
+        bench.finish(bench.sequence(6), decoded=1)
 
 
 @group.check()

@@ -1,4 +1,4 @@
-"""Sampling, checked against known answers and against `core.reference.sample`."""
+"""Sampling, checked against known answers and against `core.plugin.sample`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from core.plugin import NO_TOKEN, PhiloxGenerator
+from core.plugin import NO_TOKEN
 from core.testing.conformance.check import CheckGroup, Failure, expect
 from core.testing.conformance.device import Device
-from core.testing.conformance.draws import Draw, Sampler
+from core.testing.conformance.draws import Draw, Sampler, random_draw
 from core.testing.conformance.graphs import Graphs
 from core.testing.conformance.maths import Array
 
@@ -219,43 +219,9 @@ def seeded_draws_ignore_neighbours(device: Device) -> None:
             )
 
 
-def _random_draw(rng: np.random.Generator, rows: int, vocabulary: int) -> Draw:
-    def tokens(count: int) -> list[int]:
-        return [int(token) for token in rng.integers(vocabulary, size=count)]
-
-    options: dict[str, Any] = {
-        "top_k": int(rng.integers(1, min(vocabulary, 100))),
-        "top_p": round(rng.uniform(0.1, 1), 3),
-        "min_p": round(rng.uniform(0, 0.3), 3),
-        "repetition_penalty": 1.25,
-        "frequency_penalty": 0.5,
-        "presence_penalty": -0.75,
-        "biases": dict.fromkeys(tokens(5), 3.0),
-        "allowed": tokens(vocabulary // 2),
-    }
-    return Draw(
-        row=int(rng.integers(rows)),
-        seed=int(rng.integers(2**64, dtype=np.uint64)),
-        position=int(rng.integers(1, 100_000)),
-        temperature=float(rng.choice([0, 0.01, 0.6, 1, 1, 2])),
-        prompt=tokens(20),
-        output=tokens(10) * 2,
-        **{name: value for name, value in options.items() if rng.random() < 0.3},
-    )
-
-
 @group.check(vocabulary=(19, 256, VOCABULARY, 50257))
 def same_as_reference(device: Device, vocabulary: int) -> None:
-    from core.reference import sample
-
     rng = np.random.default_rng(vocabulary)
-    draws = [_random_draw(rng, 4, vocabulary) for _ in range(96)]
+    draws = [random_draw(rng, 4, vocabulary) for _ in range(96)]
     with Sampler(device, Graphs().values(4, vocabulary, spread=2)) as sampler:
-        for batch, plan, result in sampler.batches(draws):
-            logits = sampler.logits[[draw.row for draw in batch]]
-            expected = sample(logits, plan, PhiloxGenerator()).tokens
-            for draw, token, wanted in zip(batch, result.tokens, expected, strict=True):
-                expect(
-                    token == wanted,
-                    f"core.reference.sample gives token {wanted}, not {token}, for {draw}",
-                )
+        sampler.expect_the_references(draws)

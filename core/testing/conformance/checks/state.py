@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from core.plugin import BackendError, DType
-from core.testing.conformance.bench import Bench, BenchSeq
+from core.testing.conformance.bench import Bench
 from core.testing.conformance.cases import RECURRENT
 from core.testing.conformance.check import CheckGroup, Failure
 from core.testing.conformance.device import DTYPES, Device, Skip
 from core.testing.conformance.graphs import POISON
+from core.testing.conformance.sequence import BenchSeq
 from core.testing.harness import Chunk
 
 group = CheckGroup("state")

@@ -2,61 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from core.graph import functions as f
 from core.graph import ops
 from core.graph.ops.lora import ADAPTER
-from core.plugin import DType, Node, StepPlan, Weight
-from core.testing.conformance import maths
-from core.testing.conformance.bench import Bench, BenchSeq
+from core.plugin import DType, Node, Weight
+from core.testing.conformance.bench import Bench
 from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import DTYPES, Device, Skip
 from core.testing.conformance.graphs import Graphs
-from core.testing.conformance.maths import Array
-from core.testing.harness import Chunk
+from core.testing.conformance.sequence import BenchSeq
 
 group = CheckGroup("steered")
 
 
-class SteeredBench(Bench):
-    """A sequence may have named inputs. A step in which none has any gets no `StepPlan.inputs`."""
-
-    def __init__(
-        self, device: Device, output: Node, about: str, dtype: DType, **options: Any
-    ) -> None:
-        super().__init__(device, output, about, dtype, context=64, sequences=4, **options)
-        self._named: dict[BenchSeq, Mapping[str, Array]] = {}
-        self._inputs: dict[str, Array] | None = None
-
-    def steered(self, **named: Array) -> BenchSeq:
-        sequence = self.sequence(len(next(iter(named.values()))))
-        self._named[sequence] = {label: x[: len(sequence.tokens)] for label, x in named.items()}
-        sequence.expected = maths.evaluate(self.graph, sequence.tokens, named=self._named[sequence])
-        return sequence
-
-    def step(
-        self, counts: Mapping[BenchSeq, int], rows: Iterable[int] | None = None
-    ) -> dict[BenchSeq, Array]:
-        def part(sequence: BenchSeq, label: str, width: int) -> Array:
-            whole = self._named.get(sequence, {}).get(
-                label, np.zeros((len(sequence.tokens), width))
-            )
-            return whole[sequence.cached :][: counts[sequence]].astype(np.float32)
-
-        self._inputs = {
-            label: np.concatenate([part(sequence, label, width) for sequence in counts])
-            for label, width in self.graph.inputs.items()
-            if not self._named.keys().isdisjoint(counts)
-        }
-        return super().step(counts, rows)
-
-    def plan(self, chunks: Sequence[Chunk], rows: Sequence[int] | None = None) -> StepPlan:
-        return replace(super().plan(chunks, rows), inputs=self._inputs or None)
+_bench = functools.partial(Bench, context=64, sequences=4)
 
 
 def adapted(graphs: Graphs, x: Node, width: int, rank: int, means: Sequence[float]) -> Node:
@@ -77,13 +42,13 @@ def _adapters() -> Node:
     return f.pick(adapted(graphs, x, 37, 5, means)) + adapted(graphs, f.pick(x), 37, 16, means)
 
 
-def _with_slot(bench: SteeredBench, length: int, slot: int) -> BenchSeq:
-    return bench.steered(**{ADAPTER: np.full((length, 1), slot)})
+def _with_slot(bench: Bench, length: int, slot: int) -> BenchSeq:
+    return bench.sequence(length, (), **{ADAPTER: np.full((length, 1), slot)})
 
 
 @group.check(dtype=DTYPES)
 def lora(device: Device, dtype: DType) -> None:
-    with SteeredBench(device, _adapters(), "lora with 4 slots", dtype) as bench:
+    with _bench(device, _adapters(), "lora with 4 slots", dtype) as bench:
         slots = (23, 4), (3, 0), (6, 1), (9, 4)
         bench.finish(*(_with_slot(bench, *each) for each in slots))
         bench.finish(bench.sequence(5), decoded=1)
@@ -96,7 +61,7 @@ def lora_is_batch_invariant(device: Device, dtype: DType) -> None:
         raise Skip("batch_invariant is not declared")
     if "lora" not in device.capabilities.ops:
         raise Skip("lora runs by its reference, which promises nothing")
-    with SteeredBench(device, _adapters(), "lora", dtype, batch_invariant=True) as bench:
+    with _bench(device, _adapters(), "lora", dtype, batch_invariant=True) as bench:
         sequences = [_with_slot(bench, *each) for each in ((19, 1), (3, 0), (2, 2), (7, 1))]
         for sequence, together in bench.advance(dict.fromkeys(sequences, 19)).items():
             sequence.cached = 0
@@ -113,9 +78,9 @@ def replace_rows(device: Device, dtype: DType) -> None:
     """The rows that are not taken hold NaN, so that a product cannot stand in for the choice."""
     graphs, flags = Graphs(), np.resize([0, 1, 1, 0, 0, 1, 1], (23, 1))
     output = f.replace_rows(graphs.input(75), f.named_input("new", 75), f.named_input("flag", 1))
-    with SteeredBench(device, output, "replace_rows", dtype) as bench:
+    with _bench(device, output, "replace_rows", dtype) as bench:
         new = np.where(flags, graphs.values(23, 75), np.nan)
-        bench.finish(bench.steered(new=new, flag=flags), bench.sequence(5))
+        bench.finish(bench.sequence(23, new=new, flag=flags), bench.sequence(5))
         bench.finish(bench.sequence(3), decoded=1)
 
 
@@ -126,8 +91,8 @@ def axial_rope(device: Device, dtype: DType) -> None:
     frequencies = Weight.from_array("frequencies", rng.integers(0, 64, 3 * (size // 4)) / 512)
     coordinates = f.named_input("coordinates", 3, exact=True)
     output = f.axial_rope(graphs.input(3 * size), coordinates, ops.AxialRope(size, 3, frequencies))
-    with SteeredBench(device, output, "axial_rope on three axes", dtype) as bench:
-        turned = bench.steered(coordinates=rng.integers(-600, 600, (23, 3)))
+    with _bench(device, output, "axial_rope on three axes", dtype) as bench:
+        turned = bench.sequence(23, coordinates=rng.integers(-600, 600, (23, 3)))
         bench.finish(turned, bench.sequence(5))
 
 
@@ -141,12 +106,12 @@ def lookahead_attention(device: Device, dtype: DType) -> None:
         for op in (full, replace(full, window=5))
     )
     about = "lookahead_attention, on a cache whose unwritten slots hold NaN,"
-    with SteeredBench(device, a + b, about, dtype, room=2) as bench:
+    with _bench(device, a + b, about, dtype, room=2) as bench:
         chunk = min(19, bench.settings.max_num_batched_tokens, bench.settings.max_scored_rows)
         image = np.arange(chunk)[::-1] * (np.arange(chunk) >= 2)
         reach = np.concatenate([image, image // 2, [0, 0]])[:, None]
-        seeing, text = bench.steered(ahead=reach), bench.sequence(7)
-        bench.poison(seeing.blocks + text.blocks)
+        seeing, text = bench.sequence(len(reach), ahead=reach), bench.sequence(7)
+        bench.fill(seeing.blocks + text.blocks)
         for _ in range(2):
             bench.advance({seeing: chunk, text: 2})
         bench.finish(seeing, text)

@@ -21,23 +21,32 @@ from core.testing.conformance.maths import Array
 group = CheckGroup("tower")
 
 MAX_ROWS = 96
+LARGE_WINDOW = 520
+LARGE_TILE = 8 * LARGE_WINDOW
 
 
 def _verify(
-    device: Device, output: Node, about: str, dtype: DType, count: int, inputs: Mapping[str, Array]
+    device: Device,
+    output: Node,
+    about: str,
+    dtype: DType,
+    count: int,
+    inputs: Mapping[str, Array],
+    suspect: str = "",
 ) -> None:
-    """Check a whole tile and then half of one, which a static shape pads, in groups of `count`."""
+    """Check a tile in groups of `count`, then half of a small one, which a static shape pads."""
     graph, about = Graph.ending_at(output), f"{about} in {dtype}"
     device.require_dtype(dtype)
     device.require_ops(graph)
+    most = len(next(iter(inputs.values())))
     sizes = device.capabilities.block_sizes or [device.capabilities.default_block_size]
     with contextlib.closing(device.worker()) as worker:
-        settings = tower_settings(Tower(graph, MAX_ROWS), worker.capabilities(), dtype, sizes[0])
+        settings = tower_settings(Tower(graph, most, most), worker.capabilities(), dtype, sizes[0])
         with as_failure(f"Loading a tower of {about}"):
             worker.load(graph, settings)
             size_groups(worker, GroupSizes())
             worker.start(2)
-        for length in MAX_ROWS, MAX_ROWS // 2:
+        for length in [most, most // 2] if most == MAX_ROWS else [most]:
             named = {label: x[:length].astype(np.float32) for label, x in inputs.items()}
             starts = np.array([0, length], np.int32)
             rows = np.arange(0, length, count, dtype=np.int32)
@@ -50,7 +59,8 @@ def _verify(
             expect(
                 errors.max() <= maths.TOLERANCES[dtype],
                 f"{about} gives {actual[row, column]:.6g} instead of {expected[row, column]:.6g} "
-                f"at row {rows[row]} of a tile of {length}, column {column}",
+                f"at row {rows[row]} of a tile of {length}, column {column}"
+                + (f". Likely cause: {suspect}" if suspect else ""),
             )
 
 
@@ -92,3 +102,40 @@ def range_attention(device: Device, dtype: DType) -> None:
     output = f.range_attention(q, k, v, f.named_input("reach", 2, exact=True), op)
     named = {label: graphs.values(MAX_ROWS, heads * size) for label, heads in inputs.items()}
     _verify(device, output, "range_attention", dtype, 1, named | {"reach": reach})
+
+
+@group.check(name=("encoder_attention", "range_attention", "pick_groups"))
+def large_tile(device: Device, name: str) -> None:
+    """A row's reach does not fit bfloat16, so the narrowest dtype is the one to try."""
+    graphs, size, rows = Graphs(), device.head_size(), np.arange(LARGE_TILE)
+    q, k, v = (f.named_input(label, size) for label in "qkv")
+    named = {label: graphs.values(LARGE_TILE, size) for label in "qkv"}
+    heads = 1, 1, size, 2 * size**-0.5
+    if name == "range_attention":
+        named["reach"] = np.column_stack([rows % LARGE_WINDOW, -(rows + 1) % LARGE_WINDOW])
+        reach = f.named_input("reach", 2, exact=True)
+        output = f.range_attention(q, k, v, reach, ops.RangeAttention(*heads, LARGE_WINDOW))
+    elif name == "encoder_attention":
+        output = f.attention(q, k, v, ops.EncoderAttention(*heads))
+    else:
+        x = f.attention(q, k, v, ops.EncoderAttention(*heads, radius=3))
+        output = f.concat(f.pick_groups(x, 16), f.pick_groups(x, 16, mean=True))
+    dtype = min(device.capabilities.dtypes)  # bfloat16, float16 and float32 sort as their bits do.
+    suspect = "only a part of a long sequence is read, or a row's index is held in too few bits"
+    _verify(device, output, f"{name} on a large tile", dtype, 16, named, suspect)
+
+
+@group.check(name=("encoder_attention", "range_attention"))
+def many_heads(device: Device, name: str) -> None:
+    graphs, heads, size = Graphs(), 72, device.head_size(80)
+    q, k, v = (f.named_input(label, heads * size) for label in "qkv")
+    named = {label: graphs.values(8, heads * size) for label in "qkv"}
+    shape = heads, heads, size, size**-0.5
+    if name == "range_attention":
+        named["reach"] = np.column_stack([np.arange(8), np.arange(8)[::-1]])
+        reach = f.named_input("reach", 2, exact=True)
+        output = f.range_attention(q, k, v, reach, ops.RangeAttention(*shape, 8))
+    else:
+        output = f.attention(q, k, v, ops.EncoderAttention(*shape, bias=graphs.weight(heads, 5)))
+    suspect = "a loop or a grid over the heads has a fixed limit"
+    _verify(device, output, f"{name} with {heads} heads", device.dtype, 1, named, suspect)

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping
 from core.graph import functions as f
 from core.graph.ops import GroupedQuery
 from core.plugin import SPARE_BLOCK, Attention, ChunkedAttention, Graph, Node, Paged, SinkAttention
-from core.testing.conformance.bench import Bench, BenchSeq
+from core.testing.conformance.bench import Bench
 from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import Device
 from core.testing.conformance.graphs import Graphs
 from core.testing.conformance.maths import Array
+from core.testing.conformance.sequence import BenchSeq
 
 group = CheckGroup("windows")
 

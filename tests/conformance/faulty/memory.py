@@ -1,0 +1,57 @@
+"""Workers that are wrong about their memory."""
+
+from dataclasses import replace
+
+from core.graph.rewrites import with_weights
+from core.plugin import Weight
+from core.reference import TorchWorker
+
+
+def stating(footprint):
+    """`footprint` gets the worker and its true footprint, and gives the fields to misstate."""
+
+    class Worker(TorchWorker):
+        def load(self, graph, settings):
+            self.graph, found = graph, super().load(graph, settings)
+            return replace(found, **footprint(self, found))
+
+    return Worker
+
+
+CountsHalfTheWeights = stating(lambda worker, _: {"fixed": worker.loaded_weight_bytes // 2})
+CountsOnlyWeights = stating(lambda worker, _: {"fixed": worker.loaded_weight_bytes})
+CountsOnlyAttention = stating(
+    lambda worker, found: {
+        "per_block": found.per_block * len(worker.graph.attentions) // len(worker.graph.caches)
+    }
+)
+
+
+class KeepsASecondCopy(TorchWorker):
+    def load(self, graph, settings):
+        self.copies = [weight.read() + 1 for weight in graph.weights]
+        return super().load(graph, settings)
+
+
+class ExpandsQuantized(TorchWorker):
+    def load(self, graph, settings):
+        floats = with_weights(graph, lambda w: Weight.from_array(w.name, w.read_float32()))
+        return super().load(floats, settings)
+
+
+class PadsTheCache(TorchWorker):
+    def start(self, blocks):
+        super().start(2 * blocks)
+        for tensor in self.cache_tensors:
+            tensor.zero_()
+
+
+class FreesNothing(TorchWorker):
+    def close(self):
+        pass
+
+
+class KeepsTheCache(TorchWorker):
+    def start(self, blocks):
+        super().start(blocks)
+        self.kept = self.cache_tensors
