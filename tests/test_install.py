@@ -195,7 +195,9 @@ def test_a_generated_plugin_installs_conforms_and_generates(from_git):
     run(tools / "core", "new-plugin", "acme", cwd=from_git)
     pip(from_git, "install", "./core-plugin-acme")
     try:
-        assert " passed" in run(tools / "python", "-m", "pytest", cwd=from_git / "core-plugin-acme")
+        some = "-k", "generator or rms_norm"  # Its parts are the defaults, which others test.
+        said = run(tools / "python", "-m", "pytest", *some, cwd=from_git / "core-plugin-acme")
+        assert " passed" in said
         flags = ["--device", "acme", "--temperature", "0", "--max-tokens", "3"]
         text = run(tools / "core", "generate", SMOLLM, "A B C D E F G H", *flags, cwd=from_git)
         assert text == "A B C D E F G H I J K\n"

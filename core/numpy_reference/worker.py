@@ -70,7 +70,9 @@ class NumpyWorker:
         if not self._parts.rank.samples:
             return lambda: StepResult(np.zeros(0, np.int32))
         result = sample(values[graph.output], plan, self._parts.generator)
-        result.outputs = {label: values[node] for label, node in graph.outputs.items()} or None
+        rows = {False: plan.batch.starts[-1], True: len(plan.draws)}  # Without any padding.
+        named = {label: values[node][: rows[node.picked]] for label, node in graph.outputs.items()}
+        result.outputs = named or None
         return lambda: result
 
     def update_weights(self, changes: Mapping[Weight, Weight]) -> None:

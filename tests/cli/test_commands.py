@@ -138,7 +138,7 @@ def test_bench_gives_each_op_beside_the_machines_limits(run, tmp_path):
         (["generate", "./nowhere", "Hi"], "does not exist"),
         (["generate", SMOLLM, "Hi", "--temprature", "1"], "did you mean '--temperature'"),
         (["generate", SMOLLM, "Hi", "--temperature", "nan"], "finite"),
-        (["generate", SMOLLM, "Hi", "--device", "abacus"], "core-plugin-abacus"),
+        (["generate", SMOLLM, "Hi", "--device", "abacus"], "No plugin for the device 'abacus'"),
         (["generate", SMOLLM, "Hi", "--max-model-len", "many"], "generate: --max-model-len 'many'"),
         (["generate", SMOLLM, "Hi", "--min-tokens", "5", "--top-p", "2"], "generate: --top-p '2'"),
         (["generate", SMOLLM, "Hi", "--max-model-len", "9k"], "--max-model-len 9000 is beyond"),
