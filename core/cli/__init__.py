@@ -27,6 +27,7 @@ COMMANDS = {
     "bench": ("MODEL [flags]", "time a model on the standard workloads"),
     "bench serve": ("[flags]", "load a running server, and report its speed"),
     "doctor": ("[flags]", "show versions, plugins, and what is wrong with them"),
+    "verify": ("MODEL [flags]", "check that a model is right on a device"),
     "conformance": ("DEVICE [flags]", "test a backend against the contract"),
     "new-plugin": ("NAME [flags]", "write a complete backend to start from"),
 }
