@@ -204,7 +204,10 @@ def fingerprints(weights: Iterable[Weight], threads: int = 1) -> dict[Weight, st
 
     def key(weight: Weight) -> str:
         files = [(stamp(extent.path), digests[extent]) for extent in extents[weight]]
-        view = weight._stored, weight._padded, weight._order, weight._as_floats
+        stored = weight._stored
+        if isinstance(stored.source, Path):  # Every link to a file shares that file's keys.
+            stored = replace(stored, source=Path())
+        view = stored, weight._padded, weight._order, weight._as_floats
         return repr((__version__, files, weight.dtype, view))
 
     return {weight: key(weight) if found else None for weight, found in extents.items()}

@@ -80,3 +80,14 @@ def test_column_slices_are_hashed_once_and_a_change_in_one_is_noticed(tmp_path):
         file.write(b"\1")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert fingerprints(slices)[slices[-1]] != keys[slices[-1]]
+
+
+def test_a_link_to_a_file_has_its_fingerprints_and_a_copy_does_not(tmp_path):
+    for name in "table", "copy":
+        np.arange(16, dtype=np.float32).tofile(tmp_path / name)
+    (tmp_path / "link").symlink_to(tmp_path / "table")
+    table, link, copy = (
+        Weight("w", "float32", Stored(tmp_path / name, 0, "float32", (4, 4), (4, 1))).fingerprint
+        for name in ("table", "link", "copy")
+    )
+    assert table == link != copy
