@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import logging
 import operator
 import os
@@ -20,6 +19,7 @@ from core.executor.closing import OpenParts
 from core.plugin import API_VERSION, Backend, Parts, Rank, Worker
 from core.plugin.backend import OLDEST_API_VERSION
 from core.utils.entry_points import UPGRADE_CORE, InstalledPlugin
+from core.utils.optional_torch import INSTALL_TORCH, has_torch
 from core.version import __version__
 
 log = logging.getLogger(__name__)
@@ -108,10 +108,10 @@ class Plugin(InstalledPlugin):
         for part, remedy in WITHOUT_TORCH.items():
             factory, is_used = getattr(backend, part), part != "communicator" or rank.size > 1
             on_torch = is_used and str(factory).startswith("core.reference:")
-            if on_torch and importlib.util.find_spec("torch") is None:
+            if on_torch and not has_torch():
                 raise DeviceUnavailable(
                     f"{self} cannot run here: its {part} is {factory}, which needs torch; "
-                    f"install torch, or {remedy}"
+                    f"{INSTALL_TORCH}; or {remedy}"
                 )
 
 
