@@ -20,6 +20,10 @@ LONGEST = (
 )
 
 
+THREADED = ("plugins/", "tests/api/test_forks", "tests/api/test_host", "tests/parallel/")
+"""With the slow tests, these keep the CPU plugin's default threads."""
+
+
 def pytest_collection_modifyitems(items):
     """Files that take minutes start first, so that no core is idle at the end."""
 
@@ -32,6 +36,25 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks all of torch and transformers.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Between a tiny model's steps the CPU plugin's other threads spin, on another test's core."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.nodeid.startswith(THREADED) and not item.get_closest_marker("slow"):
+            patch.setenv("CORE_CPU_THREADS", os.environ.get("CORE_CPU_THREADS", "1"))
+        return (yield)
+
+
+def pytest_runtest_logfinish():
+    """Tests import more of torch and transformers, so freeze whatever outlives each one too."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its frozen objects as leaks, at exit.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Ctrl-C, aborts, abandoned streams and threads leave an LLM usable."""
 
+import collections
 import gc
 import linecache
 import sys
@@ -16,19 +17,22 @@ from tests.engine import overlapping
 ENDLESS = greedy(max_tokens=1000, ignore_eos=True)
 
 
-def traced(work, at_line):
-    """Run `work`, and call `at_line` before each line of core."""
+def traced(work, at_line, only=None):
+    """Run `work`, and call `at_line` before each line of core, or of the code object `only`."""
     root = str(Path(core.__file__).parent)
 
     def trace(frame, event, _):
         place = frame.f_code.co_filename, frame.f_lineno
         # A trace function also fires between a `with` block and its exit, where no signal can.
         if event == "line" and not linecache.getline(*place).lstrip().startswith("with "):
-            at_line(place)
+            at_line((frame.f_code, frame.f_lineno))
         return trace
 
     previous = sys.gettrace()
-    sys.settrace(lambda frame, *_: trace if frame.f_code.co_filename.startswith(root) else None)
+    if only:  # Tracing every line would take most of a test's time.
+        sys.settrace(lambda frame, _, __: trace if frame.f_code is only else None)
+    else:
+        sys.settrace(lambda frame, *_: trace if frame.f_code.co_filename.startswith(root) else None)
     try:
         return work()
     finally:
@@ -45,12 +49,12 @@ def test_ctrl_c_at_any_line(tiny_folder, monkeypatch, overlap):
     def work():
         return [result.outputs for result in llm.generate(prompts, params)]
 
-    def with_a_bystander(at_line):
+    def with_a_bystander(at_line, only=None):
         llm.reset_prefix_cache()
         bystander = llm.stream([8], greedy(max_tokens=3))
         pieces = [next(bystander)]
         try:
-            traced(work, at_line)
+            traced(work, at_line, only)
         finally:
             pieces += bystander
             tokens = [token for piece in pieces for token in piece.outputs[0].token_ids]
@@ -60,17 +64,17 @@ def test_ctrl_c_at_any_line(tiny_folder, monkeypatch, overlap):
     alone, expected, places = complete(llm, [8], max_tokens=3).token_ids, work(), []
     with_a_bystander(places.append)
     assert llm._engine.scheduler.preemptions
-    last = {place: count for count, place in enumerate(places)}
-    for count in {*last.values(), *map(places.index, last)}:
-        countdown = iter(range(count))
+    visits = collections.Counter(places)
+    for place, earlier in {(each, n) for each, count in visits.items() for n in (0, count - 1)}:
+        countdown = [True] * earlier
 
-        def interrupt(_, countdown=countdown):
-            if next(countdown, None) is None:
+        def interrupt(reached, place=place, countdown=countdown):
+            if reached == place and not (countdown and countdown.pop()):
                 raise KeyboardInterrupt
 
         with pytest.raises(KeyboardInterrupt):
-            with_a_bystander(interrupt)
-        assert work() == expected, places[count]
+            with_a_bystander(interrupt, only=place[0])
+        assert work() == expected, (place, earlier)
         assert_idle(llm)
 
 

@@ -113,7 +113,8 @@ def test_a_flag_that_vllm_has_removed_gets_a_short_error_and_no_correction(run, 
     assert f"unknown argument {flag}; see `core serve --help`" in err
 
 
-def test_bench_times_the_workloads_that_fit(run, tmp_path):
+def test_bench_times_the_workloads_that_fit(run, tmp_path, monkeypatch):
+    monkeypatch.delattr("core_plugin_cpu.worker.CpuWorker.profile")  # The next test has that.
     tiny_model("llama", tmp_path)
     status, out, err = run("bench", tmp_path, "--rounds", 1, "--json")
     results = [json.loads(line) for line in out.splitlines()]

@@ -54,10 +54,11 @@ def examine(tmp_path, monkeypatch, capfd):
     def examine(sources, *flags):
         for name, source in sources.items():
             write_plugin(tmp_path, name, source)
-        monkeypatch.syspath_prepend(tmp_path)
-        found = diagnosis.installed_plugins()
-        chosen = {name: found[name] for name in sorted({*sources, "cpu"})}
-        monkeypatch.setattr(diagnosis, "installed_plugins", lambda: chosen)
+        if sources:  # Without any, it has the plugins of the last call.
+            monkeypatch.syspath_prepend(tmp_path)
+            found = diagnosis.installed_plugins()
+            chosen = {name: found[name] for name in sorted({*sources, "cpu"})}
+            monkeypatch.setattr(diagnosis, "installed_plugins", lambda: chosen)
         return main(["doctor", *flags]), capfd.readouterr().out
 
     return examine
@@ -83,12 +84,10 @@ def test_the_native_library_loads_even_from_the_plugins_source_folder():
     assert json.loads(done.stdout)["auto"] == "cpu"
 
 
-def test_each_plugin_has_a_state_and_a_reason(tmp_path):
-    write_plugin(tmp_path, "absent", ABSENT)
-    write_plugin(tmp_path, "broken", "import libacme")
-    done = doctor("--json", path=[tmp_path])
-    absent, broken, cpu, *_ = json.loads(done.stdout)["plugins"]
-    assert done.returncode == 1
+def test_each_plugin_has_a_state_and_a_reason(examine):
+    status, text = examine({"absent": ABSENT, "broken": "import libacme"}, "--json")
+    absent, broken, cpu = json.loads(text)["plugins"]
+    assert status == 1
     assert [plugin["state"] for plugin in (absent, broken, cpu)] == [
         "unavailable",
         "broken",
@@ -97,7 +96,7 @@ def test_each_plugin_has_a_state_and_a_reason(tmp_path):
     assert "no card in any slot" in absent["reason"]
     assert "import libacme" in broken["traceback"]
 
-    text = doctor(path=[tmp_path]).stdout
+    _, text = examine({})
     assert all(part in text for part in ("no card in any slot", "No module named 'libacme'"))
 
 

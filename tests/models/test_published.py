@@ -32,6 +32,8 @@ PROMPTS = [
     "Photosynthesis is the process by which plants, algae and some bacteria turn light into "
     "chemical energy. It takes place in two stages, the first of which needs light, and the second",
 ]
+NEW_TOKENS = 20
+"""More than a block of the KV cache holds."""
 
 
 def load(source, dtype=torch.float32):
@@ -44,14 +46,16 @@ def reference(smol_folder):
 
 
 def test_smollm_in_float32_gives_what_transformers_gives(smol, reference):
-    results = assert_agrees(smol, reference, PROMPTS, new_tokens=64)
+    results = assert_agrees(smol, reference, PROMPTS, new_tokens=NEW_TOKENS)
     assert_text_is_the_tokenizers(smol, results)
 
 
 def test_gpt2_gives_what_transformers_gives():
     name = "openai-community/gpt2"
     llm = LLM(name, device="cpu")
-    assert_text_is_the_tokenizers(llm, assert_agrees(llm, load(name), PROMPTS, new_tokens=64))
+    assert_text_is_the_tokenizers(
+        llm, assert_agrees(llm, load(name), PROMPTS, new_tokens=NEW_TOKENS)
+    )
 
 
 def assert_text_is_the_tokenizers(llm, results):

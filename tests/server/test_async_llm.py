@@ -123,7 +123,7 @@ def test_the_engines_warnings_reach_the_callers_log(tiny_folder, caplog):
 
 
 def test_what_stops_the_engine_from_starting_is_raised_here(tiny_folder):
-    with pytest.raises(ValueError, match="core-plugin-abacus"):
+    with pytest.raises(ValueError, match="No plugin for the device 'abacus'"):
         AsyncLLM(tiny_folder, device="abacus")
     with pytest.raises(ValueError, match="AsyncLLM"):
         LLM(tiny_folder, data_parallel_size=2)
