@@ -36,6 +36,7 @@ MODULES = [
     "core.plugin",
     "core.models",
     "core.reference",
+    "core.numpy_reference",
     "core.testing",
     "core.testing.simulated",
 ]
@@ -222,6 +223,7 @@ def test_each_kind_of_line_is_looked_up_by_its_own_name(line, name):
 def test_the_manual_names_all_of_it():
     pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
     manual = " ".join(path.read_text() for path in pages)
+    manual += " ".join(f" --{name}" for name in re.findall(r"--no-([\w-]+)", manual))
     # Options without effect are not pinned, but the manual still lists them.
     names = {*map(name_in, surface()), *vllm_options.ENGINE_OPTIONS}
     names |= {"--" + name.replace("_", "-") for name in serve.UNLISTED}

@@ -11,6 +11,7 @@ from core.executor.lowering import missing_ops, simplify
 from core.graph.ops import Transformers
 from core.models.transformers_config import fallback_op
 from core.plugin import API_VERSION, Backend, Capabilities, Graph, Rank, Worker
+from core.utils.optional_torch import INSTALL_TORCH, has_torch
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ def worker_for(graph: Graph, worker: Worker, config: EngineConfig) -> Worker:
         faster = "a model whose ops all have kernels"
     else:
         return worker  # If it lacks an op, the model is refused as it is loaded.
+    if not has_torch():
+        raise ValueError(f"{lead}, which needs torch; {INSTALL_TORCH}")
     _refuse_options(lead, config)
     capabilities, where = worker.capabilities(), ""
     if not (fallback_op(graph) and Transformers.name in capabilities.ops):

@@ -16,6 +16,7 @@ from core.graph import ops
 from core.graph.nodes import Graph, Node
 from core.models.overrides import ROPE_KEYS, Config, in_decoder, no_single_rope
 from core.utils.locks import TRANSFORMERS
+from core.utils.optional_torch import INSTALL_TORCH, has_torch
 from core.weights.checkpoint import Checkpoint, all_weights
 from core.weights.dummy import DummyCheckpoint
 from core.weights.weight import as_floats
@@ -79,6 +80,8 @@ class Fallback:
 
         given = in_decoder(given, overrides, _change_all_but_rope)
         name = given.get("model_type")
+        if not has_torch():
+            refuse(name, f"that needs torch, which is not installed; {INSTALL_TORCH}")
         if int(transformers.__version__.partition(".")[0]) < OLDEST_TRANSFORMERS:
             refuse(
                 name,

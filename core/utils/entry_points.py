@@ -14,13 +14,14 @@ import importlib_metadata
 import pluggy
 
 from core.errors import BackendError
+from core.utils.optional_torch import INSTALL_TORCH
 from core.version import __version__
 
 UPGRADE_CORE = (
     "upgrade core from its repository (`pip install .` in a newer clone), since the name on PyPI "
     "is another project's"
 )
-PLUGIN_API = ("core.plugin", "core.reference", "core.models")
+PLUGIN_API = ("core.plugin", "core.reference", "core.numpy_reference", "core.models")
 
 hookspec = pluggy.HookspecMarker("core")
 
@@ -78,6 +79,9 @@ def _blamed(plugin: InstalledPlugin, action: str) -> Iterator[None]:
         remedy = plugin.remedy
         if _is_missing_from_core(error):
             remedy = f"This core, {__version__}, may be too old for the plugin; {UPGRADE_CORE}"
+        elif isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            is_said = INSTALL_TORCH in str(error)
+            remedy = "Or use another device" if is_said else f"It needs torch; {INSTALL_TORCH}"
         raise BackendError(
             f"{plugin} failed to {action}: {type(error).__name__}: {error}. {remedy}"
         ) from error

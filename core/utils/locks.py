@@ -7,6 +7,8 @@ import os
 import threading
 from collections.abc import Iterator
 
+from core.utils.optional_torch import hide_advice_of_transformers
+
 
 class ProcessLock:
     """Re-entrant. `with lock.held():`, or `@lock.held()` on a function."""
@@ -20,5 +22,13 @@ class ProcessLock:
             yield
 
 
-TRANSFORMERS = ProcessLock()
+class _TransformersLock(ProcessLock):
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        hide_advice_of_transformers()
+        with super().held():
+            yield
+
+
+TRANSFORMERS = _TransformersLock()
 """Held while importing transformers or loading with it: both change process-wide state."""

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from core.executor.distributed.rank_process import RankProcess
 from core.numpy_reference import NumpyCommunicator
 from core.plugin import BackendError, Rank
 from tests.support import PATIENCE, eventually, free_port
@@ -117,3 +118,15 @@ def test_the_secret_is_not_written_where_others_could_read_it(tmp_path):
     with pytest.raises(BackendError, match="other users have access"):
         joined(path.as_uri(), 0, 2)
     assert path.read_bytes() == b""
+
+
+@pytest.mark.parametrize("address", [None, "127.0.0.1"])
+def test_ranks_meet_where_core_tells_them_to(address):
+    process = RankProcess(socket.socket())
+    try:
+        gathered = on_ranks(
+            lambda c, i: c.all_gather(np.array([i])), process.rendezvous(address), 2
+        )
+    finally:
+        process.stop(0)
+    np.testing.assert_array_equal(gathered, [[0, 1]] * 2)

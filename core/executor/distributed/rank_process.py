@@ -56,11 +56,14 @@ class RankProcess:
         self._child: Child | None = None
 
     def rendezvous(self, address: str | None) -> str:
-        """A URL for `Rank.rendezvous`: a free port at this host's `address`, or else a file."""
+        """A URL for `Rank.rendezvous`: a free port at this host's `address`, or else a file.
+
+        A port comes with a secret as its fragment, which torch ignores.
+        """
         if address:
             with socket.create_server((address, 0), family=family_of(address)) as probe:
                 host = f"[{address}]" if probe.family == socket.AF_INET6 else address
-                return f"tcp://{host}:{probe.getsockname()[1]}"
+                return f"tcp://{host}:{probe.getsockname()[1]}#{secrets.token_hex(32)}"
         if sys.platform == "linux":  # A file with no name is not left behind, even by SIGKILL.
             descriptor = self._files.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
             return f"file:///proc/{os.getpid()}/fd/{descriptor}#{secrets.token_hex(8)}"
