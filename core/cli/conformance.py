@@ -21,6 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-k", dest="text", default="", help="run only the checks with TEXT in their name"
     )
     parser.add_argument("-x", dest="stop", action="store_true", help="stop at the first failure")
+    parser.add_argument(
+        "--max-context",
+        type=int,
+        metavar="TOKENS",
+        help="for a simulator that is too slow: the longest context to attend to (131072)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -33,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     path = arguments.report or Path(f"conformance-{arguments.device}.json")
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"Cannot write the report to {path}; name a file in a folder that exists")
-    device = Device(arguments.device)
+    device = Device(arguments.device, arguments.max_context)
 
     print(f"{device.plugin}: {device.capabilities.description}")
     if first := [check for check in checks if check in ON_RANKS]:

@@ -34,6 +34,12 @@ def test_a_failure_is_printed_and_reported(install, tmp_path, capsys):
     assert skipped["message"] in printed
 
 
+def test_it_can_stop_at_the_first_failure_and_says_nothing_of_loads(install, capsys, caplog):
+    assert main(["conformance", install(**FAULTY), "-k", "ops/", "-x", "-v"]) == 1
+    assert "1 passed, 1 failed, 0 skipped" in capsys.readouterr().out
+    assert not caplog.messages
+
+
 def test_a_pass_exits_with_zero(install, tmp_path):
     assert main(["conformance", install(), "-k", "generator/", "--report", "mine.json"]) == 0
     totals = json.loads((tmp_path / "mine.json").read_text())["totals"]
@@ -44,8 +50,9 @@ def test_a_pass_exits_with_zero(install, tmp_path):
     ("arguments", "remedy"),
     [
         (["cpu", "-k", "nonsense"], "try one of lifecycle, ops"),
+        (["cpu", "--max-context", "0"], "make it 1024 or more"),
         (["cpu", "--report", "missing/report.json"], "name a file in a folder that exists"),
-        (["absent"], "Install the distribution core-plugin-absent"),
+        (["absent"], "Give pip the plugin's folder"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_check(arguments, remedy, capsys):

@@ -19,6 +19,7 @@ ATTENTION = {
     "MasksFromChunkStart": ("attention/chunked_prefill[float32]", "follows cached.*position 7 "),
     "StopsAt512": ("attention/long_context[causal-float32]", "long context.*position 512 "),
     "ReadsUnwrittenSlots": ("attention/poisoned_cache[causal-float32]", "unwritten.*gives nan"),
+    "MasksWithTenThousand": ("magnitudes/attention_scores[float32]", "Likely cause: .* mask"),
     "AddsToCache": ("attention/reused_blocks[float32]", "hold stale keys and values"),
     "AssumesBlocksOf16": ("attention/block_sizes[float32]", "blocks of size 1 "),
     "NeedsPowerOfTwoHeads": ("attention/head_sizes[float32]", "heads of size 7.*head_dim"),
@@ -48,6 +49,8 @@ SLOW = {"Averages", "RoundsToBfloat16", "SumsOverAllStages"}
 WORKERS = {
     "DropsBias": ("ops/linear[float32]", "kernel linear_without_bias is off by"),
     "WrapsWrongKernel": ("ops/linear[float32]", "kernel linear_without_bias is off by"),
+    "RaisesOnBias": ("ops/linear[float32]", "raised RuntimeError .* or raise NotImplementedError"),
+    "CompilesInEveryStep": ("capabilities/buckets[captured]", "is compiled after warm-up"),
     "DropsLateRows": ("ops/linear[bfloat16]", "^linear .* gives 0 .* at position 32 "),
     "FixesEps": ("ops/rms_norm[float32]", "rms_norm of width 7 with eps 1e-05"),
     "DropsOffset": ("ops/embed_by_position[float32]", "kernel embed_without_offset is off by"),
@@ -97,16 +100,16 @@ WORKERS = {
 }
 SCAN = "state/ssm_scan[float32]"
 NEWER_OPS = {
-    "OverflowsSigmoid": ("ops/sigmoid[float32]", "^sigmoid .* gives nan"),
+    "OverflowsSigmoid": ("ops/sigmoid[float32]", "^sigmoid .* gives nan.* an overflow"),
     "SkipsLastColumns": ("ops/scale_columns[float32]", "column (19[2-9]|20[0-2]),"),
-    "DropsPositionOffset": ("ops/scale_by_position[bfloat16]", "at position 4 "),
+    "DropsPositionOffset": ("ops/scale_by_position[bfloat16]", "position 4 .*offset is ignored"),
     "RoutesTiesToLast": ("ops/route[bfloat16]", "^route .* instead of"),
     "RoutesWithoutEpsilon": ("ops/route[float32]", "^route .* gives nan"),
     "RoutesWithoutBias": ("ops/route[bfloat16]", "^route .* instead of"),
     "RoutesWithoutGroups": ("ops/route[bfloat16]", "^route .* instead of"),
     "RanksGroupsByBest": ("ops/route[bfloat16]", "^route .* instead of"),
     "DropsNegativeWeights": ("ops/routed_experts[bfloat16]", "^routed_experts .* instead of"),
-    "DropsDownBias": ("ops/routed_experts[bfloat16]", "^routed_experts .* instead of"),
+    "DropsDownBias": ("ops/routed_experts[bfloat16]", "^routed_experts .*down_bias is ignored"),
     "AlwaysWeighsOutput": ("ops/routed_experts[bfloat16]", "^routed_experts .* instead of"),
     "NeverClamps": ("ops/routed_experts[bfloat16]", "^routed_experts .* instead of"),
     "ScalesSinks": ("attention/sink_attention[bfloat16]", "at position 0 "),
@@ -124,7 +127,7 @@ NEWER_OPS = {
     "KeepsPadding": ("state/causal_conv[bfloat16]", "at position 71 "),
     "InterleavesKeyHeads": ("state/gated_delta[bfloat16]", "at position 0 "),
     "ForgetsBetweenChunks": ("state/gated_delta[bfloat16]", "at position 64 "),
-    "IgnoresStepLimit": ("state/ssm_scan[bfloat16]", "^ssm_scan .* instead of"),
+    "IgnoresStepLimit": ("state/ssm_scan[bfloat16]", "^ssm_scan .*SsmScan.step_limit is ignored"),
     "ReadsWriteSlot": (SCAN, "write one slot and read another.* at position 71 "),
     "ZeroesByProduct": (SCAN, "slots that hold NaN, gives nan"),
     "ClearsWriteSlotFirst": (SCAN, "the same slot.* at position 5 "),
@@ -186,6 +189,8 @@ SCALE = {
     "AdaptersOf8Bits": ("scale/lora[adapters-bfloat16]", f"^lora, .* {FEW_BITS}"),
     "ReachInBfloat16": ("tower/large_tile[range_attention]", FEW_BITS),
     "EncodesFirst2048": ("tower/large_tile[encoder_attention]", "a part of a long sequence"),
+    "KeepsStateInItsDtype": ("magnitudes/state[ssm_scan-bfloat16]", "not in float32"),
+    "CachesInFloat16": ("magnitudes/beyond_float16[bfloat16]", "passes through float16"),
     "TurnsNeighbours": ("ops/rope[bfloat16]", "rope is interleaved"),
     "OverflowsSquares": ("ops/rms_norm[float16]", "squares overflow float16"),
     "OneRopeTable": ("layers/twins[uncached]", "^rope, .* one Rope.frequencies, or one table"),
@@ -225,7 +230,7 @@ FAULTS = [
         {part: f"tests.conformance.faulty.{module}:{name}"},
         *expected,
         id=name,
-        marks=[pytest.mark.slow] * (name in SLOW),
+        marks=[pytest.mark.slow] * (name in SLOW or faults in (SCALE, MEMORY)),
     )
     for (part, module), faults in PARTS.items()
     for name, expected in faults.items()
@@ -240,7 +245,9 @@ def test_a_fault_is_caught_and_named(results, parts, check, message):
 
 
 def test_the_faulty_attentions_start_from_a_sound_one(results):
-    checks = [check for check, _ in ATTENTION.values() if "windows" not in check]
+    checks = [
+        check for check, _ in ATTENTION.values() if not re.search("windows|magnitudes", check)
+    ]
     found = results(*checks, attention="tests.conformance.faulty.attention:Plain")
     assert {result.outcome for result in found.values()} == {"pass"}
 

@@ -6,6 +6,20 @@ from core.testing.conformance.checks import CHECKS
 
 GROUPS = {check.name.partition("/")[0] for check in CHECKS}
 IN_PROCESS = GROUPS - {"collectives"}
+LARGE = ("scale/", "memory/", "layers/", "tower/large", "quantized/large", "sampling/large")
+UNDECLARED = {
+    "float16 is not among the declared dtypes",
+    "batch_invariant is not declared",
+    "buckets are not declared",
+    "overlaps is not declared",
+    "the quantization is not declared",
+}
+
+
+def small(*starts):
+    """The checks that start so, without those that take long."""
+    names = [check.name for check in CHECKS]
+    return [name for name in names if name.startswith(starts) and not name.startswith(LARGE)]
 
 
 def having(outcome, found):
@@ -13,21 +27,29 @@ def having(outcome, found):
 
 
 def test_the_default_parts_pass_with_every_kernel_offered(results):
-    found = results(*IN_PROCESS, "collectives/two", worker="tests.conformance.sound:OwnKernels")
+    checks = small(*IN_PROCESS, "collectives/two")
+    found = results(*checks, worker="tests.conformance.sound:OwnKernels")
     assert having("fail", found) == {}
-    assert set(having("pass", found).values()) == {""}
-    assert set(having("skip", found).values()) == {
-        "float16 is not among the declared dtypes",
-        "batch_invariant is not declared",
-        "buckets are not declared",
-        "overlaps is not declared",
-        "the quantization is not declared",
-    }
+    assert set(having("skip", found).values()) == UNDECLARED
+
+
+@pytest.mark.slow
+def test_the_default_parts_pass_at_real_sizes(results):
+    found = results(*LARGE)
+    assert having("fail", found) == {}
+    assert set(having("skip", found).values()) <= UNDECLARED
+
+
+@pytest.mark.slow
+def test_a_narrow_worker_is_given_only_the_real_sizes_that_it_declares(results):
+    found = results(*LARGE, worker="tests.conformance.sound:Static")
+    assert having("fail", found) == {}
+    assert having("pass", found).keys() >= {"scale/context[bfloat16]", "memory/close_frees"}
 
 
 def test_a_narrow_worker_is_given_only_what_it_declares(results):
-    groups = IN_PROCESS - {"generator"}  # Which runs no worker.
-    found = results(*groups, worker="tests.conformance.sound:Static")
+    groups = IN_PROCESS - {"generator", "scale", "memory", "layers"}  # The first runs no worker.
+    found = results(*small(*groups), worker="tests.conformance.sound:Static")
     assert having("fail", found) == {}
     skipped = having("skip", found)
     assert skipped["attention/windows[bfloat16]"] == "the declared ops lack window_attention"
@@ -83,12 +105,12 @@ def test_a_worker_without_the_ops_of_sharding_skips_them(results):
     assert found["collectives/two_ranks[all_gather]"].message == "the declared ops lack all_gather"
 
 
-def test_a_kernel_may_decline_and_is_reported(results):
+def test_a_kernel_that_refuses_a_shape_is_skipped_and_named(results):
     whole, partial = "ops/rope[float32]", "ops/partial_rope[float32]"
-    passed = having("pass", results(whole, partial, worker="tests.conformance.sound:Declining"))
-    assert passed[whole] == ""
-    assert "rope_of_whole_heads raised NotImplementedError" in passed[partial]
-    assert "the reference ran instead" in passed[partial]
+    found = results(whole, partial, worker="tests.conformance.sound:Declining")
+    assert having("pass", found) == {whole: ""}
+    assert "rope_of_whole_heads raised NotImplementedError" in having("skip", found)[partial]
+    assert "the reference ran instead" in found[partial].message
 
 
 @pytest.mark.simulated

@@ -63,6 +63,8 @@ class Sizes:
     groups: int = 2
     adapters: int = 2
     rank: int = 4
+    loud_scores: bool = False
+    """Whether attention's scores are huge. Any two then either tie or are far apart."""
 
 
 class Catalogue(Graphs):
@@ -247,11 +249,17 @@ class Catalogue(Graphs):
         """The last column of each head meets only the filler's key."""
         values = self._rows(heads * size)
         values[:, size - 1 :: size] = 4
+        if self.sizes.loud_scores:
+            values = np.tile(
+                np.kron(np.resize([32, -32], heads), np.eye(size)[-1]), (len(values), 1)
+            )
         return table(values)
 
     def _keys(self, heads: int, size: int) -> Node:
         values = self._rows(heads * size)
         values[:, size - 1 :: size] = 0
+        if self.sizes.loud_scores:
+            values[:, size - 1 :: size] = self._rng.choice([1024, 1280, 1536], (len(values), 1))
         values[self.filler] = np.tile(-256 * np.eye(size)[-1], heads)
         return table(values)
 
@@ -299,7 +307,8 @@ class Catalogue(Graphs):
         op = ops.LatentAttention(sizes.heads, sizes.rope_size, scale, *ups)
         q_rope, k_rope = self._queries(sizes.heads, sizes.rope_size), self._keys(1, sizes.rope_size)
         latent = self.input(sizes.latent_size)
-        return f.latent_attention(self.input(width), q_rope, latent, k_rope, op)
+        q = table(self._rows(width) * (not sizes.loud_scores))
+        return f.latent_attention(q, q_rope, latent, k_rope, op)
 
     def _causal_conv(self) -> Node:
         width = self._by_head

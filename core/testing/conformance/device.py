@@ -11,6 +11,7 @@ from core.executor.model_runner import allows_mixed_batches
 from core.plugin import DType, Graph, Node, Worker
 
 DTYPES: tuple[DType, ...] = get_args(DType)
+LEAST_CONTEXT = 1024
 
 
 class Skip(Exception):
@@ -18,10 +19,15 @@ class Skip(Exception):
 
 
 class Device:
-    """A loaded plugin. Like `LLM`, raises if the plugin is missing, broken or has no hardware."""
+    """A loaded plugin. Like `LLM`, raises if the plugin is missing, broken or has no hardware.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    `max_context` shortens the longest context that attention is tried on.
+    """
+
+    def __init__(self, name: str, max_context: int | None = None) -> None:
+        if max_context is not None and max_context < LEAST_CONTEXT:
+            raise ValueError(f"max_context is {max_context}; make it {LEAST_CONTEXT} or more")
+        self.name, self.max_context = name, max_context
         self.plugin = find_plugin(name)
         self.backend = self.plugin.load()
         self.count = self.plugin.count_devices(self.backend)

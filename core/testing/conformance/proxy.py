@@ -31,7 +31,10 @@ class WorkerProxy:
         declared = self._worker.capabilities()
         if not (declared.buckets and self._limits):
             return declared
-        return replace(declared, buckets=_few(declared.buckets, *self._limits))
+        rows = min(declared.max_scored_rows, self._limits[2])
+        return replace(
+            declared, buckets=_few(declared.buckets, *self._limits), max_scored_rows=rows
+        )
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         footprint = self._worker.load(graph, settings)
@@ -50,7 +53,9 @@ def _few(buckets: Buckets, context: int, sequences: int, tokens: int) -> Buckets
     decodes = buckets.decode_sequences
     few = replace(
         buckets,
-        prefill_tokens=(reaching(buckets.prefill_tokens, min(tokens, context)),),
+        prefill_tokens=tuple(
+            reaching(buckets.prefill_tokens, n) for n in (min(tokens, context), tokens)
+        ),
         prefill_context=(reaching(buckets.prefill_context, context),),
         decode_sequences=(min(decodes, default=1), reaching(decodes, sequences)),
     )

@@ -84,6 +84,7 @@ def report(device: Device, results: Sequence[Result], selection: str) -> dict[st
     """Plain data, for JSON. `selection` shows whether the run was only a part of the suite."""
     return environment(device) | {
         "selection": selection,
+        "max_context": device.max_context,
         "totals": totals(results),
         "checks": [asdict(result) for result in results],
     }

@@ -52,9 +52,9 @@ class SweepBench(Bench):
         if sweep.store:
             output = with_weights(Graph.ending_at(output), sweep.store).output
         about = f"{' + '.join(_title(name, graphs[name][0]) for name in names)}, {sweep.about},"
-        options = {"context": sweep.sizes.context, "sequences": 2, "room": 2} | sweep.options
+        options: dict[str, Any] = {"context": sweep.sizes.context, "sequences": 2, "room": 2}
         try:
-            super().__init__(device, output, about, dtype, **options)
+            super().__init__(device, output, about, dtype, **options | sweep.options)
         except Failure as failure:
             if isinstance(failure.__cause__, TooLittleMemory):
                 raise Skip(f"the device is too small: {failure.__cause__}") from None

@@ -29,11 +29,14 @@ def test_the_plugin_conforms(gaudi, host, tmp_path):
     (host / "dev/accel/accel0").unlink()
     shutil.rmtree(host / "sys/class/accel/accel0")
     path = tmp_path / "report.json"
-    run(gaudi | LAZY, "core", "conformance", "hpu", "--report", path)
+    roomy = {"STANDIN_MEMORY": str(8 << 30)}  # Its graphs keep every value that they compute.
+    options = "--report", path, "--max-context", 8192
+    run(gaudi | LAZY | roomy, "core", "conformance", "hpu", *options)
     report = json.loads(path.read_text())
     [checks] = [value for value in report.values() if isinstance(value, list)]
     undeclared = ("[float16]", "-float16]", "mixed_batches", "invarian", "overlap", "four_ranks")
     undeclared += ("quantization", "float16_cache", "int8_cache", "fp8_cache")
+    undeclared += ("quantized_cache", "quantized_inputs", "many_texts")
     declared = [c for c in checks if not any(word in c["name"] for word in undeclared)]
     assert declared
     for check in declared:

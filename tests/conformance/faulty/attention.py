@@ -12,6 +12,8 @@ from core.reference import TorchAttention
 class Plain:
     """Correct attention, a sequence at a time, with a method for each thing that can go wrong."""
 
+    masked = -1e30
+
     def cache(self, op, blocks, settings):
         shape = (blocks * settings.block_size, op.kv_heads, op.head_size)
         return (CacheTensor(shape, settings.dtype),) * 2
@@ -30,7 +32,7 @@ class Plain:
             visible = self.visible(positions[start:stop, None], torch.arange(len(own)))
             queries = q[start:stop].reshape(-1, op.heads, op.head_size).float()
             scores = torch.einsum("qhd,khd->hqk", queries, keys) * op.scale
-            weights = scores.masked_fill(~visible, -1e30).softmax(-1)
+            weights = scores.masked_fill(~visible, self.masked).softmax(-1)
             outputs.append(torch.einsum("hqk,khd->qhd", weights, self.clean(values, visible)))
         return torch.cat(outputs).flatten(1).to(q.dtype)
 
@@ -70,6 +72,10 @@ class MasksFromChunkStart(Plain):
 class StopsAt512(Plain):
     def visible(self, query, key):
         return (key <= query) & (key < 512)
+
+
+class MasksWithTenThousand(Plain):
+    masked = -1e4
 
 
 class WrongHeadMapping(Plain):

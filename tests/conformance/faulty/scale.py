@@ -130,6 +130,16 @@ def attend_with_blocks_of_16_bits(attend, op, q, k, v, cache, meta):
     return attend(op, q, k, v, cache, with_blocks(meta, lambda x: x % 2**16))
 
 
+def attend_in_float16(attend, op, q, k, v, *rest):
+    return attend(op, q, k, v.half().to(v.dtype), *rest)
+
+
+def scan_with_a_narrow_state(op, x, *rest):
+    result, [store] = KERNELS["ssm_scan"](op, x, *rest), rest[-2]
+    store.copy_(store.to(x.dtype))
+    return result
+
+
 def with_blocks(meta, edit):
     return tuple(edit(x) if i == 0 or (i > 2 and i % 3 == 2) else x for i, x in enumerate(meta))
 
@@ -177,6 +187,8 @@ SlotsOf16Bits = with_attention(attend_with_slots_of_16_bits)
 BlocksOf16Bits = with_attention(attend_with_blocks_of_16_bits)
 Has64Heads = with_attention(attend_with_64_heads)
 CapsTheWindow = with_attention(attend_with_a_window_of_1024)
+CachesInFloat16 = with_attention(attend_in_float16)
+KeepsStateInItsDtype = untried("ssm_scan", scan_with_a_narrow_state)
 SumsInItsDtype = untried("linear", linear_that_sums_in_its_dtype)
 OverflowsSquares = untried("rms_norm", norm_in_its_dtype, HALF)
 NormsOneBlock = untried("rms_norm", norm_of_4096_columns)

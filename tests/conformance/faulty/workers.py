@@ -21,6 +21,12 @@ def linear_without_bias(op, x, weight, bias):
     return x @ weight.T
 
 
+def linear_that_raises(op, x, weight, bias):
+    if bias is not None:
+        raise RuntimeError("invalid configuration argument")
+    return x @ weight.T
+
+
 def linear_of_32_rows(op, x, weight, bias):
     """Passes the worker's own trial at load, which has few rows or a full step of 64."""
     result = KERNELS["linear"](op, x, weight, bias)
@@ -48,6 +54,7 @@ def scan_without_skip(op, x, dt, b, c, a_log, dt_bias, skip, cache, meta):
 
 OffersWrongScan = with_kernel("ssm_scan", scan_without_skip)
 DropsBias = with_kernel("linear", linear_without_bias)
+RaisesOnBias = with_kernel("linear", linear_that_raises)
 DropsLateRows = with_kernel("linear", linear_of_32_rows)
 FixesEps = with_kernel("rms_norm", rms_norm_with_fixed_eps)
 DropsOffset = with_kernel("embed", embed_without_offset)
@@ -129,6 +136,15 @@ def capture_with_frozen_table(forward, inputs):
 FreezesBlockTable = partial(
     TorchWorker, capabilities=Capabilities(buckets=Buckets()), capture=capture_with_frozen_table
 )
+
+
+class CompilesInEveryStep(TorchWorker):
+    def __init__(self, parts):
+        super().__init__(parts, Capabilities(buckets=Buckets()), capture=lambda forward, _: forward)
+
+    def step(self, plan):
+        self._captured.clear()
+        return super().step(plan)
 
 
 def with_draws(edit):

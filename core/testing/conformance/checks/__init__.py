@@ -9,6 +9,7 @@ from core.testing.conformance.checks import (
     large_draws,
     layers,
     lifecycle,
+    magnitudes,
     memory,
     models,
     named,
@@ -27,8 +28,8 @@ from core.testing.conformance.checks import (
 # From single parts to whole models, so that the first failure is the closest to its cause.
 _ORDER = (
     lifecycle, ops, attention, windows, encoder, state, named, steered, tower, quantized,
-    layers, updates, generator, sampling, large_draws, capabilities, overlap, scale, memory,
-    collectives, models,
+    layers, updates, generator, sampling, large_draws, capabilities, overlap, scale, magnitudes,
+    memory, collectives, models,
 )  # fmt: skip
 CHECKS = tuple(check for module in _ORDER for check in module.group.checks)
 

@@ -148,7 +148,10 @@ def _wide_activations(device: Device) -> Node:
 
 LOADS: dict[str, Callable[[Device], tuple[Node, dict[str, Any]]]] = {
     "weights": lambda device: (_matrices(4), _SMALL),
-    "quantized_weights": lambda device: (_quantized("int", 4, 3072)[0], _SMALL),
+    "quantized_weights": lambda device: (
+        _quantized("int", 4, 3072)[0],
+        _SMALL | {"enforce_eager": True},
+    ),
     "activations": lambda device: (_wide_activations(device), _LARGE),
     "scores": lambda device: (_attend(device, Graphs().input(8), heads=4), _LARGE),
     "logits": lambda device: (
@@ -190,7 +193,7 @@ def measured(device: Device, part: str) -> None:
 def close_frees(device: Device) -> None:
     """An allocator may keep what is freed for the next worker, so only steady growth is a leak."""
     output = _attend(device, _matrices(2))
-    options = _SMALL | {"blocks": _blocks_in(device, 32 * MIB)}
+    options: dict[str, Any] = _SMALL | {"blocks": _blocks_in(device, 32 * MIB)}
     closed, growth = [], []
     for _ in range(4):
         meter = Meter(device)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from core.testing.harness import table
 group = CheckGroup("named")
 
 WIDTH = 37
+LARGE = 8200
 
 
 def _plans(bench: Bench) -> list[StepPlan]:
@@ -73,14 +76,36 @@ def inputs(device: Device, dtype: DType) -> None:
 
 @group.check(dtype=DTYPES)
 def outputs(device: Device, dtype: DType) -> None:
+    _check_outputs(device, dtype, WIDTH, _plans, sequences=4)
+
+
+@group.check(axis=("width", "tokens"))
+def large_outputs(device: Device, axis: str) -> None:
+    def full_step(bench: Bench) -> list[StepPlan]:
+        count = min(bench.settings.max_num_batched_tokens, bench.settings.max_model_len)
+        plan = bench.plan([bench.sequence(count).chunk(count)], [count - 1])
+        return [replace(plan, return_logits=True)]
+
+    width, tokens = (LARGE, 16) if axis == "width" else (WIDTH, LARGE)
+    limits = {"context": tokens, "tokens": tokens, "sequences": 1, "room": 1}
+    _check_outputs(device, device.dtype, width, full_step, **limits)
+
+
+def _check_outputs(
+    device: Device,
+    dtype: DType,
+    width: int,
+    make_plans: Callable[[Bench], list[StepPlan]],
+    **limits: Any,
+) -> None:
     """Later nodes read each output, and so may be tempted to reuse its memory."""
-    rows = Graphs().values(TOKENS, WIDTH)
+    rows = Graphs().values(TOKENS, width)
     x = table(rows)
     every = f.named_output(x + x, "every")
     picked = f.named_output(f.pick(every + x), "picked")
     output = picked + picked
-    with Bench(device, output, "named outputs", dtype, sequences=4) as bench:
-        plans = _plans(bench)
+    with Bench(device, output, "named outputs", dtype, **limits) as bench:
+        plans = make_plans(bench)
         results = [bench.run(plan) for plan in plans]  # A later step must not overwrite a result.
         if not any(each.outputs for each in results) and _inherits_the_ops(device, bench.worker):
             raise Skip("the worker's own step returns no StepResult.outputs")

@@ -29,7 +29,8 @@ from core.testing.conformance.sweep import Sweep, SweepBench, run_sweep
 
 group = CheckGroup("scale")
 
-CONTEXT = 2**17 + 256
+POSITIONS = 2**18 + 256
+CONTEXT = 2**17
 WINDOW = 4096
 SLOTS = 2**17 + 4096
 BLOCKS = 2**16 + 64
@@ -76,9 +77,9 @@ _LONG_SUM = f"the running sum is kept in 16 bits, and not in float32; or else {_
 @group.check(family=("embeddings", "by_head", "recurrent"), dtype=DTYPES)
 def positions(device: Device, family: str, dtype: DType) -> None:
     suspect = "positions or angles are held in 16 bits, or a table ends before max_model_len"
-    sizes = Sizes(context=CONTEXT, width=4 if family == "embeddings" else None)
+    sizes = Sizes(context=POSITIONS, width=4 if family == "embeddings" else None)
     options = {"tokens": 16, "sequences": 1, "room": 1}
-    about, steps = f"at positions up to {CONTEXT:,}", scenarios.far_positions
+    about, steps = f"at positions up to {POSITIONS:,}", scenarios.far_positions
     if family == "recurrent":  # Each block would bring a slot of state.
         options["blocks"] = 1
     run_sweep(device, dtype, Sweep(about, FAMILIES[family], sizes, steps, suspect, options))
@@ -86,13 +87,15 @@ def positions(device: Device, family: str, dtype: DType) -> None:
 
 def _context(device: Device, names: Sequence[str]) -> Sweep:
     size = device.capabilities.default_block_size
-    sizes = Sizes(context=-(-CONTEXT // size) * size, window=-(-WINDOW // size) * size)
+    longest = min(CONTEXT, device.max_context or CONTEXT)
+    longest, window = (-(-count // size) * size for count in (longest, WINDOW))
+    sizes = Sizes(context=longest, window=window, heads=1)
     suspect = (
         "only a part of a long context is read, the parts of a split softmax are joined wrongly, "
         "or positions are held in 16 bits"
     )
     options = {"tokens": 16 if device.pads_prefills else 256, "blocks": 32}
-    about = f"over a context of up to {CONTEXT:,} tokens"
+    about = f"over a context of up to {longest:,} tokens"
     return Sweep(about, names, sizes, scenarios.long_context, suspect, options)
 
 
@@ -153,7 +156,9 @@ def quantized_cache(device: Device, axis: str, precision: str) -> None:
 @group.check(family=("uncached", "paged", "recurrent"), dtype=DTYPES)
 def tokens(device: Device, family: str, dtype: DType) -> None:
     count = TOKENS if family == "uncached" else ATTENDED_TOKENS
-    sizes, options = Sizes(context=count + 1, window=1100), {"tokens": count, "sequences": 1}
+    count = device.limits(count, count, count)["max_num_batched_tokens"]
+    sizes = Sizes(context=count, window=count // 2, heads=1 if family == "paged" else 2)
+    options = {"tokens": count, "sequences": 1}
     about, steps = f"in a step of up to {count:,} tokens", scenarios.long_chunk
     suspect = _LONG_LOOP if family == "uncached" else _LONG_SUM
     run_sweep(device, dtype, Sweep(about, FAMILIES[family], sizes, steps, suspect, options))
