@@ -33,7 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the judge (default: auto, which is transformers where it can be, and otherwise "
         "core's reference worker)",
     )
-    group.add_argument("-k", dest="text", help="run only the cases with TEXT in their name")
+    group.add_argument(
+        "-k", dest="text", action="append", help="run only the cases with TEXT in their name"
+    )
     group.add_argument("--report", type=Path, metavar="FILE", help="default: verify-DEVICE.json")
 
 
@@ -45,13 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
     config = flags.engine_config(arguments)
     _check_writable(arguments.report or Path("verify.json"))
     with contextlib.redirect_stdout(sys.stderr):  # Vendors' libraries print as they load.
-        against, selection = arguments.against or "auto", arguments.text or ""
-        done = verify(config, arguments.context, against, selection, _announce)
-    path = arguments.report or Path(f"verify-{done.device.name}.json")
+        against: Against = arguments.against or "auto"
+        done = verify(config, arguments.context, against, arguments.text or (), _announce)
+    path = arguments.report or Path(f"verify-{done.config.device}.json")
     show(_describe(done, arguments.verbose))
     path.write_text(json.dumps(report(done), indent=2, allow_nan=False) + "\n")
     verdict = "is right" if done.passed else "FAILS"
-    show(f"{config.model} {verdict} on {done.device.name}; see {path}\n")
+    show(f"{config.model} {verdict} on {done.config.device}; see {path}\n")
     return 0 if done.passed else 1
 
 
@@ -73,7 +75,7 @@ def _describe(done: Verification, tracebacks: bool) -> str:
     if done.settings and done.capabilities:
         precision = " with ".join(filter(None, [done.settings.dtype, done.config.rounding]))
         lines.append(
-            f"Device: {done.device.name} ({done.capabilities.description}), in {precision}"
+            f"Device: {done.config.device} ({done.capabilities.description}), in {precision}"
         )
     if done.judge:
         lines.append(f"Judge: {done.judge.name} in float32, since {done.judge.reason}")

@@ -207,7 +207,6 @@ CASES: dict[str, tuple[Callable[[Cases, Case], None], Audit]] = {
 
 
 def _params(new: int, scored: bool) -> SamplingParams:
-    """Not greedy: a model would then repeat itself, and speculation would skip its decodes."""
     return SamplingParams(
         max_tokens=new,
         seed=1,

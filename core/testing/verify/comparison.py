@@ -12,13 +12,15 @@ from core.plugin.step import Floats
 from core.testing.verify.cases import Answer, Case
 from core.testing.verify.findings import Outcome
 from core.testing.verify.reference import Reference
-from core.testing.verify.tolerance import Tolerance, is_routed
+from core.testing.verify.tolerance import SHORTEST_RUN, Tolerance, is_routed
 
 Logits = Callable[[Sequence[Sequence[int]]], Iterator[Floats]]
 """Gives the logits after every token of some sequences, a few rows at a time."""
 
 CHEAP_TOKENS = 512
 """Rounding is measured on a longer sequence only if it fails by the measure of the shorter ones."""
+GROSS = 5
+"""Nor is it measured there if the error is so many times the limit, which length cannot explain."""
 
 
 def logprobs_of(logits: Logits, answers: Sequence[Answer]) -> list[Floats]:
@@ -61,8 +63,6 @@ class Comparison:
         if not case.answers:
             return Outcome(case.name, "skip" if case.skipped else "pass", case.summary)
         outcome = self._judged(case)
-        if outcome.outcome == "fail" and self._measure(case.answers):
-            outcome = self._judged(case)
         if outcome.outcome == "pass" and invariant and case.twins:
             if all(itertools.starmap(_same_bits, case.twins)):
                 return replace(outcome, message=f"{outcome.message}; the same bits")
@@ -104,7 +104,11 @@ class Comparison:
         if not len(wrong):
             message = f"error {np.median(errors):.2g} of {tolerance.typical:.2g} allowed"
             return Outcome(case.name, "pass", f"{case.summary}; {message}", figures)
+        is_gross = len(wrong) >= SHORTEST_RUN and np.median(errors[wrong]) > GROSS * overall.typical
+        if not is_gross and self._measure(answers):
+            return self._judged(case)
         first = wrong[0]
+        figures["first_wrong_position"] = int(positions[first])
         message = (
             f"{case.summary}; {len(wrong):,} of {len(errors):,} positions are off by about "
             f"{np.median(errors[wrong]):.2g}, with {tolerance.typical:.2g} allowed; the first is "

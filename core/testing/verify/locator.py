@@ -30,7 +30,7 @@ class Locator:
         self._layers = layers_of(self._reference.graph)
         self.nodes = [n for n in self._reference.graph.nodes if not isinstance(n.op, ops.Pick)]
         kinds = _first_of_each_kind(self.nodes)
-        self.audited = self.nodes if thorough else kinds
+        self._thorough, self.audited = thorough, self.nodes if thorough else kinds
         self.positional = [node for node in kinds if _depends_on_position(node.op)]
         """The first op of each kind that a longer context or another block could upset."""
 
@@ -49,15 +49,18 @@ class Locator:
         return None
 
     def search(self, steps: Steps) -> Finding | None:
-        """For steps whose logits are wrong: where the model departs, and then which op is why."""
+        """For steps whose logits are wrong: an op alone, or else where the model departs."""
+        if self._thorough and (finding := self.audit(steps, self.nodes)):
+            return finding
         if (departure := self._departure(steps)) is None:
             return None
         last = departure.piece.end
         before = self.nodes[: self.nodes.index(last) + 1]
         latest = max((n for node in before if (n := self._layers[node]) is not None), default=0)
         near = {node for node in before if self._layers[node] in (None, latest, latest - 1)}
-        for node, values in self._walk(steps, near.union(self.audited).intersection(before)):
-            fault = self._alone(node, values, steps)
+        untried = set() if self._thorough else near.union(self.audited).intersection(before)
+        for node, values in self._walk(steps, near | untried):
+            fault = self._alone(node, values, steps) if node in untried else None
             if fault := fault or (self._fused(node, values, steps) if node in near else None):
                 return self._finding(fault, steps)
         what = f"{departure.what}, though only within the model, and not on the reference's inputs"

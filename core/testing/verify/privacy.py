@@ -42,7 +42,7 @@ class Redactor:
             texts += [str(Path.cwd()), str(Path.home())]
         texts = sorted({text for text in texts if len(text) > 2}, key=len, reverse=True)
         # What follows a folder's name is a path within it.
-        self._own = [re.compile(rf"(?<!\w){re.escape(t)}(?:[/\\]\S*)?(?!\w)") for t in texts]
+        self._own = [re.compile(rf"(?<!\w){re.escape(t)}(?:[/\\]\S*)?(?!\.?\w)") for t in texts]
 
     def __call__(self, value: Any) -> Any:
         """`value`, which is plain data, with every text in it redacted."""

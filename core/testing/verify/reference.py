@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -127,16 +128,15 @@ class Reference:
         return _replayer(steps, **options).by_step(piece, given, steps, rows)
 
 
-def _replayer(steps: Steps, dtype: str = "float32", kv_cache_dtype: str = "auto") -> Replayer:
+def _replayer(steps: Steps, **options: Any) -> Replayer:
     config = EngineConfig(
         model="reference",
         device="reference",
-        dtype=dtype,
-        kv_cache_dtype=kv_cache_dtype,
         dequantize=True,
         block_size=steps.batches[0].block_size,
         max_model_len=int(steps.positions.max()) + 1,
         max_num_seqs=max(len(batch.cached) for batch in steps.batches),
         max_num_batched_tokens=int(np.diff(steps.starts).max()),
+        **{"dtype": "float32", **options},
     )
     return Replayer(reference_worker, config, named_inputs=True)

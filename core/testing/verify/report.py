@@ -33,7 +33,8 @@ def report(done: Verification) -> dict[str, Any]:
     found = environment(done.device)
     if done.capabilities:  # Once loaded, it describes all ranks, and no rejected kernel.
         found["capabilities"]["description"] = done.capabilities.description
-    given = sorted(name for name in PRIVATE_OPTIONS if name in config.model_fields_set)
+    own = set() if config.speculation else {"speculative_config"}
+    given = sorted(name for name in PRIVATE_OPTIONS if name in config.model_fields_set - own)
     return {
         "passed": done.passed,
         **found | redact({key: found[key] for key in ("versions", "capabilities")}),

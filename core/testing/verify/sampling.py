@@ -41,7 +41,7 @@ def parameters(vocabulary: int) -> list[SamplingParams]:
         {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.3},
         greedy | {"allowed_token_ids": few, "repetition_penalty": 2, "frequency_penalty": 1.5},
     ]
-    common = {"max_tokens": 12, "ignore_eos": True, "detokenize": False}
+    common: dict[str, Any] = {"max_tokens": 12, "ignore_eos": True, "detokenize": False}
     return [SamplingParams(**common, **{"seed": n, **each}) for n, each in enumerate(settings, 1)]
 
 
@@ -70,7 +70,8 @@ def check(with_logits: Sequence[Step], plain: Sequence[Step], dtype: DType) -> F
 
 def _faults(source: Step, step: Step, near: float) -> Iterator[tuple[Any, str]]:
     """The draws of `step` that do not follow from the logits of `source`, and how they differ."""
-    plan, result, logits = step.plan, step.result, source.result and source.result.logits
+    plan, result = step.plan, step.result
+    logits = source.result.logits if source.result else None
     if result is None or not len(plan.draws):
         return
     if logits is None:

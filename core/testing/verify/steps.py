@@ -66,6 +66,8 @@ class Steps:
     """Batches that start from an empty cache. A *row* is a token's index among all of theirs."""
 
     batches: Sequence[Batch]
+    suspect: int = 0
+    """The position at which the logits first went wrong, if they did."""
 
     @classmethod
     def prefilling(cls, sequences: Sequence[Sequence[int]], block_size: int = 64) -> Steps:
@@ -118,11 +120,12 @@ class Steps:
         return max(int(batch.block_table.max()) for batch in self.batches)
 
     def rows(self, per_step: int, most: int | None = None) -> Ints:
-        """Rows that are spread evenly: at most `most` in all, with a share for the decodes."""
+        """At most `most` rows: some decodes, a run from the suspect on, and others evenly."""
         rows = np.arange(self.starts[-1], dtype=np.int32)
         if most is not None:
-            decodes = _spread(rows[self.decodes], most // 4)
-            rows = np.union1d(decodes, _spread(rows[~self.decodes], most - len(decodes)))
+            suspects = rows[self.positions >= self.suspect][: most // 4]
+            chosen = np.union1d(_spread(rows[self.decodes], most // 4), suspects)
+            rows = np.union1d(chosen, _spread(np.setdiff1d(rows, chosen), most - len(chosen)))
         by_step = np.split(rows, rows.searchsorted(self.starts[1:-1]))
         return np.concatenate([_spread(each, per_step) for each in by_step])
 
@@ -159,7 +162,7 @@ def _spread(rows: Ints, count: int) -> Ints:
     """Up to `count` of `rows`, with the last among them."""
     if len(rows) <= count:
         return rows
-    return rows[np.linspace(len(rows) - 1, 0, count).round().astype(int)[::-1]]
+    return rows.take(np.linspace(len(rows) - 1, 0, count).round().astype(int)[::-1])
 
 
 def _renumbered(tables: list[Ints]) -> list[Ints]:

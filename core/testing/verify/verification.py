@@ -6,11 +6,11 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from core.config import EngineConfig
+from core.config import NO_SPECULATION, EngineConfig
 from core.engine.fallback import on_plain_torch, worker_for
 from core.engine.input_processor import InputProcessor
 from core.engine.launch import launch
@@ -51,7 +51,6 @@ class Verification:
     """What is known so far. A model that does not load has only a finding."""
 
     config: EngineConfig
-    device: Device
     model: ModelInfo
     settings: Settings | None = None
     capabilities: Capabilities | None = None
@@ -59,6 +58,11 @@ class Verification:
     outcomes: list[Outcome] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def device(self) -> Device:
+        """Not opened before the engine has run, since its ranks may need the device unshared."""
+        return Device(self.config.device)
 
     @property
     def passed(self) -> bool:
@@ -69,12 +73,14 @@ def verify(
     config: EngineConfig,
     context: int | None = None,
     against: Against = "auto",
-    selection: str = "",
+    selection: Sequence[str] = (),
     announce: Callable[[str], None] = lambda stage: None,
 ) -> Verification:
     """A model or an option that cannot run raises `ValueError`. A device's fault is a finding."""
-    if not (names := [name for name in CASES if selection in name]):
-        raise ValueError(f"No case has {selection!r} in its name; they are {', '.join(CASES)}")
+    for text in selection:
+        if not any(text in name for name in CASES):
+            raise ValueError(f"No case has {text!r} in its name; they are {', '.join(CASES)}")
+    names = [name for name in CASES if any(text in name for text in selection or [""])]
     done = _prepare(config, context, against)
     if len(names) < len(CASES):
         done.notes.append(f"Only these cases were selected: {', '.join(names)}")
@@ -106,6 +112,8 @@ def _prepare(config: EngineConfig, context: int | None, against: Against) -> Ver
     name, _ = first_usable(config.device, lambda plugin, backend: plugin.probe(backend))
     notes = ["One replica ran, since all are alike"] * (config.data_parallel_size > 1)
     own = {"language_model_only": True, "max_logprobs": TOP, "logprobs_mode": "raw_logprobs"}
+    # A device's own speculation changes no bit, and would leave few plain decodes to verify.
+    own["speculative_config"] = config.speculative_config or NO_SPECULATION
     config = config.model_copy(update=own | {"device": name, "data_parallel_size": 1})
     model = load_model_info(config)
     if model.pooling:
@@ -118,7 +126,7 @@ def _prepare(config: EngineConfig, context: int | None, against: Against) -> Ver
     _check_judge(against, why_not_transformers(model, config))
     if model.tracing and "vision_config" in model.tracing.settings:
         notes.append("Only text was verified: the vision tower did not run")
-    return Verification(config, Device(name), model, notes=notes)
+    return Verification(config, model, notes=notes)
 
 
 def _check_judge(against: Against, reason: str | None) -> None:
@@ -166,7 +174,7 @@ def _run_engine(
                 cases.append(each_case.run(name))
     for each in dict.fromkeys(rejections):
         message = f"{each}, so the reference ran in its place"
-        if each.declined:
+        if each.refused:
             done.notes.append(message)
         else:
             done.findings.append(Finding(message, op=each.op, confirmed=True))
@@ -224,13 +232,15 @@ def _name_ops(
         found.setdefault((finding.layer, finding.op, finding.weight), finding)
     if count := len({node for _, nodes in audits for node in nodes}):
         summary = f"{count} of {len(locator.nodes)} ops, on the reference's inputs"
+        summary = "see the finding" if found else summary
         done.outcomes.append(Outcome(AUDIT, "fail" if found else "pass", summary))
     done.findings += found.values()
     if failed and not found:
         announce("searching for the first op that differs")
         case, outcome = min(failed, key=lambda pair: pair[0].steps.starts[-1])
         find = locator.find_variance if "same_bits" in outcome.figures else locator.search
-        done.findings.append(find(case.steps) or Finding(_unexplained(done, case)))
+        steps = replace(case.steps, suspect=int(outcome.figures.get("first_wrong_position") or 0))
+        done.findings.append(find(steps) or Finding(_unexplained(done, case)))
 
 
 def _trials(done: Verification, reference: Reference) -> Trials:
