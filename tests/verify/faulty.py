@@ -139,7 +139,7 @@ class Indiscreet(TorchAttention):
 
 class DoesNotLoad(TorchWorker):
     def load(self, graph, settings):
-        raise RuntimeError("the compiler crashed")
+        raise ValueError("the compiler crashed")
 
 
 DescribesItsFiles = partial(

@@ -47,6 +47,7 @@ def test_what_looks_private_is_hidden(text, redacted):
     ("flags", "said"),
     [
         (("--context", "2K"), "a context of 2,048 tokens, but only 1,024 fit"),
+        (("--kv-cache-dtype", "fp8"), "cpu plugin cannot run"),
         (("--context", "5"), "must be 48 or more"),
         (("-k", "nothing"), "they are short context, mixed batch"),
         (("--report", "absent/report.json"), "Cannot write the report"),

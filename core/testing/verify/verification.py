@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -14,9 +15,12 @@ from core.config import NO_SPECULATION, EngineConfig
 from core.engine.fallback import on_plain_torch, worker_for
 from core.engine.input_processor import InputProcessor
 from core.engine.launch import launch
+from core.errors import TooLittleMemory
 from core.executor.discovery import first_usable
 from core.executor.factory import open_worker
+from core.executor.hosted_model import warm_up
 from core.executor.memory import return_to_system
+from core.executor.optional_methods import load_graph
 from core.executor.quantization import prepare_weights
 from core.loader.model_info import ModelInfo, load_model_info
 from core.models.transformers_config import fallback_op
@@ -149,9 +153,9 @@ def _run_engine(
     with rejected_kernels() as rejections:
         try:
             _, model, engine = launch(done.config)
-        except (ValueError, OSError):  # An option, the files or the memory: the user's to mend.
-            raise
         except Exception as error:
+            if _is_refusal(error):
+                raise
             message = f"The model does not load: {describe(error)}"
             done.findings.append(Finding(message, traceback=frames_of(error)))
             return []
@@ -168,10 +172,10 @@ def _run_engine(
                 )
             limits = runner.settings.max_model_len, runner.capacity
             processor = InputProcessor(model, done.config, *limits)
-            each_case, cases = Cases(engine, processor, context), []
+            suite, cases = Cases(engine, processor, context), []
             for name in names:
                 announce(name)
-                cases.append(each_case.run(name))
+                cases.append(suite.run(name))
     for each in dict.fromkeys(rejections):
         message = f"{each}, so the reference ran in its place"
         if each.refused:
@@ -179,6 +183,13 @@ def _run_engine(
         else:
             done.findings.append(Finding(message, op=each.op, confirmed=True))
     return cases
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether core refused an option, the files or the memory, which are the user's to mend."""
+    calls = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    from_worker = not calls.isdisjoint([load_graph.__code__, warm_up.__code__])
+    return isinstance(error, TooLittleMemory if from_worker else (ValueError, OSError))
 
 
 def _expected(
