@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import signal
 
 import pytest
@@ -24,8 +25,21 @@ THREADED = ("plugins/", "tests/api/test_forks", "tests/api/test_host", "tests/pa
 """With the slow tests, these keep the CPU plugin's default threads."""
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    help = "give the stand-ins for accelerators the largest conformance checks in every dtype"
+    parser.addoption("--every-dtype", action="store_true", help=help)
+
+
+def is_spared(item):
+    """A stand-in is slow, so it gets the largest checks only in its device's usual dtype."""
+    is_large = re.search(r"\[(scale|layers)/.*\b(float32|float16)\]\]$", item.name)
+    return is_large and item.get_closest_marker("stand_in")
+
+
+def pytest_collection_modifyitems(config, items):
     """Files that take minutes start first, so that no core is idle at the end."""
+    if not config.getoption("--every-dtype"):
+        items[:] = [item for item in items if not is_spared(item)]
 
     def rank(item):
         path = item.nodeid.partition("::")[0]

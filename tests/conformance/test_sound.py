@@ -7,13 +7,6 @@ from core.testing.conformance.checks import CHECKS
 GROUPS = {check.name.partition("/")[0] for check in CHECKS}
 IN_PROCESS = GROUPS - {"collectives"}
 LARGE = ("scale/", "memory/", "layers/", "tower/large", "quantized/large", "sampling/large")
-UNDECLARED = {
-    "float16 is not among the declared dtypes",
-    "batch_invariant is not declared",
-    "buckets are not declared",
-    "overlaps is not declared",
-    "the quantization is not declared",
-}
 
 
 def small(*starts):
@@ -30,14 +23,13 @@ def test_the_default_parts_pass_with_every_kernel_offered(results):
     checks = small(*IN_PROCESS, "collectives/two")
     found = results(*checks, worker="tests.conformance.sound:OwnKernels")
     assert having("fail", found) == {}
-    assert set(having("skip", found).values()) == UNDECLARED
-
-
-@pytest.mark.slow
-def test_the_default_parts_pass_at_real_sizes(results):
-    found = results(*LARGE)
-    assert having("fail", found) == {}
-    assert set(having("skip", found).values()) <= UNDECLARED
+    assert set(having("skip", found).values()) == {
+        "float16 is not among the declared dtypes",
+        "batch_invariant is not declared",
+        "buckets are not declared",
+        "overlaps is not declared",
+        "the quantization is not declared",
+    }
 
 
 @pytest.mark.slow

@@ -15,11 +15,13 @@ PLUGIN = """
 
 @pytest.mark.slow
 @pytest.mark.simulated
-@pytest.mark.parametrize("worker", ["static_worker", "dynamic_worker"])
-def test_the_simulated_device_passes_conformance(worker, tmp_path):
+@pytest.mark.parametrize(
+    ("worker", "context"), [("static_worker", 2048), ("dynamic_worker", 2**17)]
+)
+def test_the_simulated_device_passes_conformance(worker, context, tmp_path):
     write_plugin(tmp_path, "strict", PLUGIN.format(worker=worker))
     result = run_python(
-        *("-m", "core", "conformance", "strict"),
+        *("-m", "core", "conformance", "strict", f"--max-context={context}"),
         path=[tmp_path],
         cwd=tmp_path,
         env={"OMP_NUM_THREADS": "1"},

@@ -80,5 +80,8 @@ class Device:
         if missing:
             raise Skip(f"the declared ops lack {', '.join(missing)}")
 
+    def has_kernels(self, output: Node) -> bool:
+        return all(node.op.name in self.capabilities.ops for node in Graph.ending_at(output).nodes)
+
     def runs(self, output: Node) -> bool:
         return not missing_ops(Graph.ending_at(output), self.capabilities)

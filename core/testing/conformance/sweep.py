@@ -113,6 +113,8 @@ def run_sweep(device: Device, dtype: DType, sweep: Sweep) -> None:
     sweep = replace(sweep, sizes=sizes)
     graphs = _build(sizes, tuple(sweep.names), sweep.twins).graphs
     names = [name for name in sweep.names if device.runs(graphs[name][0])]
+    if sweep.options.get("batch_invariant"):  # An op that runs by its reference promises no bits.
+        names = [name for name in names if device.has_kernels(graphs[name][0])]
     try:
         check(names or sweep.names)  # With none to run, this skips, and says which ops are lacking.
     except Failure:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from core.plugin import Buckets, Capabilities, Parts
+from dataclasses import replace
+
+from core.plugin import Buckets, Capabilities, Footprint, Graph, Parts, Settings
 from core.reference import TorchWorker
 from core.testing.simulated.device import SimulatedDevice
+
+SCORE_COPIES = 5
+"""How many tensors as large as its scores the reference attention makes."""
 
 
 def dynamic_worker(parts: Parts, device: SimulatedDevice | None = None) -> TorchWorker:
@@ -12,6 +17,23 @@ def dynamic_worker(parts: Parts, device: SimulatedDevice | None = None) -> Torch
     device = device or SimulatedDevice()
     capabilities = Capabilities(description="simulated, dynamic shapes", device=device.name)
     return TorchWorker(parts, capabilities, scope=device.scope)
+
+
+class _CapturingWorker(TorchWorker):
+    """A simulated graph keeps every value that it computes, so each shape adds to the footprint."""
+
+    def load(self, graph: Graph, settings: Settings) -> Footprint:
+        footprint = super().load(graph, settings)
+        if settings.enforce_eager:
+            return footprint
+        heads = sum(getattr(node.op, "heads", 0) for node in graph.caches)
+        body, head = (sum(node.width for node in nodes) for nodes in (graph.body, graph.head))
+        values = sum(
+            shape.tokens * (body + SCORE_COPIES * heads * shape.blocks * settings.block_size)
+            + shape.rows * head
+            for shape in settings.shapes
+        )
+        return replace(footprint, fixed=footprint.fixed + 4 * values)
 
 
 def static_worker(
@@ -29,4 +51,4 @@ def static_worker(
         default_max_num_seqs=8,
         default_max_num_batched_tokens=64,
     )
-    return TorchWorker(parts, capabilities, scope=device.scope, capture=device.capture)
+    return _CapturingWorker(parts, capabilities, scope=device.scope, capture=device.capture)

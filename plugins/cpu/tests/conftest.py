@@ -50,6 +50,10 @@ def pytest_collection_modifyitems(items):
         return kind == "native" or name == "amx" or not item.get_closest_marker("wide")
 
     items[:] = filter(is_wanted, items)
+    for item in items:  # Under a sanitizer they would take long, and measure its memory.
+        is_large = item.name.startswith(("test_conformance[scale/", "test_conformance[memory/"))
+        if is_large and PLUGIN in item.path.parents:
+            item.add_marker(pytest.mark.slow)
 
 
 class RemoteLibrary:

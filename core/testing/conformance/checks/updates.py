@@ -66,9 +66,7 @@ def _verify(device: Device, dtype: DType, **options: Any) -> None:
     output = _model(device)
     graph = Graph.ending_at(output)
     # Core runs the reference of an op that the worker lacks, which promises no bits.
-    exact = bool(device.capabilities.batch_invariant) and all(
-        node.op.name in device.capabilities.ops for node in graph.nodes
-    )
+    exact = bool(device.capabilities.batch_invariant) and device.has_kernels(output)
     options |= {"context": 32, "sequences": 1, "tokens": 16, "batch_invariant": exact}
 
     def fresh(values: Mapping[Weight, Weight]) -> list[Array]:

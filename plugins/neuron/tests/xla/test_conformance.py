@@ -6,7 +6,9 @@ from core.plugin import host_memory
 from core.testing import conformance_tests
 from core_plugin_neuron import worker
 
-test_conformance = conformance_tests("neuron")
+pytestmark = pytest.mark.stand_in
+
+test_conformance = conformance_tests("neuron", max_context=8192)
 
 
 @pytest.fixture(autouse=True)

@@ -59,7 +59,7 @@ def lowered(xla, monkeypatch):
             return create_placeholder_tensor(tensor.shape, tensor.dtype)
         return move(tensor, *arguments, **options)
 
-    def capture(xla, caches, forward, inputs):
+    def capture(xla, caches, forward, inputs, weights):
         before = [cache.clone() for cache in caches]
         (logits,) = forward(*inputs)
         native = xla.module._XLAC
