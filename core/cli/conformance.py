@@ -27,6 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="TOKENS",
         help="for a simulator that is too slow: the longest context to attend to (131072)",
     )
+    parser.add_argument(
+        "--max-sequences", type=int, metavar="N", help="likewise, the most in a step (1030)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -39,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     path = arguments.report or Path(f"conformance-{arguments.device}.json")
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"Cannot write the report to {path}; name a file in a folder that exists")
-    device = Device(arguments.device, arguments.max_context)
+    device = Device(arguments.device, arguments.max_context, arguments.max_sequences)
 
     print(f"{device.plugin}: {device.capabilities.description}")
     if first := [check for check in checks if check in ON_RANKS]:

@@ -60,7 +60,7 @@ def test_a_command_runs(command, stand_in, tmp_path):
         return
     if name != "new-plugin":
         words = [PLACEHOLDERS.get(word, word) for word in words]
-    if name in ("generate", "chat", "serve", "run-batch", "bench"):
+    if name in ("generate", "chat", "serve", "run-batch", "bench", "verify"):
         words[0] = stand_in
     body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
     if name == "serve":

@@ -11,7 +11,6 @@ from core.executor.model_runner import allows_mixed_batches
 from core.plugin import DType, Graph, Node, Worker
 
 DTYPES: tuple[DType, ...] = get_args(DType)
-LEAST_CONTEXT = 1024
 
 
 class Skip(Exception):
@@ -21,13 +20,18 @@ class Skip(Exception):
 class Device:
     """A loaded plugin. Like `LLM`, raises if the plugin is missing, broken or has no hardware.
 
-    `max_context` shortens the longest context that attention is tried on.
+    For a slow simulator, `max_context` shortens the longest context that attention is tried on, and
+    `max_sequences` lowers the most sequences in a step.
     """
 
-    def __init__(self, name: str, max_context: int | None = None) -> None:
-        if max_context is not None and max_context < LEAST_CONTEXT:
-            raise ValueError(f"max_context is {max_context}; make it {LEAST_CONTEXT} or more")
-        self.name, self.max_context = name, max_context
+    def __init__(
+        self, name: str, max_context: int | None = None, max_sequences: int | None = None
+    ) -> None:
+        limits = ("max_context", max_context, 1024), ("max_sequences", max_sequences, 32)
+        for option, value, least in limits:
+            if value is not None and value < least:
+                raise ValueError(f"{option} is {value}; make it {least} or more")
+        self.name, self.max_context, self.max_sequences = name, max_context, max_sequences
         self.plugin = find_plugin(name)
         self.backend = self.plugin.load()
         self.count = self.plugin.count_devices(self.backend)
@@ -57,6 +61,7 @@ class Device:
 
     def limits(self, context: int, sequences: int, tokens: int) -> dict[str, int]:
         """These limits as options of `LLM`, lowered to fit the largest buckets."""
+        sequences = min(sequences, self.max_sequences or sequences)
         if (buckets := self.capabilities.buckets) and not buckets.decode_only:
             for sizes in buckets.prefill_context, buckets.decode_context:
                 context = min(context, max(sizes, default=context))

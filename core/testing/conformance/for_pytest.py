@@ -7,11 +7,13 @@ import warnings
 from collections.abc import Callable
 
 
-def conformance_tests(device: str, max_context: int | None = None) -> Callable[..., None]:
+def conformance_tests(
+    device: str, *, max_context: int | None = None, max_sequences: int | None = None
+) -> Callable[..., None]:
     """A pytest test for each check: `test_conformance = conformance_tests("mydevice")`.
 
     The device is started by the first test that runs, not when the tests are collected.
-    `max_context` is as `core conformance --max-context`.
+    The limits are those of `core conformance`.
     """
     import pytest
 
@@ -20,7 +22,7 @@ def conformance_tests(device: str, max_context: int | None = None) -> Callable[.
     from core.testing.conformance.device import Device
     from core.testing.conformance.results import run_check
 
-    started = functools.cache(lambda: Device(device, max_context))
+    started = functools.cache(lambda: Device(device, max_context, max_sequences))
     checks = sorted(CHECKS, key=lambda check: check not in ON_RANKS)
 
     @pytest.mark.parametrize("check", checks, ids=[check.name for check in checks])

@@ -85,6 +85,7 @@ def report(device: Device, results: Sequence[Result], selection: str) -> dict[st
     return environment(device) | {
         "selection": selection,
         "max_context": device.max_context,
+        "max_sequences": device.max_sequences,
         "totals": totals(results),
         "checks": [asdict(result) for result in results],
     }

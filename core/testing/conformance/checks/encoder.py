@@ -76,10 +76,11 @@ def long_text(device: Device) -> None:
 def many_texts(device: Device) -> None:
     if not device.mixes_batches:
         raise Skip("mixed_batches is not declared, or prefills are bucketed")
-    about = f"on {MANY_TEXTS:,} texts in a step"
+    about = f"on up to {MANY_TEXTS:,} texts in a step"
     with TextBench(device, about, device.dtype, 5 * MANY_TEXTS, sequences=MANY_TEXTS) as bench:
         kinds = [bench.text(length) for length in (3, 1, 5, 4, 2)]
-        counts = {replace(text): len(text.tokens) for text in kinds * (MANY_TEXTS // len(kinds))}
+        texts = kinds * (bench.settings.max_num_seqs // len(kinds))
+        counts = {replace(text): len(text.tokens) for text in texts}
         bench.step(counts, (np.cumsum(list(counts.values())) - 1).tolist())
 
 
