@@ -46,7 +46,9 @@ def _inherits_the_ops(device: Device, worker: Worker) -> bool:
         return False
     from core.reference import TorchWorker  # Imports torch.
 
-    return getattr(type(worker), "step", None) is not TorchWorker.step
+    return (
+        getattr(type(getattr(worker, "__wrapped__", worker)), "step", None) is not TorchWorker.step
+    )
 
 
 @group.check(dtype=DTYPES)
