@@ -112,7 +112,7 @@ def test_ctrl_c_anywhere_in_a_step(tiny_folder, tiny, caplog, nothing_left):
 
     places, params = [], SamplingParams(temperature=0, max_tokens=1)
     expected = traced(lambda: tokens(llm, [[5], [6]], params), places.append)
-    in_executor = {place for place in places if "executor/distributed" in place[0]}
+    in_executor = {place for place in places if "executor/distributed" in place[0].co_filename}
     assert in_executor
     for place in in_executor:
         for skip in {0, min(places.count(place) - 1, 1)}:
@@ -124,7 +124,7 @@ def test_ctrl_c_anywhere_in_a_step(tiny_folder, tiny, caplog, nothing_left):
 
             # Whether a wait reaches a given line depends on how soon the ranks answer.
             with contextlib.suppress(KeyboardInterrupt):
-                traced(lambda: tokens(llm, [[7] * 9], params), interrupt)
+                traced(lambda: tokens(llm, [[7] * 9], params), interrupt, only=place[0])
             assert tokens(llm, [[5], [6]], params) == expected, place
     llm.close()
 

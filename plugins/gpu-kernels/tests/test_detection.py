@@ -139,8 +139,9 @@ def test_ranks_on_one_host_keep_to_loopback_unless_the_user_chooses(bare, name):
 
 @pytest.mark.parametrize("name", [*(f"core-plugin-{name}" for name in NAMES), "core-gpu-kernels"])
 def test_installing_replaces_neither_torch_nor_triton(name):
-    needs = {re.match(r"[\w-]+", each)[0] for each in importlib.metadata.requires(name)}
-    assert needs <= {"numpy", "core-gpu-kernels"}
+    """Every torch that core supports meets this bound, so pip keeps the vendor's."""
+    needs = set(importlib.metadata.requires(name)) - {"torch>=2.1"}
+    assert {re.match(r"[\w-]+", each)[0] for each in needs} <= {"numpy", "core-gpu-kernels"}
 
 
 @pytest.mark.parametrize(("name", "kind"), [("cuda", "Cuda"), ("rocm", "Cuda"), ("xpu", "Xpu")])
