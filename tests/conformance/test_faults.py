@@ -204,6 +204,17 @@ SCALE = {
     "RemembersLast8192": ("sampling/long_history", "The first token of a long prompt counts"),
     "MasksOf8Bits": ("sampling/many_draws", FEW_BITS),
     "Refers256Draws": ("overlap/many_references", "reaches each of 1030 draws"),
+    "DropsAPartialPart": ("scale/context[float32]", "position 131070 .* split softmax"),
+    "DropsFirstKeys": ("scale/context[float32]", "^attention .* split softmax"),
+    "JoinsTheFirstHead": ("scale/grouped_context", "among heads or sequences"),
+    "JoinsOneSequence": ("scale/grouped_context", "among heads or sequences"),
+    "WindowOf16Bits": ("scale/grouped_context", "^window_attention, "),
+    "SumsWeightsInFloat16": ("scale/even_context[float32]", "kept in 16 bits"),
+    "Continues512": ("scale/tokens[paged-float32]", r"^attention .* step of 77\+"),
+    "WrongAt128Rows": ("scale/tokens[uncached-float32]", "Linear.bias is ignored"),
+    "WrongIfLarge": ("scale/aligned[float32]", "Linear.bias is ignored"),
+    "Has64Layers": ("scale/layers", "a table of layers"),
+    "Counts1024Steps": ("scale/steps", "a counter of steps"),
 }
 MEMORY = {
     "CountsHalfTheWeights": ("memory/weights_are_counted", "the weights alone take"),

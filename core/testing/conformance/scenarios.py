@@ -21,6 +21,11 @@ def short(bench: SweepBench) -> None:
     bench.finish(bench.sequence(18), bench.sequence(3), decoded=1)
 
 
+def many_rows_and_few(bench: SweepBench) -> None:
+    long_chunk(bench)
+    short(bench)
+
+
 def high_tokens(bench: SweepBench) -> None:
     size = bench.sizes.vocabulary
     tokens = [size - 1, *(n + 1 for n in _powers_of_two(256, size - 1)), size - 2]
@@ -42,15 +47,15 @@ def haystack(bench: SweepBench) -> BenchSeq:
     """A sequence that fills the context. All of it is filler, but for a few tokens, the needles.
 
     The blocks without a needle are one and the same, so only the needles have to be run. Each ends
-    a block, at distances that double from either end. Among them are the edges of the window and of
-    the last chunk. The last four tokens are left to run.
+    a block, at distances that double from either end, or starts the next. Among them are the edges
+    of the window and of the last chunk. The last four tokens are left to run.
     """
     size = bench.settings.block_size
     count = bench.settings.max_model_len // size
     distances = _powers_of_two(max(1024 // size, 1), count)
     ends = np.array([1, *distances, *(count - each for each in distances)]) * size
     last = np.arange(max(count * size - 4, 0), count * size)
-    positions: Array = np.union1d(ends - 1, last)
+    positions: Array = np.union1d([*(ends - 1), *(each * size for each in distances)], last)
     table = bench.allocate(1) * count
     for block in np.unique(positions // size):
         (table[block],) = bench.allocate(1)
@@ -62,11 +67,18 @@ def haystack(bench: SweepBench) -> BenchSeq:
 
 
 def long_context(bench: SweepBench) -> None:
-    """The end comes first, as it shows best which needles are missed. Then shorter contexts."""
+    """The end comes first, as it shows best which needles are missed. Then shorter contexts.
+
+    Of the two decodes at the end, the first has a context that no size of a part divides.
+    """
     sequence = haystack(bench)
-    bench.finish(sequence, bench.sequence(3), decoded=1)
+    bench.finish(sequence, bench.sequence(3), decoded=2)
     for needle in range(1, len(sequence.tokens) // 3):
         bench.step({replace(sequence, cached=needle): 1})
+
+
+def two_long_contexts(bench: SweepBench) -> None:
+    bench.finish(haystack(bench), haystack(bench), decoded=2)
 
 
 def long_chunk(bench: SweepBench) -> None:
@@ -77,6 +89,26 @@ def long_chunk(bench: SweepBench) -> None:
     rows = np.linspace(count - 1, 0, min(count, settings.max_scored_rows), dtype=int)[::-1]
     bench.step({sequence: count}, rows.tolist())
     bench.step({sequence: 1})
+
+
+def chunks_of_any_size(bench: SweepBench) -> None:
+    """Also a step between each two powers of two, and a long chunk that follows cached tokens."""
+
+    def run(count: int) -> None:
+        bench.step({sequence: count}, range(max(count - settings.max_scored_rows, 0), count))
+
+    long_chunk(bench)
+    if not bench.mixes:  # Each would be padded to the longest.
+        return
+    settings = bench.settings
+    count = min(settings.max_num_batched_tokens, settings.max_model_len - 1)
+    sequence = bench.sequence(count // 2 + 16)
+    for size in _powers_of_two(8, count // 2):
+        sequence.cached = 0
+        run(size + 7)
+    sequence.cached = 0
+    run(min(77, sequence.left - 1))
+    run(sequence.left)
 
 
 def many_sequences(bench: SweepBench) -> None:

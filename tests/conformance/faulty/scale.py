@@ -1,11 +1,13 @@
 """Workers that are right on a tiny model, and wrong at some size that a real one reaches."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from core.graph.rewrites import with_ops, with_weights
+from core.numpy_reference import DEFINITIONS, NumpyWorker
 from core.plugin import Capabilities, Graph, Rope, Weight
 from core.reference import KERNELS, TorchAttention, TorchWorker
 from tests.conformance.faulty.ops import untried, with_argument, with_batch
@@ -259,3 +261,73 @@ class RepeatsLast(TorchWorker):
 class Refers256Draws(Overlapping):
     def resolve(self, tokens):
         return super().resolve(np.where(tokens < 0, -1 - (-1 - tokens) % 256, tokens))
+
+
+def in_numpy(name, fault):
+    """`fault` gets the sound definition, and then its arguments."""
+    kernels = {name: functools.partial(fault, DEFINITIONS[name])}
+    return lambda parts: NumpyWorker(parts, kernels=kernels)
+
+
+def decoding_far(edit):
+    """`edit` changes the result of a step that decodes beyond 4,096 tokens."""
+
+    def attention(sound, op, q, k, v, cache, batch):
+        result = sound(op, q, k, v, cache, batch)
+        is_far = len(q) == len(batch.cached) and batch.cached.max() > 4096
+        return edit(result, op, batch) if is_far else result
+
+    return in_numpy("attention", attention)
+
+
+def without_bias_if(condition):
+    def linear(sound, op, x, weight, bias):
+        return sound(op, x, weight, None if condition(x, weight) else bias)
+
+    return in_numpy("linear", linear)
+
+
+def attend_without_first_keys(sound, op, q, k, v, cache, batch):
+    positions = batch.positions()[:, None]
+    return sound(op, q, k, v * ((positions == 0) | (positions % 4096 > 0)), cache, batch)
+
+
+def attend_to_512_after_cached(sound, op, q, k, v, cache, batch):
+    result = sound(op, q, k, v, cache, batch)
+    return zeroing(np.s_[512:])(result) if batch.cached.tolist() > [0] else result
+
+
+def attend_with_a_float16_sum(sound, op, q, k, v, cache, batch):
+    """Only for even weights, whose sum is the count of the keys."""
+    result = sound(op, q, k, v, cache, batch)
+    return result * (q.any() or batch.cached.max() < 65504)
+
+
+class Has64Layers(NumpyWorker):
+    def load(self, graph, settings):
+        layers = list(graph.attentions)
+        graph.cache_owners.update({node: layers[i % 64] for i, node in enumerate(layers)})
+        return super().load(graph, settings)
+
+
+class Counts1024Steps(NumpyWorker):
+    count = 0
+
+    def step(self, plan):
+        self.count += 1
+        batch = replace(plan.batch, tokens=plan.batch.tokens * (self.count <= 1024))
+        return super().step(replace(plan, batch=batch))
+
+
+DropsAPartialPart = decoding_far(lambda y, op, b: np.where((b.cached[:, None] + 1) % 512, y / 2, y))
+JoinsTheFirstHead = decoding_far(lambda y, op, batch: np.tile(y[:, : op.head_size], op.heads))
+JoinsOneSequence = decoding_far(lambda y, op, b: np.where(b.cached[:, None] > 4096, y[:1], y))
+DropsFirstKeys = in_numpy("attention", attend_without_first_keys)
+Continues512 = in_numpy("attention", attend_to_512_after_cached)
+SumsWeightsInFloat16 = in_numpy("attention", attend_with_a_float16_sum)
+WindowOf16Bits = in_numpy(
+    "window_attention",
+    lambda sound, op, *rest: sound(replace(op, window=min(op.window, 32767)), *rest),
+)
+WrongAt128Rows = without_bias_if(lambda x, weight: 64 < len(x) <= 128)
+WrongIfLarge = without_bias_if(lambda x, weight: min(weight.shape) >= 1024)

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from core.plugin import DType
-from core.testing.conformance import scenarios
+from core.graph import functions as f
+from core.plugin import Attention, DType
+from core.testing.conformance import maths, scenarios
+from core.testing.conformance.bench import Bench
 from core.testing.conformance.catalogue import (
     BY_HEAD,
     ELEMENTWISE,
@@ -24,8 +26,9 @@ from core.testing.conformance.catalogue import (
 )
 from core.testing.conformance.check import CheckGroup, expect
 from core.testing.conformance.device import DTYPES, Device, Skip
-from core.testing.conformance.graphs import VOCABULARY
+from core.testing.conformance.graphs import VOCABULARY, Graphs
 from core.testing.conformance.sweep import Sweep, SweepBench, run_sweep
+from core.testing.harness import Chunk, table
 
 group = CheckGroup("scale")
 
@@ -45,6 +48,7 @@ SEQUENCES = 1030
 WIDTH = 29_571
 """Odd, and a little more than the widest MLP of 70 billion parameters."""
 EXPERT_WIDTH = 14_339
+LAYERS = 130
 
 ROUNDED = {"float16": 0.02, "int8": 0.1, "fp8": 0.25, "int4": 0.35}
 """The error allowed where weights, or keys and values, are quantised."""
@@ -94,7 +98,7 @@ def _context(device: Device, names: Sequence[str]) -> Sweep:
         "only a part of a long context is read, the parts of a split softmax are joined wrongly, "
         "or positions are held in 16 bits"
     )
-    options = {"tokens": 16 if device.pads_prefills else 256, "blocks": 32}
+    options = {"tokens": 16 if device.pads_prefills else 256, "blocks": 64}
     about = f"over a context of up to {longest:,} tokens"
     return Sweep(about, names, sizes, scenarios.long_context, suspect, options)
 
@@ -102,6 +106,41 @@ def _context(device: Device, names: Sequence[str]) -> Sweep:
 @group.check(dtype=DTYPES)
 def context(device: Device, dtype: DType) -> None:
     run_sweep(device, dtype, _context(device, PAGED))
+
+
+@group.check()
+def grouped_context(device: Device) -> None:
+    """Only a long context is split, and its parts are kept for each head and each sequence."""
+    sweep = _context(device, ["full_attention", "window_attention"])
+    sizes = replace(sweep.sizes, heads=4, kv_heads=2, head_size=8, window=sweep.sizes.context // 2)
+    about = f"with 4 heads on 2, in two sequences {sweep.about}"
+    suspect = (
+        "the parts of a split softmax are mixed up among heads or sequences, or a window is held "
+        "in 16 bits"
+    )
+    steps = scenarios.two_long_contexts
+    run_sweep(device, device.dtype, Sweep(about, sweep.names, sizes, steps, suspect, sweep.options))
+
+
+@group.check(dtype=DTYPES)
+def even_context(device: Device, dtype: DType) -> None:
+    """Every key counts equally and has the same value, so the result is that value."""
+    size, options = device.head_size(8), _context(device, ()).options
+    longest = min(CONTEXT, device.max_context or CONTEXT)
+    zeros, values = np.zeros((2, size)), np.tile(np.resize([1.75, -0.625, 1.125], size), (2, 1))
+    output = f.attention(table(zeros), table(zeros), table(values), Attention(1, 1, size, 1))
+    about = "attention that is spread evenly over a long context"
+    with Bench(device, output, about, dtype, context=longest, sequences=1, **options) as bench:
+        count, settings = 1 << bench.settings.max_model_len.bit_length() - 1, bench.settings
+        common, last = blocks = bench.allocate(2 * settings.block_size)
+        bench.fill(blocks, token=0)
+        chunk = Chunk([0], [common] * ((count - 1) // settings.block_size) + [last], count - 1)
+        found = bench.values([chunk])
+    expect(
+        maths.errors(found, values[:1]).max() <= bench.tolerance,
+        f"{bench.about} gives {found[0, :3]} instead of {values[0, :3]} at position {count - 1}. "
+        "Likely cause: the softmax's sum or the sum of values is kept in 16 bits",
+    )
 
 
 def _cache(names: Sequence[str], blocks: int, block_size: int, **options: Any) -> Sweep:
@@ -159,7 +198,7 @@ def tokens(device: Device, family: str, dtype: DType) -> None:
     count = device.limits(count, count, count)["max_num_batched_tokens"]
     sizes = Sizes(context=count, window=count // 2, heads=1 if family == "paged" else 2)
     options = {"tokens": count, "sequences": 1}
-    about, steps = f"in a step of up to {count:,} tokens", scenarios.long_chunk
+    about, steps = f"in a step of up to {count:,} tokens", scenarios.chunks_of_any_size
     suspect = _LONG_LOOP if family == "uncached" else _LONG_SUM
     run_sweep(device, dtype, Sweep(about, FAMILIES[family], sizes, steps, suspect, options))
 
@@ -216,6 +255,41 @@ def inner(device: Device, family: str, dtype: DType) -> None:
     size = EXPERT_WIDTH if family == "mixtures" else WIDTH
     about = f"with an inner width of {size:,}"
     run_sweep(device, dtype, _size(about, family, _LONG_SUM, inner=size, width=8, inputs=8))
+
+
+@group.check(dtype=DTYPES)
+def aligned(device: Device, dtype: DType) -> None:
+    """Real models' widths are multiples of 128, and kernels have paths for only such large ones."""
+    sizes = Sizes(vocabulary=5, context=160, inputs=4096, inner=128, heads=8, head_size=128)
+    about, steps = "with matrices of 1,024 by 4,096", scenarios.many_rows_and_few
+    suspect = "the fault is in a path that only large and aligned shapes take"
+    names = NORMS + PRODUCTS + ("top_experts", "routed_experts")
+    run_sweep(device, dtype, Sweep(about, names, sizes, steps, suspect, {"tokens": 160}))
+
+
+@group.check()
+def layers(device: Device) -> None:
+    """They are summed in pairs, so that rounding stays small."""
+    graphs, size = Graphs(), device.head_size(8)
+    q, k, op = graphs.input(size), graphs.input(size), Attention(1, 1, size, size**-0.5)
+    sums = [f.attention(q, k, graphs.input(size), op) for _ in range(LAYERS)]
+    while len(sums) > 1:
+        sums = [*sums[2:], sums[0] + sums[1]]
+    limits: dict[str, Any] = {"context": 16, "sequences": 1, "tokens": 16, "room": 1}
+    with Bench(device, sums[0], f"attention in {LAYERS} layers", **limits) as bench:
+        bench.suspect = "a table of layers or of nodes has a fixed limit, so that two share a cache"
+        bench.finish(bench.sequence(3), decoded=1)
+
+
+@group.check()
+def steps(device: Device) -> None:
+    about = f"embed, in one of {SEQUENCES:,} steps in a row,"
+    limits: dict[str, Any] = {"context": 16, "sequences": 1, "tokens": 16, "room": 1}
+    with Bench(device, Graphs().input(8), about, **limits) as bench:
+        bench.suspect = "a counter of steps or a ring of buffers wraps around"
+        sequence = bench.sequence(13)
+        for step in range(SEQUENCES):
+            bench.step({replace(sequence, cached=step % sequence.left): 1})
 
 
 HEADS = {
