@@ -215,6 +215,15 @@ SCALE = {
     "WrongIfLarge": ("scale/aligned[float32]", "Linear.bias is ignored"),
     "Has64Layers": ("scale/layers", "a table of layers"),
     "Counts1024Steps": ("scale/steps", "a counter of steps"),
+    "OverflowsTheCap": ("magnitudes/attention_scores[float32]", "^capped_attention, .* tanh"),
+    "OverflowsSoftplus": ("magnitudes/gates[ssm_scan]", "exp overflows in a softplus"),
+    "Sees127Ahead": ("steered/large_image", "the reach ahead"),
+    "ExpertsKnowOnlySilu": ("ops/expert_activation[relu-experts]", "^experts with relu"),
+    "AlwaysNormalises": ("ops/route_without_groups", "^route without groups"),
+    "RopeFromItsBase": ("ops/rope_of_any_frequencies", "follow from no base"),
+    "GreedyIfCold": ("sampling/extreme_draws", "temperature is ignored"),
+    "NeverRewards": ("sampling/penalties", "below 1 is a bonus"),
+    "Has300Biases": ("sampling/many_tokens", "Every bias counts"),
 }
 MEMORY = {
     "CountsHalfTheWeights": ("memory/weights_are_counted", "the weights alone take"),

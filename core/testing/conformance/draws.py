@@ -176,7 +176,7 @@ class Sampler(Bench):
             "the position is ignored": lambda draw: {"position": 0},
             **{
                 f"{name} is ignored": functools.partial(lambda name, _: {name: usual[name]}, name)
-                for name in usual
+                for name in reversed(usual)  # The seed last, since 0 may give the greedy token.
                 if name not in ("row", "position", "token", "logprobs")
             },
         }

@@ -331,3 +331,38 @@ WindowOf16Bits = in_numpy(
 )
 WrongAt128Rows = without_bias_if(lambda x, weight: 64 < len(x) <= 128)
 WrongIfLarge = without_bias_if(lambda x, weight: min(weight.shape) >= 1024)
+
+
+def on_floats(name, index, edit):
+    def kernel(sound, op, *arguments):
+        return sound(op, *arguments[:index], edit(arguments[index]), *arguments[index + 1 :])
+
+    return in_numpy(name, kernel)
+
+
+def with_fields(name, fields):
+    return in_numpy(name, lambda sound, op, *rest: sound(replace(op, **fields(op)), *rest))
+
+
+def overflowing(x):
+    return np.where(x > 88, np.float32(np.inf), x)
+
+
+def cap_by_exp(sound, op, q, k, *rest):
+    overflows = np.abs(q).max() * np.abs(k).max() * op.scale > 44 * op.soft_cap
+    return sound(op, q, k, *rest) * np.float32(np.nan if overflows else 1)
+
+
+OverflowsTheCap = in_numpy("capped_attention", cap_by_exp)
+OverflowsSoftplus = on_floats("ssm_scan", 1, overflowing)
+Sees127Ahead = with_argument("lookahead_attention", 3, lambda ahead: ahead.clamp(max=127))
+ExpertsKnowOnlySilu = with_fields("experts", lambda op: {"activation": "silu"})
+AlwaysNormalises = with_fields("route", lambda op: {"normalise": True})
+RopeFromItsBase = with_fields(
+    "rope", lambda op: {"frequencies": op.frequencies[1] ** np.arange(len(op.frequencies))}
+)
+GreedyIfCold = with_draws(lambda d: {"temperature": d["temperature"] * (d["temperature"] > 0.05)})
+NeverRewards = with_draws(lambda d: {"repetition_penalty": d["repetition_penalty"].clip(min=1)})
+Has300Biases = with_draws(
+    lambda d: {"bias_stop": np.minimum(d["bias_stop"], d["bias_start"] + 300)}
+)

@@ -15,6 +15,7 @@ group = CheckGroup("sampling")
 
 HISTORY = 2**17 + 3
 DRAWS = 1030
+DISTINCT = 20_011
 _FEW_BITS = "a token id, a count or an offset is held in too few bits"
 
 
@@ -59,6 +60,21 @@ def long_history(device: Device) -> None:
             "The last token of a long output counts": (replace(repetition, output=[*other, a]), b),
             "Each of many repeats counts": (replace(frequency, output=[a] * often), b),
             "A history that follows long ones is its own": (replace(repetition, output=[b]), a),
+        })  # fmt: skip
+
+
+@group.check()
+def many_tokens(device: Device) -> None:
+    """min_tokens, bad words and long texts name thousands of different tokens in one draw."""
+    logits = np.ones(DISTINCT)
+    logits[(spared := DISTINCT // 2)] = 0.5
+    others = np.delete(np.arange(DISTINCT), spared).tolist()
+    suspect = "a draw's biases, or the different tokens of its history, have a fixed limit"
+    with Sampler(device, logits, sequences=4, suspect=suspect) as sampler:
+        sampler.expect_tokens({
+            "Every bias counts": (Draw(biases=dict.fromkeys(others, -1)), spared),
+            "Every token of a prompt counts": (Draw(repetition_penalty=4, prompt=others), spared),
+            "Every token of an output counts": (Draw(presence_penalty=1, output=others), spared),
         })  # fmt: skip
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from core.graph import functions as f
 from core.plugin import Attention, DType, GatedDelta, SsmScan, Weight
 from core.testing.conformance.bench import Bench
-from core.testing.conformance.catalogue import PAGED, Sizes
+from core.testing.conformance.catalogue import PAGED, RECURRENT, Sizes
 from core.testing.conformance.check import CheckGroup
 from core.testing.conformance.device import DTYPES, Device
 from core.testing.conformance.graphs import TOKENS, Graphs
@@ -20,10 +20,12 @@ group = CheckGroup("magnitudes")
 
 @group.check(dtype=DTYPES)
 def attention_scores(device: Device, dtype: DType) -> None:
-    names = [name for name in PAGED if name != "capped_attention"]
-    suspect = "the softmax does not subtract its largest score, or the mask is not low enough"
+    suspect = (
+        "the softmax does not subtract its largest score, the mask is not low enough, or a soft "
+        "cap's tanh overflows"
+    )
     about, sizes = "with scores of either sign in the ten thousands", Sizes(loud_scores=True)
-    run_sweep(device, dtype, Sweep(about, names, sizes, short, suspect))
+    run_sweep(device, dtype, Sweep(about, PAGED, sizes, short, suspect))
 
 
 @group.check(dtype=("float32", "bfloat16"))
@@ -55,3 +57,22 @@ def state(device: Device, name: str, dtype: DType) -> None:
         sequence = bench.sequence(4, prefix=range(4))
         bench.step({sequence: 1}, rows=[])
         bench.finish(sequence, decoded=3)
+
+
+@group.check(name=RECURRENT)
+def gates(device: Device, name: str) -> None:
+    """Trained heads forget at rates of 16 and more, whose running sum is too large for exp."""
+    graphs, size = Graphs(), 16
+    gate = table(np.resize([1.0, 96, 4, -96, 2], (TOKENS, 1)))
+    rate, zero = (Weight.from_array("weight", np.array([each])) for each in (2.75, 0.0))
+    x, keys = graphs.input(size), table(np.ones((TOKENS, 8)))
+    if name == "ssm_scan":
+        output = f.ssm_scan(x, gate, keys, keys, SsmScan(1, 1, 8, size, rate, zero, zero))
+    elif name == "gated_delta":
+        output = f.gated_delta(keys, keys, x, gate, gate, GatedDelta(1, 1, 8, size, rate, zero))
+    else:
+        output = f.causal_conv(graphs.extremes(size), graphs.weight(size, 3), None, silu=True)
+    with Bench(device, output, f"{name} on large gates", sequences=1) as bench:
+        bench.suspect = "exp overflows in a softplus, a sigmoid or the inverse of a chunk's decay"
+        bench.tolerance = max(bench.tolerance, 4e-3)  # A difference of running sums is coarse.
+        bench.finish(bench.sequence(40), decoded=5)

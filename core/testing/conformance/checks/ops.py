@@ -6,13 +6,14 @@ import numpy as np
 
 from core.graph import functions as f
 from core.graph.ops import ActivationKind
-from core.plugin import DType, Embed, Node
+from core.plugin import DType, Embed, Experts, Node, Rope, Route, RoutedExperts
 from core.testing.conformance.bench import Bench
 from core.testing.conformance.cases import UNCACHED
 from core.testing.conformance.check import CheckGroup
 from core.testing.conformance.device import DTYPES, Device
 from core.testing.conformance.graphs import TOKENS, Graphs, rotary
 from core.testing.conformance.maths import ACTIVATIONS
+from core.testing.harness import table
 
 group = CheckGroup("ops")
 
@@ -154,6 +155,45 @@ def experts(device: Device, dtype: DType) -> None:
     output = graphs.experts(x, scores, 3, 19, normalise=False, activation="gelu_tanh", poisoned=4)
     about = "experts, 3 of 11 with tied scores and NaN in an expert that is never chosen,"
     _verify(device, output, about, dtype)
+
+
+@group.check(kind=("gelu", "relu"), name=("experts", "routed_experts"))
+def expert_activation(device: Device, kind: ActivationKind, name: str) -> None:
+    """Those that the other checks leave out. With one expert chosen, its weight is 1."""
+    graphs = Graphs()
+    x, scores = graphs.input(24), graphs.values(TOKENS, 3)
+    output = graphs.experts(x, scores, chosen=1, inner=16, activation=kind)
+    if name == "routed_experts":
+        op = output.op
+        assert isinstance(op, Experts)
+        routing = table(np.eye(3)[scores.argmax(1)])
+        output = f.experts(x, routing, RoutedExperts(op.gate, op.up, op.down, 1, kind))
+    _verify(device, output, f"{name} with {kind}", device.dtype)
+
+
+@group.check()
+def route_without_groups(device: Device) -> None:
+    """Each scoring with a bias, with and without normalising, and with one expert chosen."""
+    graphs = Graphs()
+    logits, bias = graphs.input(12), graphs.weight(12, spread=0.3)
+    a, b, c = (
+        f.route(logits, op)
+        for op in (
+            Route("sigmoid", 3, False, bias=bias),
+            Route("softmax", 2, True, bias=bias),
+            Route("sigmoid", 1, True),
+        )
+    )
+    _verify(device, a + b + c, "route without groups", device.dtype)
+
+
+@group.check()
+def rope_of_any_frequencies(device: Device) -> None:
+    """Those of Llama 3 and of YaRN are no powers of one base."""
+    size = device.head_size(16)
+    frequencies = tuple(0.5**i / (8 if i > 1 else 1) for i in range(size // 2))
+    output = f.rope(Graphs().input(size), Rope(size, frequencies))
+    _verify(device, output, "rope, whose frequencies follow from no base,", device.dtype)
 
 
 @group.check_each(UNCACHED, dtype=DTYPES)

@@ -112,6 +112,8 @@ def penalties(device: Device) -> None:
             "presence_penalty covers the output": (Draw(presence_penalty=2, output=[A]), B),
             "presence_penalty ignores the prompt": (Draw(presence_penalty=2, prompt=[A]), A),
             "A negative presence_penalty is a bonus": (Draw(presence_penalty=-2, output=[B]), B),
+            "A negative frequency_penalty is a bonus": (Draw(frequency_penalty=-2, output=[B]), B),
+            "repetition_penalty below 1 is a bonus": (Draw(repetition_penalty=0.5, prompt=[B]), B),
             "repetition_penalty comes before presence_penalty":
                 (replace(presence, repetition_penalty=2, output=[A, B]), C),
         })  # fmt: skip
@@ -135,7 +137,7 @@ def biases_and_masks(device: Device) -> None:
 
 @group.check()
 def no_token(device: Device) -> None:
-    logits = _logits({A: 1}, {0: np.nan, A: np.nan, B: 1, E: np.nan}, {}, {})
+    logits = _logits({A: 1}, {0: np.nan, A: np.nan, B: 1, E: np.nan}, {}, {}, {B: np.inf})
     logits[2], logits[3] = np.nan, -np.inf
     with Sampler(device, logits) as sampler:
         for temperature in 0, 1:
@@ -143,6 +145,7 @@ def no_token(device: Device) -> None:
             sampler.expect_tokens({
                 "A row of NaN gives NO_TOKEN": (replace(draw, row=2), NO_TOKEN),
                 "A row of -inf gives NO_TOKEN": (replace(draw, row=3), NO_TOKEN),
+                "A logit of +inf gives NO_TOKEN": (replace(draw, row=4), NO_TOKEN),
                 "Banning all that a mask allows gives NO_TOKEN":
                     (replace(draw, allowed=[B], biases={B: -np.inf}), NO_TOKEN),
                 "NaN counts as -inf": (replace(draw, row=1), B),
@@ -224,4 +227,15 @@ def same_as_reference(device: Device, vocabulary: int) -> None:
     rng = np.random.default_rng(vocabulary)
     draws = [random_draw(rng, 4, vocabulary) for _ in range(96)]
     with Sampler(device, Graphs().values(4, vocabulary, spread=2)) as sampler:
+        sampler.expect_the_references(draws)
+
+
+@group.check()
+def extreme_draws(device: Device) -> None:
+    """The logits are as close as the temperature is low, so that each draw is still in doubt."""
+    logits = _logits(*({t: x * scale for t, x in LADDER.items()} for scale in (2**-7, 64)))
+    draws = _seeded(16, temperature=2**-7) + _seeded(16, row=1, temperature=64)
+    draws += _seeded(16, temperature=2**-7, position=2**24 + 1)
+    suspect = "the temperature is clamped or taken for 0, or the position is held in too few bits"
+    with Sampler(device, logits, suspect=suspect) as sampler:
         sampler.expect_the_references(draws)

@@ -115,3 +115,17 @@ def lookahead_attention(device: Device, dtype: DType) -> None:
         for _ in range(2):
             bench.advance({seeing: chunk, text: 2})
         bench.finish(seeing, text)
+
+
+@group.check()
+def large_image(device: Device) -> None:
+    """An image of Gemma 3 has 256 tokens. The first token here sees 299 ahead."""
+    graphs, size = Graphs(), device.head_size(8)
+    inputs = *(graphs.input(size) for _ in "qkv"), f.named_input("ahead", 1, exact=True)
+    output = Node(ops.LookaheadAttention(1, 1, size, 2 * size**-0.5), inputs, size, picked=False)
+    about, dtype = "lookahead_attention on a large image", min(device.capabilities.dtypes)
+    with Bench(device, output, about, dtype, context=300, tokens=300, sequences=1) as bench:
+        bench.suspect = "the reach ahead is held in too few bits, or ends with a tile of queries"
+        count = min(bench.settings.max_num_batched_tokens, bench.settings.max_model_len)
+        image = bench.sequence(count, ahead=np.arange(count)[::-1, None])
+        bench.step({image: count}, range(min(count, bench.settings.max_scored_rows)))

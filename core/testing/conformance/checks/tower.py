@@ -118,7 +118,7 @@ def large_tile(device: Device, name: str) -> None:
     elif name == "encoder_attention":
         output = f.attention(q, k, v, ops.EncoderAttention(*heads))
     else:
-        x = f.attention(q, k, v, ops.EncoderAttention(*heads, radius=3))
+        x = f.attention(q, k, v, ops.EncoderAttention(*heads, radius=260))
         output = f.concat(f.pick_groups(x, 16), f.pick_groups(x, 16, mean=True))
     dtype = min(device.capabilities.dtypes)  # bfloat16, float16 and float32 sort as their bits do.
     suspect = "only a part of a long sequence is read, or a row's index is held in too few bits"
