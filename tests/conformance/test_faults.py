@@ -226,14 +226,18 @@ SCALE = {
     "Has300Biases": ("sampling/many_tokens", "Every bias counts"),
 }
 MEMORY = {
-    "CountsHalfTheWeights": ("memory/weights_are_counted", "the weights alone take"),
+    "CountsHalfTheWeights": ("memory/weights_are_counted[linear]", "the weights alone take"),
     "CountsOnlyWeights": ("memory/working_memory_is_counted", "must count the working memory"),
     "CountsOnlyAttention": ("memory/every_cache_is_counted", "every op with a Paged cache"),
     "KeepsASecondCopy": ("memory/measured[weights]", "too little for the weights"),
     "PadsTheCache": ("memory/measured[cache]", "too little for the cache"),
     "ExpandsQuantized": ("memory/keeps_quantized[int]", "expanded to floats at load"),
-    "FreesNothing": ("memory/close_frees", r"close\(\) must drop"),
-    "KeepsTheCache": ("memory/close_frees", r"close\(\) must drop"),
+    "FreesNothing": ("memory/close_frees[linear]", r"close\(\) must drop"),
+    "KeepsTheCache": ("memory/close_frees[linear]", r"close\(\) must drop"),
+    "KeepsEveryResult": ("memory/steps_free", "Each step leaves"),
+    "CountsNoExperts": ("memory/weights_are_counted[experts]", "the weights alone take"),
+    "CountsNoEmbedding": ("memory/weights_are_counted[embed]", "the weights alone take"),
+    "HalvesWindows": ("memory/every_cache_is_counted", r"Footprint.windows\["),
 }
 PARTS = {
     ("worker", "scale"): SCALE,

@@ -36,7 +36,8 @@ def test_the_default_parts_pass_with_every_kernel_offered(results):
 def test_a_narrow_worker_is_given_only_the_real_sizes_that_it_declares(results):
     found = results(*LARGE, worker="tests.conformance.sound:Static")
     assert having("fail", found) == {}
-    assert having("pass", found).keys() >= {"scale/context[bfloat16]", "memory/close_frees"}
+    passed = having("pass", found).keys()
+    assert passed >= {"scale/context[bfloat16]", "memory/close_frees[linear]"}
 
 
 def test_a_narrow_worker_is_given_only_what_it_declares(results):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from core.graph.ops import weights_of
 from core.graph.rewrites import with_weights
 from core.plugin import Weight
 from core.reference import TorchWorker
@@ -55,3 +56,28 @@ class KeepsTheCache(TorchWorker):
     def start(self, blocks):
         super().start(blocks)
         self.kept = self.cache_tensors
+
+
+class KeepsEveryResult(TorchWorker):
+    def load(self, graph, settings):
+        self.kept = []
+        return super().load(graph, settings)
+
+    def forward(self, *arguments):
+        self.kept.append(super().forward(*arguments))
+        return self.kept[-1]
+
+
+def leaving_out(name):
+    def footprint(worker, found):
+        own = [
+            w for node in worker.graph.nodes if node.op.name == name for w in weights_of(node.op)
+        ]
+        return {"fixed": found.fixed - sum(4 * weight.size for weight in own)}
+
+    return stating(footprint)
+
+
+CountsNoExperts = leaving_out("experts")
+CountsNoEmbedding = leaving_out("embed")
+HalvesWindows = stating(lambda _, found: {"windows": {k: v // 2 for k, v in found.windows.items()}})

@@ -17,7 +17,7 @@ from core.testing.conformance.check import CheckGroup, Failure, expect
 from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.graphs import TOKENS, Graphs
 from core.testing.conformance.usage import Meter
-from core.testing.harness import Chunk
+from core.testing.harness import Chunk, table
 from core.testing.quantized import ENCODINGS, random_quantized
 from core.weights.dtypes import itemsize
 from core.weights.quantized import ENCODING_KINDS
@@ -65,14 +65,28 @@ def _blocks_in(device: Device, size: int) -> int:
     return size // (per_token * device.capabilities.default_block_size)
 
 
-@group.check()
-def weights_are_counted(device: Device) -> None:
-    with Bench(device, _matrices(1), "a matrix", **_SMALL) as bench:
+def _experts() -> Node:
+    """With 8 million values."""
+    graphs = Graphs()
+    return graphs.experts(graphs.input(256), graphs.values(TOKENS, 42), chosen=2, inner=256)
+
+
+WEIGHTS: dict[str, Callable[[], Node]] = {
+    "linear": lambda: _matrices(1),
+    "embed": lambda: table(np.random.default_rng(0).random((2**15, 128), np.float32)),
+    "experts": _experts,
+}
+
+
+@group.check(name=WEIGHTS)
+def weights_are_counted(device: Device, name: str) -> None:
+    with Bench(device, WEIGHTS[name](), f"a large {name}", **_SMALL) as bench:
         found = bench.footprint.fixed
     needed = itemsize(device.dtype) * sum(weight.size for weight in bench.graph.weights)
     expect(
         found >= 0.95 * needed,
-        f"Footprint.fixed is {found:,} bytes, but the weights alone take {needed:,}",
+        f"Footprint.fixed is {found:,} bytes for {bench.about}, but the weights alone take "
+        f"{needed:,}",
     )
 
 
@@ -110,6 +124,14 @@ def every_cache_is_counted(device: Device) -> None:
         f"Footprint.per_block is {found:,} bytes, but one block takes {needed:,} over all layers. "
         "It must count every op with a Paged cache",
     )
+    owners = [node.op.cache for node in set(bench.graph.cache_owners.values())]
+    for window, stated in bench.footprint.windows.items():
+        caches = [each for each in owners if isinstance(each, Paged) and each.window == window]
+        least = sum(sum(each.widths) for each in caches) * needed // widths
+        expect(
+            stated >= least,
+            f"Footprint.windows[{window}] is {stated:,} bytes, but a block of it takes {least:,}",
+        )
 
 
 @group.check(kind=sorted(ENCODING_KINDS))
@@ -136,8 +158,15 @@ def keeps_quantized(device: Device, kind: str) -> None:
 def _largest_step(bench: Bench) -> None:
     settings = bench.settings
     count = min(settings.max_num_batched_tokens, settings.max_model_len)
-    chunk = Chunk(np.resize(np.arange(TOKENS), count).tolist(), bench.allocate(count))
+    cached = settings.max_model_len - count  # Its blocks are all one, which the table repeats.
+    blocks = bench.allocate(1) * (cached // settings.block_size) if cached else []
+    blocks += bench.allocate(count + cached % settings.block_size)
+    chunk = Chunk(np.resize(np.arange(TOKENS), count).tolist(), blocks, cached)
     bench.run(bench.plan([chunk], range(max(count - settings.max_scored_rows, 0), count)))
+
+
+def _long(device: Device) -> int:
+    return min(2**16, device.max_context or 2**16)
 
 
 def _wide_activations(device: Device) -> Node:
@@ -154,6 +183,10 @@ LOADS: dict[str, Callable[[Device], tuple[Node, dict[str, Any]]]] = {
     ),
     "activations": lambda device: (_wide_activations(device), _LARGE),
     "scores": lambda device: (_attend(device, Graphs().input(8), heads=4), _LARGE),
+    "context": lambda device: (
+        _attend(device, Graphs().input(8), heads=8),
+        {"context": _long(device), "sequences": 1, "tokens": 64, "blocks": 66},
+    ),
     "logits": lambda device: (
         Graphs().linear(f.pick(Graphs().input(8)), 2**16),
         _SMALL | {"context": 256, "tokens": 256},
@@ -190,9 +223,28 @@ def measured(device: Device, part: str) -> None:
 
 
 @group.check()
-def close_frees(device: Device) -> None:
+def steps_free(device: Device) -> None:
+    """The first steps may take memory for good, so only steady growth is a leak."""
+    output, options = LOADS["logits"](device)
+    growth = []
+    with Bench(device, output, "a graph of large logits", **options) as bench:
+        free = bench.free
+        for _ in range(6):
+            meter, bench.free = Meter(device), list(free)
+            _largest_step(bench)
+            growth.append(meter.kept())
+            if growth[-1] < 12 * MIB:
+                return
+    raise Failure(
+        f"Each step leaves {min(growth) / MIB:.0f} MiB behind. Likely cause: the worker keeps "
+        "every step's values or results, as in a cache without a limit"
+    )
+
+
+@group.check(name=("linear", "experts"))
+def close_frees(device: Device, name: str) -> None:
     """An allocator may keep what is freed for the next worker, so only steady growth is a leak."""
-    output = _attend(device, _matrices(2))
+    output = _attend(device, _matrices(2) if name == "linear" else _experts())
     options: dict[str, Any] = _SMALL | {"blocks": _blocks_in(device, 32 * MIB)}
     closed, growth = [], []
     for _ in range(4):
