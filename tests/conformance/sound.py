@@ -5,6 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from core.numpy_reference import NumpyWorker
+from core.numpy_reference.ops import _rotated
 from core.plugin import OPS, Buckets, Capabilities
 from core.reference import KERNELS, TorchWorker
 
@@ -111,3 +113,13 @@ class Rebuilding(TorchWorker):
         batch = replace(plan.batch, window_tables=None, state_slots=None)
         collect = super().step(replace(plan, batch=batch, inputs=None))
         return lambda: replace(collect(), outputs=None)
+
+
+def dividing_by_periods(parts):
+    """Its angles differ from `position * frequency` in their last bit."""
+
+    def rope(op, x, positions):
+        angles = positions.astype(np.float32)[:, None] / (1 / np.array(op.frequencies, np.float32))
+        return _rotated(x, op.head_size, np.cos(angles), np.sin(angles))
+
+    return NumpyWorker(parts, kernels={"rope": rope})

@@ -119,3 +119,14 @@ def test_the_default_sum_does_not_depend_on_the_batch_as_gloos_own_does(results)
     gloos = "tests.conformance.faulty.communicators:SumsInGloosOrder"
     failed = having("fail", results(check, worker=worker, communicator=gloos))
     assert "depends on the batch" in failed[check]
+
+
+def test_the_last_bit_of_an_angle_is_the_workers_choice(results):
+    checks = "scale/positions[by_head-float32]", "scale/context[float32]"
+    found = results(*checks, worker="tests.conformance.sound:dividing_by_periods")
+    assert having("pass", found).keys() == found.keys(), having("fail", found)
+
+
+def test_weights_that_are_expanded_give_no_warning(results, caplog):
+    results("quantized/experts", worker="core.numpy_reference:NumpyWorker")
+    assert not caplog.messages

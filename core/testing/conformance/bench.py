@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from core.plugin import DType, Graph, Node, StepPlan, StepResult, Worker
+from core.plugin import DType, Graph, Node, Rope, StepPlan, StepResult, Worker
 from core.testing.conformance import maths
 from core.testing.conformance.check import Failure, as_failure, expect
 from core.testing.conformance.device import Device, Skip
@@ -19,6 +19,9 @@ from core.testing.conformance.proxy import SHORT_CONTEXT, WorkerProxy
 from core.testing.conformance.sequence import BenchSeq
 from core.testing.conformance.steps import split
 from core.testing.harness import Chunk, Harness
+
+ANGLE_ERROR = 2.0**-23
+"""What an angle in float32 may be off by, as a share of it."""
 
 
 class Bench(Harness):
@@ -142,7 +145,15 @@ class Bench(Harness):
         return outputs
 
     def explain(self, sequence: BenchSeq, rows: Array, actual: Array) -> str | None:
-        return diagnose(self.graph, sequence, rows, actual, self.tolerance, self.suspect)
+        allowed = float(self._allowed(sequence, rows).max())
+        return diagnose(self.graph, sequence, rows, actual, allowed, self.suspect)
+
+    def _allowed(self, sequence: BenchSeq, rows: Array) -> Array:
+        """The last bit of a rope's angle is the worker's choice, and it grows with the position."""
+        ropes = [node.op for node in self.graph.nodes if isinstance(node.op, Rope)]
+        fastest = max((max(op.frequencies) for op in ropes), default=0)
+        allowed: Array = self.tolerance + sequence.positions[rows] * fastest * ANGLE_ERROR
+        return allowed
 
     def _inputs(self, counts: Mapping[BenchSeq, int]) -> dict[str, Array] | None:
         """A step in which no sequence has named inputs gets none."""
@@ -169,7 +180,7 @@ class Bench(Harness):
     def _compare(self, sequence: BenchSeq, rows: Array, actual: Array, step: list[Chunk]) -> None:
         expected = sequence.expected[rows]
         errors = maths.errors(actual, expected)
-        if not len(wrong := np.flatnonzero(errors.max(1) > self.tolerance)):
+        if not len(wrong := np.flatnonzero(errors.max(1) > self._allowed(sequence, rows))):
             return
         row, column = wrong[0], errors[wrong[0]].argmax()
         position = sequence.positions[rows[row]]

@@ -266,11 +266,15 @@ class Catalogue(Graphs):
     def _attending(
         self, kind: type[ops.GroupedQuery], *fields: object, turned: bool = True
     ) -> Node:
-        """As in a model, rope comes first, since backends fuse the two. Its last pair is still."""
+        """As in a model, rope comes first, since backends fuse the two. Its last pair is still.
+
+        The others turn slowly, so that the error allowed in an angle hides no missing key.
+        """
         heads, kv_heads, size = self.sizes.heads, self.sizes.kv_heads, self.sizes.head_size
         q, k = self._queries(heads, size), self._keys(kv_heads, size)
         if turned:
-            rope = ops.Rope(size, (*self._rotary(2).frequencies[:-1], 0.0))
+            slow = (each / 16 for each in self._rotary(2).frequencies[:-1])
+            rope = ops.Rope(size, (*slow, 0.0))
             q, k = f.rope(q, rope), f.rope(k, rope)
         inputs = [q, k, self.input(kv_heads * size)]
         if kind is ops.LookaheadAttention:

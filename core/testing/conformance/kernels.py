@@ -14,6 +14,7 @@ LOAD_LOGS = (
     "core.executor.cache_sizes",
     "core.executor.lowering",
     "core.executor.model_runner",
+    "core.executor.quantization",
     "core.reference.quantized_kernels",
 )
 
