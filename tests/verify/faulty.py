@@ -142,6 +142,25 @@ class DoesNotLoad(TorchWorker):
         raise ValueError("the compiler crashed")
 
 
+class DoesNotStart(TorchWorker):
+    def start(self, blocks):
+        raise ValueError("array is too big")
+
+
+class DoesNotClose(TorchWorker):
+    fails = False
+
+    def step(self, plan):
+        self.fails = True
+        return super().step(plan)
+
+    def close(self):
+        fails, self.fails = self.fails, False
+        super().close()
+        if fails:
+            raise RuntimeError("the device is lost")
+
+
 DescribesItsFiles = partial(
     TorchWorker, capabilities=Capabilities(description="kernels from /srv/someone/lib.so, 9 GB/s")
 )

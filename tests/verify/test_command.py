@@ -36,6 +36,7 @@ def test_the_report_has_no_path_of_the_users(verify, tiny_folder, tmp_path, monk
         ("in (file:///srv/x), dir=../up", "in (<hidden>), dir=<hidden>"),
         ('File "/a b/c d", line 3', "File <hidden>, line 3"),
         ("it's in /a/b and isn't there", "it's in <hidden> and isn't there"),
+        ("transformers_modules.secret.model:3 in f", "transformers_modules.<hidden>:3 in f"),
         ("Bearer hf_" + "x" * 30, "Bearer <hidden>"),
     ],
 )
@@ -50,6 +51,7 @@ def test_what_looks_private_is_hidden(text, redacted):
         (("--kv-cache-dtype", "fp8"), "cpu plugin cannot run"),
         (("--context", "5"), "must be 48 or more"),
         (("-k", "nothing"), "they are short context, mixed batch"),
+        (("-k", "prefix", "--no-enable-prefix-caching"), "Nothing was verified"),
         (("--report", "absent/report.json"), "Cannot write the report"),
         (("--convert", "embed"), "embeds, scores or classifies"),
         (("--against", "transformers", "--load-format", "dummy"), "the weights are made up"),
@@ -62,3 +64,11 @@ def test_what_cannot_be_verified_is_refused(
     assert cli.main(["verify", str(tiny_folder), "--device", "cpu", *flags]) == 1
     assert said in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("worker", "said"), [("DoesNotStart", "array is too big"), ("DoesNotClose", "does not close")]
+)
+def test_a_worker_that_raises_outside_a_step_gets_a_report(verify, tiny_folder, worker, said):
+    [finding] = verify(tiny_folder, "-k", "short", worker=worker)["findings"]
+    assert said in finding["message"]

@@ -19,6 +19,8 @@ PRIVATE_OPTIONS = (
 """The options that may hold a path or any other text of the user's."""
 QUOTED_PATH = r"""(?<!\w)'[^'\n]*[/\\][^'\n]*'|"[^"\n]*[/\\][^"\n]*\""""
 PATH = re.compile(rf"""{QUOTED_PATH}|[^\s'"(\[=]*[/\\]\S*?(?=[)\],.;:]*(?:\s|$))|\bhf_\w{{20,}}""")
+REMOTE_CODE = re.compile(r"(?<=\btransformers_modules\.)[\w.-]*\w")
+"""transformers names the modules of a model's own code after the model's folder."""
 RATIO = re.compile(r"\w{1,4}/\w{1,2}")
 """As in "I/O" and "GB/s", which are no paths."""
 
@@ -52,7 +54,7 @@ class Redactor:
             return [self(each) for each in value]
         if not isinstance(value, str):
             return value
-        for pattern in self._own:
+        for pattern in *self._own, REMOTE_CODE:
             value = pattern.sub(HIDDEN, value)
         return PATH.sub(lambda found: found[0] if RATIO.fullmatch(found[0]) else HIDDEN, value)
 

@@ -12,14 +12,15 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from core.config import NO_SPECULATION, EngineConfig
+from core.engine.engine import Engine
 from core.engine.fallback import on_plain_torch, worker_for
 from core.engine.input_processor import InputProcessor
 from core.engine.launch import launch
 from core.errors import TooLittleMemory
 from core.executor.discovery import first_usable
 from core.executor.factory import open_worker
-from core.executor.hosted_model import warm_up
 from core.executor.memory import return_to_system
+from core.executor.model_runner import ModelRunner
 from core.executor.optional_methods import load_graph
 from core.executor.quantization import prepare_weights
 from core.loader.model_info import ModelInfo, load_model_info
@@ -91,6 +92,8 @@ def verify(
     cases = _run_engine(done, names, context, announce)
     if done.settings is None or done.capabilities is None:
         return done
+    if not done.findings and all(case.skipped for case in cases):
+        raise ValueError(f"Nothing was verified, since {cases[0].summary}; select another case")
     return_to_system()
     config, settings, capabilities = done.config, done.settings, done.capabilities
     with _quiet(), rejected_kernels():  # The whole model's warnings and rejections are known.
@@ -159,7 +162,8 @@ def _run_engine(
             message = f"The model does not load: {describe(error)}"
             done.findings.append(Finding(message, traceback=frames_of(error)))
             return []
-        with contextlib.closing(engine):
+        with contextlib.ExitStack() as stack:
+            stack.callback(_close, engine, done)
             runner = engine.runner
             done.settings, done.capabilities = runner.settings, runner.capabilities
             limit = min(runner.settings.max_model_len, runner.capacity)
@@ -185,10 +189,19 @@ def _run_engine(
     return cases
 
 
+def _close(engine: Engine, done: Verification) -> None:
+    """A device that a case has crashed often fails to close too, which must not cost the report."""
+    try:
+        engine.close()
+    except Exception as error:
+        message = f"The worker does not close: {describe(error)}"
+        done.findings.append(Finding(message, traceback=frames_of(error)))
+
+
 def _is_refusal(error: Exception) -> bool:
     """Whether core refused an option, the files or the memory, which are the user's to mend."""
     calls = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-    from_worker = not calls.isdisjoint([load_graph.__code__, warm_up.__code__])
+    from_worker = not calls.isdisjoint([load_graph.__code__, ModelRunner._start.__code__])
     return isinstance(error, TooLittleMemory if from_worker else (ValueError, OSError))
 
 
