@@ -142,6 +142,11 @@ class DoesNotLoad(TorchWorker):
         raise ValueError("the compiler crashed")
 
 
+class DoesNotOpen(TorchWorker):
+    def __init__(self, parts):
+        raise RuntimeError("the driver is too old")
+
+
 class DoesNotStart(TorchWorker):
     def start(self, blocks):
         raise ValueError("array is too big")

@@ -67,7 +67,12 @@ def test_what_cannot_be_verified_is_refused(
 
 
 @pytest.mark.parametrize(
-    ("worker", "said"), [("DoesNotStart", "array is too big"), ("DoesNotClose", "does not close")]
+    ("worker", "said"),
+    [
+        ("DoesNotOpen", "the driver is too old"),
+        ("DoesNotStart", "array is too big"),
+        ("DoesNotClose", "does not close"),
+    ],
 )
 def test_a_worker_that_raises_outside_a_step_gets_a_report(verify, tiny_folder, worker, said):
     [finding] = verify(tiny_folder, "-k", "short", worker=worker)["findings"]

@@ -11,7 +11,8 @@ from typing import Any, Literal, get_args
 
 import importlib_metadata
 
-from core.plugin import API_VERSION
+from core.executor.discovery import find_plugin
+from core.plugin import API_VERSION, Capabilities
 from core.testing.conformance.check import Check, Failure, as_failure
 from core.testing.conformance.device import Device, Skip
 from core.testing.conformance.kernels import quiet_loads, rejected_kernels
@@ -57,32 +58,33 @@ def totals(results: Sequence[Result]) -> dict[str, int]:
     return {outcome: outcomes.count(outcome) for outcome in get_args(Outcome)}
 
 
-def environment(device: Device) -> dict[str, Any]:
+def environment(name: str, capabilities: Capabilities | None) -> dict[str, Any]:
     """The device, its software and its capabilities, as plain data. An absent library is None."""
     libraries = {
-        name: next((each.version for each in importlib_metadata.distributions(name=name)), None)
-        for name in ("torch", "transformers", "numpy")
+        key: next((each.version for each in importlib_metadata.distributions(name=key)), None)
+        for key in ("torch", "transformers", "numpy")
     }
+    declared = asdict(capabilities) if capabilities else {}
     return {
-        "device": device.name,
+        "device": name,
         "versions": {
             "core": __version__,
-            "plugin": device.plugin.distribution,
+            "plugin": find_plugin(name).distribution,
             "plugin_api": API_VERSION,
             "python": platform.python_version(),
             "platform": platform.platform(),
             **libraries,
         },
         "capabilities": {
-            name: sorted(value) if isinstance(value, set | frozenset) else value
-            for name, value in asdict(device.capabilities).items()
+            key: sorted(value) if isinstance(value, set | frozenset) else value
+            for key, value in declared.items()
         },
     }
 
 
 def report(device: Device, results: Sequence[Result], selection: str) -> dict[str, Any]:
     """Plain data, for JSON. `selection` shows whether the run was only a part of the suite."""
-    return environment(device) | {
+    return environment(device.name, device.capabilities) | {
         "selection": selection,
         "max_context": device.max_context,
         "max_sequences": device.max_sequences,

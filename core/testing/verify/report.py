@@ -9,6 +9,7 @@ from typing import Any
 
 from core.config import EngineConfig
 from core.loader.model_info import ModelInfo
+from core.plugin import Capabilities
 from core.testing.conformance.results import environment
 from core.testing.verify.privacy import PRIVATE_OPTIONS, Redactor, is_local
 from core.testing.verify.verification import Verification
@@ -30,9 +31,7 @@ OPTIONS = {
 
 def report(done: Verification) -> dict[str, Any]:
     config, redact = done.config, Redactor(done.config)
-    found = environment(done.device)
-    if done.capabilities:  # Once loaded, it describes all ranks, and no rejected kernel.
-        found["capabilities"]["description"] = done.capabilities.description
+    found = environment(config.device, _capabilities(done))
     own = set() if config.speculation else {"speculative_config"}
     given = sorted(name for name in PRIVATE_OPTIONS if name in config.model_fields_set - own)
     return {
@@ -46,6 +45,15 @@ def report(done: Verification) -> dict[str, Any]:
         "findings": [_redacted(asdict(each), redact) for each in done.findings],
         "notes": redact(done.notes),
     }
+
+
+def _capabilities(done: Verification) -> Capabilities | None:
+    if done.capabilities:  # Once loaded, they describe all ranks, and no rejected kernel.
+        return done.capabilities
+    try:
+        return done.device.capabilities
+    except Exception:  # No worker can be made, which is why the model did not load: a finding.
+        return None
 
 
 def _model(model: ModelInfo, config: EngineConfig) -> dict[str, Any]:

@@ -68,7 +68,7 @@ FAMILIES = {
 }
 
 
-def _size(about: str, family: str, suspect: str, **sizes: int) -> Sweep:
+def _size(about: str, family: str, suspect: str, **sizes: Any) -> Sweep:
     """A few rows of large values. With so few token ids, their tables stay small."""
     large = replace(Sizes(vocabulary=5), **sizes)
     return Sweep(about, FAMILIES[family], large, scenarios.short, suspect, {"tokens": 32})
