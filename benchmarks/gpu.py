@@ -7,7 +7,7 @@ does not enforce, is 75 percent of an H100's memory bandwidth when decoding one 
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -107,6 +107,12 @@ def compare(shape: str, engines: dict[str, str], arguments: argparse.Namespace) 
     return all_ran
 
 
+def has_vllm() -> bool:
+    """The package of that name that runs on core is no peer."""
+    found = importlib.metadata.distributions(name="vllm")
+    return any(not each.version.endswith("+core") for each in found)
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=TORCH_DEVICES)
@@ -128,7 +134,7 @@ def main(argv: list[str] | None = None) -> int:
     engines = {name: sys.executable for name in ENGINES if name in arguments.engines}
     if "vllm" in engines and arguments.vllm:
         engines["vllm"] = arguments.vllm
-    elif "vllm" in engines and not importlib.util.find_spec("vllm"):
+    elif "vllm" in engines and not has_vllm():
         del engines["vllm"]
         print("Leaving out vLLM, which is not installed; see --vllm")
     ran = [compare(shape, engines, arguments) for shape in arguments.shapes]

@@ -25,6 +25,8 @@ COPIES, COPIED_BYTES = 8, 1 << 30
 def engine(job: dict[str, Any]) -> Generate:
     """Core and vLLM take the same calls."""
     module = importlib.import_module(job["engine"])
+    if module.__version__.endswith("+core"):
+        raise SystemExit("This vllm is the package that runs on core; give --vllm the real one")
     workloads = job["workloads"].values()
     own = {"device": job["plugin"], "speculative_config": {"num_speculative_tokens": 0}}
     llm = module.LLM(
