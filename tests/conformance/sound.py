@@ -1,5 +1,6 @@
 """Workers that keep the contract in unusual ways, which conformance must accept."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from core.numpy_reference import NumpyWorker
 from core.numpy_reference.ops import _rotated
-from core.plugin import OPS, Buckets, Capabilities
+from core.plugin import OPS, Buckets, Capabilities, Memory
 from core.reference import KERNELS, TorchWorker
 
 
@@ -113,6 +114,21 @@ class Rebuilding(TorchWorker):
         batch = replace(plan.batch, window_tables=None, state_slots=None)
         collect = super().step(replace(plan, batch=batch, inputs=None))
         return lambda: replace(collect(), outputs=None)
+
+
+LOADED = weakref.WeakSet()
+
+
+class ClosesIntoACycle(TorchWorker):
+    """Each loaded worker holds half of the device, until the garbage is collected."""
+
+    def memory(self):
+        return Memory(total=2**31, free=2**31 - 2**30 * len(LOADED))
+
+    def start(self, blocks):
+        LOADED.add(self)
+        self.cycle = self
+        super().start(blocks)
 
 
 def dividing_by_periods(parts):

@@ -1,5 +1,7 @@
 """Sound plugins pass, however little they declare."""
 
+import gc
+
 import pytest
 
 from core.testing.conformance.checks import CHECKS
@@ -40,6 +42,7 @@ def test_a_narrow_worker_is_given_only_the_real_sizes_that_it_declares(results):
     assert passed >= {"scale/context[bfloat16]", "memory/close_frees[linear]"}
 
 
+@pytest.mark.slow
 def test_a_narrow_worker_is_given_only_what_it_declares(results):
     groups = IN_PROCESS - {"generator", "scale", "memory", "layers"}  # The first runs no worker.
     found = results(*small(*groups), worker="tests.conformance.sound:Static")
@@ -124,6 +127,20 @@ def test_the_default_sum_does_not_depend_on_the_batch_as_gloos_own_does(results)
 def test_the_last_bit_of_an_angle_is_the_workers_choice(results):
     checks = "scale/positions[by_head-float32]", "scale/context[float32]"
     found = results(*checks, worker="tests.conformance.sound:dividing_by_periods")
+    assert having("pass", found).keys() == found.keys(), having("fail", found)
+
+
+def test_a_check_gets_the_memory_that_garbage_holds(results):
+    gc.disable()
+    try:
+        found = results(
+            "ops/add[float32]",
+            "ops/linear[float32]",
+            "ops/rope[float32]",
+            worker="tests.conformance.sound:ClosesIntoACycle",
+        )
+    finally:
+        gc.enable()
     assert having("pass", found).keys() == found.keys(), having("fail", found)
 
 

@@ -72,6 +72,7 @@ class Bench(Harness):
         limited = (context, limits["max_num_seqs"], limits["max_num_batched_tokens"])
         proxy = WorkerProxy(self.worker, windows, None if all_shapes else limited)
         with as_failure(f"Loading {self.about}, which the capabilities allow,"):
+            device.make_room(self.worker)
             super().__init__(cast(Worker, proxy), output, context=context, blocks=blocks, **options)
         self.tolerance = maths.TOLERANCES[dtype]
         self._rng = np.random.default_rng(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from typing import Any, get_args
 
 from core.executor.discovery import find_plugin
@@ -41,9 +42,21 @@ class Device:
         self.mixes_batches = allows_mixed_batches(self.capabilities)
         self.shared: dict[str, Any] = {}
         """Costly results that several checks read."""
+        self._free = 0
 
     def worker(self) -> Worker:
         return self.plugin.start(self.backend)
+
+    def make_room(self, worker: Worker) -> None:
+        """Closed workers' graphs may hold memory until the garbage is collected, as `LLM` does.
+
+        A collection takes longer than most checks, so it waits until some memory is missing.
+        """
+        if (free := worker.memory().free) < 0.9 * self._free:
+            gc.collect()
+            self._free = worker.memory().free
+        else:
+            self._free = max(self._free, free)
 
     @property
     def dtype(self) -> DType:
