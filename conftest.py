@@ -25,20 +25,36 @@ THREADED = ("plugins/", "tests/api/test_forks", "tests/api/test_host", "tests/pa
 """With the slow tests, these keep the CPU plugin's default threads."""
 
 
+COSTLY = (
+    *("scale/aligned", "scale/batch_invariant", "scale/experts", "scale/grouped_context"),
+    *("scale/heads[paged", "scale/inner[mixtures", "scale/layers", "scale/sequences[paged"),
+    *("scale/steps", "scale/tokens", "scale/width[mixtures", "memory/measured", "memory/steps"),
+    *("quantized/large_matrices", "encoder/many_texts"),
+)
+"""The conformance checks that take a stand-in for an accelerator minutes in all."""
+
+
 def pytest_addoption(parser):
-    help = "give the stand-ins for accelerators the largest conformance checks in every dtype"
-    parser.addoption("--every-dtype", action="store_true", help=help)
+    help = "give the stand-ins for accelerators their costliest conformance checks too"
+    parser.addoption("--every-check", action="store_true", help=help)
+
+
+@pytest.fixture
+def costly(request):
+    """What a stand-in that runs `core conformance` is spared."""
+    return () if request.config.getoption("--every-check") else COSTLY
 
 
 def is_spared(item):
-    """A stand-in is slow, so it gets the largest checks only in its device's usual dtype."""
-    is_large = re.search(r"\[(scale|layers)/.*\b(float32|float16)\]\]$", item.name)
-    return is_large and item.get_closest_marker("stand_in")
+    """Of the other large checks, a stand-in gets only those in its device's usual dtype."""
+    in_another_dtype = re.search(r"\[(scale|layers)/.*\b(float32|float16)\]\]$", item.name)
+    is_costly = in_another_dtype or any(text in item.name for text in COSTLY)
+    return is_costly and item.get_closest_marker("stand_in")
 
 
 def pytest_collection_modifyitems(config, items):
     """Files that take minutes start first, so that no core is idle at the end."""
-    if not config.getoption("--every-dtype"):
+    if not config.getoption("--every-check"):
         items[:] = [item for item in items if not is_spared(item)]
 
     def rank(item):

@@ -7,9 +7,10 @@ import json
 import textwrap
 from pathlib import Path
 
+from core.testing.conformance.check import Check
 from core.testing.conformance.checks import CHECKS, ON_RANKS
 from core.testing.conformance.device import Device
-from core.testing.conformance.results import report, run_check, totals
+from core.testing.conformance.results import Result, report, run_check, totals
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "-k", dest="text", default="", help="run only the checks with TEXT in their name"
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="report the checks with TEXT in their name as skipped; may be repeated",
     )
     parser.add_argument("-x", dest="stop", action="store_true", help="stop at the first failure")
     parser.add_argument(
@@ -44,15 +52,20 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"Cannot write the report to {path}; name a file in a folder that exists")
     device = Device(arguments.device, arguments.max_context, arguments.max_sequences)
 
+    def result_of(check: Check) -> Result:
+        if any(text in check.name for text in arguments.skip):
+            return Result(check.name, "skip", "left out by --skip", 0, None)
+        return run_check(check, device)
+
     print(f"{device.plugin}: {device.capabilities.description}")
     if first := [check for check in checks if check in ON_RANKS]:
         print("The checks on several ranks run first, and are listed in their place", flush=True)
-    early = {check: run_check(check, device) for check in first}
+    early = {check: result_of(check) for check in first}
     results, width = [], max(len(check.name) for check in checks)
     for check in checks:
         # The name comes first, so that it is on the screen if native code crashes or hangs.
         print(f"{check.name:{width}}  ", end="", flush=True)
-        results.append(result := early.get(check) or run_check(check, device))
+        results.append(result := early.get(check) or result_of(check))
         print("FAIL" if result.outcome == "fail" else result.outcome)
         for detail in result.message, arguments.verbose and result.traceback:
             if detail:

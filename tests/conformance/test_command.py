@@ -40,6 +40,14 @@ def test_it_can_stop_at_the_first_failure_and_says_nothing_of_loads(install, cap
     assert not caplog.messages
 
 
+def test_a_check_that_is_left_out_is_reported_as_skipped(install, capsys):
+    skips = "--skip", "[bfloat16]", "--skip", "[float16]"
+    assert main(["conformance", install(**FAULTY), "-k", "ops/add", *skips]) == 0
+    printed = capsys.readouterr().out
+    assert "1 passed, 0 failed, 2 skipped" in printed
+    assert printed.count("left out by --skip") == 2
+
+
 def test_a_pass_exits_with_zero(install, tmp_path):
     assert main(["conformance", install(), "-k", "generator/", "--report", "mine.json"]) == 0
     totals = json.loads((tmp_path / "mine.json").read_text())["totals"]
@@ -62,6 +70,7 @@ def test_bad_arguments_are_refused_before_any_check(arguments, remedy, capsys):
     assert captured.out == ""
 
 
+@pytest.mark.slow
 def test_a_plugins_own_pytest_run_has_a_test_for_each_check(install, tmp_path):
     device = install(**FAULTY)
     (tmp_path / "test_mine.py").write_text(

@@ -45,7 +45,7 @@ COMMUNICATORS = {
     "RoundsToBfloat16": ("collectives/two_ranks[tensor_parallel]", "but the model on one rank is"),
     "SumsOverAllStages": ("collectives/four_ranks[tensor_and_pipeline_parallel]", "instead of 2s"),
 }
-SLOW = {"Averages", "RoundsToBfloat16", "SumsOverAllStages"}
+SLOW = {"Averages", "RoundsToBfloat16", "SumsOverAllStages", "GathersBackwards"}
 WORKERS = {
     "DropsBias": ("ops/linear[float32]", "kernel linear_without_bias is off by"),
     "WrapsWrongKernel": ("ops/linear[float32]", "kernel linear_without_bias is off by"),

@@ -50,6 +50,7 @@ def test_smollm_in_float32_gives_what_transformers_gives(smol, reference):
     assert_text_is_the_tokenizers(smol, results)
 
 
+@pytest.mark.slow
 def test_gpt2_gives_what_transformers_gives():
     name = "openai-community/gpt2"
     llm = LLM(name, device="cpu")

@@ -24,19 +24,19 @@ def run(environment, *arguments):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_the_plugin_conforms(gaudi, host, tmp_path):
+def test_the_plugin_conforms(gaudi, host, costly, tmp_path):
     """On two cards, so the ranks fail if the command has already taken one for itself."""
     (host / "dev/accel/accel0").unlink()
     shutil.rmtree(host / "sys/class/accel/accel0")
     path = tmp_path / "report.json"
     roomy = {"STANDIN_MEMORY": str(8 << 30)}  # Its graphs keep every value that they compute.
-    options = "--report", path, "--max-context", 8192
+    options = "--report", path, "--max-context", 8192, *(f"--skip={text}" for text in costly)
     run(gaudi | LAZY | roomy, "core", "conformance", "hpu", *options)
     report = json.loads(path.read_text())
     [checks] = [value for value in report.values() if isinstance(value, list)]
     undeclared = ("[float16]", "-float16]", "mixed_batches", "invarian", "overlap", "four_ranks")
     undeclared += ("quantization", "float16_cache", "int8_cache", "fp8_cache")
-    undeclared += ("quantized_cache", "quantized_inputs", "many_texts")
+    undeclared += ("quantized_cache", "quantized_inputs", "many_texts", *costly)
     declared = [c for c in checks if not any(word in c["name"] for word in undeclared)]
     assert declared
     for check in declared:
