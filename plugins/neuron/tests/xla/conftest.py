@@ -16,6 +16,8 @@ QUICK = (
     "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
 )
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", XLA_FLAGS=QUICK)
+# That backend maps each kernel that it keeps, and Linux allows a process 65,530 mappings.
+os.environ["XLA_COMPILATION_CACHE_SIZE"] = "256"
 
 REJECTED = {
     "an unsigned integer": r"\bu(16|32|64)\[",
