@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import logging
 import os
 import sys
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from core.cli.messages import FlagFormatter, flag_suggestion
 from core.errors import BackendError
+from core.utils.collector import import_uncollected
 from core.version import __version__
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def parser_of(name: str) -> FlexibleArgumentParser:
 
 def _module(name: str) -> ModuleType:
     """Only the command in use is imported, so that `doctor` works when little else does."""
-    return importlib.import_module("core.cli." + name.replace("-", "_").replace(" ", "_"))
+    return import_uncollected("core.cli." + name.replace("-", "_").replace(" ", "_"))
 
 
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
