@@ -3,6 +3,7 @@
 import gc
 
 import pytest
+from transformers import CONFIG_MAPPING
 
 from core.testing.conformance.checks import CHECKS
 
@@ -25,7 +26,9 @@ def test_the_default_parts_pass_with_every_kernel_offered(results):
     checks = small(*IN_PROCESS, "collectives/two")
     found = results(*checks, worker="tests.conformance.sound:OwnKernels")
     assert having("fail", found) == {}
+    newer = [each for each in ("gemma3_text", "qwen3_5_text") if each not in CONFIG_MAPPING]
     assert set(having("skip", found).values()) == {
+        *(f"the installed transformers is older than {each}" for each in newer),
         "float16 is not among the declared dtypes",
         "batch_invariant is not declared",
         "buckets are not declared",

@@ -16,6 +16,7 @@ import numpy as np
 
 from core.config import EngineConfig
 from core.entrypoints.llm import LLM
+from core.loader import hf_config
 from core.loader.model_info import load_model_info
 from core.outputs import RequestOutput
 from core.plugin import DType, Graph
@@ -38,6 +39,8 @@ Logits = Callable[[list[int]], Array]
 
 
 def _config(device: Device, family: str, dtype: DType) -> dict[str, Any]:
+    if not hf_config.is_known(family):
+        raise Skip(f"the installed transformers is older than {family}")
     names = ("n_embd", "n_head") if family == "gpt2" else ("hidden_size", "num_attention_heads")
     config = tiny_config(family)
     config[names[0]] = config[names[1]] * device.head_size()
