@@ -20,9 +20,6 @@ from core.testing.conformance.sequence import BenchSeq
 from core.testing.conformance.steps import split
 from core.testing.harness import Chunk, Harness
 
-ANGLE_ERROR = 2.0**-23
-"""What an angle in float32 may be off by, as a share of it."""
-
 
 class Bench(Harness):
     """A `Harness` that checks each step. Its limits are small, as each bucket costs a compile.
@@ -153,7 +150,7 @@ class Bench(Harness):
         """The last bit of a rope's angle is the worker's choice, and it grows with the position."""
         ropes = [node.op for node in self.graph.nodes if isinstance(node.op, Rope)]
         fastest = max((max(op.frequencies) for op in ropes), default=0)
-        allowed: Array = self.tolerance + sequence.positions[rows] * fastest * ANGLE_ERROR
+        allowed: Array = self.tolerance + sequence.positions[rows] * fastest * maths.ANGLE_ERROR
         return allowed
 
     def _inputs(self, counts: Mapping[BenchSeq, int]) -> dict[str, Array] | None:

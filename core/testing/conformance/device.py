@@ -72,6 +72,10 @@ class Device:
         """The declared head size that is nearest to `wanted`."""
         return min(self.capabilities.head_sizes or [wanted], key=lambda size: abs(size - wanted))
 
+    def context(self, wanted: int) -> int:
+        """`wanted`, or `max_context` if that is lower."""
+        return min(wanted, self.max_context or wanted)
+
     def limits(self, context: int, sequences: int, tokens: int) -> dict[str, int]:
         """These limits as options of `LLM`, lowered to fit the largest buckets."""
         sequences = min(sequences, self.max_sequences or sequences)

@@ -19,6 +19,8 @@ Equations = Mapping[type[ops.Op], Callable[..., Array]]
 
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 """The error allowed in each value, relative to the largest value in its row."""
+ANGLE_ERROR = 2.0**-23
+"""What a rope's angle in float32 may be off by, as a share of it."""
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),

@@ -10,6 +10,7 @@ from core.errors import TooLittleMemory
 from core.graph import ops
 from core.plugin import Settings
 from core.plugin.step import Floats, Ints
+from core.testing.conformance.maths import ANGLE_ERROR
 from core.testing.verify.findings import describe, frames_of
 from core.testing.verify.pieces import Piece, Replayer, Values
 from core.testing.verify.reference import Reference
@@ -18,8 +19,6 @@ from core.testing.verify.tolerance import MARGIN, Tolerance, is_routed, relative
 
 PRODUCT_MARGIN = 2.0
 """A product of floats has less room, since it is summed in float32 and rounded once."""
-ANGLE_ERROR = 2.0**-23
-"""What a rope's angle in float32 may be off by, for each position."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ from core.weights.quantized import ENCODING_KINDS
 group = CheckGroup("memory")
 
 MIB = 1 << 20
+LEAK = 12 * MIB
+"""The growth that is a leak, if it comes every time."""
 STEP = 2048
 """Tokens."""
 SLACK = 24 * MIB
@@ -165,10 +167,6 @@ def _largest_step(bench: Bench) -> None:
     bench.run(bench.plan([chunk], range(max(count - settings.max_scored_rows, 0), count)))
 
 
-def _long(device: Device) -> int:
-    return min(2**16, device.max_context or 2**16)
-
-
 def _wide_activations(device: Device) -> Node:
     graphs = Graphs()
     x = graphs.input(8)
@@ -185,7 +183,7 @@ LOADS: dict[str, Callable[[Device], tuple[Node, dict[str, Any]]]] = {
     "scores": lambda device: (_attend(device, Graphs().input(8), heads=4), _LARGE),
     "context": lambda device: (
         _attend(device, Graphs().input(8), heads=8),
-        {"context": _long(device), "sequences": 1, "tokens": 64, "blocks": 66},
+        {"context": device.context(2**16), "sequences": 1, "tokens": 64, "blocks": 66},
     ),
     "logits": lambda device: (
         Graphs().linear(f.pick(Graphs().input(8)), 2**16),
@@ -233,7 +231,7 @@ def steps_free(device: Device) -> None:
             meter, bench.free = Meter(device), list(free)
             _largest_step(bench)
             growth.append(meter.kept())
-            if growth[-1] < 12 * MIB:
+            if growth[-1] < LEAK:
                 return
     raise Failure(
         f"Each step leaves {min(growth) / MIB:.0f} MiB behind. Likely cause: the worker keeps "
@@ -253,7 +251,7 @@ def close_frees(device: Device, name: str) -> None:
             bench.run(bench.plan([Chunk([1], [1])]))
         closed.append(bench.worker)  # Core may hold on to it too.
         growth.append(meter.kept())
-        if growth[-1] < 12 * MIB:
+        if growth[-1] < LEAK:
             return
     raise Failure(
         f"Each worker that is closed leaves {min(growth) / MIB:.0f} MiB behind. close() must drop "

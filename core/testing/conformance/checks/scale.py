@@ -49,6 +49,7 @@ WIDTH = 29_571
 """Odd, and a little more than the widest MLP of 70 billion parameters."""
 EXPERT_WIDTH = 14_339
 LAYERS = 130
+_TINY: dict[str, Any] = {"context": 16, "sequences": 1, "tokens": 16, "room": 1}
 
 ROUNDED = {"float16": 0.02, "int8": 0.1, "fp8": 0.25, "int4": 0.35}
 """The error allowed where weights, or keys and values, are quantised."""
@@ -91,7 +92,7 @@ def positions(device: Device, family: str, dtype: DType) -> None:
 
 def _context(device: Device, names: Sequence[str]) -> Sweep:
     size = device.capabilities.default_block_size
-    longest = min(CONTEXT, device.max_context or CONTEXT)
+    longest = device.context(CONTEXT)
     longest, window = (-(-count // size) * size for count in (longest, WINDOW))
     sizes = Sizes(context=longest, window=window, heads=1)
     suspect = (
@@ -126,7 +127,7 @@ def grouped_context(device: Device) -> None:
 def even_context(device: Device, dtype: DType) -> None:
     """Every key counts equally and has the same value, so the result is that value."""
     size, options = device.head_size(8), _context(device, ()).options
-    longest = min(CONTEXT, device.max_context or CONTEXT)
+    longest = device.context(CONTEXT)
     zeros, values = np.zeros((2, size)), np.tile(np.resize([1.75, -0.625, 1.125], size), (2, 1))
     output = f.attention(table(zeros), table(zeros), table(values), Attention(1, 1, size, 1))
     about = "attention that is spread evenly over a long context"
@@ -275,8 +276,7 @@ def layers(device: Device) -> None:
     sums = [f.attention(q, k, graphs.input(size), op) for _ in range(LAYERS)]
     while len(sums) > 1:
         sums = [*sums[2:], sums[0] + sums[1]]
-    limits: dict[str, Any] = {"context": 16, "sequences": 1, "tokens": 16, "room": 1}
-    with Bench(device, sums[0], f"attention in {LAYERS} layers", **limits) as bench:
+    with Bench(device, sums[0], f"attention in {LAYERS} layers", **_TINY) as bench:
         bench.suspect = "a table of layers or of nodes has a fixed limit, so that two share a cache"
         bench.finish(bench.sequence(3), decoded=1)
 
@@ -284,8 +284,7 @@ def layers(device: Device) -> None:
 @group.check()
 def steps(device: Device) -> None:
     about = f"embed, in one of {SEQUENCES:,} steps in a row,"
-    limits: dict[str, Any] = {"context": 16, "sequences": 1, "tokens": 16, "room": 1}
-    with Bench(device, Graphs().input(8), about, **limits) as bench:
+    with Bench(device, Graphs().input(8), about, **_TINY) as bench:
         bench.suspect = "a counter of steps or a ring of buffers wraps around"
         sequence = bench.sequence(13)
         for step in range(SEQUENCES):
