@@ -62,7 +62,8 @@ class AttentionBackend(Protocol[T]):
     It may also have `attend_written(op, q, cache, meta)`, which is `attend` without the write. A
     `TorchWorker` calls it for a layer that shares the cache of an earlier one. With
     `attend_ahead(op, q, k, v, ahead, cache, meta)`, it also runs `LookaheadAttention`, on the cache
-    that it describes for `op.causal`.
+    that it describes for `op.causal`. If its `meta` depends on the op, it has `preparer(op)` in
+    place of `prepare`, as a `core.reference.CachedKernel` does.
     """
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:

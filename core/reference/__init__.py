@@ -14,11 +14,13 @@ from core.reference.communicator import TorchCommunicator
 from core.reference.kernel_trials import check_attention
 from core.reference.kernels import KERNELS
 from core.reference.packed import Packed, pack
+from core.reference.preparers import CachedKernel
 from core.reference.unpacking import unpack
 from core.reference.worker import TorchWorker
 
 __all__ = [
     "KERNELS",
+    "CachedKernel",
     "Packed",
     "TorchAttention",
     "TorchCommunicator",

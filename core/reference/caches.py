@@ -34,6 +34,7 @@ from core.plugin import (
 from core.reference.encoder import prepare_sequences
 from core.reference.kv_storage import in_fp8
 from core.reference.paged import prepare_pages
+from core.reference.preparers import Prepare, own_prepare
 from core.reference.recurrent import prepare_states
 
 log = logging.getLogger(__name__)
@@ -109,9 +110,10 @@ def block_bytes(
 class Section(NamedTuple):
     """Some of a step's arrays, which all the ops of one kind share."""
 
-    kind: Literal["backend", "pages", "states", "sequences", "input"]
+    kind: Literal["backend", "pages", "states", "sequences", "input", "own"]
     window: int | None = None
     label: str = ""
+    prepare: Prepare | None = None
 
 
 class Sections:
@@ -122,12 +124,19 @@ class Sections:
     """
 
     def __init__(
-        self, graph: Graph, backend: AttentionBackend[Any], pooled: Container[int]
+        self,
+        graph: Graph,
+        backend: AttentionBackend[Any],
+        kernels: Mapping[str, object],
+        pooled: Container[int],
     ) -> None:
         """`pooled` are the windows that have a pool of their own, and so a table."""
-        self._backend, self._pooled, self._widths = backend, pooled, graph.inputs
+        self._backend, self._kernels, self._pooled = backend, kernels, pooled
+        self._widths = graph.inputs
         wanted = (self._section_of(node.op) for node in graph.body)
-        self._all = list(dict.fromkeys(filter(None, wanted))) or [Section("backend")]
+        self._all = list(dict.fromkeys(filter(None, wanted)))
+        if not self._all and not hasattr(backend, "preparer"):
+            self._all = [Section("backend")]
 
     def index(self, op: Op) -> int:
         """Which section `op` reads, or -1 for none."""
@@ -135,28 +144,33 @@ class Sections:
 
     def arrays(self, plan: StepPlan) -> list[NDArray[Any]]:
         flat: list[NDArray[Any]] = []
-        for section in self._all[:-1]:
+        for place, section in enumerate(self._all):
             own = self._prepare(section, plan)
-            flat += [np.zeros(len(own) + 1, np.int32), *own]
-        return [*flat, *self._prepare(self._all[-1], plan)]
+            flat += [np.zeros(len(own) + 1, np.int32), *own] if place < self.markers else own
+        return flat
 
     @property
     def markers(self) -> int:
-        return len(self._all) - 1
+        return max(len(self._all) - 1, 0)
 
     def _section_of(self, op: Op) -> Section | None:
         if isinstance(op, Input):
             return Section("input", label=op.label)
-        if isinstance(cache := op.cache, Paged):
-            if not backend_op(op, self._backend):
-                return Section("pages", cache.window)
-            return Section("backend", cache.window if (cache.window or 0) in self._pooled else None)
-        if isinstance(cache, WholeSequence):
-            return Section("sequences")
-        return Section("states") if cache else None
+        if not (cache := op.cache):
+            return None
+        window = cache.window if isinstance(cache, Paged) else None
+        table = window if (window or 0) in self._pooled else None
+        is_backends = backend_op(op, self._backend)
+        if prepare := own_prepare(self._backend if is_backends else self._kernels.get(op.name), op):
+            return Section("own", table, prepare=prepare)
+        if isinstance(cache, Paged):
+            return Section("backend", table) if is_backends else Section("pages", window)
+        return Section("sequences" if isinstance(cache, WholeSequence) else "states")
 
     def _prepare(self, section: Section, plan: StepPlan) -> tuple[NDArray[Any], ...]:
         batch = plan.batch.for_window(section.window)
+        if section.prepare:
+            return section.prepare(batch)
         if section.kind == "backend":
             return self._backend.prepare(batch)
         if section.kind == "pages":

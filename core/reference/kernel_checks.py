@@ -32,6 +32,7 @@ from core.reference.kernel_inputs import TrialInputs
 from core.reference.kernel_trials import Fault, as_slice, check_attention, find_fault, spans
 from core.reference.kernels import KERNELS, references
 from core.reference.ops import Kernel
+from core.reference.preparers import CachedKernel, Prepare, own_prepare
 from core.reference.slabs import in_slabs
 from core.utils import disk_cache
 
@@ -91,14 +92,17 @@ class KernelChecker:
 
         for call in cases.values():
             trials = TrialInputs(call, sliced, constants, settings, capabilities)
-            if fault := self._first_fault(adapted or self.in_slabs(kernel, call), call, trials):
+            served, prepare = adapted or self.in_slabs(kernel, call), own_prepare(kernel, call.op)
+            if fault := self._first_fault(served, prepare, call, trials):
                 if fault.repeatable:
                     disk_cache.put("kernels", key, {"passed": False, "reason": fault.reason})
                 return fault.reason
         disk_cache.put("kernels", key, {"passed": True})
         return None
 
-    def _first_fault(self, kernel: Kernel, call: KernelCall, trials: TrialInputs) -> Fault | None:
+    def _first_fault(
+        self, kernel: Kernel, prepare: Prepare | None, call: KernelCall, trials: TrialInputs
+    ) -> Fault | None:
         """Only outputs are compared. Each side has its own cache, whose errors show later."""
         reference = self.in_slabs(REFERENCES.get(call.name) or type(call.op).reference, call)
         caches, settings = (trials.new_cache(), trials.new_cache()), self.settings
@@ -106,7 +110,8 @@ class KernelChecker:
         def run(function: Kernel, which: int, arguments: list[Any], batch: Batch | None) -> Any:
             if batch is None:
                 return function(call.op, *arguments)
-            result = function(call.op, *arguments, caches[which], trials.meta(batch))
+            meta = trials.meta(batch, (None, prepare)[which])
+            result = function(call.op, *arguments, caches[which], meta)
             return result[: int(batch.starts[-1])] if len(result) == len(batch.tokens) else result
 
         for inputs, batch in trials:
@@ -172,7 +177,8 @@ def checked_kernels(
 
 
 def report_rejection(name: str, kernel: Kernel, reason: str) -> None:
-    function = getattr(kernel, "func", kernel)  # Unwraps a functools.partial.
+    function = kernel.run if isinstance(kernel, CachedKernel) else kernel
+    function = getattr(function, "func", function)  # Unwraps a functools.partial.
     label = getattr(function, "__qualname__", repr(kernel))
     # The conformance suite matches this record's prefix and reads its arguments.
     log.warning("Using the reference for %s: the kernel %s %s", name, label, reason)

@@ -29,6 +29,7 @@ from core.reference.fusion import KernelCall
 from core.reference.kernel_trials import MAX_CONTEXT, as_slice, random_values
 from core.reference.kv_storage import spoiled
 from core.reference.paged import prepare_pages
+from core.reference.preparers import Prepare
 from core.reference.recurrent import prepare_states
 
 CLOSE = 1e-6
@@ -89,7 +90,10 @@ class TrialInputs:
             tensor[SPARE_SLOT if isinstance(cache, ops.State) else SPARE_BLOCK] = 0
         return tuple(tensor.to(self._device) for tensor in tensors)
 
-    def meta(self, batch: Batch) -> tuple[Tensor, ...]:
+    def meta(self, batch: Batch, prepare: Prepare | None) -> tuple[Tensor, ...]:
+        """`prepare` is the kernel's own, if it has one."""
+        if prepare:
+            return tuple(map(self._upload, prepare(batch)))
         if isinstance(self._cache, ops.Paged):
             return tuple(map(self._upload, prepare_pages(batch, self._cache.window)))
         if isinstance(self._cache, ops.WholeSequence):

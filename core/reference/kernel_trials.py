@@ -14,6 +14,7 @@ from core.plugin import SPARE_BLOCK, Attention, AttentionBackend, Batch, Rope, S
 from core.reference.attention import TorchAttention
 from core.reference.kernels import KERNELS
 from core.reference.kv_storage import spoiled
+from core.reference.preparers import own_prepare
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 """The largest error allowed, relative to the largest expected value."""
@@ -105,7 +106,8 @@ def check_attention(
 
     def attend(which: int, batch: Batch, inputs: list[Tensor], angles: list[Tensor]) -> Tensor:
         attention: Any = (reference, backend)[which]
-        meta = tuple(torch.from_numpy(np.array(x)).to(device) for x in attention.prepare(batch))
+        prepare = own_prepare(attention, op) or attention.prepare
+        meta = tuple(torch.from_numpy(np.array(x)).to(device) for x in prepare(batch))
         method = attention.rope_attend if angles else attention.attend
         result: Tensor = method(op, *inputs, caches[which], meta, *angles)
         return result[: int(batch.starts[-1])]

@@ -126,6 +126,7 @@ class TorchWorker:
         self._program: Program | FallbackModel | None = None
         self._fallback: FallbackModel | None = None
         self._constants: Constants | None = None
+        self._kernels: dict[str, Kernel] = {}
         self._call_kernels: dict[KernelCall, Kernel | None] = {}
         self._packed_ops: set[Any] = set()
         self._captured: dict[tuple[Forward, Shape], Forward] = {}
@@ -180,7 +181,7 @@ class TorchWorker:
         self.loaded_weight_bytes = (
             self._fallback.nbytes if self._fallback else self._constants.weight_bytes
         )
-        self._sections = Sections(graph, attention, ())
+        self._sections = Sections(graph, attention, self._kernels, ())
         warn_of_unquantized_caches(graph, settings)
         sizes = block_bytes(self._cache_owners(), attention, settings)
         return Footprint(
@@ -206,9 +207,9 @@ class TorchWorker:
             own = {node: tuple(self._zeros(*x) for x in each) for node, each in layouts.items()}
         self.cache_tensors = [tensor for tensors in own.values() for tensor in tensors]
         caches = {node: own[owner] for node, owner in owners.items()}
-        self._sections = Sections(self._graph, attention, self._group_sizes.windows)
+        self._sections = Sections(self._graph, attention, self._kernels, self._group_sizes.windows)
         self._program = (
-            self._fallback.attach(attention, caches)
+            self._fallback.attach(attention, caches, self._sections)
             if self._fallback
             else Program(
                 self._graph,
@@ -336,7 +337,7 @@ class TorchWorker:
         """Check the plugin's kernels, and settle which function serves each call."""
         offered, graph = self._offered, self._graph
         kernels, rejected = checked_kernels(offered, graph, checker, self._parts.attention)
-        calls = calls_of(graph, kernels)
+        self._kernels, calls = kernels, calls_of(graph, kernels)
         packed, also_rejected = checked_quantized_kernels(offered, calls, checker)
         self.rejected_kernels, self._packed_ops = rejected | also_rejected, set(packed)
         self._call_kernels = {

@@ -14,11 +14,13 @@ from torch import Tensor
 from core.graph.ops import Transformers
 from core.models.transformers_config import refuse
 from core.plugin import Attention, AttentionBackend, Capabilities, Graph, Node, Settings
+from core.reference.caches import Sections, split_sections
 from core.reference.transformers.hooks import ForwardPass, pick_before_head
 from core.reference.transformers.loading import load
 from core.reference.transformers.probe import Unsupported, as_heads, as_rows, probe
 
-Layer = tuple[Attention, tuple[Tensor, ...]]
+Layer = tuple[Attention, tuple[Tensor, ...], int]
+"""An op, its cache, and its section of the step's arrays."""
 
 
 class FallbackModel:
@@ -58,33 +60,42 @@ class FallbackModel:
         """A node for each attention layer, from which the worker sizes the KV cache and scratch."""
 
     def attach(
-        self, attention: AttentionBackend[Tensor], caches: Mapping[Node, tuple[Tensor, ...]]
+        self,
+        attention: AttentionBackend[Tensor],
+        caches: Mapping[Node, tuple[Tensor, ...]],
+        sections: Sections,
     ) -> FallbackModel:
-        self._attention = attention
-        self._layers = [(op, caches[node]) for node, op in self.outline.attentions.items()]
+        self._attention, self._markers = attention, sections.markers
+        ops = self.outline.attentions.items()
+        self._layers = [(op, caches[node], sections.index(op)) for node, op in ops]
         return self
 
     def run(self, inputs: tuple[Tensor, ...], call: object = None) -> Tensor:
         """Return float32 logits, like `Program.run`. `call` is unused, as nothing is captured."""
-        tokens, positions, rows, *meta = inputs
-        step = PagedPass(self._attention, self._layers, tuple(meta))
+        tokens, positions, rows, *arrays = inputs
+        step = PagedPass(
+            self._attention, self._layers, split_sections(tuple(arrays), self._markers)
+        )
         return step.run(self._model, tokens, positions, rows).float()
 
 
 class PagedPass(ForwardPass):
     def __init__(
-        self, backend: AttentionBackend[Tensor], layers: Iterable[Layer], meta: tuple[Tensor, ...]
+        self,
+        backend: AttentionBackend[Tensor],
+        layers: Iterable[Layer],
+        metas: list[tuple[Tensor, ...]],
     ) -> None:
-        self._backend, self._meta = backend, meta
+        self._backend, self._metas = backend, metas
         self._layers: Iterator[Layer] = iter(layers)
 
     def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> Tensor:
-        op, cache = next(self._layers)
+        op, cache, section = next(self._layers)
         # Some models upcast q and k for rope, and do not cast them back.
         queries, keys, values = (as_rows(x.to(v.dtype), op.head_size) for x in (q, k, v))
-        rows = self._backend.attend(op, queries, keys, values, cache, self._meta)
+        rows = self._backend.attend(op, queries, keys, values, cache, self._metas[section])
         return as_heads(rows, op, v.shape[3])
 
 

@@ -1,0 +1,36 @@
+"""Lets a kernel or an attention backend choose the index arrays that an op gets as `meta`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+from core.plugin import Batch, Op
+from core.reference.ops import Kernel
+
+Prepare = Callable[[Batch], tuple[NDArray[Any], ...]]
+
+
+@dataclass(frozen=True)
+class CachedKernel:
+    """A kernel for an op with a cache, whose `meta` is its own and not core's rectangles.
+
+    `preparer(op)` gives a hashable function from the `Batch`, as the op's window sees it, to the
+    arrays. It runs on the host, once a step for all the ops whose functions are equal.
+    """
+
+    run: Kernel
+    preparer: Callable[[Any], Prepare]
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        return self.run(*arguments)
+
+
+def own_prepare(runner: object, op: Op) -> Prepare | None:
+    """What makes the `meta` of `op`, if `runner`, its kernel or attention backend, has a say."""
+    preparer = getattr(runner, "preparer", None)
+    return preparer(op) if preparer else None
