@@ -30,7 +30,7 @@ from core.plugin import (
     TooLittleMemory,
     Weight,
 )
-from core.reference import TorchWorker
+from core.reference import KERNELS, TorchWorker
 from core_gpu_kernels import profiling
 from core_gpu_kernels.attention import PagedAttention
 from core_gpu_kernels.gpu import Gpu
@@ -69,11 +69,12 @@ class GpuWorker(TorchWorker):
         self._logits: dict[int, Tensor] = {}
         """Views, by row count, of the one logits buffer that all whole-step graphs write to."""
         versions = f"torch {torch.__version__}, Triton {triton.__version__}"
+        newer = offered(gpu.tuning, batch_invariant=False).keys() & KERNELS.keys()
         capabilities = Capabilities(
             description=f"{gpu.description}, {versions}",
             device=gpu.device,
             dtypes=gpu.dtypes,
-            ops=OPS | {"axial_rope", "replace_rows"},  # The second is one `where`, which is exact.
+            ops=OPS | newer | {"replace_rows"},  # That is one `where`, which is exact.
             kv_cache_dtypes=("fp8",),
             captures_caches=True,
             live_weights=True,
