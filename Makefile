@@ -2,10 +2,14 @@ PYTHON ?= python3
 # Installed first and by itself, so that nothing else chooses a build of torch.
 TORCH ?= torch==2.13.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# The GPU host that `make gpu-kit` is for.
+KIT_PYTHON ?= 3.12
+KIT_MACHINE ?= x86_64
 
 PIP := .venv/bin/python -m pip install --quiet
 PYTEST := python -m pytest -n auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 ACCELERATORS := $(filter-out plugins/cpu,$(wildcard plugins/*))
+KIT_PLATFORMS := $(patsubst %,--platform manylinux%_$(KIT_MACHINE),2014 _2_17 _2_28 _2_31)
 NATIVE := plugins/cpu/CMakeLists.txt $(shell find plugins/cpu/csrc -type f)
 
 # ccache goes by the compiler's name, and each Python would choose another.
@@ -13,7 +17,8 @@ export CXX
 # Tests start hundreds of processes, and each would compile core anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test slow test-old test-xla sanitize sanitize-address sanitize-thread lint dev
+.PHONY: run test slow test-old test-xla test-kit sanitize sanitize-address sanitize-thread lint dev
+.PHONY: gpu-kit
 
 run: .venv/.cpu
 	.venv/bin/core generate $(MODEL) "The capital of France is" --temperature 0 --max-tokens 32
@@ -29,6 +34,16 @@ test-old:
 
 test-xla:
 	.venv-xla/bin/python -m pytest plugins/neuron/tests/xla
+
+test-kit: gpu-kit
+	.venv-kit/bin/python -m pytest plugins/gpu-kernels/tests/kit
+
+gpu-kit: .venv/.dev
+	rm -rf gpu-kit
+	.venv/bin/python -m pip download --quiet --dest gpu-kit --no-deps --only-binary :all: \
+	  --python-version $(KIT_PYTHON) $(KIT_PLATFORMS) --requirement benchmarks/first_contact/wheels.txt
+	.venv/bin/python -m pip wheel --quiet --wheel-dir gpu-kit --no-deps --no-build-isolation \
+	  . $(addprefix plugins/,gpu-kernels cuda rocm xpu)
 
 sanitize: sanitize-address sanitize-thread
 
