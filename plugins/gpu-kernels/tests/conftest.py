@@ -3,12 +3,41 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE))  # For gpu_stand_ins.
+sys.path.insert(0, str(HERE))  # For gpu_stand_ins and ptx_emulator.
 os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
+GPU = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    help = "compile the GPU kernels and run their PTX on an emulator, instead of interpreting them"
+    parser.addoption("--compiled", action="store_true", help=help)
+    parser.addoption("--sm", type=int, default=90, help="the compute capability for --compiled")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "compiled: CI also runs this case with `--compiled`")
+    if config.getoption("--compiled"):
+        os.environ["TRITON_INTERPRET"] = "0"
+        from ptx_emulator import Gpu
+
+        from core_gpu_kernels.tuning import nvidia
+
+        config.stash[GPU] = gpu = Gpu(config.getoption("--sm"))
+        gpu.install()
+        # That module would turn Triton to interpreting. Whoever asks for its tiles gets the GPU's.
+        tuning = nvidia(divmod(gpu.capability, 10), processors=8)
+        sys.modules["gpu_stand_ins.interpreter"] = SimpleNamespace(INTERPRETER=tuning)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if gpu := config.stash.get(GPU, None):
+        terminalreporter.line(f"ran as compiled code: {' '.join(sorted(+gpu.launches))}")
 
 
 @pytest.fixture(scope="session")

@@ -2,17 +2,38 @@ from dataclasses import replace
 
 import pytest
 import torch
-from gpu_stand_ins.interpreter import INTERPRETER  # Importing it also repairs bfloat16.
 
 from core_gpu_kernels.tuning import amd, intel, nvidia
 
 TUNINGS = {
-    "interpreter": INTERPRETER,
     "hopper": nvidia((9, 0), processors=8),
     "instinct": amd("gfx942", processors=8),
     "xe": replace(intel(processors=8), elements=512),
 }
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def pytest_configure(config):
+    from gpu_stand_ins.interpreter import INTERPRETER  # Importing it also repairs bfloat16.
+
+    TUNINGS["interpreter"] = INTERPRETER
+    if config.getoption("--compiled"):
+        TUNINGS["hopper"] = INTERPRETER
+
+
+def pytest_collection_modifyitems(config, items):
+    """Compiled, every case has NVIDIA's tiles, so those for other tiles would only repeat it."""
+    if config.getoption("--compiled"):
+        names = {item.nodeid for item in items}
+        items[:] = [item for item in items if not _repeats(item, names)]
+
+
+def _repeats(item, names):
+    name = item.callspec.params.get("tuning") if hasattr(item, "callspec") else None
+    path, bracket, case = item.nodeid.partition("[")
+    return (
+        name in {*TUNINGS} - {"hopper"} and path + bracket + case.replace(name, "hopper") in names
+    )
 
 
 @pytest.fixture

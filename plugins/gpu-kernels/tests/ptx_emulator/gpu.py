@@ -1,0 +1,89 @@
+"""Stands between Triton and the emulator."""
+
+import struct
+from collections import Counter
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
+
+from ptx_emulator.errors import Fault
+from ptx_emulator.launch import program
+from ptx_emulator.threads import WARP
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
+LARGEST_GRID = 2**31 - 1, 65535, 65535
+
+_compile = triton.JITFunction.run
+
+
+class Gpu:
+    """Triton's driver, for a GPU of that compute capability."""
+
+    def __init__(self, capability):
+        self.capability, self.order = capability, np.random.default_rng(0)
+        self.launches = Counter()
+
+    def get_current_device(self):
+        return f"emulated sm_{self.capability}"
+
+    def get_current_stream(self, device):
+        return None
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, WARP)
+
+    def install(self):
+        """From now on, this process compiles each launch and runs it here."""
+        triton.runtime.driver.set_active(self)
+        triton.JITFunction.run = lambda *args, **kwargs: self.run(*args, **kwargs)
+
+    def ptx(self, binary):
+        return binary.asm["ptx"]
+
+    def run(self, kernel, /, *args, grid, warmup, **kwargs):
+        binary = _compile(kernel, *args, grid=grid, warmup=True, **kwargs)
+        if warmup:
+            return binary
+        given = {each.name: each.default for each in kernel.params}
+        given |= dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        grid = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
+        shared, most = binary.metadata.shared, SHARED_KIB[self.capability] << 10
+        if shared > most:
+            raise OutOfResources(shared, most, "shared memory")
+        if not all(0 <= side <= most for side, most in zip(grid, LARGEST_GRID, strict=True)):
+            raise Fault(f"no GPU takes the grid {grid} of {binary.name}")
+        signature = binary.src.signature
+        passed = list(_passed(signature.values(), [given[name] for name in signature]))
+        spans = [span(x) for _, x in passed if isinstance(x, torch.Tensor) and x.numel()]
+        arguments = [_bits(*each) for each in passed] + [0, 0]  # Triton's two scratch buffers.
+        size = WARP * binary.metadata.num_warps
+        program(self.ptx(binary)).launch(grid, size, shared, arguments, spans, self.order)
+        self.launches[binary.name] += all(grid)
+        return binary
+
+
+def span(tensor):
+    """The addresses of its first byte, and of the one after its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    count = 1 + sum((size - 1) * stride for size, stride in steps)
+    return tensor.data_ptr(), tensor.data_ptr() + count * tensor.element_size()
+
+
+def _passed(kinds, values):
+    """The arguments that were not compiled in, with tuples spread out."""
+    for kind, value in zip(kinds, values, strict=True):
+        if isinstance(kind, tuple):
+            yield from _passed(kind, value)
+        elif kind != "constexpr":
+            yield kind, value
+
+
+def _bits(kind, value):
+    if kind.startswith("*"):
+        return value.data_ptr()
+    if kind.startswith("fp"):
+        return int.from_bytes(struct.pack({"fp32": "<f", "fp64": "<d"}[kind], value), "little")
+    return int(value) % 2**64
