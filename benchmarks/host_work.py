@@ -101,8 +101,8 @@ class TimedWorker(GpuWorker):
         return super().step(plan)
 
 
-def sample(tuning: Any, needs: Any, logits: Tensor, draws: Tensor, *rest: Any) -> Tensor:
-    return draws.new_full((1, len(draws)), TOKEN)
+def sample(tuning: Any, logits: Tensor, draws: Tensor, *rest: Any) -> Tensor:
+    return draws.new_full((len(draws),), TOKEN)
 
 
 def measure(model: str, output_tokens: int) -> dict[tuple[int, float], float]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from core.plugin import GeneratorFactory, Shape, StepPlan, noise_count
 from core_gpu_kernels.generator import GpuGenerator
 from core_gpu_kernels.gpu import Gpu
 from core_gpu_kernels.graphs import Graphs
-from core_gpu_kernels.kernels.sampling import Needs, resolve, sample
+from core_gpu_kernels.kernels.sampling import resolve, sample, score
 from core_gpu_kernels.staging import as_words
 
 
@@ -28,38 +27,42 @@ class Sampler:
         """Replace each placeholder by the token that the previous step sampled."""
         resolve(tokens, self._drawn)
 
-    def inputs(self, plan: StepPlan, needs: Needs) -> list[NDArray[Any]]:
+    def inputs(self, plan: StepPlan) -> list[NDArray[Any]]:
         """What `draw` needs on the device. Only the draws have a size that a shape fixes."""
         draws = plan.draws
         if (rows := len(plan.rows)) > len(draws):
             draws = np.zeros(rows, draws.dtype)
             as_words(draws)[: len(plan.draws)] = as_words(plan.draws)
         arrays: list[NDArray[Any]] = [as_words(draws)]
-        if needs.edits:
+        if _has_edits(plan):
             arrays += [plan.history, as_words(plan.biases), plan.masks.view(np.int32)]
-        if needs.random and self._on_host:
+        if self._on_host:
             arrays.append(self._on_host.noise(draws["seed"], draws["position"], self._noise_count))
         return arrays
 
     def draw(
         self,
-        needs: Needs,
+        plan: StepPlan,
         logits: Tensor,
         inputs: tuple[Tensor, ...],
         graphs: Graphs | None,
         shape: Shape | None,
     ) -> Tensor:
         """The fields for `unpack`. Give `graphs` if `shape` fixes the tensors' addresses."""
-        draw = functools.partial(self._draw, needs)
-        if graphs is None or needs.edits or needs.logprobs >= 0:  # Their sizes have no buckets.
-            return draw(logits, *inputs)
-        return graphs.run((needs, shape), draw, (logits, *inputs))
+        if graphs is None or _has_edits(plan):  # Their sizes have no buckets.
+            tokens = self._draw(logits, *inputs)
+        else:
+            tokens = graphs.run(("draw", shape), self._draw, (logits, *inputs))
+        count = int(plan.draws["logprobs"].max())
+        return tokens[None] if count < 0 else score(self._tuning, logits, inputs[0], tokens, count)
 
-    def _draw(self, needs: Needs, logits: Tensor, draws: Tensor, *rest: Tensor) -> Tensor:
-        history, biases, masks = rest[:3] if needs.edits else (None, None, None)
-        if history is not None and history.numel():
-            self.resolve(history)
-        noise = rest[-1] if needs.random and self._on_host else None
-        fields = sample(self._tuning, needs, logits, draws, history, biases, masks, noise)
-        self._drawn[: draws.shape[0]].copy_(fields[0])
-        return fields
+    def _draw(self, logits: Tensor, draws: Tensor, *rest: Tensor) -> Tensor:
+        history, biases, masks = rest[:3] if len(rest) >= 3 else (draws[:0],) * 3
+        noise = rest[-1] if self._on_host else None
+        tokens = sample(self._tuning, logits, draws, history, biases, masks, noise, self._drawn)
+        self._drawn[: draws.shape[0]].copy_(tokens)
+        return tokens
+
+
+def _has_edits(plan: StepPlan) -> bool:
+    return bool(len(plan.history) or len(plan.biases) or len(plan.masks))

@@ -37,7 +37,7 @@ from core_gpu_kernels.gpu import Gpu
 from core_gpu_kernels.graphs import BUCKETS, Graphs, captures
 from core_gpu_kernels.kernels import offered
 from core_gpu_kernels.kernels.attention import LARGEST_HEAD
-from core_gpu_kernels.kernels.sampling import Needs, unpack
+from core_gpu_kernels.kernels.sampling import unpack
 from core_gpu_kernels.sampler import Sampler
 from core_gpu_kernels.staging import Staging
 from core_gpu_kernels.unrolling import unrolled
@@ -187,8 +187,8 @@ class GpuWorker(TorchWorker):
         staging, sampler = self._staging, self._sampler
         assert staging is not None, "A step comes after start, and before close"
         shape, count = plan.batch.shape, len(plan.draws)
-        arrays, needs = self.inputs(plan), Needs.of(plan)
-        draws = sampler.inputs(plan, needs) if sampler and count else []
+        arrays = self.inputs(plan)
+        draws = sampler.inputs(plan) if sampler and count else []
         fields = logits = named = None
         try:
             tensors = staging.upload([*arrays, *draws])
@@ -197,7 +197,7 @@ class GpuWorker(TorchWorker):
                 named = self.named_outputs(plan, staging.download)
             if sampler and count:  # On every rank, since each needs the tokens for the next step.
                 graphs = self._graphs if shape and self._logits else None
-                drawn = sampler.draw(needs, output, tensors[len(arrays) :], graphs, shape)
+                drawn = sampler.draw(plan, output, tensors[len(arrays) :], graphs, shape)
                 # Queued at once, since the next step overwrites what the graphs gave.
                 fields = staging.download(drawn).numpy() if self._returns_results else None
             if plan.return_logits and self._returns_results:

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from core.plugin import BIAS, DRAW, NO_TOKEN, PhiloxGenerator, StepPlan, noise_count
+from core.plugin import BIAS, DRAW, DRAW_CHUNK, NO_TOKEN, PhiloxGenerator, StepPlan, noise_count
 from core.reference import sample as reference
+from core_gpu_kernels.kernels import cuts, sampling
 from core_gpu_kernels.kernels.noise import gumbel
-from core_gpu_kernels.kernels.sampling import Needs, resolve, sample, unpack
+from core_gpu_kernels.kernels.sampling import resolve, sample, score, unpack
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-
-EVERYTHING = Needs(edits=True, random=True, top_k=True, top_p=True)
 
 
 def plan_of(rows, history=(), biases=None, masks=None, **fields):
@@ -61,15 +60,17 @@ def words(array):
     return torch.from_numpy(array.view(np.int32).reshape(shape))
 
 
-def compare(tuning, logits, plan, needs=None, generator=None):
+def compare(tuning, logits, plan, generator=None):
     """Two rows of padding go along."""
     draws, noise = np.concatenate([plan.draws, np.zeros(2, DRAW)]), None
     if generator:
         noise = generator.noise(draws["seed"], draws["position"], noise_count(logits.shape[1]))
         noise = torch.from_numpy(noise)
     padded = torch.nn.functional.pad(logits, (0, 3, 0, 2), value=9e3)[:, :-3]
-    arrays = map(words, (draws, plan.history, plan.biases, plan.masks))
-    out = sample(tuning, needs or Needs.of(plan), padded, *arrays, noise)
+    draws, *edits = map(words, (draws, plan.history, plan.biases, plan.masks))
+    tokens, count = sample(tuning, padded, draws, *edits, noise), int(plan.draws["logprobs"].max())
+    out = tokens[None] if count < 0 else score(tuning, padded, draws, tokens, count)
+    assert tokens[-2:].tolist() == [0, 0]
     torch.testing.assert_close(padded[:-2], logits, rtol=0, atol=0, equal_nan=True)
 
     actual = unpack(out.numpy()[:, :-2])
@@ -113,13 +114,8 @@ def test_any_mix_of_draws(tuning, rows, vocabulary, dtype, random):
     [{}, {"temperature": 0.8}, {"temperature": 1, "top_k": 3}, {"temperature": 1, "top_p": 0.3}],
     ids=str,
 )
-def test_stages_that_no_draw_needs_change_nothing(tuning, fields, random):
-    logits, plan = random(30, 600), plan_of(30, **fields)
-    assert Needs.of(plan) == Needs(
-        False, *(name in fields for name in ("temperature", "top_k", "top_p"))
-    )
-    compare(tuning, logits, plan)
-    compare(tuning, logits, plan, EVERYTHING)
+def test_draws_that_are_all_of_a_kind(tuning, fields, random):
+    compare(tuning, random(30, 600), plan_of(30, **fields))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +142,71 @@ def test_top_k_separates_weights_that_differ_in_their_last_bits(tuning):
     assert set(compare(tuning, logits, plan_of(126, temperature=1, top_k=3))) == {0, 1, 2}
 
 
+class Favouring:
+    """Noise under which a draw takes the token that is its seed, if that is kept."""
+
+    def noise(self, seeds, positions, count):
+        noise, row = np.zeros((len(seeds), count), np.float32), np.arange(len(seeds))
+        chunk, place = np.divmod(seeds.astype(int), DRAW_CHUNK)
+        noise[row, chunk] = noise[row, count - DRAW_CHUNK + place] = 60
+        return noise
+
+
+CUTS = [
+    {"top_p": 0.95},
+    {"top_p": 0.02},
+    {"top_k": 20},
+    {"top_k": 5000},
+    {"top_k": 3000, "top_p": 0.8},
+    {"top_p": 0.9, "min_p": 0.01},
+]
+
+
+@pytest.mark.parametrize(
+    ("tuning", "vocabulary", "spread", "filters"),
+    [
+        *(("interpreter", 40_000, spread, CUTS) for spread in (0.01, 1, 4)),
+        ("hopper", 6000, 1, CUTS[::4]),
+    ],
+    indirect=["tuning"],
+)
+def test_a_cut_is_exact_to_the_token(tuning, vocabulary, spread, filters, random):
+    logits = random(vocabulary) * spread
+    falling, order = np.sort(logits.double().numpy())[::-1], logits.argsort(descending=True)
+    plan = plan_of(2 * len(filters), temperature=1)
+    for pair, fields in zip(plan.draws.reshape(-1, 2), filters, strict=True):
+        weights = np.exp(falling - falling[0])[: fields.get("top_k")]
+        mass = weights[weights >= fields.get("min_p", 0)].cumsum()
+        last = np.searchsorted(mass, mass[-1] * fields.get("top_p", 1))
+        for name, value in (fields | {"seed": order[last : last + 2].numpy()}).items():
+            pair[name] = value
+    tokens = compare(tuning, logits.expand(len(plan.draws), -1), plan, Favouring())
+    assert list(tokens == plan.draws["seed"]) == [True, False] * len(filters)
+
+
+def test_few_weights_are_left_for_a_rows_own_program(tuning, random, monkeypatch):
+    def close_in(launch, searches, *rest):
+        cuts.close_in(launch, searches, *rest)
+        gathered.extend(searches[:-2, cuts.GATHERED.value].tolist())
+
+    gathered = []
+    monkeypatch.setattr(sampling, "close_in", close_in)
+    fields = {"top_p": [0.95, 0.5, 0.9, 0.9, 0.8, 1], "top_k": [0, 0, 0, 0, 20, 50_000]}
+    plan = plan_of(6, temperature=[1, 1, 1000, 0.3, 0.7, 1], **fields)
+    compare(tuning, random(6, 151_936), plan)
+    assert 0 < min(gathered) <= max(gathered) < 151_936 / 50
+
+
+def test_history_may_name_the_last_steps_draws_and_be_followed_by_anything(tuning):
+    spans = {"history_start": [0, 2], "output_start": [1, 2], "history_stop": [2, 5]}
+    draws = plan_of(2, repetition_penalty=9, frequency_penalty=[0, 1], **spans).draws
+    history = torch.tensor([-2, 1, -1, -3, 1, 2**30, -(2**30)], dtype=torch.int32)
+    previous = torch.tensor([2, NO_TOKEN, 0], dtype=torch.int32)
+    logits, unused = torch.tensor([[5.0, 4, 3, 2]] * 2), history[5:].expand(3, 2)
+    tokens = sample(tuning, logits, words(draws), history, unused, unused, previous=previous)
+    assert tokens.tolist() == [2, 3]
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("token", [NO_TOKEN, 5])
 def test_logits_that_are_not_numbers(tuning, temperature, token, random):
@@ -153,8 +214,9 @@ def test_logits_that_are_not_numbers(tuning, temperature, token, random):
     logits[0], logits[1], logits[2, 7], logits[3, ::2] = torch.nan, -torch.inf, torch.inf, torch.nan
     logits[4], logits[4, :9], logits[5, 2:] = 0.0, -0.0, -torch.inf
     plan = plan_of(6, temperature=temperature, token=token, logprobs=4)
-    for needs in None, EVERYTHING._replace(logprobs=4):
-        assert list(compare(tuning, logits, plan, needs)[:3]) == [NO_TOKEN] * 3
+    for top_k, top_p in (0, 1), (3, 0.9), (0, 0.9):
+        plan.draws["top_k"], plan.draws["top_p"] = top_k, top_p
+        assert list(compare(tuning, logits, plan)[:3]) == [NO_TOKEN] * 3
 
 
 def test_top_logprobs_can_cover_the_whole_vocabulary(tuning, random):

@@ -1,100 +1,251 @@
-"""Top-k and top-p without a sort.
+"""Top-k and top-p without a sort, and without an atomic for each logit.
 
-Each filter is the highest threshold that keeps enough: k tokens, or the share p of the mass.
-A weight is at most 1, so its 30 bits order it, and three histograms of ten bits each find the cut
-exactly. Mass is counted in whole units, so the order of the atomic sums changes nothing.
+Each filter is the highest threshold that keeps enough: k tokens, or the share p of the mass. The
+search for it holds a range of weights' bits. The chunks' peaks and masses give the first range.
+Two passes each keep a sixteenth of it, and a third gathers the weights that are left in it; none
+reads a chunk whose peak is under the range. The row's own program goes on among those few.
+
+Sums across chunks are in whole units, so their order, which varies with the batch, changes nothing.
 """
 
-import torch
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from core_gpu_kernels.kernels.draws import TOP_K, TOP_P, WORDS, by_chunk, own_chunks, weigh
-from core_gpu_kernels.tuning import Tuning, tiles
+from core_gpu_kernels.kernels.draws import (
+    CHUNK,
+    INFINITY,
+    MIN_P,
+    ONE,
+    TOP_K,
+    TOP_P,
+    Launch,
+    at_random,
+    bits_of,
+    number,
+    own_rows,
+    row_max,
+    row_min,
+    row_sum,
+    some,
+    tokens_of,
+    weigh,
+)
+from core_gpu_kernels.kernels.edits import edited, source_of
 
-SHIFTS = (20, 10, 0)
-FIRST = tl.constexpr(SHIFTS[0])
-BINS = tl.constexpr(1024)
+WAYS = tl.constexpr(16)
+ROUNDS = tl.constexpr(2)
 UNITS = tl.constexpr(2.0**40)
-"""Fixed-point units in a weight of 1. An int64 then holds the mass of eight million tokens."""
+"""Fixed-point units in a weight of 1, or in a token. An int64 holds eight million of those."""
+PEAK, LOW, NEED, GATHERED, TALLIES = map(tl.constexpr, range(5))
+SEARCH = tl.constexpr(TALLIES.value + ROUNDS.value * WAYS.value)
+"""A row's search is this many int64, of which those are the fields."""
 
 
 @triton.jit
-def _bin(digit):
-    """Spread neighbouring bins, which get most weights, over cache lines to reduce contention."""
-    return (digit & 31) * 32 + (digit >> 5)
+def _filters(draw, wanted):
+    """Top-k, or 0, and top-p, or 1."""
+    return tl.load(draw + TOP_K, wanted, 0), tl.where(wanted, number(draw + TOP_P, wanted), 1.0)
 
 
-@triton.jit(do_not_specialize=["draws", "rows", "shift"])
+@triton.jit
+def has_cut(draw, random):
+    k, p = _filters(draw, random)
+    return (k > 0) | (p < 1)
+
+
+@triton.jit
+def _portion(total, share):
+    """The total times the share, rounded up, and at least 1. Not every device has float64."""
+    part = (share * 2147483648.0).to(tl.int64)
+    rest = ((total & 0x7FFFFFFF) * part + 0x7FFFFFFF) >> 31
+    return tl.maximum((total >> 31) * part + rest, 1)
+
+
+@triton.jit
+def open_search(search, draw, wanted, peak, least, tops, masses):
+    """Bound the first filter's cut from below, by the weights of the chunks' peaks and by their
+    masses. No weight but 0 is under `least`.
+    """
+    k, p = _filters(draw, wanted)
+    min_p = number(draw + MIN_P, wanted)
+    # What min-p leaves of the mass is known only after the first pass, which must then see it all.
+    known = (k > 0) | (min_p == 0)
+    total = row_sum(masses)
+    enough = tl.where(k > 0, k.to(tl.float32), p * total)
+    low = bits_of(tl.maximum(tl.minimum(least, 1.0), min_p))
+    high = tl.where(wanted & known, ONE, low)
+    for _ in range(12):
+        middle = (low + high + 1) >> 1
+        weight = middle.to(tl.float32, bitcast=True)
+        # At worst, all of a chunk but its peak lies just under that weight.
+        surely = tl.where(k > 0, 1.0, tl.maximum(tops, masses - (CHUNK - 1) * weight))
+        holds = row_sum(tl.where(tops >= weight, surely, 0.0)) >= enough
+        low, high = tl.where(holds, middle, low), tl.where(holds, high, tl.maximum(middle - 1, low))
+
+    need = tl.where(k > 0, k.to(tl.int64) << 40, _portion((total * UNITS).to(tl.int64), p))
+    tl.store(search + PEAK, bits_of(peak), wanted)
+    tl.store(search + LOW, tl.maximum(low, 1), wanted)
+    tl.store(search + NEED, tl.where(known, need, 0), wanted)
+    tl.store(search + GATHERED, 0, wanted)
+    tl.store(search + TALLIES + tl.arange(0, ROUNDS * WAYS)[None, None, :], 0, wanted)
+
+
+@triton.jit
+def _step(low, high):
+    return (high - low) // WAYS + 1
+
+
+@triton.jit
+def _add_tallies(tallies, amount, bits, low, high):
+    """To [rows, chunks, WAYS], add how much is at or over each step of the range."""
+    step, ways = _step(low, high), tl.arange(0, WAYS)[None, None, :]
+    for way in range(WAYS):
+        over = tl.sum(tl.where(bits >= low + way * step, amount, 0), 2, keep_dims=True)
+        tallies += tl.where(ways == way, over.to(tl.int64), 0)
+    return tallies
+
+
+@triton.jit
+def _narrow(tallies, low, high, need, share):
+    """The highest step of the range that keeps enough, or else the lowest. Also the need, which
+    is at least `share` of all that was tallied, and how much lies over that step.
+    """
+    step, ways = _step(low, high), tl.arange(0, WAYS)[None, None, :]
+    need = tl.maximum(need, _portion(row_max(tallies), share))
+    way = row_max(tl.where(tallies >= need, ways, 0))
+    low += way * step
+    return low, tl.minimum(low + step - 1, high), need, row_max(tl.where(ways > way, tallies, 0))
+
+
+@triton.jit
+def _range(search, wanted, k, p, rounds):
+    """After so many passes: the range, the need, and how much of that lies over the range."""
+    low, need = tl.load(search + LOW, wanted, ONE).to(tl.int32), tl.load(search + NEED, wanted, 0)
+    high, over = tl.full(low.shape, ONE, tl.int32), tl.full(low.shape, 0, tl.int64)
+    for done in range(rounds):
+        places = search + TALLIES + done * WAYS + tl.arange(0, WAYS)[None, None, :]
+        share = tl.where(k > 0, 0.0, p)
+        low, high, need, more = _narrow(tl.load(places, wanted, 0), low, high, need, share)
+        over = tl.maximum(over, more)
+    return low, high, need, over
+
+
+@triton.jit
+def _reaches(peaks, chunk, wanted, peak, temperature, low, VOCABULARY: tl.constexpr):
+    tops = tl.load(peaks + chunk, wanted & (chunk * CHUNK < VOCABULARY), -INFINITY)
+    return bits_of(weigh(tops, peak, temperature)) >= low
+
+
+@triton.jit(do_not_specialize=["done", "masks", "masks_stride", "draws", "rows"])
 def _tally(
-    bins, cuts, floors, logits, draws, peaks, rows, stride, shift,
-    BY_MASS: tl.constexpr, VOCABULARY: tl.constexpr, SOME: tl.constexpr,
+    searches, peaks, done, logits, stride, patches, patched, masks, masks_stride, draws, rows,
+    VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """Sort the weights that agree with the cut so far into bins, by their next digit."""
-    _, row, token = own_chunks(VOCABULARY, SOME)
-    draw, wanted = draws + row * WORDS, row < rows
-    if BY_MASS:
-        wanted &= tl.load(draw + TOP_P, wanted, 0).to(tl.float32, bitcast=True) < 1
-    else:
-        wanted &= tl.load(draw + TOP_K, wanted, 0) > 0
-    weight = weigh(logits, stride, draws, peaks, row, token, wanted, VOCABULARY)
-    bits = weight.to(tl.int32, bitcast=True)
-    counts = (bits >> (shift + 10)) == (tl.load(cuts + row, wanted, 0) >> (shift + 10))
-    if floors is not None:
-        counts &= bits >= tl.load(floors + row, wanted, 0)
-    amount = (weight * UNITS).to(tl.int64) if BY_MASS else (weight > 0).to(tl.int64)
-    place = row * BINS + _bin((bits >> shift) & (BINS - 1))
-    tl.atomic_add(bins + place, amount, counts & (amount > 0), sem="relaxed")
+    chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
+    row, draw, real = own_rows(draws, rows, SOME)
+    random, temperature = at_random(draw, real)
+    wanted = has_cut(draw, random)
+    if some(wanted):
+        source = source_of(
+            logits, stride, patches, patched, masks, masks_stride, row, draw, wanted, VOCABULARY
+        )
+        search, own = searches + row * SEARCH, peaks + row * chunks
+        peak = tl.load(search + PEAK, wanted, 0).to(tl.int32).to(tl.float32, bitcast=True)
+        k, p = _filters(draw, wanted)
+        low, high, _, _ = _range(search, wanted, k, p, done)
+        tallies = tl.full((SOME, GROUP, WAYS), 0, tl.int64)
+        for first in range(tl.program_id(1) * GROUP, chunks, tl.num_programs(1) * GROUP):
+            chunk = first + tl.arange(0, GROUP)[None, :, None]
+            live = _reaches(own, chunk, wanted, peak, temperature, low, VOCABULARY)
+            if some(live):
+                x = edited(source, tokens_of(chunk), live, VOCABULARY)
+                weight = weigh(x, peak, temperature)
+                amount = tl.where(k > 0, 1.0, weight) * UNITS
+                tallies = _add_tallies(tallies, amount, bits_of(weight), low, high)
+        sums = tl.sum(tallies, 1, keep_dims=True)
+        places = search + TALLIES + done * WAYS + tl.arange(0, WAYS)[None, None, :]
+        tl.atomic_add(places, sums, wanted & (sums > 0), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["draws", "rows", "shift"])
-def _narrow(bins, cuts, lacking, draws, rows, shift, BY_MASS: tl.constexpr, SOME: tl.constexpr):
-    """Add a digit to the cut. `lacking` is what must still come from within that digit's bin."""
-    row = (tl.program_id(0).to(tl.int64) * SOME + tl.arange(0, SOME))[:, None]
-    draw, real, digit = draws + row * WORDS, row < rows, tl.arange(0, BINS)[None, :]
-    cut, need = tl.load(cuts + row, real, 0), tl.load(lacking + row, real, 0)
-    amount = tl.load(bins + row * BINS + _bin(digit), real, 0)
-    total = tl.sum(amount, 1, keep_dims=True)
-    if BY_MASS:  # The total times p, rounded up. Not every device has float64.
-        share = tl.load(draw + TOP_P, real, 0).to(tl.float32, bitcast=True)
-        part = (share * 2147483648.0).to(tl.int64)
-        enough = (total >> 31) * part + (((total & 0x7FFFFFFF) * part + 0x7FFFFFFF) >> 31)
-    else:
-        enough = tl.load(draw + TOP_K, real, 0).to(tl.int64)
-    need = tl.where(shift < FIRST, need, tl.maximum(enough, 1))
+@triton.jit(do_not_specialize=["masks", "masks_stride", "draws", "rows"])
+def _gather(
+    searches, peaks, candidates, logits, stride, patches, patched, masks, masks_stride, draws, rows,
+    VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """List the weights in the range, in any order. If top-p follows top-k, those over it too."""
+    chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
+    row, draw, real = own_rows(draws, rows, SOME)
+    random, temperature = at_random(draw, real)
+    wanted = has_cut(draw, random)
+    if some(wanted):
+        source = source_of(
+            logits, stride, patches, patched, masks, masks_stride, row, draw, wanted, VOCABULARY
+        )
+        search, own = searches + row * SEARCH, peaks + row * chunks
+        peak = tl.load(search + PEAK, wanted, 0).to(tl.int32).to(tl.float32, bitcast=True)
+        k, p = _filters(draw, wanted)
+        low, high, _, _ = _range(search, wanted, k, p, ROUNDS)
+        high = tl.where((k > 0) & (p < 1), ONE, high)
+        for first in range(tl.program_id(1) * GROUP, chunks, tl.num_programs(1) * GROUP):
+            chunk = first + tl.arange(0, GROUP)[None, :, None]
+            live = _reaches(own, chunk, wanted, peak, temperature, low, VOCABULARY)
+            if some(live):
+                x = edited(source, tokens_of(chunk), live, VOCABULARY)
+                weight = weigh(x, peak, temperature)
+                taken = (bits_of(weight) >= low) & (bits_of(weight) <= high)
+                place = tl.cumsum(taken.to(tl.int32), 2)
+                # The last of a chunk's places holds its count, and reserves room for all of them.
+                last = (tokens_of(0) == CHUNK - 1) & (place > 0)
+                counter = tl.broadcast_to(search + GATHERED, place.shape)
+                start = tl.atomic_add(counter, place.to(tl.int64), last, sem="relaxed")
+                place += tl.sum(tl.where(last, start.to(tl.int32), 0), 2, keep_dims=True) - 1
+                tl.store(candidates + row * VOCABULARY + place, weight, taken)
 
-    # If all of it is too little, as it is when the filter is off, the cut stays at zero.
-    suffices = total - tl.cumsum(amount, 1) + amount >= need
-    found = tl.max(tl.where(suffices, digit, 0), 1, keep_dims=True)
-    need -= tl.sum(tl.where(digit > found, amount, 0), 1, keep_dims=True)
-    tl.debug_barrier()  # Every thread has read what these replace.
-    tl.store(cuts + row, cut | (found << shift), real)
-    tl.store(lacking + row, need, real)
+
+@triton.jit
+def _select(candidates, count, low, high, need, share, by_count, GROUP: tl.constexpr):
+    """Narrow the range to one value, by the candidates alone."""
+    while some(low < high):
+        tallies = tl.full((low.shape[0], GROUP, WAYS), 0, tl.int64)
+        least, most = high, low
+        for first in range(0, tl.max(tl.where(low < high, count, 0)), GROUP * CHUNK):
+            place = first + tokens_of(tl.arange(0, GROUP)[None, :, None])
+            weight = tl.load(candidates + place, (low < high) & (place < count), 0.0)
+            bits, amount = bits_of(weight), (tl.where(by_count, 1.0, weight) * UNITS).to(tl.int64)
+            tallies = _add_tallies(tallies, amount, bits, low, high)
+            least = tl.minimum(least, row_min(tl.where(bits >= low, bits, high)))
+            most = tl.maximum(most, row_max(tl.where(bits <= high, bits, low)))
+        low, high, need, _ = _narrow(tl.sum(tallies, 1, keep_dims=True), low, high, need, share)
+        # Leave out the ends that hold no weight, so that one weight or a tie ends the search.
+        low = tl.minimum(tl.maximum(low, least), high)
+        high = tl.maximum(tl.minimum(high, most), low)
+    return low
 
 
-def find_cuts(
-    tuning: Tuning,
-    logits: Tensor,
-    draws: Tensor,
-    peaks: Tensor,
-    *,
-    by_mass: bool,
-    floors: Tensor | None = None,
-) -> Tensor:
-    """Per draw, the bits of the smallest weight kept. Weights under `floors` do not count."""
-    rows = draws.shape[0]
-    cuts, lacking = draws.new_zeros(rows), draws.new_empty(rows, dtype=torch.int64)
-    histograms = lacking.new_zeros((len(SHIFTS), rows, BINS.value))
-    grid, constants = by_chunk(tuning, rows, logits.shape[1])
-    some = tuning.rows(rows, 2 * BINS.value)
-    for bins, shift in zip(histograms.unbind(), SHIFTS, strict=True):
-        _tally[grid](
-            bins, cuts, floors, logits, draws, peaks, rows, logits.stride(0), shift, by_mass,
-            **constants,
-        )  # fmt: skip
-        _narrow[(tiles(rows, some),)](
-            bins, cuts, lacking, draws, rows, shift, by_mass, some,
-            **tuning.options(2 * some * BINS.value),
-        )  # fmt: skip
-    return cuts
+@triton.jit
+def find_cut(search, candidates, draw, random, GROUP: tl.constexpr):
+    """The bits of the smallest weight that min-p, top-k and top-p keep."""
+    cut, wanted = bits_of(number(draw + MIN_P, random)), has_cut(draw, random)
+    if some(wanted):
+        k, p = _filters(draw, wanted)
+        low, high, need, over = _range(search, wanted, k, p, ROUNDS)
+        count, both = tl.load(search + GATHERED, wanted, 0).to(tl.int32), (k > 0) & (p < 1)
+        need, share, by_count = tl.where(both, need, need - over), tl.zeros_like(p), k > 0
+        for _ in range(2):
+            low = _select(candidates, count, low, high, need, share, by_count, GROUP)
+            high, need, share = tl.where(both, ONE, low), tl.zeros_like(need), p
+            by_count = tl.zeros_like(by_count)
+        cut = tl.where(wanted, low, cut)
+    return cut
+
+
+def close_in(
+    launch: Launch, searches: Tensor, candidates: Tensor, peaks: Tensor, source: tuple[Any, ...]
+) -> None:
+    """The passes between `open_search` and `find_cut`."""
+    for done in range(ROUNDS.value):
+        _tally[launch.grid](searches, peaks, done, *source, **launch.constants)
+    _gather[launch.grid](searches, peaks, candidates, *source, **launch.constants)

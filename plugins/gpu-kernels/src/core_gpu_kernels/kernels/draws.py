@@ -1,8 +1,8 @@
-"""How the sampling kernels read draws and logits.
+"""How the sampling kernels divide their work, and how they read draws and logits.
 
-Passes over the vocabulary see all rows as one list of chunks, of DRAW_CHUNK tokens each, so a
-single row keeps as many programs busy as a batch does. They leave a value for each chunk, which a
-small kernel then reduces by the row.
+A tile is [rows, chunks, DRAW_CHUNK]. On a GPU that is one row, and a warp for each chunk. Passes
+over the vocabulary give a row as many programs as it takes to fill the device, and leave a value
+for each chunk. Kernels with one program for a row then work on those.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,11 @@ import triton.language as tl
 
 from core.plugin import DRAW, DRAW_CHUNK, NO_TOKEN
 from core_gpu_kernels.tuning import Tuning, padded, tiles
+
+RESIDENT = 8
+"""Programs of a pass for each multiprocessor. More would only take longer to find nothing to do."""
+AT_ONCE = 8
+"""The most chunks that a row's own program reads at a time."""
 
 
 def _word(field: str) -> Any:
@@ -33,36 +38,94 @@ BIAS_START, BIAS_STOP, MASK = map(_word, ("bias_start", "bias_stop", "mask"))
 CHUNK = tl.constexpr(DRAW_CHUNK)
 NONE = tl.constexpr(NO_TOKEN)
 INFINITY = tl.constexpr(float("inf"))
-LEAST_KEY = tl.constexpr(-(2**63) + 1)
+ONE = tl.constexpr(0x3F800000)
+"""The bits of the largest weight. Weights are in the order of their bits."""
 
 
 class Launch(NamedTuple):
-    grid: tuple[int]
+    grid: tuple[int, ...]
     constants: dict[str, Any]
 
 
 def by_chunk(tuning: Tuning, rows: int, vocabulary: int) -> Launch:
-    chunks = rows * tiles(vocabulary, DRAW_CHUNK)
-    some = tuning.rows(chunks, DRAW_CHUNK)
-    constants = {"VOCABULARY": vocabulary, "SOME": some, **tuning.options(some * DRAW_CHUNK)}
-    return Launch((tiles(chunks, some),), constants)
+    """Program (i, j) takes every group of chunks from the j-th on, at steps of the grid's side."""
+    chunks = tiles(vocabulary, DRAW_CHUNK)
+    group = min(padded(chunks), tuning.elements // DRAW_CHUNK)
+    (programs,), constants = _launch(tuning, rows, vocabulary, group)
+    parts = min(tiles(RESIDENT * tuning.processors, programs), tiles(chunks, group))
+    return Launch((programs, max(parts, 1)), constants)
 
 
 def by_row(tuning: Tuning, rows: int, vocabulary: int) -> Launch:
     columns = padded(tiles(vocabulary, DRAW_CHUNK))
-    width = max(columns, DRAW_CHUNK)
-    some = tuning.rows(rows, 4 * width)
-    constants = {"VOCABULARY": vocabulary, "SOME": some, "COLUMNS": columns}
-    return Launch((tiles(rows, some),), constants | tuning.options(some * width))
+    group = min(columns, AT_ONCE)
+    grid, constants = _launch(tuning, rows, vocabulary, group)
+    return Launch(grid, constants | {"DEPTH": columns // group})
+
+
+def _launch(tuning: Tuning, rows: int, vocabulary: int, group: int) -> Launch:
+    some = tuning.rows(rows, group * DRAW_CHUNK)
+    constants = {"VOCABULARY": vocabulary, "SOME": some, "GROUP": group}
+    return Launch((tiles(rows, some),), constants | tuning.options(some * group * DRAW_CHUNK))
 
 
 @triton.jit
-def own_chunks(VOCABULARY: tl.constexpr, SOME: tl.constexpr):
-    """This program's chunks and their rows, as [SOME, 1], and their tokens, as [SOME, CHUNK]."""
-    chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
-    chunk = (tl.program_id(0) * SOME + tl.arange(0, SOME))[:, None]
-    token = chunk % chunks * CHUNK + tl.arange(0, CHUNK)[None, :]
-    return chunk, (chunk // chunks).to(tl.int64), token
+def own_rows(draws, rows, SOME: tl.constexpr):
+    """This program's rows, the addresses of their draws, and which are not padding."""
+    row = (tl.program_id(0).to(tl.int64) * SOME + tl.arange(0, SOME))[:, None, None]
+    draw, inside = draws + row * WORDS, row < rows
+    # A real draw has a repetition penalty, if only of 1.
+    return row, draw, tl.load(draw + REPETITION, inside, 0) != 0
+
+
+@triton.jit
+def every_chunk(GROUP: tl.constexpr, DEPTH: tl.constexpr):
+    """All of a row's chunks, and some more, as [1, GROUP, DEPTH]. Neighbours lie along axis 1."""
+    return tl.arange(0, GROUP)[None, :, None] + GROUP * tl.arange(0, DEPTH)[None, None, :]
+
+
+@triton.jit
+def tokens_of(chunk):
+    return chunk * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+
+
+@triton.jit
+def some(condition):
+    return tl.max(condition.to(tl.int32)) != 0
+
+
+@triton.jit
+def row_max(x):
+    return tl.max(tl.max(x, 2, keep_dims=True), 1, keep_dims=True)
+
+
+@triton.jit
+def row_min(x):
+    return tl.min(tl.min(x, 2, keep_dims=True), 1, keep_dims=True)
+
+
+@triton.jit
+def row_sum(x):
+    return tl.sum(tl.sum(x, 2, keep_dims=True), 1, keep_dims=True)
+
+
+@triton.jit
+def number(field, wanted):
+    """A field of the draws that is a float32, or 0."""
+    return tl.load(field, wanted, 0).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def bits_of(weight):
+    return weight.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def at_random(draw, real):
+    """Which rows draw at random, and their temperatures; 1 for the others."""
+    temperature = number(draw + TEMPERATURE, real)
+    random = (tl.load(draw + TOKEN, real, 0) == NONE) & (temperature != 0)
+    return random, tl.where(random, temperature, 1.0)
 
 
 @triton.jit
@@ -74,32 +137,9 @@ def read(row, token, wanted, VOCABULARY: tl.constexpr):
 
 
 @triton.jit
-def to_key(x, token):
-    """An int64 that orders tokens by their logits, and puts the lower id first among equals."""
-    bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
-    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) | (token ^ 0x7FFFFFFF)
-
-
-@triton.jit
-def from_key(key):
-    """The logit and the token."""
-    bits = (key >> 32).to(tl.int32)
-    x = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
-    return x, key.to(tl.int32) ^ 0x7FFFFFFF
-
-
-@triton.jit
-def weigh(logits, stride, draws, peaks, row, token, wanted, VOCABULARY: tl.constexpr):
-    """Weights after temperature and min-p, of which a row's largest is 1.
-
-    A peak of infinity marks a row that draws nothing at random. Its weights are all 0.
-    """
-    peak = tl.load(peaks + row, wanted, INFINITY)
-    wanted &= peak < INFINITY
-    draw = draws + row * WORDS
-    temperature = tl.load(draw + TEMPERATURE, wanted, 0).to(tl.float32, bitcast=True)
-    least = tl.load(draw + MIN_P, wanted, 0).to(tl.float32, bitcast=True)
-    x = read(logits + row * stride, token, wanted, VOCABULARY)
-    temperature = tl.broadcast_to(tl.where(wanted, temperature, 1.0), x.shape)
-    weight = tl.where(x == peak, 1.0, tl.exp(tl.div_rn(x - peak, temperature)))
-    return tl.where(weight < least, 0.0, weight)
+def weigh(x, peak, temperature):
+    """The weights of logits, beside a peak whose weight is 1. Only a finite peak gives any."""
+    finite = tl.abs(peak) < INFINITY
+    gap = tl.where(finite, x, -INFINITY) - tl.where(finite, peak, 0.0)
+    weight = tl.exp(tl.div_rn(gap, tl.broadcast_to(temperature, gap.shape)))
+    return tl.where(gap == 0, 1.0, weight)

@@ -1,6 +1,10 @@
-"""Masks, logit biases and penalties. The sparse ones are first scattered over the vocabulary."""
+"""Masks, logit biases and penalties, with no copy of the logits.
 
-import torch
+Biases and penalties touch few tokens. Their edited logits are the patches, which lie scattered in a
+row that is otherwise never written, and a bitmap says where. Whatever reads logits applies the
+draw's mask and then the patches.
+"""
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,75 +22,169 @@ from core_gpu_kernels.kernels.draws import (
     PRESENCE,
     REPETITION,
     TOKEN,
-    WORDS,
-    by_chunk,
-    own_chunks,
+    number,
+    own_rows,
     read,
+    some,
 )
-from core_gpu_kernels.tuning import Tuning
+from core_gpu_kernels.tuning import Tuning, tiles
 
-SPREAD = tl.constexpr(1024)
-
-
-@triton.jit(do_not_specialize=["draws", "history", "biases"])
-def _spread(offsets, marks, draws, history, biases, VOCABULARY: tl.constexpr):
-    """A token's mark is twice its count in the output, plus one if it is in the prompt."""
-    row = tl.program_id(0).to(tl.int64)
-    draw, base = draws + row * WORDS, row * VOCABULARY
-    stop = tl.load(draw + BIAS_STOP)
-    for first in range(tl.load(draw + BIAS_START), stop, SPREAD):
-        each = first + tl.arange(0, SPREAD)
-        token = tl.load(biases + 2 * each, each < stop, 0)
-        value = tl.load(biases + 2 * each + 1, each < stop, 0).to(tl.float32, bitcast=True)
-        tl.store(offsets + base + token, value, each < stop)
-    output, stop = tl.load(draw + OUTPUT_START), tl.load(draw + HISTORY_STOP)
-    for first in range(tl.load(draw + HISTORY_START), stop, SPREAD):
-        each = first + tl.arange(0, SPREAD)
-        mark = marks + base + tl.load(history + each, each < stop, 0)
-        tl.atomic_or(mark, 1, each < output, sem="relaxed")
-        tl.atomic_add(mark, 2, (each >= output) & (each < stop), sem="relaxed")
+SPREAD = tl.constexpr(2048)
+"""How many entries of a history or of biases are taken at a time."""
 
 
-@triton.jit(do_not_specialize=["draws", "masks", "rows", "masks_stride"])
-def _edit(
-    out, offsets, marks, logits, draws, masks, rows, stride, masks_stride,
-    VOCABULARY: tl.constexpr, SOME: tl.constexpr,
+@triton.jit
+def resolved(token, previous):
+    """Each `-1 - i` replaced by the token of draw i, or by 0 if that gave none."""
+    return tl.where(token < 0, tl.maximum(tl.load(previous + (-1 - token), token < 0, 0), 0), token)
+
+
+@triton.jit
+def _span(draw, chooses, START: tl.constexpr, STOP: tl.constexpr):
+    start = tl.load(draw + START, chooses, 0)
+    return start, tl.load(draw + STOP, chooses, 0) - start
+
+
+@triton.jit
+def source_of(
+    logits, stride, patches, patched, masks, masks_stride, row, draw, real,
+    VOCABULARY: tl.constexpr,
 ):  # fmt: skip
-    _, row, token = own_chunks(VOCABULARY, SOME)
-    draw, inside = draws + row * WORDS, (row < rows) & (token < VOCABULARY)
-    chooses = tl.load(draw + TOKEN, row < rows, 0) == NONE
-    edits, place = inside & chooses, row * VOCABULARY + token
-    x = read(logits + row * stride, token, row < rows, VOCABULARY)
-
+    """What `edited` needs of some rows. A draw that only scores a given token has no edits."""
+    chooses = tl.load(draw + TOKEN, real, 0) == NONE
     mask = tl.load(draw + MASK, chooses, -1).to(tl.int64)
-    word = tl.load(masks + mask * masks_stride + token // 32, edits & (mask >= 0), -1)
-    x = tl.where(((word >> (token % 32)) & 1) == 1, x, -INFINITY)
-    x += tl.load(offsets + place, edits, 0.0)
+    seen = _span(draw, chooses, HISTORY_START, HISTORY_STOP)[1]
+    biased = _span(draw, chooses, BIAS_START, BIAS_STOP)[1]
+    return (
+        logits + row * stride,
+        masks + mask * masks_stride,
+        mask >= 0,
+        patches + row * VOCABULARY,
+        patched + row * ((VOCABULARY + 31) // 32),
+        (seen > 0) | (biased > 0),
+    )
 
-    mark = tl.load(marks + place, edits, 0)
-    repetition = tl.load(draw + REPETITION, chooses, 0).to(tl.float32, bitcast=True)
-    frequency = tl.load(draw + FREQUENCY, chooses, 0).to(tl.float32, bitcast=True)
-    presence = tl.load(draw + PRESENCE, chooses, 0).to(tl.float32, bitcast=True)
-    repetition = tl.where(mark > 0, repetition, 1.0)
+
+@triton.jit
+def _bit(bitmap, token, wanted, otherwise):
+    return ((tl.load(bitmap + (token >> 5), wanted, otherwise) >> (token & 31)) & 1) == 1
+
+
+@triton.jit
+def _masked(source, token, wanted, VOCABULARY: tl.constexpr):
+    logits, mask, has_mask = source[0], source[1], source[2]
+    allowed = _bit(mask, token, wanted & has_mask & (token < VOCABULARY), -1)
+    return tl.where(allowed, read(logits, token, wanted, VOCABULARY), -INFINITY)
+
+
+@triton.jit
+def edited(source, token, wanted, VOCABULARY: tl.constexpr):
+    """Like `read`, after the mask, biases and penalties."""
+    patches, patched, has_patches = source[3], source[4], source[5]
+    replaced = _bit(patched, token, wanted & has_patches & (token < VOCABULARY), 0)
+    x = _masked(source, token, wanted, VOCABULARY)
+    return tl.where(replaced, number(patches + token, replaced), x)
+
+
+@triton.jit
+def has_edits(source):
+    return source[2] | source[5]
+
+
+@triton.jit
+def _penalised(x, mark, draw, wanted):
+    """The bits of a patch."""
+    repetition = tl.where(mark > 0, number(draw + REPETITION, wanted), 1.0)
+    frequency, presence = number(draw + FREQUENCY, wanted), number(draw + PRESENCE, wanted)
     x = tl.where(x > 0, tl.div_rn(x, repetition), x * repetition)
     x = tl.where(mark > 1, x - frequency * (mark >> 1).to(tl.float32) - presence, x)
     # Infinities that cancel leave the row without a token, as one that overflowed does.
-    tl.store(out + place, tl.where(x == x, x, INFINITY), inside)
+    return tl.where(x == x, x, INFINITY).to(tl.int32, bitcast=True)
 
 
-def edit(
-    tuning: Tuning, logits: Tensor, draws: Tensor, history: Tensor, biases: Tensor, masks: Tensor
-) -> Tensor:
-    """Float32 logits for each draw. A draw that only scores a given token is left unedited."""
-    shape = rows, vocabulary = draws.shape[0], logits.shape[1]
-    offsets, marks = logits.new_zeros(shape, dtype=torch.float32), draws.new_zeros(shape)
-    _spread[(rows,)](
-        offsets, marks, draws, history, biases, vocabulary, **tuning.options(SPREAD.value)
+@triton.jit
+def _seen(entries, inside, previous):
+    token = tl.load(entries, inside, 0)
+    if previous is not None:
+        token = resolved(token, previous)
+    return token
+
+
+@triton.jit(
+    do_not_specialize=["history", "biases", "previous", "masks", "masks_stride", "draws", "rows"]
+)
+def _patch(
+    history, biases, previous, logits, stride, patches, patched, masks, masks_stride, draws, rows,
+    VOCABULARY: tl.constexpr, SOME: tl.constexpr,
+):  # fmt: skip
+    """Before its patch, a token's place holds its mark, if that is needed: twice its count in the
+    output, plus one if it is in the prompt.
+    """
+    row, draw, real = own_rows(draws, rows, SOME)
+    source = source_of(
+        logits, stride, patches, patched, masks, masks_stride, row, draw, real, VOCABULARY
     )
-    out = logits.new_empty(shape, dtype=torch.float32)
-    grid, constants = by_chunk(tuning, rows, vocabulary)
-    _edit[grid](
-        out, offsets, marks, logits, draws, masks, rows, logits.stride(0), masks.stride(0),
-        **constants,
+    places, bitmap, wanted = source[3], source[4], source[5]
+    if some(wanted):
+        words: tl.constexpr = (VOCABULARY + 31) // 32
+        each = tl.arange(0, SPREAD)[None, None, :]
+        start, length = _span(draw, wanted, HISTORY_START, HISTORY_STOP)
+        entries, prompt = history + start, tl.load(draw + OUTPUT_START, wanted, 0) - start
+        start, biased = _span(draw, wanted, BIAS_START, BIAS_STOP)
+        pairs = biases + 2 * start.to(tl.int64)
+        counts = (number(draw + FREQUENCY, wanted) != 0) | (number(draw + PRESENCE, wanted) != 0)
+        marked = tl.where(counts | (biased > 0), length, 0)
+
+        for first in range(0, words, SPREAD):
+            tl.store(bitmap + first + each, 0, wanted & (first + each < words))
+        for first in range(0, tl.max(biased), SPREAD):
+            inside = first + each < biased
+            tl.store(places + tl.load(pairs + 2 * (first + each), inside, 0), 0, inside)
+        for first in range(0, tl.max(marked), SPREAD):
+            inside = first + each < marked
+            tl.store(places + _seen(entries + first + each, inside, previous), 0, inside)
+        tl.debug_barrier()
+        for first in range(0, tl.max(marked), SPREAD):
+            inside, output = first + each < marked, first + each >= prompt
+            place = places + _seen(entries + first + each, inside, previous)
+            tl.atomic_or(place, 1, inside & ~output, sem="relaxed")
+            tl.atomic_add(place, 2, inside & output, sem="relaxed")
+        tl.debug_barrier()
+        for first in range(0, tl.max(biased), SPREAD):
+            inside, pair = first + each < biased, pairs + 2 * (first + each)
+            token = tl.load(pair, inside, 0)
+            x = _masked(source, token, inside, VOCABULARY) + number(pair + 1, inside)
+            mark = tl.load(places + token, inside, 0)
+            tl.store(places + token, _penalised(x, mark, draw, wanted), inside)
+            tl.atomic_or(bitmap + (token >> 5), 1 << (token & 31), inside, sem="relaxed")
+        tl.debug_barrier()
+        for first in range(0, tl.max(length), SPREAD):
+            inside = first + each < length
+            token = _seen(entries + first + each, inside, previous)
+            bit = 1 << (token & 31)
+            # Of a token's entries, the one that sets its bit writes its patch.
+            inside &= (tl.atomic_or(bitmap + (token >> 5), bit, inside, sem="relaxed") & bit) == 0
+            x = _masked(source, token, inside, VOCABULARY)
+            mark = tl.load(places + token, inside & (marked > 0), 1)
+            tl.store(places + token, _penalised(x, mark, draw, wanted), inside)
+
+
+def patch(
+    tuning: Tuning,
+    logits: Tensor,
+    draws: Tensor,
+    history: Tensor,
+    biases: Tensor,
+    masks: Tensor,
+    previous: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The patches and their bitmaps. Both are unwritten for a draw that has none."""
+    rows, vocabulary = draws.shape[0], logits.shape[1]
+    patches = draws.new_empty((rows, vocabulary))
+    patched = draws.new_empty((rows, tiles(vocabulary, 32)))
+    count = tuning.rows(rows, SPREAD.value)
+    _patch[(tiles(rows, count),)](
+        history, biases, previous, logits, logits.stride(0), patches, patched, masks,
+        masks.stride(0), draws, rows, vocabulary, count, **tuning.options(2 * count * SPREAD.value),
     )  # fmt: skip
-    return out
+    return patches, patched

@@ -26,20 +26,18 @@ def _from_word(word):
     return -tl.log(tl.where(rest < 0.5, 2 * z * series, -tl.log(u)))
 
 
-@triton.jit(do_not_specialize=["draws", "rows"])
-def _gumbel(out, draws, rows, COUNT: tl.constexpr, SOME: tl.constexpr, COUNTERS: tl.constexpr):
+@triton.jit
+def write_noise(out, row, draw, real, start, COUNT: tl.constexpr, COUNTERS: tl.constexpr):
     """Philox4x64-10, of Salmon and others (2011). Triton's own has words of 32 bits."""
-    row = (tl.program_id(0).to(tl.int64) * SOME + tl.arange(0, SOME))[:, None, None]
-    counter = (tl.program_id(1) * COUNTERS + tl.arange(0, COUNTERS))[None, :, None]
-    draw, real = draws + row * WORDS, row < rows
+    counter = (start + tl.arange(0, COUNTERS))[None, :, None]
     low = tl.load(draw + SEED, real, 0).to(tl.uint32, bitcast=True).to(tl.uint64)
     high = tl.load(draw + SEED + 1, real, 0).to(tl.uint32, bitcast=True).to(tl.uint64)
 
-    zero = tl.full((SOME, COUNTERS, 1), 0, tl.uint64)
-    first = tl.full((SOME, COUNTERS, 1), 0xD2E7470EE14C6C93, tl.uint64)
-    second = tl.full((SOME, COUNTERS, 1), 0xCA5A826395121157, tl.uint64)
-    bump0 = tl.full((SOME, COUNTERS, 1), 0x9E3779B97F4A7C15, tl.uint64)
-    bump1 = tl.full((SOME, COUNTERS, 1), 0xBB67AE8584CAA73B, tl.uint64)
+    zero = tl.full((row.shape[0], COUNTERS, 1), 0, tl.uint64)
+    first = tl.full((1, 1, 1), 0xD2E7470EE14C6C93, tl.uint64)
+    second = tl.full((1, 1, 1), 0xCA5A826395121157, tl.uint64)
+    bump0 = tl.full((1, 1, 1), 0x9E3779B97F4A7C15, tl.uint64)
+    bump1 = tl.full((1, 1, 1), 0xBB67AE8584CAA73B, tl.uint64)
     key0, key1 = zero + ((high << 32) | low), zero
     a, b = (
         zero + (counter + 1).to(tl.uint64),
@@ -56,6 +54,13 @@ def _gumbel(out, draws, rows, COUNT: tl.constexpr, SOME: tl.constexpr, COUNTERS:
     word = tl.where(which < 2, tl.where(which == 0, a, b), tl.where(which == 2, c, d))
     place = counter * 4 + which
     tl.store(out + row * COUNT + place, _from_word(word), real & (place < COUNT))
+
+
+@triton.jit(do_not_specialize=["draws", "rows"])
+def _gumbel(out, draws, rows, COUNT: tl.constexpr, SOME: tl.constexpr, COUNTERS: tl.constexpr):
+    row = (tl.program_id(0).to(tl.int64) * SOME + tl.arange(0, SOME))[:, None, None]
+    start = tl.program_id(1) * COUNTERS
+    write_noise(out, row, draws + row * WORDS, row < rows, start, COUNT, COUNTERS)
 
 
 def gumbel(tuning: Tuning, draws: Tensor, count: int) -> Tensor:

@@ -1,6 +1,11 @@
-"""`core.reference.sample` on the device, with no sort and no synchronisation with the host."""
+"""`core.reference.sample` on the device, in seven launches that only the number of rows decides.
 
-from typing import Any, NamedTuple
+Each kernel reads the draws, and leaves at once if its rows do not need it. One pass over the logits
+finds each chunk's peak and mass. Unless it has a top-k or a top-p, a row then reads only the few
+chunks that may win.
+"""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,174 +14,198 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from core.plugin import DRAW_CHUNK, Scores, StepPlan, StepResult, noise_count
-from core_gpu_kernels.kernels.cuts import find_cuts
+from core.plugin import DRAW_CHUNK, Scores, StepResult, noise_count
+from core_gpu_kernels.kernels.cuts import SEARCH, close_in, find_cut, has_cut, open_search
 from core_gpu_kernels.kernels.draws import (
     CHUNK,
     INFINITY,
-    LEAST_KEY,
     NONE,
-    TEMPERATURE,
     TOKEN,
-    WORDS,
+    at_random,
+    bits_of,
     by_chunk,
     by_row,
-    from_key,
-    own_chunks,
+    every_chunk,
+    own_rows,
     read,
-    to_key,
+    row_max,
+    row_min,
+    some,
+    tokens_of,
     weigh,
 )
-from core_gpu_kernels.kernels.edits import edit
-from core_gpu_kernels.kernels.noise import gumbel
+from core_gpu_kernels.kernels.edits import edited, has_edits, patch, resolved, source_of
+from core_gpu_kernels.kernels.noise import write_noise
 from core_gpu_kernels.kernels.scores import FIELDS, score
 from core_gpu_kernels.tuning import Tuning, tiles
 
+__all__ = ["resolve", "sample", "score", "unpack"]
+
 RESOLVE = tl.constexpr(1024)
+MARGIN = tl.constexpr(1e-3)
+"""Far more than rounding can put between the logs of two ways to sum a chunk's mass."""
 
 
-class Needs(NamedTuple):
-    """The sampler stages that any draw of a step needs. With the shapes, they fix every launch.
-
-    A stage skips the draws that do not use it, so an extra stage costs only time.
-    """
-
-    edits: bool = False
-    random: bool = False
-    top_k: bool = False
-    top_p: bool = False
-    logprobs: int = -1
-
-    @classmethod
-    def of(cls, plan: StepPlan) -> "Needs":
-        draws, some = plan.draws, np.count_nonzero
-        edits = bool(len(plan.history) or len(plan.biases) or len(plan.masks))
-        logprobs = max(draws["logprobs"].tolist(), default=-1)
-        if not some(draws["temperature"]):
-            return cls(edits, False, False, False, logprobs)
-        top_k, top_p = bool(some(draws["top_k"])), bool(some(draws["top_p"] < 1))
-        return cls(edits, True, top_k, top_p, logprobs)
+@triton.jit
+def _sum_up(out, x, inside, random, cut, temperature):
+    """Each chunk's largest logit and, if needed, its mass beside that and its least finite one."""
+    peak = tl.max(x, 2, keep_dims=True)
+    tl.store(out[0], peak, inside)
+    if some(random):
+        tl.store(out[1], tl.sum(weigh(x, peak, temperature), 2, keep_dims=True), inside & random)
+    if some(cut):
+        trough = tl.min(tl.where(x > -INFINITY, x, INFINITY), 2, keep_dims=True)
+        tl.store(out[2], trough, inside & cut)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _scan(bests, logits, rows, stride, VOCABULARY: tl.constexpr, SOME: tl.constexpr):
-    chunk, row, token = own_chunks(VOCABULARY, SOME)
-    key = to_key(read(logits + row * stride, token, row < rows, VOCABULARY), token)
-    tl.store(bests + chunk, tl.max(key, 1, keep_dims=True), row < rows)
-
-
-@triton.jit(do_not_specialize=["draws", "rows"])
-def _greedy(
-    out, peaks, bests, draws, rows,
-    VOCABULARY: tl.constexpr, SOME: tl.constexpr, COLUMNS: tl.constexpr,
+@triton.jit(do_not_specialize=["masks", "masks_stride", "draws", "rows"])
+def _scan(
+    peaks, masses, troughs, logits, stride, patches, patched, masks, masks_stride, draws, rows,
+    VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """Write each row's argmax or given token. Rows that sample at random also get their peak."""
     chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
-    row = (tl.program_id(0).to(tl.int64) * SOME + tl.arange(0, SOME))[:, None]
-    chunk, real = tl.arange(0, COLUMNS)[None, :], row < rows
-    best = tl.load(bests + row * chunks + chunk, real & (chunk < chunks), LEAST_KEY)
-    peak, token = from_key(tl.max(best, 1, keep_dims=True))
-    given = tl.load(draws + row * WORDS + TOKEN, real, 0)
-    temperature = tl.load(draws + row * WORDS + TEMPERATURE, real, 0).to(tl.float32, bitcast=True)
-    finite = tl.abs(peak) < INFINITY
-    tl.store(out + row, tl.where(finite, tl.where(given == NONE, token, given), NONE), real)
-    random = finite & (given == NONE) & (temperature != 0)
-    tl.store(peaks + row, tl.where(random, peak, INFINITY), real)
-
-
-@triton.jit
-def _kept(weight, by_count, by_mass, row, real):
-    bits = weight.to(tl.int32, bitcast=True)
-    if by_count is not None:
-        weight = tl.where(bits < tl.load(by_count + row, real, 0), 0.0, weight)
-    if by_mass is not None:
-        weight = tl.where(bits < tl.load(by_mass + row, real, 0), 0.0, weight)
-    return weight
-
-
-@triton.jit(do_not_specialize=["draws", "rows"])
-def _add_up(
-    masses, logits, draws, peaks, by_count, by_mass, rows, stride,
-    VOCABULARY: tl.constexpr, SOME: tl.constexpr,
-):  # fmt: skip
-    chunk, row, token = own_chunks(VOCABULARY, SOME)
-    weight = weigh(logits, stride, draws, peaks, row, token, row < rows, VOCABULARY)
-    weight = _kept(weight, by_count, by_mass, row, row < rows)
-    tl.store(masses + chunk, tl.sum(weight, 1, keep_dims=True), row < rows)
-
-
-@triton.jit
-def _gumbel_max(weight, noise):
-    logs = tl.where(weight > 0, tl.log(tl.where(weight > 0, weight, 1.0)), -INFINITY)
-    return tl.argmax(logs + noise, 1, keep_dims=True)
+    row, draw, real = own_rows(draws, rows, SOME)
+    if some(real):
+        source = source_of(
+            logits, stride, patches, patched, masks, masks_stride, row, draw, real, VOCABULARY
+        )
+        random, temperature = at_random(draw, real)
+        cut = has_cut(draw, random)
+        for first in range(tl.program_id(1) * GROUP, chunks, tl.num_programs(1) * GROUP):
+            chunk = first + tl.arange(0, GROUP)[None, :, None]
+            place, inside = row * chunks + chunk, real & (chunk < chunks)
+            out = peaks + place, masses + place, troughs + place
+            if some(has_edits(source)):
+                x = edited(source, tokens_of(chunk), real, VOCABULARY)
+                _sum_up(out, x, inside, random, cut, temperature)
+            else:
+                x = read(logits + row * stride, tokens_of(chunk), real, VOCABULARY)
+                _sum_up(out, x, inside, random, cut, temperature)
 
 
 @triton.jit(do_not_specialize=["noise", "draws", "rows"])
-def _draw(
-    out, masses, noise, logits, draws, peaks, by_count, by_mass, rows, stride,
-    VOCABULARY: tl.constexpr, SOME: tl.constexpr, COLUMNS: tl.constexpr,
+def _prepare(
+    searches, noise, peaks, masses, troughs, draws, rows, PHILOX: tl.constexpr,
+    VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Gumbel-max over the chunks, then within the chunk that won."""
+    """Make the noise of the rows that draw at random, and bound their cuts."""
     chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
-    row = (tl.program_id(0).to(tl.int64) * SOME + tl.arange(0, SOME))[:, None]
-    chunk, place = tl.arange(0, COLUMNS)[None, :], tl.arange(0, CHUNK)[None, :]
-    random = tl.load(peaks + row, row < rows, INFINITY) < INFINITY
-    inside, own_noise = random & (chunk < chunks), noise + row * (chunks + CHUNK)
-    mass = tl.load(masses + row * chunks + chunk, inside, 0.0)
-    first = _gumbel_max(mass, tl.load(own_noise + chunk, inside, 0.0)) * CHUNK
-    weight = weigh(logits, stride, draws, peaks, row, first + place, random, VOCABULARY)
-    weight = _kept(weight, by_count, by_mass, row, random)
-    token = first + _gumbel_max(weight, tl.load(own_noise + chunks + place, random, 0.0))
-    tl.store(out + row, token, random)
+    row, draw, real = own_rows(draws, rows, SOME)
+    random, temperature = at_random(draw, real)
+    if PHILOX:  # noqa: SIM102
+        if some(random):
+            counters: tl.constexpr = max(GROUP * CHUNK // 8, CHUNK // 2)
+            for start in range(0, (chunks + CHUNK + 3) // 4, counters):
+                write_noise(noise, row, draw, random, start, chunks + CHUNK, counters)
+    cut = has_cut(draw, random)
+    if some(cut):
+        chunk = every_chunk(GROUP, DEPTH)
+        place, inside = row * chunks + chunk, cut & (chunk < chunks)
+        tops = tl.load(peaks + place, inside, -INFINITY)
+        peak = row_max(tops)
+        tops = weigh(tops, peak, temperature)
+        mass = tops * tl.load(masses + place, inside, 0.0)
+        least = weigh(row_min(tl.load(troughs + place, inside, INFINITY)), peak, temperature)
+        open_search(searches + row * SEARCH, draw, cut, peak, least, tops, mass)
+
+
+@triton.jit
+def _log_kept(weight, cut):
+    """The logs of the weights that are kept, or -inf."""
+    kept = (weight > 0) & (bits_of(weight) >= cut)
+    return tl.where(kept, tl.log(tl.where(kept, weight, 1.0)), -INFINITY)
+
+
+@triton.jit(do_not_specialize=["noise", "masks", "masks_stride", "draws", "rows"])
+def _draw(
+    out, searches, candidates, noise, peaks, masses,
+    logits, stride, patches, patched, masks, masks_stride, draws, rows,
+    VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Choose a chunk, then a token in it: by the largest logit, or by Gumbel-max."""
+    chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
+    row, draw, real = own_rows(draws, rows, SOME)
+    source = source_of(
+        logits, stride, patches, patched, masks, masks_stride, row, draw, real, VOCABULARY
+    )
+    chunk = every_chunk(GROUP, DEPTH)
+    tops = tl.load(peaks + row * chunks + chunk, real & (chunk < chunks), -INFINITY)
+    peak = row_max(tops)
+    finite = tl.abs(peak) < INFINITY
+    chosen = row_min(tl.where(tops == peak, chunk, chunks))
+    random, temperature = at_random(draw, finite)
+    noise += row * (chunks + CHUNK)
+    cut = tl.full(row.shape, 0, tl.int32)
+
+    if some(random):
+        search, found = searches + row * SEARCH, candidates + row * VOCABULARY
+        cut = find_cut(search, found, draw, random, GROUP)
+        # A chunk's mass before the cut bounds its score. Read those whose bound beats the best.
+        inside = random & (chunk < chunks)
+        bound = _log_kept(weigh(tops, peak, temperature), cut) + MARGIN
+        bound += _log_kept(tl.load(masses + row * chunks + chunk, inside, 0.0), 0)
+        bound += tl.load(noise + chunk, inside, 0.0)
+        best = tl.full(row.shape, -INFINITY, tl.float32)
+        while some(row_max(bound) > best):
+            top = tl.max(bound, 2, keep_dims=True)
+            rival = tl.min(tl.where(bound == top, chunk, chunks), 2, keep_dims=True)
+            x = edited(source, tokens_of(rival), top > best, VOCABULARY)
+            weight = weigh(x, peak, temperature)
+            mass = tl.sum(tl.where(bits_of(weight) >= cut, weight, 0.0), 2, keep_dims=True)
+            scores = _log_kept(mass, 0) + tl.load(noise + rival, top > best, 0.0)
+            most = tl.maximum(row_max(scores), best)
+            chosen = tl.where(best == most, chosen, chunks)
+            chosen = tl.minimum(chosen, row_min(tl.where(random & (scores == most), rival, chunks)))
+            bound, best = tl.where(chunk == rival, -INFINITY, bound), most
+
+    given, token = tl.load(draw + TOKEN, real, 0), tokens_of(chosen)
+    x = edited(source, token, finite & (given == NONE), VOCABULARY)
+    if some(random):
+        own = tl.load(noise + chunks + tokens_of(0), random, 0.0)
+        x = tl.where(random, _log_kept(weigh(x, peak, temperature), cut) + own, x)
+    token = tl.where(given == NONE, chosen * CHUNK + tl.argmax(x, 2, keep_dims=True), given)
+    tl.store(out + row, tl.where(real & ~finite, NONE, token), row < rows)
 
 
 def sample(
     tuning: Tuning,
-    needs: Needs,
     logits: Tensor,
     draws: Tensor,
-    history: Tensor | None = None,
-    biases: Tensor | None = None,
-    masks: Tensor | None = None,
+    history: Tensor,
+    biases: Tensor,
+    masks: Tensor,
     noise: Tensor | None = None,
+    previous: Tensor | None = None,
 ) -> Tensor:
-    """Int32 [fields, draws], for `unpack`. The first field is the tokens.
+    """Int32 [draws]: the tokens. No argument is changed.
 
-    The plan's arrays come viewed as int32; a draw of zeros is harmless padding. Only `needs.edits`
-    reads `history`, `biases` and `masks`. Without `noise`, Philox runs on the device.
+    The plan's arrays come viewed as int32, and only what the draws point to is read. A draw of
+    zeros is padding: it gives token 0, and its logits are not read. Without `noise`, Philox runs
+    on the device. With `previous`, the last step's tokens, `history` may hold placeholders.
     """
     rows, vocabulary = draws.shape[0], logits.shape[1]
-    fields = 1 if needs.logprobs < 0 else FIELDS.value + 2 * needs.logprobs
-    out, edited = draws.new_empty((fields, rows)), logits
-    if needs.edits:
-        assert history is not None and biases is not None and masks is not None
-        edited = edit(tuning, logits, draws, history, biases, masks)
+    patches = patch(tuning, logits, draws, history, biases, masks, previous)
+    source = (logits, logits.stride(0), *patches, masks, masks.stride(0), draws, rows)
+    passes, whole = by_chunk(tuning, rows, vocabulary), by_row(tuning, rows, vocabulary)
 
-    shape, stride = (rows, tiles(vocabulary, DRAW_CHUNK)), edited.stride(0)
-    chunks, whole = by_chunk(tuning, rows, vocabulary), by_row(tuning, rows, vocabulary)
-    bests = out.new_empty(shape, dtype=torch.int64)
-    peaks = out.new_empty(rows, dtype=torch.float32)
-    _scan[chunks.grid](bests, edited, rows, stride, **chunks.constants)
-    _greedy[whole.grid](out, peaks, bests, draws, rows, **whole.constants)
+    shape = rows, tiles(vocabulary, DRAW_CHUNK)
+    peaks, masses, troughs = (draws.new_empty(shape, dtype=torch.float32) for _ in range(3))
+    _scan[passes.grid](peaks, masses, troughs, *source, **passes.constants)
 
-    if needs.random:
-        given, by_count, by_mass = (edited, draws, peaks), None, None
-        if needs.top_k:
-            by_count = find_cuts(tuning, *given, by_mass=False)
-        if needs.top_p:
-            by_mass = find_cuts(tuning, *given, by_mass=True, floors=by_count)
-        if noise is None:
-            noise = gumbel(tuning, draws, noise_count(vocabulary))
-        masses, rest = peaks.new_empty(shape), (by_count, by_mass, rows, stride)
-        _add_up[chunks.grid](masses, *given, *rest, **chunks.constants)
-        _draw[whole.grid](out, masses, noise, *given, *rest, **whole.constants)
-    if needs.logprobs >= 0:
-        score(tuning, logits, draws, out)
+    philox, searches = noise is None, draws.new_empty((rows, SEARCH.value), dtype=torch.int64)
+    if noise is None:
+        noise = peaks.new_empty((rows, noise_count(vocabulary)))
+    _prepare[whole.grid](
+        searches, noise, peaks, masses, troughs, draws, rows, philox, **whole.constants
+    )
+    candidates, out = peaks.new_empty((rows, vocabulary)), draws.new_empty(rows)
+    close_in(passes, searches, candidates, peaks, source)
+    _draw[whole.grid](out, searches, candidates, noise, peaks, masses, *source, **whole.constants)
     return out
 
 
 def unpack(fields: NDArray[Any]) -> StepResult:
-    """Unpack the output of `sample`, once it is on the host. The result is a copy."""
+    """Unpack the output of `score`, or `tokens[None]`, on the host. The result is a copy."""
     if len(fields) == 1:
         return StepResult(fields[0].copy())
     tokens, logprobs, ranks = fields[: FIELDS.value].copy()
@@ -189,7 +218,7 @@ def unpack(fields: NDArray[Any]) -> StepResult:
 def _resolve(tokens, drawn, count):
     each = tl.program_id(0) * RESOLVE + tl.arange(0, RESOLVE)
     token = tl.load(tokens + each, each < count, 0)
-    tl.store(tokens + each, tl.maximum(tl.load(drawn + (-1 - token), token < 0, 0), 0), token < 0)
+    tl.store(tokens + each, resolved(token, drawn), token < 0)
 
 
 def resolve(tokens: Tensor, drawn: Tensor) -> None:

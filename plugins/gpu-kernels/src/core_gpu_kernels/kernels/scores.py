@@ -9,92 +9,114 @@ from core.plugin import DRAW_CHUNK
 from core_gpu_kernels.kernels.draws import (
     CHUNK,
     INFINITY,
-    LEAST_KEY,
     LOGPROBS,
     NONE,
-    WORDS,
     by_chunk,
     by_row,
-    from_key,
-    own_chunks,
+    every_chunk,
+    own_rows,
     read,
-    to_key,
+    row_max,
+    row_sum,
+    some,
+    tokens_of,
 )
 from core_gpu_kernels.tuning import Tuning, tiles
 
 FIELDS = tl.constexpr(3)
 """A result's token, logprob and rank. A (token, logprob) pair follows for each top token."""
+LEAST_KEY = tl.constexpr(-(2**63) + 1)
 
 
 @triton.jit
-def _scored(out, logits, stride, draws, row, rows, VOCABULARY: tl.constexpr):
-    """Whether each row wants logprobs, its sampled token, and that token's logit."""
-    token = tl.load(out + row, row < rows, NONE)
-    wanted = (token != NONE) & (tl.load(draws + row * WORDS + LOGPROBS, row < rows, -1) >= 0)
-    token = tl.maximum(token, 0)
-    return wanted, token, read(logits + row * stride, token, wanted, VOCABULARY)
+def _to_key(x, token):
+    """An int64 that orders tokens by their logits, and puts the lower id first among equals."""
+    bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
+    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) | (token ^ 0x7FFFFFFF)
 
 
-@triton.jit(do_not_specialize=["draws", "rows"])
+@triton.jit
+def _from_key(key):
+    """The logit and the token."""
+    bits = (key >> 32).to(tl.int32)
+    x = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+    return x, key.to(tl.int32) ^ 0x7FFFFFFF
+
+
+@triton.jit
+def _scored(tokens, logits, stride, draws, rows, VOCABULARY: tl.constexpr, SOME: tl.constexpr):
+    """This program's rows, which want logprobs, their tokens, and those tokens' logits."""
+    row, draw, real = own_rows(draws, rows, SOME)
+    token = tl.load(tokens + row, row < rows, NONE)
+    wanted = (token != NONE) & (tl.load(draw + LOGPROBS, real, -1) >= 0)
+    return row, wanted, token, read(logits + row * stride, token, wanted, VOCABULARY)
+
+
+@triton.jit(do_not_specialize=["tokens", "draws", "rows"])
 def _survey(
-    bests, sums, aheads, out, logits, draws, rows, stride,
-    VOCABULARY: tl.constexpr, SOME: tl.constexpr,
+    bests, sums, aheads, tokens, logits, stride, draws, rows,
+    VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """For each chunk: its best key, its mass relative to that, and how many beat the token."""
-    chunk, row, token = own_chunks(VOCABULARY, SOME)
-    wanted, chosen, own = _scored(out, logits, stride, draws, row, rows, VOCABULARY)
-    x = read(logits + row * stride, token, wanted, VOCABULARY)
-    key = to_key(x, token)
-    best = tl.max(key, 1, keep_dims=True)
-    peak, _ = from_key(best)
-    mass = tl.sum(tl.exp(x - tl.where(peak > -INFINITY, peak, 0.0)), 1, keep_dims=True)
-    ahead = tl.sum((key > to_key(own, chosen)).to(tl.int32), 1, keep_dims=True)
-    tl.store(bests + chunk, best, row < rows)
-    tl.store(sums + chunk, mass, row < rows)
-    tl.store(aheads + chunk, ahead, row < rows)
+    chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
+    row, wanted, chosen, own = _scored(tokens, logits, stride, draws, rows, VOCABULARY, SOME)
+    if some(wanted):
+        for first in range(tl.program_id(1) * GROUP, chunks, tl.num_programs(1) * GROUP):
+            chunk = first + tl.arange(0, GROUP)[None, :, None]
+            token = tokens_of(chunk)
+            x = read(logits + row * stride, token, wanted, VOCABULARY)
+            key = _to_key(x, token)
+            best = tl.max(key, 2, keep_dims=True)
+            peak = _from_key(best)[0]
+            mass = tl.sum(tl.exp(x - tl.where(peak > -INFINITY, peak, 0.0)), 2, keep_dims=True)
+            ahead = tl.sum((key > _to_key(own, chosen)).to(tl.int32), 2, keep_dims=True)
+            place, inside = row * chunks + chunk, wanted & (chunk < chunks)
+            tl.store(bests + place, best, inside)
+            tl.store(sums + place, mass, inside)
+            tl.store(aheads + place, ahead, inside)
 
 
-@triton.jit(do_not_specialize=["draws", "rows", "top"])
+@triton.jit(do_not_specialize=["tokens", "draws", "rows", "top"])
 def _score(
-    out, bests, sums, aheads, logits, draws, rows, stride, top,
-    VOCABULARY: tl.constexpr, SOME: tl.constexpr, COLUMNS: tl.constexpr,
+    out, bests, sums, aheads, tokens, logits, stride, draws, rows, top,
+    VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
-    row = (tl.program_id(0).to(tl.int64) * SOME + tl.arange(0, SOME))[:, None]
-    chunk, real = tl.arange(0, COLUMNS)[None, :], row < rows
-    place, inside = row * chunks + chunk, real & (chunk < chunks)
-    wanted, _, own = _scored(out, logits, stride, draws, row, rows, VOCABULARY)
+    row, wanted, chosen, own = _scored(tokens, logits, stride, draws, rows, VOCABULARY, SOME)
+    chunk, real = every_chunk(GROUP, DEPTH), row < rows
+    place, inside = row * chunks + chunk, wanted & (chunk < chunks)
 
     best = tl.load(bests + place, inside, LEAST_KEY)
-    peaks, _ = from_key(best)
-    peaks = tl.where(inside, peaks, -INFINITY)
-    peak = tl.where(wanted, tl.max(peaks, 1, keep_dims=True), 0.0)
-    mass = tl.sum(tl.load(sums + place, inside, 0.0) * tl.exp(peaks - peak), 1, keep_dims=True)
+    peaks = tl.where(inside, _from_key(best)[0], -INFINITY)
+    peak = tl.where(wanted, row_max(peaks), 0.0)
+    mass = row_sum(tl.load(sums + place, inside, 0.0) * tl.exp(peaks - peak))
     log_mass = tl.log(tl.where(wanted, mass, 1.0))
-    rank = 1 + tl.sum(tl.load(aheads + place, inside, 0), 1, keep_dims=True)
+    tl.store(out + row, chosen, real)
     tl.store(out + rows + row, (own - peak - log_mass).to(tl.int32, bitcast=True), real)
-    tl.store(out + 2 * rows + row, rank, real)
+    tl.store(out + 2 * rows + row, 1 + row_sum(tl.load(aheads + place, inside, 0)), real)
 
     # The next likeliest is the best of some chunk. Only that chunk must then be read again.
     for index in range(top):
-        taken = tl.max(best, 1, keep_dims=True)
-        logit, token = from_key(taken)
+        taken = row_max(best)
+        logit, token = _from_key(taken)
         entry = out + row + (FIELDS + 2 * index) * rows.to(tl.int64)
         tl.store(entry, token, real)
         tl.store(entry + rows, (logit - peak - log_mass).to(tl.int32, bitcast=True), real)
-        near = token // CHUNK * CHUNK + tl.arange(0, CHUNK)[None, :]
-        key = to_key(read(logits + row * stride, near, wanted & (near >= 0), VOCABULARY), near)
-        after = tl.max(tl.where(key < taken, key, LEAST_KEY), 1, keep_dims=True)
+        near = tokens_of(token // CHUNK)
+        key = _to_key(read(logits + row * stride, near, wanted & (near >= 0), VOCABULARY), near)
+        after = tl.max(tl.where(key < taken, key, LEAST_KEY), 2, keep_dims=True)
         best = tl.where(best == taken, after, best)
 
 
-def score(tuning: Tuning, logits: Tensor, draws: Tensor, out: Tensor) -> None:
-    """Fill in the fields of `out` that follow its tokens."""
-    (fields, rows), vocabulary = out.shape, logits.shape[1]
+def score(tuning: Tuning, logits: Tensor, draws: Tensor, tokens: Tensor, count: int) -> Tensor:
+    """Int32 [fields, draws], for `unpack`: the tokens, their scores, and `count` top tokens."""
+    rows, vocabulary = draws.shape[0], logits.shape[1]
+    out = draws.new_empty((FIELDS.value + 2 * count, rows))
     shape = (rows, tiles(vocabulary, DRAW_CHUNK))
     found = [out.new_empty(shape, dtype=each) for each in (torch.int64, torch.float32, torch.int32)]
-    given = (logits, draws, rows, logits.stride(0))
+    given = (*found, tokens, logits, logits.stride(0), draws, rows)
     grid, constants = by_chunk(tuning, rows, vocabulary)
-    _survey[grid](*found, out, *given, **constants)
+    _survey[grid](*given, **constants)
     grid, constants = by_row(tuning, rows, vocabulary)
-    _score[grid](out, *found, *given, (fields - FIELDS.value) // 2, **constants)
+    _score[grid](out, *given, count, **constants)
+    return out
