@@ -28,6 +28,8 @@ class StateSlots:
     """How many tokens the state in `read` has seen."""
     written_length: int = 0
     """The same for `write`, or 0 until a step has written it."""
+    earlier: tuple[int, int] | None = None
+    """The last step's `read` and `read_length`, while the sequence may have to run it again."""
     kept_length: int = 0
     """The length of the latest snapshot that is meant to stay in the prefix cache."""
     passing: bytes = b""

@@ -109,19 +109,37 @@ class StateGroup:
     def note_miss(self, hashes: list[bytes], wanted: int) -> None:
         self.pool.note_misses(hashes[:wanted])
 
-    def swap(self, state: StateSlots, computed: int) -> int:
+    def can_keep(self, count: int, sequences: int) -> bool:
+        """Whether `count` among so many sequences can have a third slot."""
+        return 2 * sequences + count <= self.pool.size
+
+    def swap(self, state: StateSlots, computed: int, keep: bool = False) -> int:
         """Make ready for the step after `computed` tokens. Returns where that step must start.
 
         If the last token is to be sampled again, the whole step that computed it is run again.
+        If that is not yet known, `keep` holds on to the state that it read, until `settle`.
         """
         if not state.written_length:
             return computed
         if state.written_length == computed:
+            if keep:
+                state.earlier, state.read = (state.read, state.read_length), SPARE_SLOT
             state.read, state.write, state.read_length = state.write, state.read, computed
         if state.write != SPARE_SLOT:
             self.pool.release(state.write)
         state.write, state.written_length = self.pool.allocate(), 0
         return state.read_length
+
+    def settle(self, state: StateSlots, computed: int) -> int:
+        """Go back to the state that `swap` kept, or free it. Returns where the next step starts."""
+        if state.earlier:
+            (unused, length), state.earlier = state.earlier, None
+            if computed < state.read_length:
+                state.read, unused = unused, state.read
+                state.read_length = computed = length
+            if unused != SPARE_SLOT:
+                self.pool.release(unused)
+        return computed
 
     def snapshot(self, table: BlockTable, state: StateSlots) -> None:
         """Cache the state just written, which lies on a block's edge."""
@@ -137,6 +155,7 @@ class StateGroup:
 
     def release(self, table: BlockTable) -> None:
         if state := table.state:
+            self.settle(state, state.read_length)
             for slot in {state.read, state.write} - {SPARE_SLOT}:
                 self.pool.release(slot)
             table.state = None

@@ -39,8 +39,8 @@ class Scheduled(NamedTuple):
 class Executed(NamedTuple):
     plan: StepPlan
     result: StepResult
-    owners: list[Sequence]
-    """The sequence of each sampled row."""
+    owners: list[Sequence] | list[Sequence | None]
+    """The sequence of each sampled row, or None if the row is void."""
     drafts: DraftTokens | None = None
 
 
@@ -88,7 +88,9 @@ class Engine:
         if not (self._overlap and self._overlap.in_flight):
             for request in self._intake.advance():
                 self._abort(request)
-        if not (chunks := (self._overlap or self.scheduler).schedule()):
+        if self._overlap:  # It reserves slots for drafts as it begins a step.
+            return Scheduled(self._overlap.schedule(), None)
+        if not (chunks := self.scheduler.schedule()):
             return Scheduled(chunks, None)
         lookahead = self.speculator.reserve(chunks, self.scheduler) if self.speculator else None
         return Scheduled(chunks, lookahead)
@@ -104,8 +106,10 @@ class Engine:
         if lookahead is None or not self.speculator:
             return self._execute(chunks, None)
         drafts = self.speculator.proposer.propose(chunks, lookahead)
+        began = time.perf_counter()
         executed = self._execute(chunks, drafts if lookahead else None)
-        self.speculator.proposer.ended()
+        seconds = time.perf_counter() - began
+        self.speculator.proposer.ended(len(chunks), sum(lookahead.values()), seconds)
         if drafts and NO_TOKEN in executed.result.tokens:
             # The NaN of a draft token, even a rejected one, may have spread to those before it.
             return self._execute(chunks, {})
@@ -196,6 +200,8 @@ class Engine:
 
     def _reset_kv_cache(self) -> None:
         """Make a new cache manager and scheduler, in which unfinished sequences queue again."""
+        if self._overlap:
+            self._overlap.retract()
         preemptions = self.scheduler.preemptions
         self._make_cache()
         self.scheduler.preemptions = preemptions
@@ -208,8 +214,12 @@ class Engine:
         runner = self.runner
         cache = KvCacheManager(runner.cache_sizes, runner.settings, self._prefix_caching)
         self.scheduler = self._make_scheduler(cache)
-        self._intake = intake = Intake(self.scheduler, self._adapters, self._images)
-        self._overlap = Overlap(runner, self.scheduler, intake) if self._may_overlap() else None
+        self._intake = Intake(self.scheduler, self._adapters, self._images)
+        self._overlap = (
+            Overlap(runner, self.scheduler, self._intake, self.speculator)
+            if self._may_overlap()
+            else None
+        )
 
     def _make_scheduler(self, cache: KvCacheManager) -> Scheduler:
         settings, mixed = self.runner.settings, allows_mixed_batches(self.runner.capabilities)
@@ -218,7 +228,7 @@ class Engine:
         return Scheduler(cache, settings, mixed, prefill_budget, self.pace)
 
     def _may_overlap(self) -> bool:
-        return self.runner.overlaps and self.speculator is None
+        return self.runner.overlaps
 
     def _enqueue(self, request: Request) -> None:
         if request.open_sequences:

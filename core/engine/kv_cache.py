@@ -106,7 +106,7 @@ class KvCacheManager:
         return len(ids) * size >= length and table.capacity >= computing
 
     def shrink(self, table: BlockTable, length: int) -> None:
-        """Free the blocks past the first `length` tokens, which draft tokens had borrowed."""
+        """Free the blocks past the first `length` tokens, which were for tokens now void."""
         blocks = -(-length // self.block_size)
         while len(table.ids) > blocks:
             self._full.release(table.ids.pop())
@@ -116,15 +116,27 @@ class KvCacheManager:
                 group.pool.release(own.ids.pop())
         table.capacity = min(table.capacity, blocks * self.block_size)
 
-    def begin_step(self, table: BlockTable, computed: int) -> int:
+    def begin_step(self, table: BlockTable, computed: int, undo_to: int | None = None) -> int:
         """Free what only earlier steps needed. Returns the position at which the next must start.
 
         This waits until now because a sequence may take back its last token, to sample it again.
+        If it still may, `undo_to` is where its last step began, and `settle` must follow.
         """
         if self._state and table.state:
-            computed = self._state.swap(table.state, computed)
+            computed = self._state.swap(table.state, computed, keep=undo_to is not None)
         for group in self._windows:
-            group.slide(table, computed)
+            group.slide(table, computed if undo_to is None else undo_to)
+        return computed
+
+    def can_undo(self, count: int, sequences: int) -> bool:
+        """Whether `count` among so many running sequences can keep what their last step read."""
+        return self._state is None or self._state.can_keep(count, sequences)
+
+    def settle(self, table: BlockTable, computed: int, length: int) -> int:
+        """Follow a sequence that may have gone back. Returns where its next step must start."""
+        self.shrink(table, length)
+        if self._state and table.state:
+            return self._state.settle(table.state, computed)
         return computed
 
     def fit_chunk(self, table: BlockTable, start: int, stop: int, length: int) -> int:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 from array import array
+from collections.abc import Container, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,16 +42,56 @@ class TokenSpan(NamedTuple):
 
 
 def plan_step(
-    chunks: list[Chunk], block_size: int, drafts: DraftTokens | None = None
+    chunks: list[Chunk],
+    block_size: int,
+    drafts: DraftTokens | None = None,
+    late: Container[Sequence] = (),
 ) -> tuple[StepPlan, list[Sequence]]:
-    """The plan, and the sequence that each of its sampled rows belongs to."""
+    """The plan, and the sequence that each of its sampled rows belongs to.
+
+    The `late` sequences get their masks and biases from `add_late_rules`.
+    """
     if drafts is not None:  # Even if it is empty, a sequence holds blocks for drafts.
-        return _mixed_step(chunks, block_size, drafts)
+        return _mixed_step(chunks, block_size, drafts, late)
     # Hundreds of sequences may decode in a few milliseconds, so pure decode has a fast path.
     plain = [s for s, _ in chunks if s.draw and len(s.tokens) - s.cached == 1]
     if len(plain) == len(chunks):
         return _decode_step(plain, block_size), plain
-    return _mixed_step(chunks, block_size, {})
+    return _mixed_step(chunks, block_size, {}, late)
+
+
+def fill_history(plan: StepPlan, sampled: Ints) -> StepPlan:
+    """Replace the placeholders in its history, now that the step before it has `sampled`."""
+    history, waiting = plan.history.copy(), np.flatnonzero(plan.history < 0)
+    history[waiting] = sampled[-1 - history[waiting]].clip(0)
+    return replace(plan, history=history)
+
+
+def add_late_rules(
+    plan: StepPlan,
+    owners: Iterable[Sequence | None],
+    late: Container[Sequence],
+    drafts: DraftTokens,
+) -> StepPlan:
+    """The plan with the masks and biases of the `late` sequences, whose tokens are now known."""
+    draws, masks = plan.draws.copy(), [*plan.masks]
+    biases: list[tuple[int, float]] = plan.biases.tolist()
+    positions, mask_rows = draws["position"].tolist(), draws["mask"]
+    starts, stops = draws["bias_start"], draws["bias_stop"]
+    for row, sequence in enumerate(owners):
+        if sequence is None or sequence not in late:
+            continue
+        if sequence.mask is not None:
+            if positions[row] == len(sequence.tokens):  # The rows of its drafts share this mask.
+                masks.append(sequence.mask)
+            mask_rows[row] = len(masks) - 1
+        if (request := sequence.request).resolved.biased:
+            tokens = (sequence.tokens + array("i", drafts.get(sequence, ())))[: positions[row]]
+            own = request.resolved.biases(tokens, len(request.prompt_tokens), sequence.must_end)
+            starts[row], stops[row] = len(biases), len(biases) + len(own)
+            biases += own.items()
+    stacked = np.stack(masks) if masks else NO_MASKS
+    return replace(plan, draws=draws, biases=np.array(biases, BIAS), masks=stacked)
 
 
 def _decode_step(sequences: list[Sequence], block_size: int) -> StepPlan:
@@ -112,7 +154,7 @@ def _add_groups(batch: Batch, sequences: list[Sequence], used: list[int]) -> Non
 
 
 def _mixed_step(
-    chunks: list[Chunk], block_size: int, drafts: DraftTokens
+    chunks: list[Chunk], block_size: int, drafts: DraftTokens, late: Container[Sequence]
 ) -> tuple[StepPlan, list[Sequence]]:
     spans: list[TokenSpan] = []
     rows, history, draws = array("i"), array("i"), bytearray()
@@ -146,10 +188,10 @@ def _mixed_step(
         if stop < len(sequence.tokens):
             continue
 
-        base, mask = len(history), -1
+        base, mask, ready = len(history), -1, sequence not in late
         if resolved.penalised:
             history += tokens
-        if sequence.mask is not None:
+        if ready and sequence.mask is not None:
             mask = len(masks)
             masks.append(sequence.mask)
         if resolved.logprobs_mode:
@@ -157,7 +199,7 @@ def _mixed_step(
         for position in range(stop, len(tokens) + 1):
             seen = (base, base + prompt, base + position) if resolved.penalised else (0, 0, 0)
             biased = (0, 0)
-            if resolved.biased:
+            if ready and resolved.biased:
                 own = resolved.biases(tokens[:position], prompt, sequence.must_end)
                 biased = (len(biases), len(biases) + len(own))
                 biases += own.items()
@@ -165,7 +207,8 @@ def _mixed_step(
             owners.append(sequence)
             columns = (resolved.logprobs, *resolved.draw_params, *seen, *biased, mask)
             draws += pack_draw(sequence.seed, position, NO_TOKEN, *columns)
-        if not (resolved.penalised or resolved.biased or resolved.logprobs_mode or mask >= 0):
+        varies = resolved.penalised or resolved.biased or resolved.logprobs_mode
+        if not varies and sequence.mask is None:
             sequence.draw = bytes(draws[-DRAW.itemsize :])
 
     batch = batch_of(spans, block_size)

@@ -178,10 +178,8 @@ class Sequence:
         self.take_output()
 
     def forget_cache(self) -> None:
-        """Drop its blocks for a new pool, and any placeholder that an overlapped step left."""
+        """Drop its blocks for a new pool."""
         self.cached, self.blocks = 0, self.request.new_table()
-        if self.tokens[-1] < 0:
-            self.tokens.pop()
 
     def score(self, logprobs: TokenLogprobs) -> None:
         """Record the next prompt token's logprob."""

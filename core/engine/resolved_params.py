@@ -93,8 +93,8 @@ class ResolvedParams:
             raise error
 
         self.grammar = _grammar(params, model, config)
-        self.reads_tokens = bool(self.grammar or self._bad_words or self.logprobs_mode)
-        """Whether a step can be planned only once the token before it is known."""
+        self.reads_tokens = bool(self.grammar or self._bad_words)
+        """Whether a draw's mask or biases depend on the token before it."""
         if self.grammar is not None:
             assert model.tokenizer is not None
             # With ignore_eos an EOS token ends nothing, so it may come only if it adds no text.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from core.engine.kv_cache import KvCacheManager
 from core.engine.pace import Pace
@@ -68,6 +68,7 @@ class Scheduler:
         """The other choices of a request, which queue once the first has prefilled the prompt."""
         self.preemptions = 0
         self._scored_rows = self._room = 0
+        self._undoable: Mapping[Sequence, int] = {}
         self._steps = itertools.count(1)
         self._turns = itertools.cycle(["long", "decoding", "shorter"])
 
@@ -106,10 +107,16 @@ class Scheduler:
         _, blocks = self.cache.look_up(sequence.blocks, sequence.tokens, sequence.reusable)
         return blocks * self.cache.block_size
 
-    def schedule(self, may_preempt: bool = True) -> list[Chunk]:
-        """The next step's chunks. Until `advance` is called, scheduling again loses nothing."""
-        for sequence in self.running if self.cache.groups else ():
-            sequence.cached = self.cache.begin_step(sequence.blocks, sequence.cached)
+    def schedule(
+        self, may_preempt: bool = True, undoable: Mapping[Sequence, int] | None = None
+    ) -> list[Chunk]:
+        """The next step's chunks. Until `advance` is called, scheduling again loses nothing.
+
+        Until the next call, each `undoable` sequence can go back into its last chunk, which began
+        at the given position. There are no chunks if the cache has no room for that.
+        """
+        if (self.cache.groups or self._undoable or undoable) and not self._begin(undoable or {}):
+            return []
         if not (self._admit_urgent(may_preempt) and self._allocate_or_preempt(may_preempt)):
             return []
         self._scored_rows = self.settings.max_scored_rows
@@ -139,6 +146,21 @@ class Scheduler:
                 self.cache.advance(sequence.blocks, sequence.tokens, cached)
                 if sequence.blocks.cached_blocks >= sequence.blocks.shared:
                     self._queue_followers(sequence)
+
+    def _begin(self, undoable: Mapping[Sequence, int]) -> bool:
+        """Free what only earlier steps needed. False if there is no room to keep what may be."""
+        cache = self.cache
+        for each in self._undoable:
+            each.cached = cache.settle(each.blocks, each.cached, len(each.tokens))
+        self._undoable = {}
+        if undoable:
+            sequences = min(len(self.running) + self.queued, self.settings.max_num_seqs)
+            if not cache.can_undo(len(undoable), sequences):
+                return False
+            self._undoable = undoable
+        for each in self.running if cache.groups else ():
+            each.cached = cache.begin_step(each.blocks, each.cached, undoable.get(each))
+        return True
 
     def _queue_followers(self, sequence: Sequence) -> None:
         """They join the front of the queue, since their request has already waited its turn."""

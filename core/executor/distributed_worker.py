@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from core.errors import BackendError
 from core.executor.memory import Pool
-from core.plugin import Capabilities, Footprint, Graph, Worker
+from core.plugin import Capabilities, Footprint, Graph, StepPlan, StepResult, Worker
 
 T = TypeVar("T")
 INVARIANCE_LEVELS = (False, "on_request", True)
@@ -18,7 +18,10 @@ INVARIANCE_LEVELS = (False, "on_request", True)
 
 
 class DistributedWorker(Worker, ABC):
-    """Takes the whole graph. Several steps may be in flight, and are collected in order."""
+    """Takes the whole graph. Several steps may be in flight, and are collected in order.
+
+    If it `overlaps`, only the last two can still be collected.
+    """
 
     footprints: list[Footprint]
     """Each rank's footprint, set by `load`."""
@@ -34,6 +37,13 @@ class DistributedWorker(Worker, ABC):
     @abstractmethod
     def beside(self, name: str) -> Worker:
         """A worker for another model, unsharded, in the first rank. It closes with this one."""
+
+    @abstractmethod
+    def can_redraw(self) -> bool:
+        """Whether the worker of every rank has `redraw`."""
+
+    @abstractmethod
+    def redraw(self, plan: StepPlan) -> Callable[[], StepResult]: ...
 
     @abstractmethod
     def check(self) -> None:

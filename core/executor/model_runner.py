@@ -16,7 +16,13 @@ from core.executor.factory import open_worker
 from core.executor.hosted_model import Draft, HostedModel, draft_settings, dummy_plan, warm_up
 from core.executor.latest_weights import Changes
 from core.executor.negotiate import check_graph, check_split, resolve_settings
-from core.executor.optional_methods import load_graph, size_groups, update_weights
+from core.executor.optional_methods import (
+    can_redraw,
+    load_graph,
+    redraw,
+    size_groups,
+    update_weights,
+)
 from core.executor.quantization import report_expanded
 from core.executor.tower import MOST_WARMED_ROWS, Tower, encode, tower_config, tower_settings
 from core.executor.workers import DRAFT, MODEL, TOWER, Workers
@@ -68,6 +74,7 @@ class ModelRunner:
             each = self._load({name: model.graph for name, model in self._models.items()})
             self.footprint = total_footprint(each)
             self.capabilities = worker.capabilities()  # Loading may have rejected some kernels.
+            self.redraws = self.overlaps and can_redraw(worker)
             costs = [
                 Cost(
                     total_footprint([each[rank] for rank in pool.ranks]),
@@ -102,6 +109,10 @@ class ModelRunner:
         """False if a step may be split: the next could refer only to the last part's tokens."""
         return self.capabilities.overlaps and not any(s.total_blocks for s in self.settings.shapes)
 
+    @property
+    def draft_overlaps(self) -> bool:
+        return self._models[DRAFT].capabilities.overlaps
+
     def run(self, plan: StepPlan) -> StepResult:
         shapes = self.settings.shapes
         if self._stages > 1:
@@ -118,8 +129,13 @@ class ModelRunner:
         """Start a step, and return a function that waits for its result."""
         return self._begin(MODEL, buckets.pad_to_bucket(plan, self.settings.shapes))
 
-    def run_draft(self, plan: StepPlan) -> StepResult:
-        return self._begin(DRAFT, buckets.pad_to_bucket(plan, self.settings.shapes))()
+    def redraw(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """If it `redraws`: replace the draws of the step begun last by those of `plan`."""
+        padded = buckets.pad_to_bucket(plan, self.settings.shapes)
+        return self._counting(redraw(self.worker, padded), padded.batch.shape)
+
+    def begin_draft(self, plan: StepPlan) -> Callable[[], StepResult]:
+        return self._begin(DRAFT, buckets.pad_to_bucket(plan, self.settings.shapes))
 
     def encode(self, inputs: Mapping[str, Floats], starts: Ints, rows: Ints) -> Floats:
         """Run one tile through the tower, and return its output at `rows`."""
@@ -287,12 +303,15 @@ class ModelRunner:
             if self.asleep:
                 raise RuntimeError("The model is asleep; call wake_up() first")
             self._reload()
-        collect = self._workers[name].step(plan)
+        return self._counting(self._workers[name].step(plan), plan.batch.shape)
 
+    def _counting(
+        self, collect: Callable[[], StepResult], shape: Shape | None
+    ) -> Callable[[], StepResult]:
         def collect_and_count() -> StepResult:
             result = collect()
             if result.compilations:
-                self._note_compilations(result.compilations, plan.batch.shape)
+                self._note_compilations(result.compilations, shape)
             return result
 
         return collect_and_count

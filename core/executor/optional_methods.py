@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any, cast
 
-from core.plugin import Footprint, Graph, GroupSizes, Settings, Weight, Worker
+from core.executor.distributed_worker import DistributedWorker
+from core.plugin import Footprint, Graph, GroupSizes, Settings, StepPlan, StepResult, Weight, Worker
 
 
 def load_graph(worker: Worker, graph: Graph, settings: Settings) -> Footprint:
@@ -23,6 +25,18 @@ def load_graph(worker: Worker, graph: Graph, settings: Settings) -> Footprint:
 def size_groups(worker: Worker, sizes: GroupSizes) -> None:
     if method := getattr(worker, "size_groups", None):
         method(sizes)
+
+
+def can_redraw(worker: Worker) -> bool:
+    if isinstance(worker, DistributedWorker):
+        return worker.can_redraw()
+    return callable(getattr(worker, "redraw", None))
+
+
+def redraw(worker: Worker, plan: StepPlan) -> Callable[[], StepResult]:
+    """Only for a worker that `can_redraw`."""
+    collect: Callable[[], StepResult] = cast(Any, worker).redraw(plan)
+    return collect
 
 
 def update_weights(worker: Worker, changes: Mapping[Weight, Weight]) -> bool:

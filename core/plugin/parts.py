@@ -27,6 +27,13 @@ class Worker(Protocol):
     It may have `update_weights(changes: Mapping[Weight, Weight])`, which gives new values to
     weights of the loaded graph, between steps, and leaves the caches alone. Without it, or if it
     raises `NotImplementedError`, core closes the worker and loads a new one.
+
+    One that `overlaps` may have `redraw(plan: StepPlan) -> Callable[[], StepResult]`, which draws
+    again from the raw logits of the step begun last, with this plan's draws, history, biases and
+    masks. The plan has that step's batch, rows and number of draws, and no placeholders in its
+    history. It does not wait for the device. Its tokens replace the step's, also for the next
+    step's placeholders, and core collects its result in place of the step's. Without it, no step
+    begins while the token that a grammar or a bad word depends on is being sampled.
     """
 
     def capabilities(self) -> Capabilities: ...

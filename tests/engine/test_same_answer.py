@@ -50,14 +50,14 @@ def random_params(rng):
     )
 
 
-def random_requests(rng, longest):
+def random_requests(rng, longest, params):
     """Prompts that share stems, so that the prefix cache has something to find."""
     stems = [rng.choices(range(VOCABULARY), k=longest) for _ in range(2)]
     lengths = [longest, *(rng.choice([1, 16, 17, 32, 49, 65, longest]) for _ in range(13))]
     return [
         (
             rng.choice(stems)[:length] + rng.choices(range(VOCABULARY), k=rng.choice([0, 0, 9])),
-            random_params(rng),
+            params(rng),
         )
         for length in lengths
     ]
@@ -119,11 +119,14 @@ def draft_boldly(monkeypatch):
     monkeypatch.setattr("core.engine.spec_decode.costs.DraftCosts.price", lambda *_: 0)
 
 
-def run_mixture(seed, folder, dtype, monkeypatch, overlap=False, **options):
+def run_mixture(
+    seed, folder, dtype, monkeypatch, overlap=False, redraws=False, params=random_params, **options
+):
     rng = random.Random(f"{seed} {folder.name} {dtype}")
     longest = 550 if seed == 0 else 70
-    requests = random_requests(rng, longest)
+    requests = random_requests(rng, longest, params)
     common = {"device": "cpu", "dtype": dtype, "max_logprobs": -1}
+    common["logprobs_mode"] = options.pop("logprobs_mode", "raw_logprobs")
     monkeypatch.setenv("CORE_CPU_THREADS", "1")
     alone = LLM(folder, enable_prefix_caching=False, speculative_config=NO_SPECULATION, **common)
     waiting = [(*request, alone.generate(*request)[0]) for request in requests]
@@ -133,7 +136,7 @@ def run_mixture(seed, folder, dtype, monkeypatch, overlap=False, **options):
     crowded = seed % 2 == 0
     spare_blocks, sequences = (0, 64) if crowded else (rng.choice([1, 3, 40]), rng.choice([2, 5]))
     if overlap:
-        overlapping.install(monkeypatch)
+        overlapping.install(monkeypatch, redraws)
     llm = LLM(
         folder,
         block_size=block_size,
@@ -183,6 +186,8 @@ def run_mixture(seed, folder, dtype, monkeypatch, overlap=False, **options):
     assert scheduler.cache.prefix_caching or not seen["prefix_hits"]
     if speculator := llm._engine.speculator:
         seen.update(right=speculator.accepted, wrong=speculator.drafted - speculator.accepted)
+    if overlap:
+        seen.update(llm._engine.runner.worker.events)
     return seen + Counter(preemptions=scheduler.preemptions)
 
 

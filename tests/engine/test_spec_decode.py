@@ -96,7 +96,7 @@ def test_a_reply_that_ends_in_accepted_drafts_is_in_the_prefix_cache(tiny_folder
 
 def test_a_stopped_clock_fails_no_request(tiny_folder, tiny, monkeypatch):
     draft_boldly(monkeypatch)
-    monkeypatch.setattr("core.engine.spec_decode.ngram.perf_counter", lambda: 1.0)
+    monkeypatch.setattr("time.perf_counter", lambda: 1.0)
     llm = LLM(tiny_folder, device="cpu")
     assert complete(llm, [5, 6], **LOOP) == complete(tiny, [5, 6], **LOOP)
     assert drafted(llm)[0]
@@ -146,10 +146,9 @@ def text(rng, kept):
     return [token if rng.random() < kept else rng.randrange(1000) for token in first * 30]
 
 
-def speed_up(monkeypatch, texts, price, noise=0):
+def speed_up(texts, price, noise=0):
     """Decode `texts` together on a made-up clock, where a draft costs `price` plain tokens."""
-    rng, now, lookup = random.Random(0), [0.0], NgramProposer(2, 8, 8)
-    monkeypatch.setattr("core.engine.spec_decode.ngram.perf_counter", lambda: now[0])
+    rng, lookup = random.Random(0), NgramProposer(2, 8, 8)
     running = {Mock(tokens=array("i", each[:1])): each for each in texts}
     spent, fixed = 0, len(texts) * (1 - price)
     while running:
@@ -157,10 +156,11 @@ def speed_up(monkeypatch, texts, price, noise=0):
         drafts = {}
         if looks := not lookup.rests(chunks):
             drafts = lookup.propose(chunks, lookup.wanted(chunks, dict.fromkeys(running, 16)))
-        seconds = fixed + price * (len(running) + sum(map(len, drafts.values())))
-        spent, now[0] = spent + seconds, now[0] + seconds * (1 + noise * rng.random() ** 4)
+        count = sum(map(len, drafts.values()))
+        seconds = fixed + price * (len(running) + count)
+        spent, measured = spent + seconds, seconds * (1 + noise * rng.random() ** 4)
         if looks:
-            lookup.ended()
+            lookup.ended(len(chunks), count, measured)
         for sequence, whole in [*running.items()]:
             for guess in *drafts.get(sequence, ()), None:
                 sequence.tokens.append(whole[len(sequence.tokens)])
@@ -186,9 +186,9 @@ def speed_up(monkeypatch, texts, price, noise=0):
         ([0.7] * 8, 0.95, 0.98),
     ],
 )
-def test_ngram_drafts_only_where_it_pays(monkeypatch, kept, price, least, noise):
+def test_ngram_drafts_only_where_it_pays(kept, price, least, noise):
     rng = random.Random(1)
-    assert speed_up(monkeypatch, [text(rng, each) for each in kept], price, noise) >= least
+    assert speed_up([text(rng, each) for each in kept], price, noise) >= least
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -243,7 +243,7 @@ def test_sleep_frees_the_device_and_waking_resumes_with_the_latest_weights():
         runner.wake_up()
     assert device.memory.used == used
     assert_as_equations(logits(runner), changed(GRAPH, awake | asleep))
-    assert_as_equations(runner.run_draft(plan_of()).logits, changed(GRAPH, awake | asleep))
+    assert_as_equations(runner.begin_draft(plan_of())().logits, changed(GRAPH, awake | asleep))
     assert_encodes(runner, changed(vision.graph, asleep))
 
 

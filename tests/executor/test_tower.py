@@ -71,7 +71,7 @@ def test_a_tower_stays_in_floats_beside_a_rounded_model_and_its_draft(new_worker
     vision, draft = tower(), decoder(1)
     runner = start(GRAPH, new_worker, Draft(draft), vision, quantization="int4", device="cpu")
     assert_encodes(runner, vision.graph)
-    assert_as_equations(runner.run_draft(plan_of()).logits, draft)
+    assert_as_equations(runner.begin_draft(plan_of())().logits, draft)
 
 
 def test_a_tower_counts_in_the_memory():

@@ -42,6 +42,6 @@ def check_hosting(**options):
     every = moved(GRAPH.weights, 2)
     assert runner.replace_weights(every)
     assert_as_equations(logits(runner), changed(GRAPH, every))
-    assert_as_equations(runner.run_draft(plan_of()).logits, changed(GRAPH, every))
+    assert_as_equations(runner.begin_draft(plan_of())().logits, changed(GRAPH, every))
     assert_encodes(runner, changed(vision.graph, last))
     runner.close()

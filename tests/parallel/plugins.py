@@ -29,6 +29,7 @@ BACKENDS = {
     "static": "worker='core.testing.simulated:static_worker'",
     "faulty": "worker='tests.parallel.plugins:on_torch'",
     "ahead": "worker='tests.engine.overlapping:on_torch'",
+    "redrawing": "worker='core.testing.simulated:overlapping_worker'",
     "liar": "communicator='tests.parallel.plugins:liar'",
 }
 

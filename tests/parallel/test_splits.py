@@ -1,8 +1,11 @@
 """However a model is split over local processes, it gives the tokens of a single worker."""
 
+import contextlib
+
 import pytest
 
-from core import LLM
+from core import LLM, SamplingParams
+from tests.engine import overlapping
 from tests.parallel import plugins
 from tests.parallel.cases import SPLITS, TEXTS, assert_same_answers, split, tokens
 
@@ -53,7 +56,27 @@ def test_steps_overlap_on_ranks_but_not_in_a_pipeline(model, tensor, stages):
     folder, alone = model("llama-8-2")
     llm = split(folder, tensor, stages, "ahead")
     assert llm._engine.runner.capabilities.overlaps == (stages == 1)
+    assert not llm._engine.runner.redraws
     assert_same_answers(llm, alone)
+
+
+@pytest.mark.slow
+@pytest.mark.simulated
+def test_ranks_redraw_and_overlap_the_steps_of_a_draft_model(tmp_path):
+    folder = overlapping.spelling_model("llama", tmp_path)
+    rules = [{"structured_outputs": overlapping.DISTINCT}, {"bad_words": ["ab"]}, {}]
+    params = [
+        SamplingParams(seed=1, max_tokens=count, ignore_eos=True, **each)
+        for each, count in zip(rules, (20, 9, 12), strict=True)
+    ]
+    prompts = [[5, 6], [7], [8, 9, 10]]
+    with contextlib.closing(
+        split(folder, device="redrawing", speculative_config={"model": folder})
+    ) as llm:
+        found, engine = tokens(llm, prompts, params), llm._engine
+        assert engine.runner.redraws and engine.runner.draft_overlaps
+        assert engine.speculator.accepted == engine.speculator.drafted > 0
+    assert found == tokens(LLM(folder, device="cpu"), prompts, params)
 
 
 def test_stages_work_on_different_batches_at_once(tiny_folder, tiny):

@@ -8,7 +8,7 @@ from core.engine.scheduler import Chunk, Scheduler
 class EncoderScheduler(Scheduler):
     """Packs texts, in order, into steps of `prefill_budget` tokens. A longer one runs alone."""
 
-    def schedule(self, may_preempt: bool = True) -> list[Chunk]:
+    def schedule(self, may_preempt: bool = True, undoable: object = None) -> list[Chunk]:
         room = self.prefill_budget - sum(len(sequence.tokens) for sequence in self.running)
         most = self.settings.max_num_seqs if self.mixed_batches else 1
         while self.waiting and len(self.running) < most:

@@ -40,6 +40,8 @@ class Matcher:
 
     There is no index to build for a prompt. A search reads four bytes for each token of the
     context, where attention reads thousands.
+
+    If a sequence ends in a placeholder, the match predicts that token too, and drafts follow it.
     """
 
     def __init__(self, shortest: int, longest: int) -> None:
@@ -52,22 +54,26 @@ class Matcher:
         """The chance that each next token of its match is accepted, down to `lowest`."""
         if (record := self._records.get(sequence)) is None:
             record = self._records[sequence] = Record()
-        self._follow(record, sequence.tokens)
+        tokens, unknown = sequence.tokens, sequence.tokens[-1] < 0
+        self._follow(record, tokens[:-1] if unknown else tokens)
         if (match := record.match) is None:
             return []
         chances, chance, trust = [], 1.0, min(record.right / record.expected, 1)
-        for run in range(match.run, match.run + most):
+        for run in range(match.run, match.run + unknown + most):
             chance *= trust * min(self._chances[min(run, LONGEST_RUN)], 1 - 1 / MEMORY)
             if chance < lowest:
                 break
             chances.append(chance)
-        return chances
+        return chances[unknown:]
 
     def following(self, sequence: Sequence, count: int) -> list[int]:
         """What followed the match that `chances` found. At the text's end it repeats, as a loop."""
         match = self._records[sequence].match
         assert match is not None
-        return (sequence.tokens[match.source : match.source + count].tolist() * count)[:count]
+        tokens, unknown = sequence.tokens, sequence.tokens[-1] < 0
+        count += unknown
+        loop = tokens[match.source : min(match.source + count, len(tokens) - unknown)].tolist()
+        return (loop * count)[unknown:count]
 
     def _follow(self, record: Record, tokens: array[int]) -> None:
         """Keep the match if it has held since the last look, or else find a new one."""

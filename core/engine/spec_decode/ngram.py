@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from operator import itemgetter
-from time import perf_counter
 
 from core.engine.plan_builder import DraftTokens
 from core.engine.request import Sequence
@@ -30,11 +29,11 @@ class NgramProposer:
         overhead: A first estimate of the fixed cost of a step, measured in tokens.
     """
 
+    reads_tokens = False
+
     def __init__(self, shortest: int, longest: int, overhead: float) -> None:
         self._matcher, self._costs = Matcher(shortest, longest), DraftCosts(overhead)
         self._idle_looks = self._rest = 0
-        self._sequences = self._drafts = 0
-        self._began = 0.0
 
     def rests(self, chunks: list[Chunk]) -> bool:
         for _, count in chunks:
@@ -62,12 +61,10 @@ class NgramProposer:
         return {}
 
     def propose(self, chunks: list[Chunk], lookahead: Lookahead) -> DraftTokens:
-        self._sequences, self._drafts = len(chunks), sum(lookahead.values())
-        self._began = perf_counter()
         return {each: self._matcher.following(each, count) for each, count in lookahead.items()}
 
-    def ended(self) -> None:
-        self._costs.observe(self._sequences, self._drafts, perf_counter() - self._began)
+    def ended(self, sequences: int, drafts: int, seconds: float) -> None:
+        self._costs.observe(sequences, drafts, seconds)
 
     def _best_count(self, offers: list[tuple[float, Sequence]], sequences: int) -> int:
         """How many of the likeliest tokens give the most progress for the step's time."""

@@ -85,7 +85,7 @@ def make_speculator(
         return None
     proposer: Proposer
     if speculation.method == "draft_model":
-        proposer = DraftModel(runner.run_draft, runner.settings.block_size)
+        proposer = DraftModel(runner.begin_draft, runner.settings.block_size, runner.draft_overlaps)
     else:
         overhead = runner.capabilities.min_microbatch_tokens / 2
         shortest, longest = speculation.prompt_lookup_min, speculation.prompt_lookup_max

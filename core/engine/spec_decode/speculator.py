@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from core.engine.kv_cache import KvCacheManager
@@ -14,7 +15,13 @@ Lookahead = dict[Sequence, int]
 
 
 class Proposer(Protocol):
-    """Its methods are called in this order, in every step."""
+    """Its methods are called in this order, in every step.
+
+    Where steps overlap, the next may be proposed before one has `ended`.
+    """
+
+    reads_tokens: bool
+    """If false, it can draft for a sequence whose last token is a placeholder."""
 
     def rests(self, chunks: list[Chunk]) -> bool:
         """Whether the step is to be a plain one. If so, the other methods are not called."""
@@ -25,8 +32,8 @@ class Proposer(Protocol):
     def propose(self, chunks: list[Chunk], lookahead: Lookahead) -> DraftTokens:
         """Up to `lookahead` draft tokens for each sequence, just before the step runs."""
 
-    def ended(self) -> None:
-        """The step has run."""
+    def ended(self, sequences: int, drafts: int, seconds: float) -> None:
+        """The step has run, with so many sequences and draft tokens."""
 
 
 class Speculator:
@@ -38,6 +45,12 @@ class Speculator:
         self.accepted_at = [0] * max_drafts
         """How often the token at each position of a draft was accepted."""
         self._borrowers: Lookahead = {}
+
+    def waits_for(self, owners: Iterable[Sequence | None]) -> bool:
+        """Whether the next step would lose its drafts, if it began before these had sampled."""
+        return self.proposer.reads_tokens and any(
+            each and not each.finish_reason and _may_speculate(each) for each in owners
+        )
 
     def reserve(self, chunks: list[Chunk], scheduler: Scheduler) -> Lookahead | None:
         """Each decode's lookahead, out of the tokens, rows and blocks that the step leaves over."""
@@ -70,13 +83,12 @@ class Speculator:
         self._borrowers = {}
 
     def verify(
-        self, drafts: DraftTokens, owners: list[Sequence], tokens: list[int]
+        self, drafts: DraftTokens, owners: Iterable[Sequence | None], tokens: list[int]
     ) -> list[Sequence | None]:
         """Each row's sequence, or None after its first rejection."""
-        verified: list[Sequence | None] = [*owners]
-        row = 0
-        while row < len(owners):
-            drafted = drafts.get(owners[row], ())
+        verified, row = [*owners], 0
+        while row < len(verified):
+            drafted = drafts.get(owner, ()) if (owner := verified[row]) else ()
             count = next((i for i, t in enumerate(drafted) if t != tokens[row + i]), len(drafted))
             verified[row + count + 1 : row + len(drafted) + 1] = [None] * (len(drafted) - count)
             self.drafted += len(drafted)

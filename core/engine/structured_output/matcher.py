@@ -41,6 +41,8 @@ class Grammar:
     def __init__(self, source: str, tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> None:
         self._arguments = source, tokenizer, size, ends
         self._compiled = _compiler(tokenizer, size, ends).compile(source)
+        self.may_refuse = self._compiled.has_marks
+        """Whether `Matcher.admit` may refuse a token that the mask allowed."""
 
     @classmethod
     def of(

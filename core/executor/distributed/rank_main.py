@@ -21,7 +21,7 @@ from core.errors import TooLittleMemory
 from core.executor import rank_state
 from core.executor.discovery import find_plugin
 from core.executor.distributed import serialization
-from core.executor.optional_methods import load_graph, size_groups, update_weights
+from core.executor.optional_methods import can_redraw, load_graph, size_groups, update_weights
 from core.executor.workers import MODEL, Workers
 from core.plugin import Rank, StepResult, Weight
 from core.utils.processes import Channel
@@ -120,27 +120,28 @@ def _serve(driver: DriverConnection) -> None:
         device, rank, log_level = driver.receive_command()
         logging.getLogger().setLevel(log_level)
         workers = RankWorkers(device, rank, leftovers)
-        worker = workers[MODEL]
         driver.send("reply", (0, None))
-        in_flight: dict[int, Callable[[], StepResult]] = {}
+        in_flight: dict[str, dict[int, Callable[[], StepResult]]] = {}
         while True:
             method, *arguments = driver.receive_command()
-            if method == "step":
-                serial, plan, collect_now = arguments
-                in_flight[serial] = worker.step(serialization.restore(plan))
+            if method in ("step", "redraw"):
+                serial, name, plan, collect_now = arguments
+                collect = getattr(workers[name], method)(serialization.restore(plan))
+                # The driver collects none but the last two. It has abandoned any before them.
+                last = [*in_flight.get(name, {}).items()][-1:]
+                in_flight[name] = dict([*last, (serial, collect)])
                 if not collect_now:
                     continue
             elif method == "collect":
-                (serial,) = arguments
+                serial, name = arguments
             else:
                 serial, name, *rest = arguments
                 driver.send("reply", (serial, workers.call(name, method, rest)))
                 del arguments, rest  # New weights would otherwise stay until the next command.
                 continue
-            result = in_flight[serial]()
-            if rank.samples:
+            result = in_flight[name].pop(serial)()
+            if rank.samples or name != MODEL:
                 driver.send("result", (serial, serialization.flatten(result)))
-            in_flight = {later: collect for later, collect in in_flight.items() if later > serial}
     except DriverDisconnected:
         raise
     except BaseException as error:
@@ -184,6 +185,8 @@ class RankWorkers(Workers):
         if method == "update_weights":
             changes = {self._weights[name][index]: new for index, new in arguments[0].items()}
             return update_weights(worker, changes)
+        if method == "can_redraw":
+            return can_redraw(worker)
         if method == "run":
             return worker.step(*arguments)()
         return getattr(worker, method)(*arguments)

@@ -23,6 +23,10 @@ from core.plugin import (
 class Group(Protocol):
     def call(self, name: str, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]: ...
 
+    def begin(
+        self, name: str, method: str, plan: StepPlan, overlaps: bool
+    ) -> Callable[[], StepResult]: ...
+
     def load_shards(self, name: str, shards: Shards, settings: Settings) -> list[Footprint]: ...
 
     def update_weights(self, changes: Mapping[Weight, Weight], name: str) -> None: ...
@@ -31,9 +35,12 @@ class Group(Protocol):
 class SideWorker(Worker):
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._name = group, name
+        self._overlaps = False
 
     def capabilities(self) -> Capabilities:
-        return cast(Capabilities, self._call("capabilities"))
+        capabilities: Capabilities = self._call("capabilities")
+        self._overlaps = capabilities.overlaps
+        return capabilities
 
     def memory(self) -> Memory:
         return cast(Memory, self._call("memory"))
@@ -48,6 +55,8 @@ class SideWorker(Worker):
         self._call("start", blocks)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
+        if self._overlaps:
+            return self._group.begin(self._name, "step", plan, overlaps=True)
         result: StepResult = self._call("run", plan)
         return lambda: result
 

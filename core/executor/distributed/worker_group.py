@@ -97,8 +97,8 @@ class WorkerGroup(DistributedWorker):
         self._calling = False
         self._overlaps = False
         """If True, a rank collects a step only on command, and meanwhile can begin the next."""
-        self._warm: set[Shape | None] = set()
-        """The shapes that have run. The first step of each may have to be compiled."""
+        self._warm: set[tuple[str, str, Shape | None]] = set()
+        """Each worker, method and shape that has run. The first call may have to compile."""
         self._serial = 0
         self._results: dict[int, list[Any]] = {}
         self._calls = 0
@@ -174,18 +174,31 @@ class WorkerGroup(DistributedWorker):
         self._call_all("start", blocks)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
+        return self.begin(MODEL, "step", plan, self._overlaps)
+
+    def can_redraw(self) -> bool:
+        return all(self._call_all("can_redraw"))
+
+    def redraw(self, plan: StepPlan) -> Callable[[], StepResult]:
+        return self.begin(MODEL, "redraw", plan, self._overlaps)
+
+    def begin(
+        self, name: str, method: str, plan: StepPlan, overlaps: bool
+    ) -> Callable[[], StepResult]:
+        """Call `step` or `redraw` of the worker `name`, in the ranks that have that worker."""
         sockets = self._live_sockets()
+        ranks = len(self._handles) if name == MODEL else 1
         serial = self._serial = self._serial + 1
-        command = ("step", serial, serialization.flatten(plan), not self._overlaps)
-        sockets.send([pickle.dumps(command, pickle.HIGHEST_PROTOCOL)] * len(self._handles))
+        command = (method, serial, name, serialization.flatten(plan), not overlaps)
+        sockets.send([pickle.dumps(command, pickle.HIGHEST_PROTOCOL)] * ranks)
 
         def collect() -> StepResult:
-            if self._overlaps:
-                self._live_sockets().send([pickle.dumps(("collect", serial))] * len(self._handles))
-            shape = plan.batch.shape
-            seconds = self._step_seconds if shape in self._warm else self._loading_seconds
+            if overlaps:
+                self._live_sockets().send([pickle.dumps(("collect", serial, name))] * ranks)
+            kind = name, method, plan.batch.shape
+            seconds = self._step_seconds if kind in self._warm else self._loading_seconds
             self._wait(lambda: serial in self._results, seconds, "finish a step")
-            self._warm.add(shape)
+            self._warm.add(kind)
             result: StepResult = serialization.restore(self._results[serial])
             # Earlier steps that were never collected have been abandoned.
             self._results = {later: flat for later, flat in self._results.items() if later > serial}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from core.plugin import Buckets, Capabilities, Footprint, Graph, Parts, Settings
 from core.reference import TorchWorker
 from core.testing.simulated.device import SimulatedDevice
+from core.testing.simulated.overlapping import OverlappingWorker
 
 SCORE_COPIES = 5
 """How many tensors as large as its scores the reference attention makes."""
@@ -17,6 +18,11 @@ def dynamic_worker(parts: Parts, device: SimulatedDevice | None = None) -> Torch
     device = device or SimulatedDevice()
     capabilities = Capabilities(description="simulated, dynamic shapes", device=device.name)
     return TorchWorker(parts, capabilities, scope=device.scope)
+
+
+def overlapping_worker(parts: Parts, device: SimulatedDevice | None = None) -> OverlappingWorker:
+    """Like `dynamic_worker`, but it `overlaps`, and has `redraw`."""
+    return OverlappingWorker(parts, device or SimulatedDevice())
 
 
 class _CapturingWorker(TorchWorker):
