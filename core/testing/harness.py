@@ -71,6 +71,7 @@ class Harness:
         )
         self._runner = ModelRunner(worker, graph, config, context, groups)
         self.settings = self._runner.settings
+        self.redraws = self._runner.redraws
         self.footprint = self._runner.footprint
         self.updates_in_place = self._runner.updates_in_place
 
@@ -117,6 +118,10 @@ class Harness:
     def begin(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Like `run`, but returns a function that waits for the result."""
         return self._runner.begin(plan)
+
+    def redraw(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """If the worker `redraws`: replace the draws of the step begun last by those of `plan`."""
+        return self._runner.redraw(plan)
 
     def values(self, chunks: Sequence[Chunk], rows: Sequence[int] | None = None) -> Floats:
         """The output's value at `rows` of one step."""

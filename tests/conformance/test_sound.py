@@ -89,8 +89,15 @@ def test_an_op_that_runs_by_its_reference_is_checked_without_a_warning(results, 
 
 
 def test_a_worker_that_overlaps_passes(results):
-    found = results("overlap", worker="tests.conformance.sound:Overlapping")
+    found = results("overlap", worker="core.testing.simulated:overlapping_worker")
     assert having("pass", found).keys() == found.keys(), having("fail", found)
+
+
+def test_a_worker_that_overlaps_need_not_redraw(results):
+    found = results("overlap", worker="tests.conformance.sound:Overlapping")
+    assert having("fail", found) == {}
+    checks = "overlap/redraw", "overlap/redraw_from_raw_logits"
+    assert having("skip", found) == dict.fromkeys(checks, "the worker has no redraw")
 
 
 def test_a_machine_with_one_device_skips_the_collectives(results):

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from core.graph.rewrites import with_weights
-from core.plugin import NO_TOKEN, OPS, Buckets, Capabilities, Weight
+from core.plugin import NO_TOKEN, OPS, Buckets, Capabilities, PhiloxGenerator, Weight, sample
+from core.plugin.sampler import edit_logits
 from core.reference import KERNELS, TorchWorker, unpack
 from core.weights.quantized import dequantize
 from tests.conformance.sound import Overlapping
@@ -276,6 +277,60 @@ class HasTwoBuffers(Overlapping):
             raise RuntimeError("no free buffer")
         collect = super().step(plan)
         return lambda: setattr(self, "in_flight", self.in_flight - 1) or collect()
+
+
+class Redrawing(Overlapping):
+    """Sound. It keeps the logits of the step begun last."""
+
+    def step(self, plan):
+        result = super().step(replace(plan, return_logits=True))()
+        self.logits = result.logits
+        return lambda: result if plan.return_logits else replace(result, logits=None)
+
+    def redraw(self, plan):
+        result = sample(self.logits.copy(), plan, PhiloxGenerator())
+        self.drawn = result.tokens.clip(0)
+        return lambda: result
+
+
+class RefersToTheFirstDraw(Redrawing):
+    def redraw(self, plan):
+        first, collect = self.drawn, super().redraw(plan)
+        self.drawn = first
+        return collect
+
+
+class RedrawsAsItCollects(Redrawing):
+    """By then the next step has overwritten the logits."""
+
+    def redraw(self, plan):
+        super().redraw(plan)
+        return lambda: sample(self.logits.copy(), plan, PhiloxGenerator())
+
+
+class EditsItsLogitsInPlace(Redrawing):
+    def step(self, plan):
+        collect, plan = super().step(plan), replace(plan, history=plan.history.clip(0))
+        pairs = zip(self.logits, plan.draws, strict=True)
+        self.logits = np.array([edit_logits(row, draw, plan) for row, draw in pairs])
+        return collect
+
+
+class RedrawsOnlyWithMasks(Redrawing):
+    def step(self, plan):
+        self.first = plan
+        return super().step(plan)
+
+    def redraw(self, plan):
+        draws = self.first.draws.copy()
+        draws["mask"], draws["logprobs"] = plan.draws["mask"], plan.draws["logprobs"]
+        return super().redraw(replace(self.first, draws=draws, masks=plan.masks))
+
+
+class RedrawsWithoutLogprobs(Redrawing):
+    def redraw(self, plan):
+        collect = super().redraw(plan)
+        return lambda: replace(collect(), scores=None)
 
 
 def misreading(change):

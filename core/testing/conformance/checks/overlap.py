@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from core.graph import functions as f
-from core.plugin import NO_TOKEN, Node, StepResult, Weight
+from core.plugin import NO_TOKEN, Node, StepPlan, StepResult, Weight
 from core.testing.conformance.bench import Bench
 from core.testing.conformance.check import CheckGroup, as_failure, expect
 from core.testing.conformance.device import Device, Skip
@@ -39,15 +41,33 @@ def _bench(device: Device, model: Callable[[], Node] = _counting, **limits: Any)
     return Bench(device, model(), "overlapping steps", context=16, **limits)
 
 
+def _redrawing(device: Device) -> Bench:
+    bench = _bench(device)
+    if not bench.redraws:
+        bench.close()
+        raise Skip("the worker has no redraw")
+    return bench
+
+
+def _plan(bench: Bench, tokens: list[list[int]], draws: list[Draw] | None) -> StepPlan:
+    """A step with a sequence for each list of tokens, sampling after each last token."""
+    chunks = [Chunk(some, [block]) for block, some in enumerate(tokens, 1)]
+    plan = bench.plan(chunks, (np.cumsum([len(some) for some in tokens]) - 1).tolist())
+    return with_draws(plan, draws or [Draw()] * len(tokens), bench.graph.output.width)
+
+
 def _begin(
     bench: Bench, tokens: list[list[int]], draws: list[Draw] | None = None, logits: bool = False
 ) -> Callable[[], StepResult]:
-    """Start a step with a sequence for each list of tokens, sampling after each last token."""
-    chunks = [Chunk(some, [block]) for block, some in enumerate(tokens, 1)]
-    plan = bench.plan(chunks, (np.cumsum([len(some) for some in tokens]) - 1).tolist())
-    plan = with_draws(plan, draws or [Draw()] * len(tokens), bench.graph.output.width)
     with as_failure("Starting a step before the previous one was collected"):
-        return bench.begin(replace(plan, return_logits=logits))
+        return bench.begin(replace(_plan(bench, tokens, draws), return_logits=logits))
+
+
+def _redraw(
+    bench: Bench, tokens: list[list[int]], draws: list[Draw], logits: bool = False
+) -> Callable[[], StepResult]:
+    with as_failure("Drawing again for the step begun last"):
+        return bench.redraw(replace(_plan(bench, tokens, draws), return_logits=logits))
 
 
 def _expect(collect: Callable[[], StepResult], wanted: list[int], rule: str) -> StepResult:
@@ -149,3 +169,62 @@ def abandoned_steps(device: Device) -> None:
         for token in range(5):
             _begin(bench, [[token]])
         _expect(_begin(bench, [[-1]]), [6], "Earlier steps need not be collected")
+
+
+@group.check()
+def redraw(device: Device) -> None:
+    """Core's order: begin a step, collect the one before it, redraw, and begin the next."""
+    rule = "The tokens of a redraw replace the step's, also for the next step's references"
+    with _redrawing(device) as bench:
+        count = min(bench.settings.max_num_seqs, 3)
+        drawn = [1, 11, 21][:count]
+        earlier = _begin(bench, [[token - 1] for token in drawn])
+        step = [[-i] for i in range(count, 0, -1)]
+        for turn in range(6):
+            later = _begin(bench, step)
+            _expect(earlier, drawn, rule)
+            skips = [turn != 3 and (turn + row) % 3 != 2 for row in range(count)]
+            drawn = [token + 1 + skip for token, skip in zip(drawn[::-1], skips, strict=True)]
+            draws = [
+                Draw(allowed=[0, token]) if skip else Draw()
+                for token, skip in zip(drawn, skips, strict=True)
+            ]
+            earlier = _redraw(bench, step, draws) if any(skips) else later
+        _expect(earlier, drawn, rule)
+
+
+@group.check()
+def redraw_from_raw_logits(device: Device) -> None:
+    """Whatever the step's own draws were, a redraw gives what a step with its draws would."""
+    penalised = Draw(presence_penalty=2, output=[8])
+    pairs = [
+        (Draw(), Draw(allowed=[9, 30], logprobs=2)),
+        (Draw(), Draw(biases={8: -np.inf})),
+        (Draw(), penalised),
+        (Draw(), Draw(temperature=4, top_k=20, seed=5, position=9, logprobs=0)),
+        (Draw(allowed=[30], logprobs=1), Draw()),
+        (Draw(biases={30: 9}), Draw(logprobs=2)),
+        (penalised, Draw(logprobs=2)),
+    ]
+    with _redrawing(device) as bench:
+        for tokens in [[7]], [[3, 4, 7]]:
+            for (first, second), logits in itertools.product(pairs, (False, True)):
+                rule = f"After {first}, a redraw with {second} starts from the raw logits"
+                wanted = copy.deepcopy(_begin(bench, tokens, [second], logits)())
+                _begin(bench, tokens, [first], logits)
+                collect = _redraw(bench, tokens, [second], logits)
+                following = _begin(bench, [[20]], [Draw(logprobs=2)], logits)
+                found = _expect(collect, wanted.tokens.tolist(), rule)
+                ours, theirs = (_numbers(each, second.logprobs) for each in (found, wanted))
+                agree = len(ours) == len(theirs) and np.allclose(ours, theirs, atol=1e-3)
+                expect(agree, f"{rule}, but its logprobs or logits were not those of such a step")
+                following()
+
+
+def _numbers(result: StepResult, logprobs: int) -> list[float]:
+    """What a result holds for its only draw, beside the token."""
+    numbers = [] if result.logits is None else [*result.logits[0]]
+    if logprobs >= 0 and (scores := result.scores):
+        top = *scores.top_tokens[0, :logprobs], *scores.top_logprobs[0, :logprobs]
+        numbers += [scores.logprobs[0], scores.ranks[0], *top]
+    return numbers
