@@ -37,8 +37,6 @@ class Matrix(NamedTuple):
     NUMBERS: Any = tl.constexpr("float")
     ZERO: Any = tl.constexpr(0)
     HIGH_BITS: Any = tl.constexpr(0)
-    RUN: Any = tl.constexpr(0)
-    """The inputs of a tile that are sure to be in one group."""
     high_bits: Field = Field()
     scales: Field = Field()
     zeros: Field = Field()
@@ -47,6 +45,9 @@ class Matrix(NamedTuple):
     minimum_factors: Field = Field()
     row_scales: Field = Field()
     levels: Field = Field()
+    # A constant comes last: in a loop, Triton 3.6 forgets those of any tuple that follows it.
+    RUN: Any = tl.constexpr(0)
+    """The inputs of a tile that are sure to be in one group."""
 
 
 def fit(tile: Tile, depth: int, x: Tensor, weight: Tensor | Packed) -> tuple[Tile, Matrix]:
@@ -89,19 +90,19 @@ def product(x, real, weight, row, inside):
         if weight.NUMBERS == "float":
             b = codes
         elif weight.INPUTS == STORED:
-            b = _values(weight, codes, row, inside, done).to(a.dtype)
+            b = expand(weight, codes, row, inside, done).to(a.dtype)
         else:  # Each byte has an input of the row's first half, and one of its second.
-            b = _values(weight, codes & 15, row, inside, done).to(a.dtype)
+            b = expand(weight, codes & 15, row, inside, done).to(a.dtype)
             total = tl.dot(a, b, total, input_precision="ieee")
             a = tl.load(left + STORED + done, real & (across < weight.INPUTS - STORED - done), 0.0)
-            b = _values(weight, codes >> 4, row, inside, STORED + done).to(a.dtype)
+            b = expand(weight, codes >> 4, row, inside, STORED + done).to(a.dtype)
         total = tl.dot(a, b, total, input_precision="ieee")
     return total
 
 
 @triton.jit
-def _values(weight, codes, row, inside, first):
-    """In float32, for the tile of inputs from `first` on."""
+def expand(weight, codes, row, inside, first):
+    """In float32, for the tile of inputs from `first` on. Tiles may be stacked on a first axis."""
     codes = codes.to(tl.int32)
     if weight.HIGH_BITS:
         BYTES: tl.constexpr = weight.high_bits.COUNT
@@ -147,6 +148,11 @@ def _by_run(weight, field, row, inside, first):
 @triton.jit
 def _spread(weight, runs):
     if weight.RUN < weight.DEPTH:
-        each = tl.broadcast_to(runs[:, None, :], runs.shape[0], weight.RUN, runs.shape[1])
-        runs = tl.reshape(each, weight.DEPTH, runs.shape[1])
+        if len(runs.shape) == 2:
+            each = tl.broadcast_to(runs[:, None, :], runs.shape[0], weight.RUN, runs.shape[1])
+            runs = tl.reshape(each, weight.DEPTH, runs.shape[1])
+        else:
+            each = runs[:, :, None, :]
+            each = tl.broadcast_to(each, runs.shape[0], runs.shape[1], weight.RUN, runs.shape[2])
+            runs = tl.reshape(each, runs.shape[0], weight.DEPTH, runs.shape[2])
     return runs
