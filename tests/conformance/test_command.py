@@ -48,6 +48,31 @@ def test_a_check_that_is_left_out_is_reported_as_skipped(install, capsys):
     assert printed.count("left out by --skip") == 2
 
 
+def test_shards_divide_the_checks_and_share_a_log(install, tmp_path):
+    device = install(**FAULTY)
+    command = ["conformance", device, "-k", "ops/add", "--log", "log", "--shard"]
+    assert [main([*command, shard]) for shard in ("1/2", "2/2")] == [0, 1]
+    paths = [tmp_path / f"conformance-{device}-{i}-of-2.json" for i in (1, 2)]
+    first, second = (json.loads(path.read_text()) for path in paths)
+    assert (first["shard"], second["shard"]) == ("1/2", "2/2")
+    logged = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    assert logged == first["checks"] + second["checks"]
+    assert [each["outcome"] for each in logged] == ["pass", "skip", "fail"]
+
+
+def test_the_log_keeps_what_ended_before_an_interruption(install, tmp_path, monkeypatch):
+    from core.cli.conformance import run_check
+
+    def interrupted(check, device):
+        if "float32" not in check.name:
+            raise KeyboardInterrupt
+        return run_check(check, device)
+
+    monkeypatch.setattr("core.cli.conformance.run_check", interrupted)
+    assert main(["conformance", install(), "-k", "ops/add", "--log", "log"]) == 130
+    assert json.loads((tmp_path / "log").read_text())["name"] == "ops/add[float32]"
+
+
 def test_a_pass_exits_with_zero(install, tmp_path):
     assert main(["conformance", install(), "-k", "generator/", "--report", "mine.json"]) == 0
     totals = json.loads((tmp_path / "mine.json").read_text())["totals"]
@@ -60,6 +85,10 @@ def test_a_pass_exits_with_zero(install, tmp_path):
         (["cpu", "-k", "nonsense"], "try one of lifecycle, ops"),
         (["cpu", "--max-context", "0"], "make it 1024 or more"),
         (["cpu", "--report", "missing/report.json"], "name a file in a folder that exists"),
+        (["cpu", "--log", "."], "name a file in a folder that exists"),
+        (["cpu", "--shard", "0/2"], "with I from 1 to N"),
+        (["cpu", "--shard", "2"], "give I/N"),
+        (["cpu", "-k", "ops/add", "--shard", "1/4"], "at most the 3 checks"),
         (["absent"], "Give pip the plugin's folder"),
     ],
 )

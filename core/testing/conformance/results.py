@@ -82,10 +82,11 @@ def environment(name: str, capabilities: Capabilities | None) -> dict[str, Any]:
     }
 
 
-def report(device: Device, results: Sequence[Result], selection: str) -> dict[str, Any]:
-    """Plain data, for JSON. `selection` shows whether the run was only a part of the suite."""
+def report(device: Device, results: Sequence[Result], selection: str, shard: str) -> dict[str, Any]:
+    """Plain data, for JSON. `selection` and `shard` show which part of the suite ran."""
     return environment(device.name, device.capabilities) | {
         "selection": selection,
+        "shard": shard,
         "max_context": device.max_context,
         "max_sequences": device.max_sequences,
         "totals": totals(results),
