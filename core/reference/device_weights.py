@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,15 +29,24 @@ def tensors_of(held: Iterable[Held | None]) -> list[Tensor]:
 def joined(weights: Sequence[Weight], dtype: torch.dtype, device: str, stack: bool) -> Tensor:
     """Concatenate and cast on the host, strip by strip: peak memory is the result and a strip."""
     rows = [weight.shape[0] for weight in weights]
-    whole = torch.empty((sum(rows), *weights[0].shape[1:]), dtype=dtype)
+    shape = sum(rows), *weights[0].shape[1:]
+    whole = torch.empty(shape, dtype=dtype) if device == "cpu" else _staging(shape, dtype)
     for part, weight in zip(whole.split(rows), weights, strict=True):
         _fill(part, weight)
     return (whole.view(len(weights), *weights[0].shape) if stack else whole).to(device)
 
 
+def _staging(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """numpy asks for huge pages. With torch's small ones, page faults outlast the copying."""
+    raw = np.empty(math.prod(shape), f"i{dtype.itemsize}")
+    return torch.from_numpy(raw).view(dtype).view(shape)
+
+
 def _fill(tensor: Tensor, weight: Weight) -> None:
+    stored = getattr(torch, weight.dtype)
     for start, strip in weight.strips():
-        tensor[start : start + strip.shape[0]] = torch.from_numpy(strip.read_float32())
+        bits = torch.from_numpy(strip.read().view(f"i{stored.itemsize}"))
+        tensor[start : start + strip.shape[0]] = bits.view(stored)
 
 
 def _overwrite(target: Tensor, values: Tensor | Weight) -> None:

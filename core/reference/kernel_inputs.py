@@ -105,15 +105,17 @@ class TrialInputs:
 
     def _values(self, rows: int, batch: Batch | None = None) -> list[Tensor]:
         op, sources = self._call.op, self._call.inputs
-        values = [random_values(self._rng, (rows, x.width), self._settings, "cpu") for x in sources]
+        values = [
+            random_values(self._rng, (rows, x.width), self._settings, self._device) for x in sources
+        ]
         if isinstance(op, ops.Route):
-            values[0] = _decisive_logits(op, values[0])
+            values[0] = _decisive_logits(op, values[0].cpu())
         elif isinstance(op, ops.RoutedExperts):
-            values[1] = _routing_weights(op, values[1])
+            values[1] = _routing_weights(op, values[1].cpu())
         elif isinstance(op, ops.Lora):
             values[2] = (torch.arange(rows) % (len(op.up) + 1))[:, None].to(values[2].dtype)
         elif isinstance(op, ops.ReplaceRows):
-            values[2] = (values[2] > 0).to(values[2].dtype)
+            values[2] = (values[2].cpu() > 0).to(values[2].dtype)
         elif isinstance(op, ops.AxialRope):
             values[1] = torch.from_numpy(self._rng.integers(-300, 300, (rows, op.axes))).float()
         elif isinstance(op, ops.LookaheadAttention | ops.RangeAttention):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,11 @@ ARGUMENT_ERRORS = (AssertionError, IndexError, NotImplementedError, TypeError, V
 MAX_CONTEXT = 300
 """The longest context, in tokens, on which an op with a cache is checked."""
 
+POOL = 262_139
+"""The most values that are drawn for one input. A prime, so that no two of its rows are alike."""
+SLAB = 1 << 22
+"""A larger result is judged on its device, so many values at a time."""
+
 
 class Fault(NamedTuple):
     reason: str
@@ -37,8 +43,14 @@ class Fault(NamedTuple):
 def random_values(
     rng: np.random.Generator, shape: tuple[int, int], settings: Settings, device: str
 ) -> Tensor:
-    values = torch.from_numpy(rng.standard_normal(shape, np.float32))
-    return values.mul_(1.5).add_(0.3).to(getattr(torch, settings.dtype)).to(device)
+    """Drawn on the host, since not every device has a generator, and repeated on the device."""
+    size = math.prod(shape)
+    pool = torch.from_numpy(rng.standard_normal(min(size, POOL), np.float32))
+    pool = pool.mul_(1.5).add_(0.3).to(getattr(torch, settings.dtype))
+    if size <= POOL:
+        return pool.view(shape).to(device)
+    pool = pool.to(device)
+    return torch.cat([*[pool] * (size // POOL), pool[: size % POOL]]).view(shape)
 
 
 def as_slice(x: Tensor) -> Tensor:
@@ -55,23 +67,39 @@ def find_fault(
     """
     try:
         result = run()
+        if _layout(result) != _layout(reference):
+            reason = f"returned {_layout(result)}, not {_layout(reference)}, {case}"
+            return Fault(reason, repeatable=True)
         # An asynchronous device reports its errors only here.
-        actual = [x.cpu().float() for x in _as_tuple(result)]
+        errors = list(map(_error_and_scale, _as_tuple(result), _as_tuple(reference)))
     except Exception as error:  # Whatever a vendor's kernel raises, it cannot serve this model.
         reason = f"raised {type(error).__name__} {case}: {error}"
         return Fault(reason, repeatable=isinstance(error, ARGUMENT_ERRORS))
-    if _layout(result) != _layout(reference):
-        reason = f"returned {_layout(result)}, not {_layout(reference)}, {case}"
-        return Fault(reason, repeatable=True)
-
-    for found, wanted in zip(actual, (x.cpu().float() for x in _as_tuple(reference)), strict=True):
-        # Ignore NaN weights and overflows: they come from the model, not from the kernel.
-        finite = wanted.isfinite()
-        wanted, found = (torch.where(finite, x, torch.zeros_like(x)) for x in (wanted, found))
-        worst = float((found - wanted).abs().max())
-        if not worst <= max(TOLERANCES[settings.dtype], slack) * float(wanted.abs().max()):
+    for worst, scale in errors:
+        if not worst <= max(TOLERANCES[settings.dtype], slack) * scale:
             return Fault(f"is off by {worst:.3g} {case}", repeatable=True)
     return None
+
+
+def _error_and_scale(found: Tensor, wanted: Tensor) -> tuple[float, float]:
+    """The largest error, or NaN, and the largest expected value."""
+    if wanted.numel() <= SLAB:  # A device that compiles would take longer than the copy does.
+        found, wanted = found.cpu(), wanted.cpu()
+    rows = max(SLAB * len(wanted) // wanted.numel(), 1)
+    slabs = torch.stack(list(map(_extremes, found.split(rows), wanted.split(rows))))
+    worst, scale, has_nan = slabs.cpu().amax(0).tolist()
+    return math.nan if has_nan else worst, scale
+
+
+def _extremes(found: Tensor, wanted: Tensor) -> Tensor:
+    """NaN is looked for by itself, since a device's maximum may drop it."""
+    found, wanted = found.float(), wanted.float()
+    # Ignore NaN weights and overflows: they come from the model, not from the kernel.
+    sizes = wanted.abs()
+    finite, zero = sizes < math.inf, sizes.new_zeros(())
+    errors = torch.where(finite, (found - wanted).abs(), zero)
+    has_nan = (errors != errors).any().float()
+    return torch.stack([errors.max(), torch.where(finite, sizes, zero).max(), has_nan])
 
 
 def spans(batch: Batch) -> str:
