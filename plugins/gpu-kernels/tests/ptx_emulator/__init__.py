@@ -9,8 +9,9 @@ The second runs the cases with `pytest.mark.compiled`, as CI does, and they must
 of the package. Each new binary takes a second to compile, so mark few. `--sm 80` is for Ampere.
 
 A `Fault` is an access outside the launch's tensors or shared memory, a misaligned one, a race
-between warps in shared memory, or a barrier that only some threads reach. An instruction or
-modifier that is not known here raises `Unsupported`, even if no thread gets to it.
+between warps in shared memory or between warps or blocks in global memory, or a barrier that only
+some threads reach. So is a write before `gdc_wait`, or a read there of what the launch before
+wrote. An unknown instruction or modifier raises `Unsupported`, even if no thread gets to it.
 
 It says nothing of ptxas, the driver or speed. Approximate instructions are exact here, matrix units
 round once an instruction, and the threads of a warp never drift apart.

@@ -9,22 +9,41 @@ ROUNDINGS = "rn", "rz", "rm", "rp"
 TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 OF_INTEGERS = {
-    "add": np.add, "sub": np.subtract, "neg": np.negative, "abs": np.abs,
-    "min": np.minimum, "max": np.maximum, "rem": np.fmod,
+    "add": np.add,
+    "sub": np.subtract,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "rem": np.fmod,
     "div": lambda a, b: (a - np.fmod(a, b)) // b,
 }
 OF_FLOATS = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide,
-    "neg": np.negative, "abs": np.abs, "min": np.fmin, "max": np.fmax,
-    "rcp": np.reciprocal, "sqrt": np.sqrt, "ex2": np.exp2, "lg2": np.log2,
-    "sin": np.sin, "cos": np.cos, "tanh": np.tanh,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.fmin,
+    "max": np.fmax,
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "fma": lambda a, b, c: a * b + c,
     "copysign": lambda sign, x: np.copysign(x, sign),
 }
 ORDERED = {
-    "eq": np.equal, "lt": np.less, "le": np.less_equal,
-    "gt": np.greater, "ge": np.greater_equal,
+    "eq": np.equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
     "ne": lambda a, b: (a < b) | (a > b),
     "num": lambda a, b: (a == a) & (b == b),
 }
@@ -49,6 +68,9 @@ def arithmetic(d):
     d.require("sat" not in d)
     if "cc" in d or d.name in ("addc", "subc", "madc"):
         return _with_carry(d)
+    if d.type.endswith("x2"):
+        function, half = OF_INTEGERS[d.name], DTYPES[d.type[:-2]]
+        return d.elementwise(lambda a, b: function(a.view(half), b.view(half)).view(np.uint32))
     if d.name not in ("mul", "mad"):
         return d.elementwise(OF_INTEGERS[d.name])
     result = f"{d.type[0]}{2 * int(d.type[1:])}" if "wide" in d else d.type

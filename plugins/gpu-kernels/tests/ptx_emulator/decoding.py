@@ -61,7 +61,7 @@ class Decoder:
     """One instruction, and functions that read and write its operands."""
 
     def __init__(self, kernel, instruction):
-        self.kernel, self.text = kernel, instruction.text
+        self.kernel, self.text, self.place = kernel, instruction.text, instruction.place
         self.name, self.modifiers, self.types, self.operands = instruction[:4]
         self.type = self.types[-1] if self.types else None
 

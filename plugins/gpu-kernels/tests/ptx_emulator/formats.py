@@ -2,14 +2,23 @@
 
 import numpy as np
 
+WARP = 32
 UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 FLOATS = {
-    "f64": np.float64, "f32": np.float32, "tf32": np.uint32,
-    "f16": np.uint16, "bf16": np.uint16, "f16x2": np.uint32, "bf16x2": np.uint32,
-    "e4m3": np.uint8, "e5m2": np.uint8, "e4m3x2": np.uint16, "e5m2x2": np.uint16,
+    "f64": np.float64,
+    "f32": np.float32,
+    "tf32": np.uint32,
+    "f16": np.uint16,
+    "bf16": np.uint16,
+    "f16x2": np.uint32,
+    "bf16x2": np.uint32,
+    "e4m3": np.uint8,
+    "e5m2": np.uint8,
+    "e4m3x2": np.uint16,
+    "e5m2x2": np.uint16,
 }
 DTYPES = (
-    {"pred": np.dtype(bool)}
+    {"pred": np.dtype(bool), "s16x2": UNSIGNED[4], "u16x2": UNSIGNED[4]}
     | {name: np.dtype(dtype) for name, dtype in FLOATS.items()}
     | {f"{kind}{8 * size}": dtype for size, dtype in UNSIGNED.items() for kind in "bu"}
     | {f"s{8 * size}": np.dtype(f"i{size}") for size in UNSIGNED}

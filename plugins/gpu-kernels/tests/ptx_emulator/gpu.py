@@ -1,6 +1,7 @@
 """Stands between Triton and the emulator."""
 
 import struct
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -10,8 +11,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
 from ptx_emulator.errors import Fault
-from ptx_emulator.launch import program
-from ptx_emulator.threads import WARP
+from ptx_emulator.formats import WARP
+from ptx_emulator.launch import Launch, program
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 LARGEST_GRID = 2**31 - 1, 65535, 65535
@@ -25,6 +26,8 @@ class Gpu:
     def __init__(self, capability):
         self.capability, self.order = capability, np.random.default_rng(0)
         self.launches = Counter()
+        self.running = []
+        """The storages and writes of the launches that a dependent launch could overlap."""
 
     def get_current_device(self):
         return f"emulated sm_{self.capability}"
@@ -57,12 +60,22 @@ class Gpu:
             raise Fault(f"no GPU takes the grid {grid} of {binary.name}")
         signature = binary.src.signature
         passed = list(_passed(signature.values(), [given[name] for name in signature]))
-        spans = [span(x) for _, x in passed if isinstance(x, torch.Tensor) and x.numel()]
+        tensors = [x for _, x in passed if isinstance(x, torch.Tensor) and x.numel()]
         arguments = [_bits(*each) for each in passed] + [0, 0]  # Triton's two scratch buffers.
-        size = WARP * binary.metadata.num_warps
-        program(self.ptx(binary)).launch(grid, size, shared, arguments, spans, self.order)
+        code, size = program(self.ptx(binary)), WARP * binary.metadata.num_warps
+        spans, dependent = map(span, tensors), binary.metadata.launch_pdl
+        launch = Launch(code.kernel, grid, size, shared, arguments, spans, self.order, dependent)
+        code.run(launch)
+        self._check_overlap(launch, tensors)
         self.launches[binary.name] += all(grid)
         return binary
+
+    def _check_overlap(self, launch, tensors):
+        """Only what lies in the same storage counts: a freed address may be anything by now."""
+        storages = {tensor.untyped_storage() for tensor in tensors}
+        launch.log.check_early([writes for theirs, writes in self.running if theirs & storages])
+        own = weakref.WeakSet(storages), launch.log.writes()
+        self.running = [*self.running, own] if launch.overtaken else [own]
 
 
 def span(tensor):

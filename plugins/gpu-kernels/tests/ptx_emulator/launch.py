@@ -12,9 +12,9 @@ import numpy as np
 from ptx_emulator import arithmetic, bits, matrices, transfers, warps  # noqa: F401
 from ptx_emulator.decoding import Decoder, decode, definition_of
 from ptx_emulator.errors import Fault
-from ptx_emulator.memory import GlobalMemory, LocalMemory
+from ptx_emulator.memory import GlobalMemory
 from ptx_emulator.parser import parse
-from ptx_emulator.shared_memory import SharedMemory
+from ptx_emulator.races import Log
 from ptx_emulator.threads import Threads
 
 MOST_THREADS, MOST_SHARED = 8192, 2 << 20
@@ -22,6 +22,19 @@ MOST_THREADS, MOST_SHARED = 8192, 2 << 20
 MOST_JUMPS = 200_000
 JUMPS = "bra", "ret", "exit"
 REGISTER = re.compile(r"%[\w$]+")
+
+
+class Launch:
+    def __init__(self, kernel, grid, size, shared, arguments, spans, order, dependent):
+        """`arguments` are each parameter's bits, and `spans` the memory that may be touched."""
+        self.kernel, self.grid, self.size, self.shared = kernel, grid, size, shared
+        self.arguments = dict(zip(kernel.parameters, arguments, strict=True))
+        tables = [(x.ctypes.data, x.ctypes.data + x.nbytes) for x in kernel.variables.values()]
+        self.memory, self.log, self.order = GlobalMemory([*spans, *tables]), Log(), order
+        self.dependent = dependent
+        """It may start before the launch before it has ended."""
+        self.overtaken = False
+        """It let the next launch start, before it had waited for the last."""
 
 
 class Stretch(NamedTuple):
@@ -56,25 +69,13 @@ class Program:
         together = {definition_of(instruction).together for instruction in code}
         return Stretch(steps, together, condition, target, stop)
 
-    def launch(self, grid, size, shared, arguments, spans, order):
-        """`arguments` are each parameter's bits, and `spans` the memory that may be touched."""
-        kernel = self.kernel
-        tables = [(x.ctypes.data, x.ctypes.data + x.nbytes) for x in kernel.variables.values()]
-        common = {
-            "param": dict(zip(kernel.parameters, arguments, strict=True)),
-            "global": GlobalMemory([*spans, *tables]),
-            "order": order,
-        }
-        blocks = order.permutation(math.prod(grid))
-        at_once = min(MOST_THREADS // size, MOST_SHARED // max(shared, 1))
-        for first in range(0, len(blocks), at_once):
-            threads = Threads(kernel, blocks[first : first + at_once], size, grid)
-            threads.memories = common | {
-                "shared": SharedMemory(threads, shared, self.cell),
-                "local": LocalMemory("local", threads.count, kernel.local_bytes),
-            }
-            with np.errstate(all="ignore"):
-                self._run(threads)
+    def run(self, launch):
+        blocks = launch.order.permutation(math.prod(launch.grid))
+        at_once = min(MOST_THREADS // launch.size, MOST_SHARED // max(launch.shared, 1))
+        with np.errstate(all="ignore"):
+            for first in range(0, len(blocks), at_once):
+                self._run(Threads(launch, blocks[first : first + at_once], self.cell))
+        launch.log.check()
 
     def _run(self, threads):
         """The threads that are furthest behind go first, so that those that parted meet again."""

@@ -10,8 +10,7 @@ import numpy as np
 
 from ptx_emulator.decoding import defines
 from ptx_emulator.errors import Fault
-from ptx_emulator.formats import DTYPES, widen
-from ptx_emulator.threads import WARP
+from ptx_emulator.formats import DTYPES, WARP, widen
 
 WARPGROUP = 4 * WARP
 MMA_SHAPES = "m16n8k4 m16n8k8 m16n8k16 m16n8k32"
@@ -64,10 +63,10 @@ def warpgroup_product(d):
     if "fence" in d:
         return lambda threads: None
     if "commit_group" in d:
-        return lambda threads: threads.memories["shared"].products.commit(threads.active)
+        return lambda threads: threads.shared.products.commit(threads.active)
     if "wait_group" in d:
         left = int(d.operands[0], 0)
-        return lambda threads: threads.memories["shared"].finish_products(threads.active, left)
+        return lambda threads: threads.shared.finish_products(threads.active, left)
 
     result, left, right = d.types
     sums, a, b, accumulates, *flags = d.operands
@@ -105,7 +104,7 @@ def _described(d, operand, kind, rows, transposed):
         descriptors = read_descriptor(threads)[leaders].tolist()
         addresses = np.array([_pieces(each, rows, transposed) for each in descriptors])
         owners = leaders.repeat(addresses.shape[1])
-        data = threads.memories["shared"].start_product(owners, addresses.ravel())
+        data = threads.shared.start_product(owners, addresses.ravel())
         numbers = _numbers(data.view(DTYPES[kind]), kind)
         if transposed:
             return numbers.reshape(len(leaders), 16, rows).swapaxes(1, 2)
@@ -145,7 +144,7 @@ def move_matrices(d):
         return np.ascontiguousarray(tiles.swapaxes(2, 3) if "trans" in d else tiles)
 
     def step(threads):
-        shared, chosen = threads.memories["shared"], np.flatnonzero(threads.active)
+        shared, chosen = threads.shared, np.flatnonzero(threads.active)
         givers = chosen.reshape(-1, WARP)[:, : 8 * count].ravel()
         addresses = address(threads)[givers]
         if loads:

@@ -1,7 +1,6 @@
 """Global and local memory, with their bounds. Data comes and goes as a row of bytes a thread."""
 
 import bisect
-import contextlib
 import ctypes
 
 import numpy as np
@@ -28,14 +27,6 @@ def check_alignment(space, addresses, size):
         raise Fault(f"a misaligned access of {size} bytes to {space} memory")
 
 
-class Memory:
-    @contextlib.contextmanager
-    def atomically(self, threads, addresses, size):
-        rows = self.get(threads, addresses, size)
-        yield rows
-        self.set(threads, addresses, rows)
-
-
 class Partitioned:
     """So many bytes for each of some owners, who all count their addresses from zero."""
 
@@ -58,7 +49,7 @@ class LocalMemory(Partitioned):
         self.bytes.set(self.offsets(threads, addresses, rows.shape[1]), rows)
 
 
-class GlobalMemory(Memory):
+class GlobalMemory:
     """The host's own memory, within some spans. Those that overlap count as one."""
 
     def __init__(self, spans):

@@ -8,8 +8,8 @@ it has been waited for.
 import numpy as np
 
 from ptx_emulator.errors import Fault
-from ptx_emulator.memory import Memory, Partitioned
-from ptx_emulator.threads import WARP
+from ptx_emulator.formats import WARP
+from ptx_emulator.memory import Partitioned
 
 WARP_BITS = 6
 SEVERAL = (1 << WARP_BITS) - 1
@@ -50,20 +50,21 @@ class Groups:
                 self.work.append((threads[~done], cells[~done], groups[~done]))
 
 
-class SharedMemory(Partitioned, Memory):
+class SharedMemory(Partitioned):
     def __init__(self, threads, size, cell):
         """`cell` is the size of the kernel's narrowest access."""
         blocks = threads.count // threads.size
         super().__init__("shared", blocks, size)
         self.block, self.cell, cells = threads.block, cell, blocks * self.stride // cell
-        self.stamps = (threads.index % threads.size // WARP | 1 << WARP_BITS).astype(np.uint32)
+        self.warps = (threads.index % threads.size // WARP).astype(np.uint32)
+        self.after(threads.barriers)
         self.fences = np.ones(threads.count, np.uint32)
         self.writers, self.readers, self.unfenced = np.zeros((3, cells), np.uint32)
         self.copying, self.multiplying = np.zeros((2, cells), np.uint8)
         self.copies, self.products = Groups(threads.count), Groups(threads.count)
 
-    def barrier(self, threads):
-        self.stamps += threads.active * np.uint32(1 << WARP_BITS)
+    def after(self, barriers):
+        self.stamps = barriers << WARP_BITS | self.warps
 
     def proxy_fence(self, threads):
         self.fences += threads.active

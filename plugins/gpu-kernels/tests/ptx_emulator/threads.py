@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ptx_emulator.formats import DTYPES, UNSIGNED, narrow
+from ptx_emulator.formats import DTYPES, UNSIGNED, WARP, narrow
+from ptx_emulator.memory import LocalMemory
+from ptx_emulator.shared_memory import SharedMemory
 
-WARP = 32
 POISON = 0x7FF9_7FC1_7FC1_7FC1
 """What a register holds before it is written: NaN in every width, and no valid address."""
 
@@ -27,8 +28,9 @@ class Registers(dict):
 
 
 class Threads:
-    def __init__(self, kernel, blocks, size, grid):
-        self.size, self.count = size, len(blocks) * size
+    def __init__(self, launch, blocks, cell):
+        kernel, size, grid = launch.kernel, launch.size, launch.grid
+        self.launch, self.blocks, self.size, self.count = launch, blocks, size, len(blocks) * size
         self.index = np.arange(self.count)
         self.block, self.lane = self.index // size, self.index % WARP
         self.registers = Registers(kernel, self.count)
@@ -36,7 +38,12 @@ class Threads:
         self.guarded = ()
         """The registers whose values the threads that are not active still need."""
         self.carry = np.zeros(self.count, bool)
-        self.memories = {}
+        self.barriers = np.ones(self.count, np.uint32)
+        """One more than the number that each has passed."""
+        self.early = np.ones(self.count, bool) if launch.dependent else None
+        """Those that have yet to wait for the launch before."""
+        self.shared = SharedMemory(self, launch.shared, cell)
+        self.local = LocalMemory("local", self.count, kernel.local_bytes)
 
         thread, places = self.index % size, np.unravel_index(blocks[self.block], grid, order="F")
         special = {"%laneid": self.lane, "%warpid": thread // WARP}

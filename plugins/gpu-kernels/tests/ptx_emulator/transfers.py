@@ -7,14 +7,15 @@ from ptx_emulator.decoding import defines, elements
 from ptx_emulator.errors import Fault
 from ptx_emulator.formats import DTYPES, FLOATS, narrow, widen
 from ptx_emulator.parser import Address
+from ptx_emulator.races import Kind
 
 SPACES = "global", "shared", "local", "param"
-ORDERS = "weak volatile relaxed acquire release acq_rel cta gpu sys"
+ATOMIC_ORDERS = "volatile", "relaxed", "acquire", "release", "acq_rel"
 HINTS = (
     "nc ca cg cs cv lu wb wt L1::evict_first L1::evict_last L1::evict_normal L1::no_allocate "
     "L2::cache_hint L2::64B L2::128B L2::256B"
 )
-ACCESS = f"{' '.join(SPACES)} {ORDERS} {HINTS} v2 v4 v8"
+ACCESS = " ".join([*SPACES, *ATOMIC_ORDERS, HINTS, "weak cta gpu sys v2 v4 v8"])
 ATOMICS = {
     **{name: OF_INTEGERS[name] for name in ("add", "min", "max")},
     **LOGIC,
@@ -35,17 +36,41 @@ def shared_bytes(instruction):
     return DTYPES[instruction.types[-1]].itemsize * len(elements(data))
 
 
-def _target(d, operand):
-    """Gives the memory, the active threads and their addresses."""
-    space = d.among(SPACES)
-    d.require(space)
-    address = d.address(operand, space)
+class Place:
+    """The memory operand of an instruction."""
 
-    def target(threads):
-        chosen = np.flatnonzero(threads.active)
-        return threads.memories[space], chosen, address(threads)[chosen]
+    def __init__(self, d, operand, size, space=None):
+        self.space, self.size = space or d.among(SPACES), size
+        d.require(self.space)
+        self.address, self.kind = d.address(operand, self.space), _kind(d)
 
-    return target
+    def locate(self, threads, chosen, stored=None):
+        """Gives the memory, and the addresses of the chosen threads."""
+        addresses = self.address(threads)[chosen]
+        if self.space != "global":
+            return getattr(threads, self.space), addresses
+        threads.launch.log.add(self.kind, threads, chosen, addresses, self.size, stored)
+        return threads.launch.memory, addresses
+
+    def load(self, threads, chosen):
+        memory, addresses = self.locate(threads, chosen)
+        return memory.load(chosen, addresses, self.size)
+
+
+def _kind(d):
+    """In a kernel with a fence between blocks, every atomic is taken to have one on each side."""
+    reads, writes = d.name in ("ld", "cp", "atom"), d.name in ("st", "atom", "red")
+    atomic = d.name in ("atom", "red") or bool(d.among(ATOMIC_ORDERS))
+    if not atomic or "cta" in d:
+        return Kind(writes, d.place, atomic)
+    both = "acq_rel" in d or any(map(_is_fence_between_blocks, d.kernel.instructions))
+    acquires, releases = reads and (both or "acquire" in d), writes and (both or "release" in d)
+    return Kind(writes, d.place, atomic, acquires, releases)
+
+
+def _is_fence_between_blocks(instruction):
+    scopes = {"gl", "gpu", "sys"}.intersection(instruction.modifiers)
+    return instruction.name in ("fence", "membar") and bool(scopes)
 
 
 @defines("ld", ACCESS)
@@ -56,25 +81,29 @@ def load(d):
         d.require(address.base in d.kernel.parameters and not address.offset)
         write = d.writer(registers, d.type)
         return lambda threads: write(
-            threads, threads.registers[threads.memories["param"][address.base], dtype]
+            threads, threads.registers[threads.launch.arguments[address.base], dtype]
         )
-    write, target = d.vector_writer(registers, d.type), _target(d, address)
-    size = dtype.itemsize * len(elements(registers))
+    write = d.vector_writer(registers, d.type)
+    place = Place(d, address, dtype.itemsize * len(elements(registers)))
 
     def step(threads):
-        memory, chosen, addresses = target(threads)
-        write(threads, threads.spread(memory.load(chosen, addresses, size).view(dtype), chosen))
+        chosen = np.flatnonzero(threads.active)
+        write(threads, threads.spread(place.load(threads, chosen).view(dtype), chosen))
 
     return step
 
 
 @defines("st", ACCESS)
 def store(d):
-    target, read = _target(d, d.operands[0]), d.vector_reader(d.operands[1], d.type)
+    address, registers = d.operands[:2]
+    read = d.vector_reader(registers, d.type)
+    place = Place(d, address, DTYPES[d.type].itemsize * len(elements(registers)))
 
     def step(threads):
-        memory, chosen, addresses = target(threads)
-        memory.store(chosen, addresses, read(threads).take(chosen, 0).view(np.uint8))
+        chosen = np.flatnonzero(threads.active)
+        rows = read(threads).take(chosen, 0).view(np.uint8)
+        memory, addresses = place.locate(threads, chosen, rows)
+        memory.store(chosen, addresses, rows)
 
     return step
 
@@ -83,7 +112,8 @@ def store(d):
 def atomic(d):
     result, address, *operands = d.operands if d.name == "atom" else ("_", *d.operands)
     kind, dtype, function = d.type, DTYPES[d.type], ATOMICS[d.among(ATOMICS)]
-    target, readers = _target(d, address), [d.vector_reader(each, kind) for each in operands]
+    place = Place(d, address, dtype.itemsize * len(elements(operands[0])))
+    readers = [d.vector_reader(each, kind) for each in operands]
     write = d.vector_writer(result, kind) if result != "_" else lambda threads, rows: None
     d.require("L2::cache_hint" not in d)
 
@@ -93,16 +123,15 @@ def atomic(d):
         return function(*values)
 
     def step(threads):
-        memory, chosen, addresses = target(threads)
-        given = [read(threads)[chosen] for read in readers]
-        places, first, place = np.unique(addresses, return_index=True, return_inverse=True)
-        seen = np.empty_like(given[0])
-        with memory.atomically(chosen[first], places, seen[0].nbytes) as cells:
-            values = cells.view(dtype)
-            for turn in _turns(place, threads.memories["order"]):
-                seen[turn] = values[place[turn]]
-                values[place[turn]] = combine(seen[turn], *(x[turn] for x in given))
-        write(threads, threads.spread(seen, chosen))
+        active, given = np.flatnonzero(threads.active), [read(threads) for read in readers]
+        seen = np.zeros_like(given[0])
+        for turn in _turns(place.address(threads)[active], threads.launch.order):
+            chosen = active[turn]
+            memory, addresses = place.locate(threads, chosen)
+            seen[chosen] = memory.get(chosen, addresses, place.size).view(dtype)
+            changed = combine(seen[chosen], *(each[chosen] for each in given))
+            memory.set(chosen, addresses, changed.view(np.uint8))
+        write(threads, seen)
 
     return step
 
@@ -118,9 +147,9 @@ def _turns(places, order):
 def copy(d):
     if "shared" not in d:
         return _group_of_copies(d)
-    d.require("L2::cache_hint" not in d)
-    target, source = d.address(d.operands[0], "shared"), d.address(d.operands[1], "global")
-    size, read_length = int(d.operands[2], 0), d.reader(d.operands[-1], "u32")
+    operands = d.operands[:-1] if "L2::cache_hint" in d else d.operands
+    size, read_length = int(operands[2], 0), d.reader(operands[-1], "u32")
+    target, source = d.address(operands[0], "shared"), Place(d, operands[1], size, "global")
 
     def step(threads):
         chosen = np.flatnonzero(threads.active)
@@ -128,15 +157,15 @@ def copy(d):
         if (lengths % size).any():
             raise Fault("cp.async copies a part of its size, which Triton never asks for")
         if len(real := chosen[lengths > 0]):
-            data[lengths > 0] = threads.memories["global"].load(real, source(threads)[real], size)
-        threads.memories["shared"].start_copy(chosen, target(threads)[chosen], data)
+            data[lengths > 0] = source.load(threads, real)
+        threads.shared.start_copy(chosen, target(threads)[chosen], data)
 
     return step
 
 
 def _group_of_copies(d):
     def step(threads):
-        shared = threads.memories["shared"]
+        shared = threads.shared
         if "wait_group" not in d:
             shared.copies.commit(threads.active)
         if "commit_group" not in d:

@@ -4,7 +4,7 @@ import numpy as np
 
 from ptx_emulator.arithmetic import LOGIC, OF_INTEGERS
 from ptx_emulator.decoding import defines, elements
-from ptx_emulator.threads import WARP
+from ptx_emulator.formats import WARP
 
 
 @defines("shfl", "sync up down bfly idx", together=WARP)
@@ -80,7 +80,8 @@ def barrier(d):
     d.require(d.operands == ("0",))
 
     def step(threads):
-        threads.memories["shared"].barrier(threads)
+        threads.barriers += threads.active
+        threads.shared.after(threads.barriers)
 
     return step
 
@@ -88,10 +89,18 @@ def barrier(d):
 @defines("fence membar", "proxy async shared global sc acq_rel acquire release cta gl gpu sys")
 def fence(d):
     if "proxy" in d:
-        return lambda threads: threads.memories["shared"].proxy_fence(threads)
-    return lambda threads: None
+        return lambda threads: threads.shared.proxy_fence(threads)
+    return lambda threads: None  # `transfers` takes the fences of a kernel into account.
 
 
 @defines("griddepcontrol", "wait launch_dependents")
 def dependent_launch(d):
-    return lambda threads: None
+    def step(threads):
+        if threads.early is None:
+            return
+        if "wait" in d:
+            threads.early &= ~threads.active
+        elif (threads.early & threads.active).any():
+            threads.launch.overtaken = True
+
+    return step
