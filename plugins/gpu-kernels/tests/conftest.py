@@ -35,25 +35,38 @@ def pytest_configure(config):
         sys.modules["gpu_stand_ins.interpreter"] = SimpleNamespace(INTERPRETER=tuning)
 
 
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path == HERE / "compiled" and GPU not in config.stash else None
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if gpu := config.stash.get(GPU, None):
         terminalreporter.line(f"ran as compiled code: {' '.join(sorted(+gpu.launches))}")
 
 
+@pytest.fixture
+def gpu(pytestconfig):
+    """The emulator, for the tests in compiled/."""
+    return pytestconfig.stash[GPU]
+
+
 @pytest.fixture(scope="session")
-def installed(tmp_path_factory):
+def installed(tmp_path_factory, pytestconfig):
     """A context in which this process, and any that it starts, has a vendor's GPUs."""
     launches = tmp_path_factory.mktemp("launches")
 
     @contextlib.contextmanager
     def installed(name, **options):
         import torch
+        from gpu_stand_ins.launches import compiled_launcher
         from gpu_stand_ins.machines import machine, write_entry_point
 
         folder, threads = tmp_path_factory.mktemp(name), torch.get_num_threads()
         write_entry_point(name, folder)
         with machine(name, **options) as device, pytest.MonkeyPatch.context() as patch:
             patch.setenv("GPU_STAND_IN_LAUNCHES", str(launches))
+            if gpu := pytestconfig.stash.get(GPU, None):
+                patch.setattr("triton.JITFunction.run", compiled_launcher(device, gpu))
             patch.syspath_prepend(folder)
             patch.setenv("PYTHONPATH", f"{folder}{os.pathsep}{HERE}", prepend=os.pathsep)
             for variable in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":

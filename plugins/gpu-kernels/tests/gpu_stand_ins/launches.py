@@ -26,12 +26,20 @@ _run = InterpretedFunction.run
 
 def launcher(device):
     """To take the place of `InterpretedFunction.run`."""
+    return _on_device(device, _run_once)
 
+
+def compiled_launcher(device, gpu):
+    """To take the place of `JITFunction.run`."""
+    return _on_device(device, lambda kernel, args, kwargs: gpu.run(kernel, *args, **kwargs))
+
+
+def _on_device(device, launch):
     @functools.cache
     def on_host(kernel):
         def run(*args, **kwargs):
             if not device.capturing:  # It has no result whose shape the capture would need.
-                _run_once(kernel, args, kwargs)
+                launch(kernel, args, kwargs)
 
         return run
 

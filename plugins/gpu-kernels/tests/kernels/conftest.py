@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ TUNINGS = {
     "xe": replace(intel(processors=8), elements=512),
 }
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+COMPILED = tuple(Path(__file__).with_name("compiled_cases.txt").read_text().splitlines())
+"""How the names begin of some more cases that get `pytest.mark.compiled`."""
 
 
 def pytest_configure(config):
@@ -19,6 +22,11 @@ def pytest_configure(config):
     TUNINGS["interpreter"] = INTERPRETER
     if config.getoption("--compiled"):
         TUNINGS["hopper"] = INTERPRETER
+
+
+def pytest_itemcollected(item):
+    if f"{item.path.name}::{item.name}".startswith(COMPILED):
+        item.add_marker("compiled")
 
 
 def pytest_collection_modifyitems(config, items):

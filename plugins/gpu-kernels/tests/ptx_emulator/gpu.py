@@ -25,7 +25,10 @@ class Gpu:
 
     def __init__(self, capability):
         self.capability, self.order = capability, np.random.default_rng(0)
+        self.shared_bytes = SHARED_KIB[capability] << 10
         self.launches = Counter()
+        self.errors = []
+        """Of all launches, since a caller may catch one and do without the kernel."""
         self.running = []
         """The storages and writes of the launches that a dependent launch could overlap."""
 
@@ -46,14 +49,21 @@ class Gpu:
     def ptx(self, binary):
         return binary.asm["ptx"]
 
-    def run(self, kernel, /, *args, grid, warmup, **kwargs):
+    def run(self, kernel, /, *args, **kwargs):
+        try:
+            return self._run(kernel, *args, **kwargs)
+        except Exception as error:
+            self.errors.append(repr(error))
+            raise
+
+    def _run(self, kernel, /, *args, grid, warmup, **kwargs):
         binary = _compile(kernel, *args, grid=grid, warmup=True, **kwargs)
         if warmup:
             return binary
         given = {each.name: each.default for each in kernel.params}
         given |= dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         grid = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
-        shared, most = binary.metadata.shared, SHARED_KIB[self.capability] << 10
+        shared, most = binary.metadata.shared, self.shared_bytes
         if shared > most:
             raise OutOfResources(shared, most, "shared memory")
         if not all(0 <= side <= most for side, most in zip(grid, LARGEST_GRID, strict=True)):
