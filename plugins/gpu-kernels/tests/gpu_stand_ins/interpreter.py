@@ -74,6 +74,8 @@ def patch_lang(function):
     if function.__module__ not in _patched_for:
         _patched_for.add(function.__module__)
         _patch_lang(function)
+        # Triton 3.6 calls `int` on an array of one element, which numpy 2.4 refuses.
+        tl.tensor.__index__ = lambda self: int(self.handle.data.item())
     return interpreter._LangPatchScope()
 
 
