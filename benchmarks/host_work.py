@@ -1,8 +1,8 @@
-"""The host's work in a GPU's decode step: the real engine and worker, on an idle device.
+"""The host's work in a GPU's step: the real engine and worker, on an idle device.
 
-Left out are the kernels, which graphs replay, and the time inside the driver: two copies, two
-replays, and four calls on events. The targets are 150 microseconds per step for one request, and
-1 ms for 256. Exits 1 if one is missed.
+Left out are the kernels, which a graph replays, and the time inside the driver: the copies, one
+replay, and four calls on events. The targets are 150 microseconds per step for one request, and
+1 ms for 256, or for 200 beside a chunk of a long prompt. Exits 1 if one is missed.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -26,16 +26,22 @@ from benchmarks.peers import MODEL
 from core import LLM, SamplingParams
 from core.cli.workloads import Workload
 from core.plugin import Parts, Rank, Shape, StepPlan, StepResult
-from core.reference import KERNELS
 from core_gpu_kernels.attention import PagedAttention
 from core_gpu_kernels.generator import GpuGenerator
 from core_gpu_kernels.gpu import Gpu
 from core_gpu_kernels.tuning import nvidia
 from core_gpu_kernels.worker import GpuWorker
 
-TARGETS = {1: 150e-6, 256: 1e-3}
-"""Seconds a step, by the number of requests."""
-PROMPT_TOKENS, OUTPUT_TOKENS = 256, 256
+
+class Case(NamedTuple):
+    decodes: int
+    prompts: int = 0
+    """Long ones, which are computed a chunk at a time beside the decodes."""
+
+
+TARGETS = {Case(1): 150e-6, Case(256): 1e-3, Case(200, prompts=8): 1e-3}
+"""Seconds a step."""
+PROMPT_TOKENS, OUTPUT_TOKENS, LONG_PROMPT, CHUNK = 256, 256, 8000, 2048
 TOKEN = 1000
 
 
@@ -90,14 +96,14 @@ class TimedWorker(GpuWorker):
         super().__init__(
             Parts(rank=Rank(), attention=attention, generator=generator, communicator=None), gpu
         )
-        self.steps: list[tuple[float, int]] = []
-        """Each step's start time, and how many sequences it decoded."""
+        self.steps: list[tuple[float, int, int]] = []
+        """Each step's start time, and its numbers of sequences and of tokens."""
 
     def forward(self, inputs: tuple[Tensor, ...], shape: Shape | None = None) -> Tensor:
         return torch.zeros(1, 1).expand(len(inputs[2]), self._vocabulary)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
-        self.steps.append((time.perf_counter(), len(plan.draws) if plan.batch.shape else 0))
+        self.steps.append((time.perf_counter(), len(plan.batch.cached), len(plan.batch.tokens)))
         return super().step(plan)
 
 
@@ -105,26 +111,31 @@ def sample(tuning: Any, logits: Tensor, draws: Tensor, *rest: Any) -> Tensor:
     return draws.new_full((len(draws),), TOKEN)
 
 
-def measure(model: str, output_tokens: int) -> dict[tuple[int, float], float]:
-    """The median time from one decode step to the next, by requests and temperature."""
+def measure(model: str, output_tokens: int) -> dict[Case, float]:
+    """The median time from one step to the next."""
     worker, rng, medians = TimedWorker(), random.Random(0), {}
     with (
         mock.patch("core.engine.launch.open_worker", lambda *_: ("idle", worker)),
-        mock.patch("core_gpu_kernels.worker.offered", lambda *_: {}),
-        mock.patch("core.reference.worker.checked_kernels", lambda *_: (KERNELS, {})),
+        mock.patch("core.reference.kernel_checks.KernelChecker.rejection_reason", nothing),
+        mock.patch("core.reference.kernel_checks.check_attention", nothing),
         mock.patch.multiple("core_gpu_kernels.sampler", sample=sample, resolve=nothing),
     ):
-        llm = LLM(model, load_format="dummy", hf_overrides={"num_hidden_layers": 1})
-        for requests, temperature in itertools.product(TARGETS, (0, 0.8)):
+        overrides = {"num_hidden_layers": 1}
+        llm = LLM(model, load_format="dummy", hf_overrides=overrides, max_num_batched_tokens=CHUNK)
+        for case in TARGETS:
             params = SamplingParams(
-                temperature=temperature, top_p=0.95, ignore_eos=True, max_tokens=output_tokens
+                temperature=0.8, top_p=0.95, ignore_eos=True, max_tokens=output_tokens
             )
-            prompts = Workload(requests, PROMPT_TOKENS, output_tokens).prompts(TOKEN, rng)
+            prompts = Workload(case.decodes, PROMPT_TOKENS, output_tokens).prompts(TOKEN, rng)
+            prompts += Workload(case.prompts, LONG_PROMPT, 1).prompts(TOKEN, rng)
             worker.steps.clear()
-            llm.generate(prompts, params, use_tqdm=False)
-            began = [moment for moment, decoded in worker.steps if decoded == requests]
-            gaps = [later - earlier for earlier, later in itertools.pairwise(began)]
-            medians[requests, temperature] = statistics.median(gaps)
+            each = [params] * case.decodes + [SamplingParams(max_tokens=1)] * case.prompts
+            llm.generate(prompts, each, use_tqdm=False)
+            medians[case] = statistics.median(
+                later - earlier
+                for (earlier, sequences, tokens), (later, *_) in itertools.pairwise(worker.steps)
+                if sequences >= case.decodes and (tokens > sequences) == bool(case.prompts)
+            )
         llm.close()
     return medians
 
@@ -134,12 +145,13 @@ def main() -> int:
     parser.add_argument("model", nargs="?", default=MODEL, help="for its config and tokenizer")
     torch.set_num_threads(1)
     medians = measure(parser.parse_args().model, OUTPUT_TOKENS)
-    for (requests, temperature), seconds in medians.items():
+    for case, seconds in medians.items():
+        beside = " beside a chunk" if case.prompts else ""
         print(
-            f"{requests:3} requests at temperature {temperature:3}: {seconds * 1e6:4.0f} us/step;"
-            f" the target is {TARGETS[requests] * 1e6:.0f} us"
+            f"{case.decodes} decodes{beside}: {seconds * 1e6:.0f} us/step;"
+            f" the target is {TARGETS[case] * 1e6:.0f} us"
         )
-    return int(any(seconds >= TARGETS[requests] for (requests, _), seconds in medians.items()))
+    return int(any(seconds >= TARGETS[case] for case, seconds in medians.items()))
 
 
 if __name__ == "__main__":

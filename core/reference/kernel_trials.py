@@ -115,7 +115,7 @@ def _layout(value: Any) -> str:
 
 
 def check_attention(
-    backend: AttentionBackend[Tensor],
+    backend: AttentionBackend[Tensor] | Any,  # It may have `preparer` in place of `prepare`.
     op: Attention,
     settings: Settings,
     device: str,

@@ -45,5 +45,5 @@ def test_bandwidth_is_measured_where_the_device_does_not_give_it(installed, monk
 def test_the_measurement_of_host_work():
     from benchmarks import host_work
 
-    medians = host_work.measure(SMOLLM, output_tokens=16)
-    assert {requests for requests, _ in medians} == {1, 256}
+    medians = host_work.measure(SMOLLM, output_tokens=64)
+    assert medians.keys() == host_work.TARGETS.keys() and all(medians.values())

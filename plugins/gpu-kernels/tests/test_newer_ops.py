@@ -1,4 +1,4 @@
-"""The ops that run by core's references, cache groups, and named inputs and outputs."""
+"""The newer ops, cache groups, and named inputs and outputs."""
 
 import importlib
 import re
@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from core.models import attention, causal_conv, experts, linear, named_input, route
+from core.models import attention, experts, linear, named_input, route
 from core.plugin import Attention, Parts, Rank, Route, RoutedExperts, SinkAttention
 from core.testing import Chunk, Harness, table
 from tests.executor import every_op, hosting
@@ -25,13 +25,11 @@ def device(installed):
 
 
 @pytest.fixture
-def shapes(device, monkeypatch):
-    """The shape that each step ran in, or None if it was launched kernel by kernel."""
-    from core_gpu_kernels.worker import GpuWorker
+def replays():
+    from gpu_stand_ins.runtime import Graph
 
-    seen, run = [], GpuWorker._run_model
-    monkeypatch.setattr(GpuWorker, "_run_model", lambda *args: seen.append(args[2]) or run(*args))
-    return seen
+    Graph.replays = 0
+    return lambda: Graph.replays
 
 
 def worker():
@@ -55,7 +53,6 @@ def test_a_family_matches_transformers(vendor, family, installed, tmp_path):
 
 @pytest.mark.parametrize("vendor", ["cuda", "rocm", "xpu"])
 def test_pooling_models_match_transformers(vendor, installed, tmp_path):
-    """Their short texts would fit the shape of a decode step, into which none may be unrolled."""
     with installed(vendor):
         check_backend(tmp_path, vendor)
 
@@ -69,23 +66,20 @@ def test_every_op_with_named_outputs_that_later_steps_do_not_overwrite(device, m
     assert None not in layouts, "A step did not fit the staging buffer"
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
-def test_a_short_chunk_is_unrolled_with_its_tables_and_inputs_unless_it_is_recurrent(
-    recurrent, shapes
-):
+def test_a_short_chunk_is_padded_with_its_tables_and_inputs(device, replays):
     w = weights()
     x = table(w(TOKENS, WIDTH).read()) + named_input("extra", WIDTH)
-    if recurrent:
-        x = causal_conv(x, w(WIDTH, 3))
     steps = [[every_op.chunk(0, 31)], [every_op.chunk(31, 32)], [every_op.chunk(32, 35)]]
     output = attention(x, x, x, Attention(4, 4, 3, 0.5, WINDOW))
     every_op.check_every_op(worker(), output, steps, max_num_seqs=4)
-    assert [shape and shape.tokens for shape in shapes[-3:]] == [None, 1, None if recurrent else 4]
+    assert replays()
 
 
 @pytest.mark.parametrize("case", ["a long context", "a long chunk", "a few tokens"])
 def test_no_step_of_a_reference_outgrows_the_measured_peak(case, device, monkeypatch):
     monkeypatch.setattr("core_gpu_kernels.profiling.SLACK", 0)
+    rejection = "core.reference.kernel_checks.KernelChecker.rejection_reason"
+    monkeypatch.setattr(rejection, lambda *_, **__: "is not wanted")
     w = weights()
     x = table(w(TOKENS, WIDTH).read())
     sinks = attention(x, x, x, SinkAttention(4, 4, 3, 0.5, w(4)))
@@ -105,7 +99,7 @@ def test_no_step_of_a_reference_outgrows_the_measured_peak(case, device, monkeyp
 
 
 def test_a_tower_updates_and_sleep_under_captured_graphs(device, monkeypatch):
-    monkeypatch.setattr("core_gpu_kernels.staging.SMALLEST_FILL", 1)
+    monkeypatch.setattr("core_gpu_kernels.staging.SMALLEST_GAP", 1)
     graph, vision = hosting.decoder(), hosting.tower()
     runner, changes = hosting.start(graph, worker, tower=vision), hosting.moved(graph.weights)
     hosting.assert_encodes(runner, vision.graph)
@@ -132,7 +126,5 @@ def test_a_decoder_that_takes_images_keeps_our_attention(family, device, tmp_pat
     expected = towers.logits_with_images(model, tokens, [image.pixels() for image in images])
     found = towers.logits_of(family, towers.load(tmp_path).vision, worker, max_num_seqs=2)
     np.testing.assert_allclose(found, expected, atol=2e-4, rtol=0)
-    assert "encoder_attention" in caplog.text
-    assert not {"lookahead_attention", "axial_rope", "replace_rows"} & {
-        *re.findall(r"\w+", caplog.text)
-    }
+    [slow] = re.findall("slow path, in plain torch: (.*)", caplog.text)
+    assert slow in ("pick_mean", "pick_joined")

@@ -5,13 +5,15 @@ import gc
 import importlib
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from core import LLM, BackendError, SamplingParams
-from core.plugin import Parts, PhiloxGenerator, Rank
+from core.models import attention
+from core.plugin import Attention, Parts, PhiloxGenerator, Rank
 from core.testing import Chunk, Harness, table, tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated]
@@ -75,15 +77,80 @@ def is_upload(result, *arguments):
     return not result.is_cpu and any(torch.is_tensor(each) and each.is_cpu for each in arguments)
 
 
-def test_a_step_has_one_upload_and_one_wait_and_decoding_only_replays(device, opened, replays):
+def test_every_step_has_one_upload_one_replay_and_one_wait(device, opened, replays):
     with opened() as llm:
-        tokens(llm)
-        syncs, replayed, compiled = device.syncs, replays(), device.compilations
+        syncs, replayed = device.syncs, replays()
         with noting({"copy_", "to"}, is_upload) as uploads:
-            tokens(llm, prompts=[[token + 1 for token in prompt] for prompt in PROMPTS])
-    assert (sum(uploads), device.syncs - syncs) == (6, 6)
-    assert replays() - replayed == 2 * 5
-    assert device.compilations == compiled
+            tokens(llm)
+    assert (sum(uploads), replays() - replayed, device.syncs - syncs) == (6, 6, 6)
+
+
+def test_mixed_steps_with_any_sampling_launch_nothing_but_one_graph_that_warm_up_made(
+    device, opened, replays, monkeypatch
+):
+    from core_gpu_kernels.worker import GpuWorker
+
+    kinds = {"top_p": 0.8}, {"top_k": 3, "repetition_penalty": 1.05}, {"logit_bias": {4: 3}}
+    kinds += {"allowed_token_ids": [3, 4, 5]}, {"temperature": 0}, {"min_p": 0.2}
+    params = [
+        SamplingParams(seed=1, max_tokens=3 + i, ignore_eos=True, **x) for i, x in enumerate(kinds)
+    ]
+    prompts = [list(range(3, 3 + n)) for n in (2, 50, 9, 31, 1, 17)]
+    counts, step, launch = [], GpuWorker.step, device.launch
+    with opened(max_num_batched_tokens=24) as llm, opened("cpu") as cpu:
+        expected, before, launches = tokens(cpu, params, prompts), replays(), []
+        monkeypatch.setattr(device, "launch", lambda *a, **k: launches.append(launch(*a, **k)))
+        monkeypatch.setattr(torch.cuda, "graph", None)
+        monkeypatch.setattr(
+            GpuWorker, "step", lambda w, p: counts.append(np.diff(p.batch.starts)) or step(w, p)
+        )
+        assert tokens(llm, params, prompts) == expected
+    assert sum(each.min() == 1 < each.max() for each in counts) > 3
+    assert replays() - before == len(counts) and not launches
+
+
+def test_a_long_context_does_not_widen_the_tables_of_other_sequences(device):
+    x = table(np.eye(16))
+    output, blocks = attention(x, x, x, Attention(1, 1, 16, 1.0, 60_000)), [1] * 2000
+    limits = {"context": 1 << 17, "max_num_seqs": 32, "max_num_batched_tokens": 32}
+    with Harness(worker(), output, dtype="float32", **limits) as running:
+        chunks = [Chunk([3], blocks, 31_999), *[Chunk([3], [2], 5)] * 31]
+        with (
+            mock.patch("gpu_stand_ins.runtime.Graph.replay"),
+            noting({"copy_"}, lambda to, *given: to.nbytes * is_upload(to, *given)) as sizes,
+        ):
+            running.run(running.plan(chunks))
+    assert 4 * 2000 < sum(sizes) < 4 * 5000
+
+
+def test_a_step_that_outgrows_its_graphs_arrays_runs_without_it(device, replays, monkeypatch):
+    with harness(worker()) as running:
+        for length, replayed in (16, 1), (5000, 0):
+            plan, before = running.plan([Chunk([3], [1])]), replays()
+            plan.history = np.array([0] * (length - 1) + [3], np.int32)
+            plan.draws["history_stop"], plan.draws["presence_penalty"] = length, 2
+            assert running.run(plan).tokens.tolist() == [1]
+            assert replays() - before == replayed
+        assert running.run(running.plan([Chunk([7], [1])])).tokens.tolist() == [7]
+
+
+def test_a_driver_that_cannot_say_what_is_free(installed, opened, monkeypatch, caplog):
+    def refuse():
+        raise RuntimeError("The device doesn't support querying the available free memory")
+
+    with installed("xpu"), monkeypatch.context() as patch:
+        patch.setattr(torch.xpu, "mem_get_info", refuse)
+        with opened("xpu") as llm, opened("cpu") as cpu:
+            assert tokens(llm) == tokens(cpu)
+    assert "If other programs use it, set kv_cache_memory_bytes" in caplog.text
+
+
+def test_a_gpu_without_matrix_units_is_named(installed, monkeypatch, caplog):
+    from gpu_stand_ins.machines import VENDORS
+
+    monkeypatch.setitem(VENDORS["cuda"].properties, "major", 7)
+    with installed("cuda"), harness(worker()):
+        assert "Triton uses no matrix units on a simulated GPU (sm_70)" in caplog.text
 
 
 def test_every_kind_of_sampling_gives_the_tokens_of_the_cpu(device, opened):
@@ -156,7 +223,7 @@ def test_running_out_of_memory_names_the_setting(installed, opened, monkeypatch)
         opened(**options)
     assert re.search("out of memory loading.*lower max_num_batched_tokens", str(caught.value))
 
-    with installed("cuda") as device, opened() as llm:
+    with installed("cuda") as device, opened(enforce_eager=True) as llm:
         device.memory.total = device.memory.used  # Another process takes the rest.
         with pytest.raises(RuntimeError, match=r"out of memory running.*gpu_memory_utilization"):
             tokens(llm)
@@ -195,15 +262,6 @@ def test_a_pinned_buffer_is_not_reused_while_it_is_in_flight(device, monkeypatch
     monkeypatch.setattr(type(device.event()), "query", lambda event: True)
     with pytest.raises(RuntimeError, match="Pinned memory was written"):
         abandon_some_steps()
-
-
-def test_a_step_too_large_for_the_staging_buffer(device):
-    with harness(worker()) as running:
-        plan = running.plan([Chunk([3], [1])])
-        plan.history = np.array([0] * 5000 + [3], np.int32)
-        plan.draws["history_stop"], plan.draws["presence_penalty"] = len(plan.history), 2
-        usual = running.plan([Chunk([7], [1])])
-        assert [running.run(each).tokens.tolist() for each in (plan, usual)] == [[1], [7]]
 
 
 def test_another_generator_is_obeyed(device):
@@ -276,24 +334,14 @@ def test_no_buffer_is_made_in_a_callers_inference_mode(device):
         assert modes and not any(modes)
 
 
-def test_draws_are_read_where_they_land_for_each_width_of_block_table(device):
-    """The two places are so close here that torch would refuse a copy between them."""
-    options = {"context": 2049, "block_size": 1024, "max_num_seqs": 1, "max_num_batched_tokens": 2}
-    with Harness(worker(), table(np.eye(40)), dtype="float32", **options) as running:
-        for cached in 0, 2048:
-            with noting({"copy_"}, lambda to, _, source: to.is_cpu or source.is_cpu) as transfers:
-                result = running.run(running.plan([Chunk([3], [1, 2, 3], cached)]))
-            assert result.tokens.tolist() == [3] and transfers and all(transfers)
-
-
 def test_speculative_steps_replay_graphs(device, opened, replays, folder):
     draft = {"model": str(folder), "num_speculative_tokens": 2}
     with opened(speculative_config=draft) as llm, opened("cpu") as cpu:
         before, prompts = replays(), [list(range(10, 24))]  # The drafts cross into a new block.
         params = SamplingParams(temperature=0, max_tokens=7, ignore_eos=True)
         assert tokens(llm, params, prompts) == tokens(cpu, params, prompts)
-    # After the prompt, twice: two steps of the draft and one of the model, each of two graphs.
-    assert replays() - before == 2 * 3 * 2
+    # The prompt on each model. Then twice: two steps of the draft and one of the model.
+    assert replays() - before == 2 + 2 * 3
 
 
 def test_a_model_that_transformers_runs_is_not_captured(device, opened, replays):

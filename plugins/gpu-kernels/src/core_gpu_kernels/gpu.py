@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +15,8 @@ from torch import Tensor
 
 from core.plugin import DType, Memory
 from core_gpu_kernels.tuning import Tuning
+
+log = logging.getLogger(__name__)
 
 NO_CAPTURE = threading.RLock()
 """Held during graph capture, and for calls that would break another thread's capture: synchronising
@@ -44,6 +48,8 @@ class Gpu:
     """Whether the GPU shares the host's memory."""
     graph: Callable[[], Any] | None
     """The class of captured graphs, such as `CUDAGraph`; None if this torch has none."""
+    total_memory: int | None = None
+    """Given if the driver may be unable to say how much is free."""
     captures_by_default: bool = True
     capture_options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -76,10 +82,21 @@ class Gpu:
     def memory(self) -> Memory:
         self.trim()
         with self.scope():
-            free, total = self.api.mem_get_info()
+            free, total = self._memory_info()
             # Some drivers call all of the memory free, whatever this process holds.
             free = min(free, total - self.api.memory_reserved())
         return Memory(total=total, free=free, shared=self.integrated)
+
+    def _memory_info(self) -> tuple[int, int]:
+        """The free bytes, and the total."""
+        try:
+            free, total = self.api.mem_get_info()
+        except RuntimeError as error:
+            if self.total_memory is None:
+                raise
+            _warn_of_unknown_memory(self.device, str(error))
+            return self.total_memory, self.total_memory
+        return free, total
 
     def usage(self) -> Usage:
         """Memory in use, after synchronising and emptying torch's cache."""
@@ -89,3 +106,12 @@ class Gpu:
             return Usage(
                 self.api.memory_allocated(), reserved, memory.total - memory.free - reserved
             )
+
+
+@functools.cache
+def _warn_of_unknown_memory(device: str, reason: str) -> None:
+    log.warning(
+        "The driver cannot say how much of %s is free (%s), so all that this process does not hold "
+        "counts as free. If other programs use it, set kv_cache_memory_bytes",
+        *(device, reason),
+    )

@@ -10,18 +10,11 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from core.plugin import Buckets
 from core_gpu_kernels.gpu import NO_CAPTURE, Gpu
 
 T = TypeVar("T")
 
 VARIABLE = "CORE_GPU_GRAPHS"
-BUCKETS = Buckets(
-    decode_only=True,
-    decode_sequences=(1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 513, 64)),
-    # Kernels read the lengths on the device, so these only bound the block table that is copied.
-    decode_context=tuple(2048 * 4**power for power in range(5)),
-)
 
 
 def captures(gpu: Gpu) -> bool:
@@ -54,17 +47,22 @@ class Graphs:
     Whatever reads an output must be queued before the next step's first replay.
     """
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, settle: Callable[[], None] | None = None) -> None:
+        """`settle` is called just before each capture."""
         # Torch's default for all captures is one stream, on whichever GPU came first. cuBLAS keeps
         # a workspace for each stream, which is freed with any graph that was captured on it.
         self._options = {"pool": gpu.api.graph_pool_handle(), "stream": gpu.api.Stream()}
-        self._gpu = gpu
+        self._gpu, self._settle = gpu, settle
+        self.captures = 0
         self._replays: dict[Hashable, Replay[Any]] = {}
 
     def capture(self, function: Callable[..., T], inputs: tuple[Tensor, ...]) -> Replay[T]:
         """Running `function` twice must do no harm. The graph keeps `inputs` as its buffers."""
         assert self._gpu.graph is not None
         function(*inputs)  # Compiling kernels and setting libraries up cannot be captured.
+        if self._settle:
+            self._settle()
+        self.captures += 1
         graph, options = self._gpu.graph(), {**self._options, **self._gpu.capture_options}
         with NO_CAPTURE, _without_collecting(), self._gpu.api.graph(graph, **options):
             output = function(*inputs)

@@ -9,60 +9,60 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from core.plugin import GeneratorFactory, Shape, StepPlan, noise_count
+from core.plugin import GeneratorFactory, Settings, Shape, StepPlan, noise_count
+from core_gpu_kernels.bounded import bounded
 from core_gpu_kernels.generator import GpuGenerator
 from core_gpu_kernels.gpu import Gpu
-from core_gpu_kernels.graphs import Graphs
 from core_gpu_kernels.kernels.sampling import resolve, sample, score
+from core_gpu_kernels.profiling import max_logit_rows
 from core_gpu_kernels.staging import as_words
+from core_gpu_kernels.tuning import tiles
+
+MOST_HISTORY = 1 << 21
+"""The tokens under penalties that a graph has room for."""
+BIASES_A_ROW = 512
+"""The logit biases and banned tokens that a graph has room for, on average."""
 
 
 class Sampler:
-    def __init__(self, gpu: Gpu, generator: GeneratorFactory, rows: int, vocabulary: int) -> None:
+    def __init__(
+        self, gpu: Gpu, generator: GeneratorFactory, settings: Settings, vocabulary: int
+    ) -> None:
         self._tuning, self._noise_count = gpu.tuning, noise_count(vocabulary)
         self._on_host = None if isinstance(generator, GpuGenerator) else generator
-        self._drawn = torch.zeros(rows, dtype=torch.int32, device=gpu.device)
+        self._context = settings.max_model_len
+        self._no_masks = np.zeros((0, tiles(vocabulary, 32)), np.int32)
+        self._drawn = torch.zeros(max_logit_rows(settings), dtype=torch.int32, device=gpu.device)
 
     def resolve(self, tokens: Tensor) -> None:
         """Replace each placeholder by the token that the previous step sampled."""
         resolve(tokens, self._drawn)
 
-    def inputs(self, plan: StepPlan) -> list[NDArray[Any]]:
-        """What `draw` needs on the device. Only the draws have a size that a shape fixes."""
-        draws = plan.draws
-        if (rows := len(plan.rows)) > len(draws):
-            draws = np.zeros(rows, draws.dtype)
-            as_words(draws)[: len(plan.draws)] = as_words(plan.draws)
-        arrays: list[NDArray[Any]] = [as_words(draws)]
-        if _has_edits(plan):
-            arrays += [plan.history, as_words(plan.biases), plan.masks.view(np.int32)]
-        if self._on_host:
-            arrays.append(self._on_host.noise(draws["seed"], draws["position"], self._noise_count))
-        return arrays
+    def inputs(self, plan: StepPlan, shape: Shape | None) -> tuple[NDArray[Any], ...]:
+        """What `draw` needs on the device. A `shape` fixes the room that each array takes."""
+        draws, history, biases = as_words(plan.draws), plan.history, as_words(plan.biases)
+        masks = plan.masks.view(np.int32) if len(plan.masks) else self._no_masks
+        rows = shape.rows if shape else len(plan.rows)
+        if rows > len(draws):
+            draws = np.concatenate([draws, np.zeros((rows - len(draws), draws.shape[1]), np.int32)])
+        if shape:
+            history = bounded(history, min(rows * self._context, MOST_HISTORY))
+            biases, masks = bounded(biases, rows * BIASES_A_ROW), bounded(masks, rows)
+        if self._on_host is None:
+            return draws, history, biases, masks
+        fields = draws.view(plan.draws.dtype)[:, 0]
+        noise = self._on_host.noise(fields["seed"], fields["position"], self._noise_count)
+        return draws, history, biases, masks, noise
 
-    def draw(
-        self,
-        plan: StepPlan,
-        logits: Tensor,
-        inputs: tuple[Tensor, ...],
-        graphs: Graphs | None,
-        shape: Shape | None,
-    ) -> Tensor:
-        """The fields for `unpack`. Give `graphs` if `shape` fixes the tensors' addresses."""
-        if graphs is None or _has_edits(plan):  # Their sizes have no buckets.
-            tokens = self._draw(logits, *inputs)
-        else:
-            tokens = graphs.run(("draw", shape), self._draw, (logits, *inputs))
-        count = int(plan.draws["logprobs"].max())
-        return tokens[None] if count < 0 else score(self._tuning, logits, inputs[0], tokens, count)
+    def draw(self, logits: Tensor, inputs: tuple[Tensor, ...]) -> None:
+        draws, history, biases, masks, *noise = inputs
+        given = noise[0] if noise else None
+        tokens = sample(self._tuning, logits, draws, history, biases, masks, given, self._drawn)
+        self._drawn[: len(tokens)].copy_(tokens)
 
-    def _draw(self, logits: Tensor, draws: Tensor, *rest: Tensor) -> Tensor:
-        history, biases, masks = rest[:3] if len(rest) >= 3 else (draws[:0],) * 3
-        noise = rest[-1] if self._on_host else None
-        tokens = sample(self._tuning, logits, draws, history, biases, masks, noise, self._drawn)
-        self._drawn[: draws.shape[0]].copy_(tokens)
-        return tokens
-
-
-def _has_edits(plan: StepPlan) -> bool:
-    return bool(len(plan.history) or len(plan.biases) or len(plan.masks))
+    def fields(self, plan: StepPlan, logits: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+        """The latest draws' tokens, and any logprobs that the plan wants, for `unpack`."""
+        count, most = len(plan.draws), max(plan.draws["logprobs"].tolist())
+        if most < 0:
+            return self._drawn[None, :count]
+        return score(self._tuning, logits[:count], inputs[0][:count], self._drawn[:count], most)

@@ -1,4 +1,4 @@
-"""Moving a step's arrays to the GPU in one copy, and its results back, without waiting."""
+"""Moving a step's arrays to the GPU in a copy or two, and its results back, without waiting."""
 
 from __future__ import annotations
 
@@ -12,17 +12,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from core_gpu_kernels.bounded import Bounded
 from core_gpu_kernels.gpu import Gpu
 
 ALIGNMENT = 16
 """Triton compiles a kernel again for a pointer that is less aligned."""
-IN_FLIGHT = 2
+IN_FLIGHT = 3
+"""A step, its second draw, and the next step."""
 KNOWN_LAYOUTS = 512
-SMALLEST_FILL = 1 << 15
-"""From so many bytes on, an array that repeats one value is filled on the device, not copied."""
+SMALLEST_GAP = 1 << 15
+"""Fewer bytes that hold nothing are copied with their neighbours, since each copy has a cost. So an
+array that repeats one value is filled on the device only from this size on."""
 
-ArraySpecs = tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
-"""The shape and dtype of each array."""
+ArraySpecs = tuple[tuple[tuple[int, ...], np.dtype[Any], bool], ...]
+"""The shape that each array has room for, its dtype, and whether it is `Bounded`."""
 
 
 class Layout(NamedTuple):
@@ -32,7 +35,8 @@ class Layout(NamedTuple):
     target: Tensor
     arrays: list[NDArray[Any]]
     tensors: tuple[Tensor, ...]
-    offsets: list[int]
+    places: list[tuple[int, int]]
+    """Each array's offset and index, in the order of memory."""
 
 
 class Staging:
@@ -57,24 +61,25 @@ class Staging:
         self._turn = (self._turn + 1) % IN_FLIGHT
         if not (event := self._events[self._turn]).query():  # Its step was never collected.
             event.synchronize()
-        specs = tuple([(array.shape, array.dtype) for array in arrays])
+        specs = _specs(arrays)
         layout = self._layouts[self._turn](specs)
         if layout is None:
-            host = self._gpu.pinned(_offsets(specs)[-1:], torch.uint8)
+            host = self._gpu.pinned([_places(specs)[1]], torch.uint8)
             layout = _lay_out(host, self._device.new_empty(host.shape), specs)
             assert layout is not None
-        source, target, done = layout.source, layout.target, 0
-        for index, array in enumerate(arrays):
-            if array.nbytes < SMALLEST_FILL or any(array.strides):
-                layout.arrays[index][...] = array
+        source, target, start, stop = layout.source, layout.target, 0, 0
+        for offset, index in layout.places:
+            array = arrays[index]
+            if not (size := array.nbytes):
                 continue
-            start, stop = layout.offsets[index : index + 2]
-            target[done:start].copy_(source[done:start], non_blocking=True)
-            layout.tensors[index].fill_(array.flat[0].item())
-            done = stop
-        if done:
-            source, target = source[done:], target[done:]
-        target.copy_(source, non_blocking=True)
+            if size >= SMALLEST_GAP and not any(array.strides):
+                layout.tensors[index].fill_(array.flat[0].item())
+                continue
+            if offset - stop >= SMALLEST_GAP:
+                target[start:stop].copy_(source[start:stop], non_blocking=True)
+                start = offset
+            layout.arrays[index][: len(array)], stop = array, offset + size
+        target[start:stop].copy_(source[start:stop], non_blocking=True)
         return layout.tensors
 
     def download(self, tensor: Tensor) -> Tensor:
@@ -97,23 +102,39 @@ def as_words(records: NDArray[Any]) -> NDArray[np.int32]:
     return np.ascontiguousarray(records).view(np.int32).reshape(-1, records.itemsize // 4)
 
 
-def _offsets(specs: ArraySpecs) -> list[int]:
-    """Where each array starts, and then where a next one would."""
-    offsets = [0]
-    for shape, dtype in specs:
-        offsets.append(offsets[-1] + -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT)
-    return offsets
+def staged_bytes(arrays: Sequence[NDArray[Any]]) -> int:
+    return _places(_specs(arrays))[1]
+
+
+def _specs(arrays: Sequence[NDArray[Any]]) -> ArraySpecs:
+    return tuple(
+        [
+            ((max(x.capacity, len(x)), *x.shape[1:]), x.dtype, True)
+            if type(x) is Bounded
+            else (x.shape, x.dtype, False)
+            for x in arrays
+        ]
+    )
+
+
+def _places(specs: ArraySpecs) -> tuple[list[tuple[int, int]], int]:
+    """`Layout.places`, and the bytes in all. The arrays that leave gaps come last."""
+    places, offset = [], 0
+    for index, (shape, dtype, _) in sorted(enumerate(specs), key=lambda each: each[1][2]):
+        places.append((offset, index))
+        offset += -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+    return places, offset
 
 
 def _lay_out(host: Tensor, device: Tensor, specs: ArraySpecs) -> Layout | None:
     """None if the arrays do not fit."""
-    *starts, size = _offsets(specs)
+    places, size = _places(specs)
     if size > len(host):
         return None
-    memory = host.numpy()
+    memory, starts = host.numpy(), [start for start, _ in sorted(places, key=lambda x: x[1])]
     arrays: list[NDArray[Any]] = [
         np.ndarray(shape, dtype, memory, start)
-        for (shape, dtype), start in zip(specs, starts, strict=True)
+        for (shape, dtype, _), start in zip(specs, starts, strict=True)
     ]
     tensors = tuple(
         device[start : start + array.nbytes]
@@ -121,4 +142,4 @@ def _lay_out(host: Tensor, device: Tensor, specs: ArraySpecs) -> Layout | None:
         .view(array.shape)
         for array, start in zip(arrays, starts, strict=True)
     )
-    return Layout(host[:size], device[:size], arrays, tensors, [*starts, size])
+    return Layout(host[:size], device[:size], arrays, tensors, places)

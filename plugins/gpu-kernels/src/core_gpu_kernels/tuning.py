@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 SMALLEST_DOT = 16
 """Triton multiplies no tile with a shorter side."""
+FEW_ROWS = 16
+"""A step of up to so many tokens is bound by its launches, and so takes the fewest."""
 
 
 def padded(size: int) -> int:
@@ -45,16 +47,25 @@ class Tuning:
     decode: Tile
     """Attention's queries by keys, for heads of up to 128."""
     prefill: Tile
-    most_splits: int = 32
-    """Into how many programs a small batch may divide its context."""
-    fixed_splits: int = 4
-    """The number of splits for batch-invariant results, whatever the batch."""
+    resident: int = 2
+    """The programs of the decode tile that a processor holds at once. Of prefill's it holds one."""
+    segment: int = 512
+    """For batch-invariant results, a context is cut only at multiples of so many keys."""
     product: Tile
     """The matmul tile of linear layers and experts: tokens by outputs."""
     bulk: Tile
     """The matmul tile of a weight that gets many tokens."""
     depth: int = 64
     """The inputs that a matmul takes at a time: the K side of its tile."""
+    decode_buckets: tuple[int, ...] = (
+        *(1, 2, 4, 8, 16, 24, 32, 48), *range(64, 256, 32), *range(256, 512, 64),
+        *range(512, 1025, 128),
+    )  # fmt: skip
+    """The numbers of sequences for which a step of decodes has a graph."""
+    mixed_buckets: tuple[int, ...] = (
+        *(4, 8, 16, 32, 64, 96), *range(128, 1024, 64), *range(1024, 2049, 128)
+    )  # fmt: skip
+    """The same in tokens, for any other step. A larger one outlasts its launches."""
 
     def product_for(self, tokens: float) -> Tile:
         """The matmul tile for a weight that gets so many tokens."""
@@ -77,16 +88,17 @@ def nvidia(capability: tuple[int, int], processors: int) -> Tuning:
     """Within the 99 KiB of shared memory that every part since Ampere has, or Hopper's 227."""
     tuning = Tuning(
         processors=processors,
-        decode=Tile(16, 64, warps=4, stages=2),
+        decode=Tile(16, 64, warps=4, stages=5),
         prefill=Tile(128, 32, warps=8, stages=5),
         product=Tile(64, 64, warps=4, stages=4),
         bulk=Tile(128, 64, warps=8, stages=3),
     )
     if capability[0] in (9, 10):
         return replace(tuning, prefill=Tile(128, 64, 8, 5), bulk=Tile(128, 128, 8, 3))
-    if capability[0] < 8:  # 64 KiB, and no asynchronous copies to fill further stages with.
-        product = Tile(64, 64, warps=4, stages=1)
-        return replace(tuning, prefill=Tile(64, 32, 4, 1), product=product, bulk=product)
+    if capability[0] < 8:  # Triton uses no matrix units here, so operands pass through registers.
+        tile, product = Tile(16, 16, warps=4, stages=1), Tile(32, 64, warps=4, stages=1)
+        tuning = replace(tuning, decode=tile, prefill=tile, resident=4)
+        return replace(tuning, product=product, bulk=product, depth=16)
     return tuning
 
 
@@ -96,6 +108,7 @@ def amd(architecture: str, processors: int) -> Tuning:
     return Tuning(
         processors=processors,
         lanes=64 if instinct else 32,
+        resident=4,
         decode=Tile(16, 64 if instinct else 16, warps=4, stages=1),
         prefill=Tile(128, 32, 4, 1) if instinct else Tile(32, 16, 4, 1),
         product=Tile(64, 64, warps=4, stages=2),

@@ -1,4 +1,4 @@
-"""The worker of every GPU plugin. A decode step is one copy in, two replays and one copy out."""
+"""The worker of every GPU plugin. A step is a copy in, one replay, and a copy out."""
 
 from __future__ import annotations
 
@@ -7,22 +7,23 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from core.plugin import (
-    DRAW,
     OPS,
     Attention,
     Capabilities,
     Footprint,
     Graph,
     LookaheadAttention,
-    Paged,
     Parts,
+    PickGroups,
     Settings,
     Shape,
     StepPlan,
@@ -32,20 +33,23 @@ from core.plugin import (
 )
 from core.reference import KERNELS, TorchWorker
 from core_gpu_kernels import profiling
-from core_gpu_kernels.attention import PagedAttention
+from core_gpu_kernels.attention import AttentionKernels, PagedAttention
+from core_gpu_kernels.bounded import overflows
 from core_gpu_kernels.gpu import Gpu
-from core_gpu_kernels.graphs import BUCKETS, Graphs, captures
+from core_gpu_kernels.graphs import Graphs, captures
 from core_gpu_kernels.kernels import offered
 from core_gpu_kernels.kernels.attention import LARGEST_HEAD
 from core_gpu_kernels.kernels.sampling import unpack
 from core_gpu_kernels.sampler import Sampler
-from core_gpu_kernels.staging import Staging
-from core_gpu_kernels.unrolling import unrolled
+from core_gpu_kernels.shapes import ladder, padded, smallest
+from core_gpu_kernels.staging import Staging, staged_bytes
+
+Tensors = tuple[Tensor, ...]
+Arrays = tuple[NDArray[Any], ...]
+Collect = Callable[[], StepResult]
 
 NO_TOKENS = np.zeros(0, np.int32)
 LARGE_MEMORY = 70 << 30
-STAGED_HISTORY = 8192
-"""Tokens for each sequence's penalties. A step with more is staged in buffers of its own."""
 
 OUT_OF_MEMORY = re.compile("out.of.(device.)?memory|alloc_failed", re.IGNORECASE)
 """Drivers, Triton and the libraries for products allocate too, and raise a plain RuntimeError."""
@@ -56,20 +60,30 @@ LOADING = (
 STARTING = "making the KV cache; lower gpu_memory_utilization, or kv_cache_memory_bytes if set"
 UPDATING = "changing its weights; lower gpu_memory_utilization"
 RUNNING = "running a step; lower gpu_memory_utilization or max_num_batched_tokens"
-CAPTURING = "capturing or running a graph; lower gpu_memory_utilization, or set enforce_eager"
+CAPTURING = "capturing its graphs; lower gpu_memory_utilization, or set enforce_eager"
+
+
+class Computed(NamedTuple):
+    """What the latest step left on the device, to draw from."""
+
+    logits: Tensor
+    named: Callable[[], Mapping[str, NDArray[np.float32]] | None] | None
 
 
 class GpuWorker(TorchWorker):
     def __init__(self, parts: Parts, gpu: Gpu) -> None:
-        self._gpu, self._attention, self._generator = gpu, parts.attention, parts.generator
-        self._returns_results = parts.rank.samples
+        self.gpu, self._attention, self._generator = gpu, parts.attention, parts.generator
+        self._rank, self._settle = parts.rank, getattr(parts.communicator, "settle", None)
+        self._may_capture = captures(gpu)
         self._graphs: Graphs | None = None
         self._staging: Staging | None = None
         self._sampler: Sampler | None = None
+        self._computed: Computed | None = None
         self._logits: dict[int, Tensor] = {}
         """Views, by row count, of the one logits buffer that all whole-step graphs write to."""
         versions = f"torch {torch.__version__}, Triton {triton.__version__}"
         newer = offered(gpu.tuning, batch_invariant=False).keys() & KERNELS.keys()
+        newer |= AttentionKernels(gpu.tuning).offered().keys()
         capabilities = Capabilities(
             description=f"{gpu.description}, {versions}",
             device=gpu.device,
@@ -82,7 +96,6 @@ class GpuWorker(TorchWorker):
             head_sizes=tuple(range(1, LARGEST_HEAD + 1)),
             default_max_num_seqs=256,
             default_max_num_batched_tokens=8192 if gpu.memory().total >= LARGE_MEMORY else 2048,
-            buckets=BUCKETS if captures(gpu) else None,
             batch_invariant="on_request",
             overlaps=True,
         )
@@ -90,7 +103,10 @@ class GpuWorker(TorchWorker):
             parts,
             capabilities,
             memory=gpu.memory,
-            kernels=lambda settings: offered(gpu.tuning, settings.batch_invariant),
+            kernels=lambda settings: (
+                offered(gpu.tuning, settings.batch_invariant)
+                | AttentionKernels.of(gpu.tuning, settings).offered()
+            ),
             capture=self._capture_piece,
             scope=gpu.scope,
         )
@@ -103,45 +119,51 @@ class GpuWorker(TorchWorker):
         return replace(capabilities, description=description)
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
-        gpu, self._limits = self._gpu, settings
+        gpu, self._limits = self.gpu, settings
         self._vocabulary = graph.output.width if graph.head else 0
-        self._staged_bytes = _staged_bytes(graph, settings, self._vocabulary)
-        paged = isinstance(self._attention, PagedAttention)
-        self._may_unroll = paged and all(
-            isinstance(node.op, Attention | LookaheadAttention) for node in graph.caches
-        )
-        self._looks_ahead = any(isinstance(node.op, LookaheadAttention) for node in graph.caches)
         before = gpu.usage()
-        with self._setting_up(LOADING):
+        with self._driving(LOADING):
             if isinstance(self._attention, PagedAttention):
                 self._attention.select(graph, settings, gpu.device)
             estimate = super().load(graph, settings)
+            self._ragged = self._has_ragged_kernels(graph)
+            self._shapes = self._choose_shapes(graph)
             self._start(blocks=1)
-            fixed = profiling.peak_bytes(gpu, before, graph, settings, self._begin)
-            if self._graphs:
-                fixed += profiling.graph_bytes(gpu, graph, settings, self._begin)
+            # What a reference needs depends on more than the tokens, so core's estimate counts.
+            least = 0 if self._ragged and not self.rejected_kernels else estimate.fixed
+            largest = functools.partial(self._begin, profiling.largest_step(settings), None)
+            fixed = profiling.peak_bytes(gpu, before, least, largest)
+            self._computed = None  # Or the graphs would seem to take less, by its logits.
+            if self._shapes:
+                fixed += profiling.graph_bytes(gpu, self._shapes, self._warm_up)
         return replace(estimate, fixed=fixed)
 
     def start(self, blocks: int) -> None:
-        with self._setting_up(STARTING):
+        with self._driving(STARTING):
             self._start(blocks)
+        with self._driving(CAPTURING):
+            for shape in self._shapes[::-1]:  # Each fits in the memory that the larger ones left.
+                self._warm_up(shape)
 
-    def step(self, plan: StepPlan) -> Callable[[], StepResult]:
-        is_causal = not (self._looks_ahead and plan.inputs)
-        if plan.batch.shape is None and self._logits and self._may_unroll and is_causal:
-            plan = unrolled(plan, self._limits.shapes)
-        try:
-            with self._gpu.scope(), torch.inference_mode(False):
-                return self._begin(plan)
-        except RuntimeError as error:
-            if not _out_of_memory(error):
-                raise
-            doing = CAPTURING if self._graphs and plan.batch.shape else RUNNING
-            raise RuntimeError(f"{self._gpu.device} ran out of memory {doing}") from error
+    def step(self, plan: StepPlan) -> Collect:
+        with self._driving(RUNNING, RuntimeError):
+            return self._begin(plan, smallest(plan, self._shapes))
+
+    def redraw(self, plan: StepPlan) -> Collect:
+        staging, sampler, computed = self._staging, self._sampler, self._computed
+        assert staging and sampler and computed, "A second draw follows a step that drew"
+        with self._driving(RUNNING, RuntimeError):
+            try:
+                draws = staging.upload(sampler.inputs(plan, None))
+                sampler.draw(computed.logits[: len(plan.draws)], draws)
+                collect = self._download(plan, computed, draws)
+            finally:
+                done = staging.fence()
+        return functools.partial(collect, done)
 
     def update_weights(self, changes: Mapping[Weight, Weight]) -> None:
         assert self._staging is not None, "An update comes after start, and before close"
-        with self._setting_up(UPDATING):
+        with self._driving(UPDATING):
             self._staging.follow()
             super().update_weights(changes)
             self._staging.fence()
@@ -149,87 +171,131 @@ class GpuWorker(TorchWorker):
     def close(self) -> None:
         self._drop_buffers()  # NCCL does not close while a graph holds its collectives.
         super().close()
-        self._gpu.trim()
+        self.gpu.trim()
 
     @contextlib.contextmanager
-    def _setting_up(self, doing: str) -> Iterator[None]:
+    def _driving(self, doing: str, lack: type[Exception] = TooLittleMemory) -> Iterator[None]:
         try:
             # Buffers made in a caller's inference mode could not be written outside it.
-            with self._gpu.scope(), torch.inference_mode(False):
+            with self.gpu.scope(), torch.inference_mode(False):
                 yield
         except RuntimeError as error:
             if not _out_of_memory(error):
                 raise
-            raise TooLittleMemory(f"{self._gpu.device} ran out of memory {doing}") from error
+            raise lack(f"{self.gpu.device} ran out of memory {doing}") from error
+
+    def _has_ragged_kernels(self, graph: Graph) -> bool:
+        """Whether every op with a cache takes a mixed step in arrays of a fixed size."""
+        served = self.capabilities().ops - self.rejected_kernels.keys()
+        return graph.output.op.name != "transformers" and all(
+            isinstance(self._attention, PagedAttention)
+            if isinstance(node.op, Attention | LookaheadAttention)
+            else node.op.name in served
+            for node in graph.caches
+        )
+
+    def _choose_shapes(self, graph: Graph) -> tuple[Shape, ...]:
+        """The stages of a pipeline must pad alike, whichever of them can capture."""
+        is_tower = any(isinstance(node.op, PickGroups) for node in graph.nodes)
+        is_wanted = self._may_capture and not self._limits.enforce_eager and not is_tower
+        if not (is_wanted and (self._ragged or self._rank.stages > 1)):
+            return ()
+        # Graphs that end at each exchange keep all their outputs, too much for long steps.
+        mixed = self.capturable or self._rank.size == 1
+        return ladder(self.gpu.tuning, self._limits, decodes=not graph.is_encoder, mixed=mixed)
 
     def _drop_buffers(self) -> None:
-        self._graphs = self._staging = self._sampler = None
+        self._graphs = self._staging = self._sampler = self._computed = None
         self._logits = {}
 
     def _start(self, blocks: int) -> None:
-        gpu, settings, vocabulary = self._gpu, self._limits, self._vocabulary
+        gpu, settings, vocabulary = self.gpu, self._limits, self._vocabulary
         self._drop_buffers()
         super().start(blocks)
-        self._staging = Staging(gpu, self._staged_bytes)
         if vocabulary:
-            self._sampler = Sampler(
-                gpu, self._generator, profiling.max_logit_rows(settings), vocabulary
-            )
-        if settings.shapes and not settings.enforce_eager:
-            self._graphs = Graphs(gpu)
+            self._sampler = Sampler(gpu, self._generator, settings, vocabulary)
+        steps = [self._arrays(self._dummy, shape) for shape in self._shapes]
+        steps.append(self._arrays(profiling.largest_step(settings), None))
+        self._staging = Staging(gpu, max(staged_bytes((*own, *draws)) for own, draws in steps))
+        if self._shapes and self._ragged:
+            self._graphs = Graphs(gpu, self._settle)
         if self._graphs and self.capturable:
-            rows = {shape.rows for shape in settings.shapes}
+            rows = {shape.rows for shape in self._shapes}
             logits = torch.empty((max(rows), vocabulary), dtype=torch.float32, device=gpu.device)
             self._logits = {count: logits[:count] for count in rows}
         self._staging.fence()
 
-    def _begin(self, plan: StepPlan) -> Callable[[], StepResult]:
-        staging, sampler = self._staging, self._sampler
+    @property
+    def _dummy(self) -> StepPlan:
+        return profiling.dummy_step(self._limits, np.arange(2), rows=1)
+
+    def _warm_up(self, shape: Shape) -> None:
+        self._begin(self._dummy, shape)()
+
+    def _arrays(self, plan: StepPlan, shape: Shape | None) -> tuple[Arrays, Arrays]:
+        """The model's, and the sampler's."""
+        draws = self._sampler.inputs(plan, shape) if self._sampler else ()
+        return self.inputs(padded(plan, shape, not self._ragged) if shape else plan), draws
+
+    def _begin(self, plan: StepPlan, shape: Shape | None) -> Collect:
+        staging, graphs, self._computed = self._staging, self._graphs, None
         assert staging is not None, "A step comes after start, and before close"
-        shape, count = plan.batch.shape, len(plan.draws)
-        arrays = self.inputs(plan)
-        draws = sampler.inputs(plan) if sampler and count else []
-        fields = logits = named = None
+        own, sampling = self._arrays(plan, shape)
+        if graphs is None or any(map(overflows, (*own, *sampling))):
+            shape = None
+        captured = graphs.captures if graphs else 0
         try:
-            tensors = staging.upload([*arrays, *draws])
-            output = self._run_model(tensors[: len(arrays)], shape)
-            if self._returns_results:
-                named = self.named_outputs(plan, staging.download)
-            if sampler and count:  # On every rank, since each needs the tokens for the next step.
-                graphs = self._graphs if shape and self._logits else None
-                drawn = sampler.draw(plan, output, tensors[len(arrays) :], graphs, shape)
-                # Queued at once, since the next step overwrites what the graphs gave.
-                fields = staging.download(drawn).numpy() if self._returns_results else None
-            if plan.return_logits and self._returns_results:
-                logits = staging.download(output[:count]).numpy()
+            tensors = staging.upload((*own, *sampling))
+            if graphs and shape and self._logits:
+                whole = functools.partial(self._whole_step, shape.rows, len(own))
+                logits = graphs.run(shape, whole, tensors)
+            else:
+                logits = self._forward(tensors[: len(own)], shape)
+                self._draw(logits, tensors[len(own) :])
+            named = self.named_outputs(plan, staging.download) if self._rank.samples else None
+            self._computed = Computed(logits, named)
+            collect = self._download(plan, self._computed, tensors[len(own) :])
         finally:
             done = staging.fence()
+        return functools.partial(collect, done, graphs.captures - captured if graphs else 0)
 
-        def collect() -> StepResult:
-            done.synchronize()
-            result = StepResult(NO_TOKENS) if fields is None else unpack(fields[:, :count])
-            result.logits = None if logits is None else logits.copy()
-            result.outputs = named() if named else None
-            return result
-
-        return collect
-
-    def _run_model(self, inputs: tuple[Tensor, ...], shape: Shape | None) -> Tensor:
-        if shape is None or self._graphs is None or not self._logits:
-            return self._forward(inputs, shape)
-        return self._graphs.run(
-            shape, functools.partial(self._forward_whole_step, shape.rows), inputs
-        )
-
-    def _forward(self, inputs: tuple[Tensor, ...], shape: Shape | None) -> Tensor:
+    def _forward(self, inputs: Tensors, shape: Shape | None) -> Tensor:
         if self._sampler:
             self._sampler.resolve(inputs[0])
         with torch.no_grad():
             return self.forward(inputs, shape)
 
-    def _forward_whole_step(self, rows: int, *inputs: Tensor) -> Tensor:
+    def _draw(self, logits: Tensor, draws: Tensors) -> None:
+        """On every rank, since each needs the tokens for the next step."""
+        if self._sampler and len(logits):
+            self._sampler.draw(logits, draws)
+
+    def _whole_step(self, rows: int, own: int, *tensors: Tensor) -> Tensor:
         """Write to the shared logits buffer: one buffer per graph would come to gigabytes."""
-        return self._logits[rows].copy_(self._forward(inputs, None))
+        logits = self._logits[rows].copy_(self._forward(tensors[:own], None))
+        self._draw(logits, tensors[own:])
+        return logits
+
+    def _download(
+        self, plan: StepPlan, computed: Computed, draws: Tensors
+    ) -> Callable[..., StepResult]:
+        """Queue the copies at once, since the next step overwrites what this one gave."""
+        assert self._staging is not None
+        download, count, named = self._staging.download, len(plan.draws), computed.named
+        fields = logits = None
+        if self._sampler and count and self._rank.samples:
+            fields = download(self._sampler.fields(plan, computed.logits, draws)).numpy()
+        if plan.return_logits and self._rank.samples:
+            logits = download(computed.logits[:count]).numpy()
+
+        def collect(done: Any, compilations: int = 0) -> StepResult:
+            done.synchronize()
+            result = StepResult(NO_TOKENS) if fields is None else unpack(fields)
+            result.logits = None if logits is None else logits.copy()
+            result.outputs, result.compilations = named() if named else None, compilations
+            return result
+
+        return collect
 
     def _capture_piece(
         self, piece: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...]
@@ -241,22 +307,3 @@ class GpuWorker(TorchWorker):
 
 def _out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
-
-
-def _staged_bytes(graph: Graph, settings: Settings, vocabulary: int) -> int:
-    """Room for any padded step with any mask, and for most other steps and penalties."""
-    sequences = max([settings.max_num_seqs, *(shape.sequences for shape in settings.shapes)])
-    whole = -(-settings.max_model_len // settings.block_size)
-    blocks = max([whole, *(shape.blocks for shape in settings.shapes)])
-    # Each kind of cache has index arrays of its own: at most a block table, and five words a token.
-    kinds = {
-        (isinstance(node.op, Attention), cache.window) if isinstance(cache, Paged) else None
-        for node, cache in graph.caches.items()
-    }
-    each = max(len(kinds), 1)
-    per_sequence = each * (blocks + 64) + vocabulary // 32
-    per_sequence += min(settings.max_model_len, STAGED_HISTORY)
-    per_token = 2 + 5 * each + sum(graph.inputs.values())
-    tokens = max(settings.max_num_batched_tokens, sequences)
-    rows = profiling.max_logit_rows(settings) * (DRAW.itemsize + 4)
-    return 4 * (sequences * per_sequence + tokens * per_token) + rows

@@ -2,6 +2,8 @@
 
 from torch import distributed
 
+from core_gpu_kernels import detection
+
 _real = {
     name: getattr(distributed, name)
     for name in ("init_process_group", "all_reduce", "all_gather", "send", "recv")
@@ -11,7 +13,11 @@ _real = {
 def collectives(device, wanted_backend, capturable):
     """By name, what to put in `torch.distributed`."""
 
+    watched = []
+    """The collectives that torch's watchdog may still poll, which spoils a capture on HIP."""
+
     def init_process_group(backend, **options):
+        distributed.ProcessGroup._wait_for_pending_works = lambda group: watched.clear()
         assert backend == wanted_backend, f"This torch has no backend {backend!r}"
         _real["init_process_group"]("gloo", **options)
 
@@ -22,6 +28,10 @@ def collectives(device, wanted_backend, capturable):
 
         def collective(*args, **kwargs):
             assert capturable or not device.capturing, f"{name} cannot be captured"
+            if not device.capturing:
+                watched.append(name)
+            elif detection.torch_build() == "ROCm":
+                assert not watched, "hipErrorCapturedEvent"
             device.launch(on_host, *args, **kwargs)
 
         return collective

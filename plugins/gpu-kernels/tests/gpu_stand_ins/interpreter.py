@@ -23,10 +23,11 @@ INTERPRETER = Tuning(
     fitted=True,
     decode=Tile(128, 128, warps=1, stages=1),
     prefill=Tile(256, 128, warps=1, stages=1),
-    fixed_splits=1,
     product=Tile(128, 512, warps=1, stages=1),
     bulk=Tile(256, 512, warps=1, stages=1),
     depth=256,
+    decode_buckets=(1, 4, 32),
+    mixed_buckets=(16, 128),
 )
 """Launch settings with large tiles: the interpreter pays per operation, hardly per element."""
 

@@ -61,7 +61,8 @@ def machine(name, memory=16 << 30):
     """Gives the simulated device. Inside, this process has the vendor's torch and driver."""
     vendor = VENDORS[name]
     device, api = SimulatedDevice(vendor.module, memory=memory), getattr(torch, vendor.module)
-    runtime = Runtime(device, SimpleNamespace(name="a simulated GPU", **vendor.properties), count=2)
+    properties = SimpleNamespace(name="a simulated GPU", total_memory=memory, **vendor.properties)
+    runtime = Runtime(device, properties, count=2)
     functions = [each for each in vars(Runtime) if not each.startswith("_")]
     settings = getattr(tuning, vendor.tuning)
     files = SimpleNamespace(glob=lambda pattern: fnmatch.filter([vendor.device_file], pattern))

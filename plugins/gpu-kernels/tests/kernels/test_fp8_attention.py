@@ -38,7 +38,7 @@ def test_codes_are_torchs_at_and_beside_every_value_and_tie(tuning):
     rows = torch.nn.functional.pad(torch.cat([rows, -rows]), (0, 1), value=448)
     op, backend = Attention(1, 1, rows.shape[1], 1.0, window=1), PagedAttention(tuning)
     cache, batch = spoiled_cache(backend, op), batch_of([6], [0])
-    found = backend.attend(op, 0 * rows, rows, rows, cache, meta(backend, batch))
+    found = backend.attend(op, 0 * rows, rows, rows, cache, meta(backend, op, batch))
     expected = rows.to(torch.float8_e4m3fn)
     for codes in cache[:2]:
         assert torch.equal(codes.flatten(0, 1)[batch.slots(), 0], expected.view(torch.uint8))
@@ -50,7 +50,7 @@ def test_zeros_stay_zeros_and_an_overflow_is_not_hidden(value, tuning):
     op, backend, x = Attention(1, 1, 4, 1.0), PagedAttention(tuning), torch.zeros(1, 4)
     cache, v = spoiled_cache(backend, op), torch.tensor([[0, value, 0, 0.0]])
     with np.errstate(all="ignore"):
-        found = backend.attend(op, x, x, v, cache, meta(backend, batch_of([1], [0])))
+        found = backend.attend(op, x, x, v, cache, meta(backend, op, batch_of([1], [0])))
     assert not found.any() if value == 0 else not found[0, 1].isfinite()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import distributed
 
 from core.plugin import Parts, Rank
 from core_gpu_kernels import tuning
@@ -39,3 +40,8 @@ class RocmGenerator(GpuGenerator):
 class RocmCommunicator(GpuCommunicator):
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank, torch.cuda, "nccl", capturable=True)  # RCCL goes by that name.
+
+    def settle(self) -> None:
+        """Torch's watchdog polls unfinished collectives, and on HIP that aborts a capture."""
+        for group in filter(None, (self.group, distributed.group.WORLD)):
+            group._wait_for_pending_works()

@@ -26,6 +26,7 @@ def find_gpu(index: int | None = None) -> Gpu:
         has_bfloat16=found.has_bfloat16_conversions,
         integrated=getattr(found, "is_integrated_gpu", False),  # Older torch does not say.
         graph=getattr(torch.xpu, "XPUGraph", None),  # From torch 2.11 on.
+        total_memory=found.total_memory,
         captures_by_default=False,  # XPU graphs are new, and wrong results have been reported.
     )
 

@@ -5,20 +5,25 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from core.plugin import Attention, Batch, CacheTensor, Graph, LookaheadAttention, Settings
 from core.reference import TorchAttention, check_attention
-from core_gpu_kernels.attention.libraries import Library
-from core_gpu_kernels.kernels.attention import attend
-from core_gpu_kernels.kernels.paging import Sequences, write
+from core_gpu_kernels.attention.libraries import Library, Sequences
+from core_gpu_kernels.attention.ops import AttentionKernels, Tensors
+from core_gpu_kernels.attention.work import Planner, cache_slots
+from core_gpu_kernels.kernels.attention import Work
+from core_gpu_kernels.kernels.paging import Cache, write
 from core_gpu_kernels.tuning import Tuning
 
 log = logging.getLogger(__name__)
+
+Arrays = tuple[NDArray[Any], ...]
 
 CHECKED_WINDOW = 7
 """The sliding window for kernel checks: a model's own is longer than the check's context."""
@@ -36,7 +41,6 @@ class PagedAttention:
         self, tuning: Tuning | Callable[[], Tuning], libraries: Sequence[Library] = ()
     ) -> None:
         self._given, self._libraries = tuning, libraries
-        self._batch_invariant = False
         self._adapter: Callable[..., Tensor] | None = None
         self.description = "Triton attention"
 
@@ -44,12 +48,16 @@ class PagedAttention:
     def tuning(self) -> Tuning:
         return self._given() if callable(self._given) else self._given
 
+    @functools.cached_property
+    def _kernels(self) -> AttentionKernels:
+        return AttentionKernels(self.tuning)
+
     def select(self, graph: Graph, settings: Settings, device: str) -> None:
         """Take the first library that is installed and matches the reference on every layer.
 
         No library is batch invariant. Call this inside the device's scope, before any step.
         """
-        self._batch_invariant = settings.batch_invariant
+        self._kernels = AttentionKernels.of(self.tuning, settings)
         self._adapter, self.description = None, "Triton attention"
         ops = dict.fromkeys(
             replace(op, window=op.window and min(op.window, CHECKED_WINDOW))
@@ -79,18 +87,12 @@ class PagedAttention:
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
         return TorchAttention().cache(op, blocks, settings)
 
-    def prepare(self, batch: Batch) -> tuple[NDArray[Any], ...]:
-        starts = batch.starts
-        return starts, starts[1:] - starts[:-1] + batch.cached, batch.block_table
+    def preparer(self, op: Attention | LookaheadAttention) -> Callable[[Batch], Arrays]:
+        planner = self._kernels.planner(op)
+        return LibraryPlanner(planner) if self._adapter and isinstance(op, Attention) else planner
 
     def attend(
-        self,
-        op: Attention,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cache: tuple[Tensor, ...],
-        meta: tuple[Tensor, ...],
+        self, op: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Tensors, meta: Tensors
     ) -> Tensor:
         return self.rope_attend(op, q, k, v, cache, meta, None, None)
 
@@ -100,19 +102,19 @@ class PagedAttention:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        cache: tuple[Tensor, ...],
-        meta: tuple[Tensor, ...],
+        cache: Tensors,
+        meta: Tensors,
         cos: Tensor | None,
         sin: Tensor | None,
     ) -> Tensor:
-        sequences = Sequences(*meta)
-        q, out = write(self.tuning, op, q, k, v, cache, sequences, cos, sin)
-        if self._adapter is None:
-            attend(self.tuning, self._batch_invariant, op, q, cache, sequences, out)
-            return out
-        heads = (q.shape[0], op.heads, op.head_size)
-        result = self._adapter(op, q.view(heads), *cache, sequences, out.view(heads))
-        return result.reshape(out.shape)
+        q = write(self.tuning, op.kv_heads, q, k, v, Cache(*cache), meta[0], cos, sin)
+        return self.attend_written(op, q, cache, meta)
+
+    def attend_written(self, op: Attention, q: Tensor, cache: Tensors, meta: Tensors) -> Tensor:
+        if self._adapter is None or len(meta) == len(Work._fields):
+            return self._kernels.written(op, q, cache, meta)
+        heads = q.view(q.shape[0], op.heads, op.head_size)
+        return self._adapter(op, heads, *cache, Sequences(*meta[1:])).reshape(q.shape)
 
     def attend_ahead(
         self,
@@ -121,13 +123,22 @@ class PagedAttention:
         k: Tensor,
         v: Tensor,
         ahead: Tensor,
-        cache: tuple[Tensor, ...],
-        meta: tuple[Tensor, ...],
+        cache: Tensors,
+        meta: Tensors,
     ) -> Tensor:
         """No vendor's library has this mask."""
-        causal, sequences = op.causal, Sequences(*meta)
-        q, out = write(self.tuning, causal, q, k, v, cache, sequences, None, None)
-        attend(
-            self.tuning, self._batch_invariant, causal, q, cache, sequences, out, ahead.contiguous()
-        )
-        return out
+        write(self.tuning, op.kv_heads, q, k, v, Cache(*cache), meta[0])
+        return self._kernels.written(op, q, cache, meta, ahead)
+
+
+@dataclass(frozen=True)
+class LibraryPlanner:
+    """A library's launches depend on the batch, so it gets only the steps that no graph holds."""
+
+    padded: Planner
+
+    def __call__(self, batch: Batch) -> Arrays:
+        if batch.shape:
+            return self.padded(batch)
+        lengths = np.diff(batch.starts) + batch.cached
+        return cache_slots(batch), batch.starts, lengths, batch.block_table

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from core.plugin import Attention, Settings
-from core_gpu_kernels.kernels.paging import Sequences
+
+
+class Sequences(NamedTuple):
+    """An unpadded step's sequences, on the device, as int32."""
+
+    starts: Tensor
+    lengths: Tensor
+    """Each sequence's context length, this step's tokens included."""
+    table: Tensor
 
 
 class Library(NamedTuple):
@@ -19,7 +27,7 @@ class Library(NamedTuple):
     """The modules that hold the function in the library's releases, newest first."""
     function: str
     adapter: Callable[..., Tensor]
-    """Takes the function, the op, q, the keys, the values, the sequences and an output buffer."""
+    """Takes the function, the op, q, the keys, the values and the sequences."""
     block_multiple: int = 1
 
     def suits(self, settings: Settings) -> bool:
@@ -39,8 +47,7 @@ class Library(NamedTuple):
 def _common(op: Attention, q: Tensor, sequences: Sequences) -> dict[str, Any]:
     return {
         "cu_seqlens_q": sequences.starts,
-        # From shapes alone. Only decode steps and lone chunks are padded, so it is never too low.
-        "max_seqlen_q": max(q.shape[0] - sequences.lengths.shape[0] + 1, 1),
+        "max_seqlen_q": q.shape[0] - sequences.lengths.shape[0] + 1,  # A bound, from the shapes.
         "softmax_scale": op.scale,
         "causal": True,
         "window_size": (-1, -1) if op.window is None else (op.window - 1, 0),
@@ -49,7 +56,7 @@ def _common(op: Attention, q: Tensor, sequences: Sequences) -> dict[str, Any]:
 
 
 def _flash_attention_3(
-    function: Any, op: Attention, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, out: Tensor
+    function: Any, op: Attention, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences
 ) -> Tensor:
     _, lengths, table = sequences
     result: Tensor = function(
@@ -59,7 +66,7 @@ def _flash_attention_3(
 
 
 def _flash_attention_2(
-    function: Any, op: Attention, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, out: Tensor
+    function: Any, op: Attention, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences
 ) -> Tensor:
     _, lengths, table = sequences
     result: Tensor = function(
@@ -75,9 +82,10 @@ def _flash_attention_2(
 
 
 def _aiter(
-    function: Any, op: Attention, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, out: Tensor
+    function: Any, op: Attention, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences
 ) -> Tensor:
     _, lengths, table = sequences
+    out = q.new_empty(q.shape)
     function(
         q=q,
         k=k,

@@ -16,6 +16,7 @@ from core_gpu_kernels.kernels.experts import experts
 from core_gpu_kernels.kernels.functions import ACTIVATIONS
 from core_gpu_kernels.kernels.norms import add_norm, norm
 from core_gpu_kernels.kernels.products import linear
+from core_gpu_kernels.kernels.rope import rope
 from core_gpu_kernels.tuning import Tuning
 
 NORMS = ("rms_norm", "offset_rms_norm", "layer_norm")
@@ -28,6 +29,7 @@ def offered(tuning: Tuning, batch_invariant: bool) -> dict[str, Callable[..., An
         **dict.fromkeys((*NORMS, "head_rms_norm"), partial(norm, tuning)),
         **{f"add_{name}": partial(add_norm, tuning) for name in NORMS},
         **{f"gated_{name}": partial(activation, tuning) for name in ACTIVATIONS},
+        **dict.fromkeys(("rope", "scaled_rope"), partial(rope, tuning)),
         "axial_rope": partial(axial_rope, tuning),
         "merged_linear": KERNELS["linear"],
         "quantized_linear": partial(linear, tuning, batch_invariant),

@@ -1,4 +1,4 @@
-"""Rotary embedding and the write to the KV cache, in one launch that finds its own slots."""
+"""Rotary embedding and the write to the KV cache, in one launch."""
 
 from typing import NamedTuple
 
@@ -6,21 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from core.plugin import Attention
 from core_gpu_kernels.kernels.fp8_cache import store_codes
+from core_gpu_kernels.kernels.rope import head_tile, rotate, rotated
 from core_gpu_kernels.tuning import Tuning, padded, tiles
-
-SEARCH = tl.constexpr(256)
-"""How many sequences a program scans at a time to find its own."""
-
-
-class Sequences(NamedTuple):
-    """A step's sequences, on the device, as int32. Tokens from `starts[-1]` on are padding."""
-
-    starts: Tensor
-    lengths: Tensor
-    """Each sequence's context length, this step's tokens included."""
-    table: Tensor
 
 
 class Cache(NamedTuple):
@@ -33,91 +21,59 @@ class Cache(NamedTuple):
 
 
 @triton.jit
-def _rotated(heads, inside, cos, sin, token, real, PAIRS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Load the heads at these addresses and apply RoPE to each pair (i, i + PAIRS)."""
-    column = tl.arange(0, COLUMNS)[None, None, :]
-    x = tl.load(heads + column, inside, 0.0)
-    if PAIRS > 0:
-        paired, angle = column < 2 * PAIRS, token * PAIRS + column % PAIRS
-        partner = tl.load(heads + (column + PAIRS) % (2 * PAIRS), inside & paired, 0.0)
-        along = tl.load(cos + angle, real & paired, 1.0)
-        across = tl.load(sin + angle, real & paired, 0.0)
-        across = tl.where(column < PAIRS, -across, across)
-        x = x.to(tl.float32) * along + partner.to(tl.float32) * across
-    return x
+def _keep(store, scales, x, entry, kept, SIZE: tl.constexpr):
+    column = tl.arange(0, x.shape[2])[None, None, :]
+    place, inside = store + entry * SIZE + column, kept & (column < SIZE)
+    if scales is None:
+        tl.store(place, x, inside)
+    else:
+        store_codes(place, scales + entry, x, inside, kept)
 
 
-@triton.jit(do_not_specialize=["starts", "lengths", "table", "tokens", "sequences", "table_stride"])
+@triton.jit(do_not_specialize=["tokens"])
 def _write(
-    out, rotated, keys, values, key_scales, value_scales, q, k, v, cos, sin, starts, lengths, table,
-    tokens, sequences, table_stride, q_stride, k_stride, v_stride,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
-    BLOCK: tl.constexpr, TOKENS: tl.constexpr, SOME: tl.constexpr, SOME_KV: tl.constexpr,
+    queries, keys, values, key_scales, value_scales, q, k, v, cos, sin, slots,
+    tokens, q_stride, k_stride, v_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
+    PAIRS: tl.constexpr, TOKENS: tl.constexpr, SOME: tl.constexpr, SOME_KV: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    index = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    sequence = tl.full((TOKENS,), 0, tl.int32)
-    for first in range(1, sequences, SEARCH):
-        each = first + tl.arange(0, SEARCH)
-        begins = tl.load(starts + each, each < sequences, 0x7FFFFFFF)
-        sequence += tl.sum((begins[None, :] <= index[:, None]).to(tl.int32), 1)
-    token, sequence = index.to(tl.int64)[:, None, None], sequence.to(tl.int64)[:, None, None]
-    end = tl.load(starts + 1 + sequence)
-    real, position = token < end, tl.load(lengths + sequence) - (end - token)
-    block = tl.load(table + sequence * table_stride + position // BLOCK, real, 0)
-    slot = block.to(tl.int64) * BLOCK + position % BLOCK
-
-    column = tl.arange(0, COLUMNS)[None, None, :]
+    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None, None]
+    slot = tl.load(slots + token, token < tokens, -1).to(tl.int64)
     head = (tl.program_id(1) * SOME_KV + tl.arange(0, SOME_KV))[None, :, None]
-    inside = real & (head < KV_HEADS) & (column < SIZE)
-    key = _rotated(
-        k + token * k_stride + head * SIZE, inside, cos, sin, token, real, PAIRS, COLUMNS
-    )
-    value = tl.load(v + token * v_stride + head * SIZE + column, inside, 0.0)
-    row = slot * KV_HEADS + head
-    place = row * SIZE + column
-    if key_scales is None:
-        tl.store(keys + place, key, inside)
-        tl.store(values + place, value, inside)
-    else:
-        kept = real & (head < KV_HEADS)
-        # The key is first rounded as RoPE alone would leave it, so that fusing changes no code.
-        store_codes(keys + place, key_scales + row, key.to(value.dtype), inside, kept)
-        store_codes(values + place, value_scales + row, value, inside, kept)
+    column, real = tl.arange(0, COLUMNS)[None, None, :], slot >= 0
+    kept, entry = real & (head < KV_HEADS), slot * KV_HEADS + head
 
-    head = (tl.program_id(1) * SOME + tl.arange(0, SOME))[None, :, None]
-    inside = (token < tokens) & (head < HEADS) & (column < SIZE)
-    place = (token * HEADS + head) * SIZE + column
-    tl.store(out + place, 0.0, inside & (token >= end))
+    heads = k + token * k_stride + head * SIZE
+    key = rotated(heads, kept & (column < SIZE), cos, sin, token, real, PAIRS, COLUMNS)
+    value = tl.load(v + token * v_stride + head * V_SIZE + column, kept & (column < V_SIZE), 0.0)
+    # The key is first rounded as RoPE alone would leave it, so that fusing changes no FP8 code.
+    _keep(keys, key_scales, key.to(value.dtype), entry, kept, SIZE)
+    _keep(values, value_scales, value, entry, kept, V_SIZE)
     if PAIRS > 0:
-        heads = q + token * q_stride + head * SIZE
-        query = _rotated(heads, inside, cos, sin, token, real, PAIRS, COLUMNS)
-        tl.store(rotated + place, query, inside)
+        rotate(queries, q, cos, sin, token, real, q_stride, HEADS, SIZE, PAIRS, SOME, COLUMNS)
 
 
 def write(
     tuning: Tuning,
-    op: Attention,
+    kv_heads: int,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cache: tuple[Tensor, ...],
-    sequences: Sequences,
-    cos: Tensor | None,
-    sin: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """Cache k and v. Returns q after RoPE, and an output buffer with its padding rows zeroed."""
-    stores, (starts, lengths, table) = Cache(*cache), sequences
-    count, out = q.shape[0], q.new_empty(q.shape)
-    rotated = None if cos is None else q.new_empty(q.shape)
-    columns = padded(op.head_size)
-    some = min(padded(op.heads), max(tuning.elements // 2 // columns, 1))
-    tokens = tuning.rows(count, max(2 * some * columns, SEARCH.value))
-    _write[tiles(count, tokens), tiles(op.heads, some)](
-        out, rotated, *stores, q, k, v, cos, sin, starts, lengths, table,
-        count, lengths.shape[0], table.stride(0), q.stride(0), k.stride(0), v.stride(0),
-        op.heads, op.kv_heads, op.head_size, 0 if cos is None else cos.shape[1],
-        stores.keys.shape[1], tokens, some, min(some, padded(op.kv_heads)), columns,
+    cache: Cache,
+    slots: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+) -> Tensor:
+    """Cache k and v, and return q. With `cos` and `sin`, RoPE is first applied to q and k."""
+    count, size, v_size = k.shape[0], k.shape[1] // kv_heads, v.shape[1] // kv_heads
+    queries = None if cos is None else q.new_empty(q.shape)
+    heads = kv_heads if cos is None else q.shape[1] // size
+    tokens, some, columns = head_tile(tuning, count, heads, max(size, v_size))
+    _write[tiles(count, tokens), tiles(heads, some)](
+        queries, *cache, q, k, v, cos, sin, slots, count, q.stride(0), k.stride(0), v.stride(0),
+        heads, kv_heads, size, v_size, 0 if cos is None else cos.shape[1],
+        tokens, some, min(some, padded(kv_heads)), columns,
         **tuning.options(tokens * some * columns),
     )  # fmt: skip
-    return q if rotated is None else rotated, out
+    return q if queries is None else queries
