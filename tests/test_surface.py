@@ -27,6 +27,7 @@ from core.entrypoints.serving.options import ServerOptions
 from core.outputs import RequestMetrics
 from core.reference import KERNELS
 from core.reference.fusion import FUSED, ROPE_ATTEND
+from core.reference.projections import PROJECTIONS
 from tests.support import ROOT
 
 MODULES = [
@@ -145,7 +146,7 @@ def everything():
             yield f"core.plugin.{record}[{name}] is {kind} at {at}"
     yield f"core.plugin.OPS = {' '.join(sorted(plugin.OPS))}"  # One line, since it must not grow.
     yield from (f"core.reference.KERNELS[{name}]" for name in KERNELS)
-    yield from (f"fused kernel {name}" for name in [*FUSED, ROPE_ATTEND])
+    yield from (f"fused kernel {name}" for name in [*FUSED, ROPE_ATTEND, *PROJECTIONS])
     yield from api()
     yield from (line for line in flags(cli.top_parser()) if "-" in line)
     for command in cli.COMMANDS:

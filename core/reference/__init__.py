@@ -15,6 +15,7 @@ from core.reference.kernel_trials import check_attention
 from core.reference.kernels import KERNELS
 from core.reference.packed import Packed, pack
 from core.reference.preparers import CachedKernel
+from core.reference.projections import Projection, ShortKernel
 from core.reference.unpacking import unpack
 from core.reference.worker import TorchWorker
 
@@ -22,6 +23,8 @@ __all__ = [
     "KERNELS",
     "CachedKernel",
     "Packed",
+    "Projection",
+    "ShortKernel",
     "TorchAttention",
     "TorchCommunicator",
     "TorchWorker",

@@ -8,7 +8,7 @@ then `cos` and `sin`, and applies rope to q and k itself.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, get_args
 
@@ -47,16 +47,10 @@ def gated(op: Activation, gate: Tensor, up: Tensor) -> Tensor:
     return _PLAIN[op.name](op, gate) * up
 
 
-def merged_linear(
-    ops: tuple[Linear, ...], x: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    """Linears on one input, as one matmul. Later kernels get non-contiguous column slices of it."""
-    return _PLAIN["linear"](ops[0], x, weight, bias)
-
-
 FUSED: Mapping[str, Any] = MappingProxyType(
     {
-        MERGED_LINEAR: merged_linear,
+        # Linears on one input, as one matmul. Later kernels get non-contiguous slices of it.
+        MERGED_LINEAR: KERNELS["linear"],
         **{f"add_{name}": add_norm for name in ("rms_norm", "offset_rms_norm", "layer_norm")},
         **{f"gated_{name}": gated for name in get_args(ActivationKind)},
     }
@@ -80,18 +74,20 @@ Fusion = tuple[tuple[Node, ...], KernelCall]
 """A set of nodes, and the call that can replace them all, at the position of the first."""
 
 
-def calls_of(graph: Graph, kernels: Container[str]) -> list[KernelCall]:
-    """The graph's kernel calls in execution order, using each fusion that `kernels` names."""
-    fused: dict[Node, KernelCall | None] = {}
+def calls_of(
+    graph: Graph, kernels: Container[str], given: Iterable[Fusion] = ()
+) -> list[KernelCall]:
+    """The graph's calls in execution order: those `given`, and each fusion that `kernels` names."""
+    fused = {node: call if node is nodes[0] else None for nodes, call in given for node in nodes}
     wanted = any(name in kernels for name in (*FUSED, ROPE_ATTEND))
     for nodes, call in _fusions(graph) if wanted else ():
         if call.name in kernels and not any(node in fused for node in nodes):
             fused |= {node: call if node is nodes[0] else None for node in nodes}
-    calls = (fused.get(node, _unfused(node)) for node in graph.nodes)
+    calls = (fused.get(node, unfused(node)) for node in graph.nodes)
     return [call for call in calls if call is not None]
 
 
-def _unfused(node: Node) -> KernelCall:
+def unfused(node: Node) -> KernelCall:
     rope = node.op if isinstance(node.op, Rope) else None
     return KernelCall(node.op.name, node.op, node.inputs, (node,), rope)
 

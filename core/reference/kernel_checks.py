@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import Any
@@ -33,6 +33,7 @@ from core.reference.kernel_trials import Fault, as_slice, check_attention, find_
 from core.reference.kernels import KERNELS, references
 from core.reference.ops import Kernel
 from core.reference.preparers import CachedKernel, Prepare, own_prepare
+from core.reference.projections import PROJECTIONS
 from core.reference.slabs import in_slabs
 from core.utils import disk_cache
 
@@ -57,10 +58,13 @@ class KernelChecker:
     settings: Settings
     capabilities: Capabilities
 
+    @property
+    def is_invariant(self) -> bool:
+        return self.settings.batch_invariant or self.capabilities.batch_invariant is True
+
     def in_slabs(self, kernel: Kernel, call: KernelCall) -> Kernel:
         """`kernel` as it serves `call`, whose weights may have to be expanded for it."""
-        invariant = self.settings.batch_invariant or self.capabilities.batch_invariant is True
-        return in_slabs(kernel, call.op, self.constants.of(call.op), invariant)
+        return in_slabs(kernel, call.op, self.constants.of(call.op), self.is_invariant)
 
     def rejection_reason(
         self,
@@ -74,14 +78,33 @@ class KernelChecker:
         It is run as `adapted` if that is given, or else in slabs. The answer is cached on disk.
         """
         constants, settings, capabilities = self.constants, self.settings, self.capabilities
-        sliced = {node for call in every if call.name == MERGED_LINEAR for node in call.outputs}
-        cases = {f"{_signature(c, sliced)}{_forms(constants.of(c.op))}": c for c in calls}
+        if kernel is REFERENCES.get(calls[0].name) and not adapted:
+            return None
+        sliced = sliced_nodes(every)
+        cases = {case_of(call, sliced, constants.of(call.op)): call for call in calls}
+        op = calls[0].outputs[0].op
+        code = fingerprint(kernel), fingerprint(type(op).reference)  # A model plugin's may change.
+
+        def fault_in(call: KernelCall) -> Fault | None:
+            trials = TrialInputs(call, sliced, constants, settings, capabilities)
+            served, prepare = adapted or self.in_slabs(kernel, call), own_prepare(kernel, call.op)
+            return self._first_fault(served, prepare, call, trials)
+
+        return self.verdict(code, cases, fault_in)
+
+    def verdict(
+        self,
+        code: object,
+        cases: Mapping[str, KernelCall],
+        fault_in: Callable[[KernelCall], Fault | None],
+    ) -> str | None:
+        """The reason of the first fault in `cases`, which is cached on disk under their keys."""
+        settings, capabilities = self.settings, self.capabilities
         device = (capabilities.device, capabilities.description, torch.__version__)
         limits = (settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
-        op = calls[0].outputs[0].op
         layout = settings.block_size, settings.kv_cache_dtype
-        steps = op.cache and (layout, capabilities.mixed_batches, capabilities.buckets)
-        code = fingerprint(kernel), fingerprint(type(op).reference)  # A model plugin's may change.
+        is_cached = any(call.outputs[0].op.cache for call in cases.values())
+        steps = is_cached and (layout, capabilities.mixed_batches, capabilities.buckets)
         key = (code, device, settings.dtype, limits, steps, list(cases))
         match disk_cache.get("kernels", key):
             case {"passed": True}:
@@ -91,9 +114,7 @@ class KernelChecker:
                 return f"{reason} (cached; delete {folder} to try it again)"
 
         for call in cases.values():
-            trials = TrialInputs(call, sliced, constants, settings, capabilities)
-            served, prepare = adapted or self.in_slabs(kernel, call), own_prepare(kernel, call.op)
-            if fault := self._first_fault(served, prepare, call, trials):
+            if fault := fault_in(call):
                 if fault.repeatable:
                     disk_cache.put("kernels", key, {"passed": False, "reason": fault.reason})
                 return fault.reason
@@ -120,12 +141,12 @@ class KernelChecker:
             case = f"on {spans(batch) if batch else f'inputs of {shapes}'} in {settings.dtype}"
             expected = run(reference, 0, arguments, batch)
             # Copy the weights too: a kernel that wrote to them would corrupt the model.
-            copies = [None if x is None else _copy(x) for x in arguments]
+            copies = copies_of(arguments)
             if fault := find_fault(
                 partial(run, kernel, 1, copies, batch), expected, settings, case
             ):
                 return fault
-            if any(map(_differ, tensors_of(arguments), tensors_of(copies))):
+            if differ(arguments, copies):
                 return Fault(f"overwrote an input {case}", repeatable=True)
         return None
 
@@ -138,7 +159,7 @@ def checked_kernels(
 ) -> tuple[dict[str, Kernel], dict[str, str]]:
     """The kernels to run, fused ones included, and the reason for each that was rejected."""
     settings, capabilities = checker.settings, checker.capabilities
-    known = [*REFERENCES, *QUANTIZED.values()]
+    known = [*REFERENCES, *QUANTIZED.values(), *PROJECTIONS]
     for name in offered:
         if name not in known and name not in capabilities.ops:  # A model plugin's op is named.
             raise ValueError(
@@ -197,10 +218,15 @@ def _without_references(offered: Mapping[str, Kernel], graph: Graph) -> dict[str
     return {name: offered[name] for name in names}
 
 
-def _signature(call: KernelCall, sliced: Container[Node]) -> str:
+def sliced_nodes(calls: Sequence[KernelCall]) -> set[Node]:
+    """The nodes whose values are column slices."""
+    return {node for call in calls if call.name == MERGED_LINEAR for node in call.outputs}
+
+
+def case_of(call: KernelCall, sliced: Container[Node], weights: Sequence[Held | None]) -> str:
     """A key that is equal for calls that differ only in the values of their weights."""
     inputs = [(source.width, source in sliced) for source in call.inputs]
-    return repr((call.name, _shapes(call.op), inputs, call.outputs[0].picked))
+    return repr((call.name, _shapes(call.op), inputs, call.outputs[0].picked, _forms(weights)))
 
 
 def _shapes(value: Any) -> Any:
@@ -218,6 +244,14 @@ def _forms(weights: Sequence[Held | None]) -> list[Any]:
         for w in weights
         if isinstance(w, Compact)
     ]
+
+
+def copies_of(arguments: Sequence[Held | None]) -> list[Any]:
+    return [None if x is None else _copy(x) for x in arguments]
+
+
+def differ(arguments: Sequence[Held | None], copies: Sequence[Held | None]) -> bool:
+    return any(map(_differ, tensors_of(arguments), tensors_of(copies)))
 
 
 def _copy(x: Held) -> Held:

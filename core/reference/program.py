@@ -30,6 +30,7 @@ from core.reference.caches import Sections, backend_op, split_sections
 from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR, ROPE_ATTEND, KernelCall
 from core.reference.ops import Kernel
+from core.reference.projections import PROJECTIONS
 
 Values = tuple[Tensor, ...]
 Forward = Callable[..., Values]
@@ -103,6 +104,10 @@ class Segment:
                 value = self._attention.rope_attend(op, *inputs, cache, meta, *angles[rope])
             elif name == ATTEND_WRITTEN:
                 value = self._attention.attend_written(op, inputs[0], cache, meta)
+            elif name in PROJECTIONS:
+                value = self._kernels[place](
+                    inputs, rows, angles[rope] if rope >= 0 else [], cache, meta
+                )
             elif isinstance(op, Attention):
                 q, k, v = inputs
                 value = self._attention.attend(op, q, k, v, cache, meta)
@@ -162,7 +167,8 @@ class Program:
         def way(call: KernelCall) -> str:
             if isinstance(call.op, uncapturable):
                 return "exchange"
-            is_portable = call.outputs[0] in caches and not backend_op(call.op, parts.attention)
+            node = call.outputs[0]
+            is_portable = node in caches and not backend_op(node.op, parts.attention)
             return "eager" if is_portable and not captures_caches else "captured"
 
         runs = itertools.groupby(kernels, way)

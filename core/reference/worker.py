@@ -57,6 +57,7 @@ from core.reference.kernels import KERNELS
 from core.reference.ops import Kernel
 from core.reference.program import Forward, Program, Values
 from core.reference.quantized_kernels import checked_quantized_kernels, report_slabs
+from core.reference.short_steps import ShortSteps, short_steps
 from core.reference.unpacking import UNPACK
 from core.reference.working_memory import working_bytes
 from core.utils.locks import TRANSFORMERS
@@ -124,6 +125,10 @@ class TorchWorker:
         self.cache_tensors: list[Tensor] = []
         """Every tensor that a step may write to, once `start` has made them."""
         self._program: Program | FallbackModel | None = None
+        self._short: ShortSteps | None = None
+        self._short_program: Program | None = None
+        self._outputs: dict[str, Tensor] = {}
+        """The named outputs of the latest `forward`."""
         self._fallback: FallbackModel | None = None
         self._constants: Constants | None = None
         self._kernels: dict[str, Kernel] = {}
@@ -196,7 +201,8 @@ class TorchWorker:
     def start(self, blocks: int) -> None:
         """Allocate the KV cache. A second call replaces it, so a subclass can profile at load."""
         assert self._constants is not None, "Call load() before start()"
-        self._program, self.cache_tensors = None, []
+        self._program = self._short_program = None
+        self.cache_tensors, self._outputs = [], {}
         self._captured.clear()
         attention, owners = self._parts.attention, self._cache_owners()
         layouts = {
@@ -208,19 +214,20 @@ class TorchWorker:
         self.cache_tensors = [tensor for tensors in own.values() for tensor in tensors]
         caches = {node: own[owner] for node, owner in owners.items()}
         self._sections = Sections(self._graph, attention, self._kernels, self._group_sizes.windows)
-        self._program = (
-            self._fallback.attach(attention, caches, self._sections)
-            if self._fallback
-            else Program(
-                self._graph,
-                self._constants,
-                self._call_kernels,
-                self._parts,
-                caches,
-                self._sections,
-                self._captures_caches,
-            )
+        if self._fallback:
+            self._program = self._fallback.attach(attention, caches, self._sections)
+            return
+        program = functools.partial(
+            Program,
+            self._graph,
+            self._constants,
+            parts=self._parts,
+            caches=caches,
+            sections=self._sections,
+            captures_caches=self._captures_caches,
         )
+        self._program = program(self._call_kernels)
+        self._short_program = program(self._short.kernels) if self._short else None
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
         known = len(self._captured)
@@ -279,7 +286,12 @@ class TorchWorker:
     def forward(self, inputs: Values, shape: Shape | None = None) -> Tensor:
         """Logits, or what this stage sent. Call this inside `scope`; a `shape` uses `capture`."""
         assert self._program is not None, "A step must run between start() and close()"
-        return self._program.run(inputs, functools.partial(self._call, shape))
+        program, (tokens, _, rows) = self._program, inputs[:3]
+        if self._short and self._short_program and self._short.serves(len(tokens), len(rows)):
+            program = self._short_program
+        output = program.run(inputs, functools.partial(self._call, shape))
+        self._outputs = program.outputs if isinstance(program, Program) else {}
+        return output
 
     def named_outputs(
         self, plan: StepPlan, download: Callable[[Tensor], Tensor] | None = None
@@ -289,7 +301,7 @@ class TorchWorker:
         A worker that `overlaps` passes `download`, which queues a copy of a value to the host
         before the next step overwrites it. That worker must itself wait for the copies.
         """
-        values = self._program.outputs if isinstance(self._program, Program) else {}
+        values = self._outputs
         if download:
             values = {label: download(value) for label, value in values.items()}
 
@@ -321,9 +333,9 @@ class TorchWorker:
         return inline and not self._fallback and not self._graph.outputs
 
     def close(self) -> None:
-        self._program = self._constants = self._fallback = None
+        self._program = self._short_program = self._short = self._constants = self._fallback = None
         self._call_kernels, self._packed_ops, self._absent = {}, set(), {}
-        self.cache_tensors = []
+        self.cache_tensors, self._outputs = [], {}
         self._captured.clear()
         if self._parts.communicator is not None:  # Core cannot close parts that were made by hand.
             self._parts.communicator.close()
@@ -345,6 +357,10 @@ class TorchWorker:
             or (checker.in_slabs(kernels[call.name], call) if call.name in kernels else None)
             for call in calls
         }
+        self._short, short_rejected = short_steps(
+            offered, graph, self._call_kernels, packed, checker, self._parts.attention
+        )
+        self.rejected_kernels |= short_rejected
         if self._parts.rank.index == 0:
             report_slabs([call for call in calls if call.op not in packed], checker.constants)
 

@@ -10,6 +10,7 @@ from core.numpy_reference import NumpyWorker
 from core.numpy_reference.ops import _rotated
 from core.plugin import OPS, Buckets, Capabilities, Memory
 from core.reference import KERNELS, TorchWorker
+from tests.executor.projections import projecting
 
 
 class Strict(TorchWorker):
@@ -54,6 +55,7 @@ Static = partial(
     Strict, capabilities=Capabilities(**NARROW, buckets=SMALL_BUCKETS, live_weights=True)
 )
 OwnKernels = partial(TorchWorker, kernels=KERNELS)
+Projecting = projecting()
 
 
 def rope_of_whole_heads(op, x, cos, sin):

@@ -57,6 +57,8 @@ WORKERS = {
     "InterleavesRope": ("ops/rope[float32]", "kernel rope_of_neighbours is off by"),
     "ApproximatesGelu": ("ops/activation[gelu-float32]", "gelu kernel gelu_tanh is off by"),
     "OffersWrongScan": ("state/ssm_scan[float32]", "kernel scan_without_skip is off by"),
+    "ProjectsWithItsOwnEps": ("ops/fused_short_steps[mlp-bfloat16]", "^a sum, .* instead of"),
+    "ProjectsWithOneHeadNorm": ("ops/fused_short_steps[attention-float32]", "in the cache"),
     "FalseFloat32": ("ops/linear[float32]", "in float32 .* lower precision"),
     "FalseBfloat16": ("ops/embed[bfloat16]", "bfloat16, which the capabilities allow, raised"),
     "FalseOp": ("ops/layer_norm[float32]", "layer_norm .* which the capabilities allow, raised"),

@@ -157,3 +157,9 @@ def test_a_check_gets_the_memory_that_garbage_holds(results):
 def test_weights_that_are_expanded_give_no_warning(results, caplog):
     results("quantized/experts", worker="core.numpy_reference:NumpyWorker")
     assert not caplog.messages
+
+
+def test_a_worker_that_fuses_its_short_steps_passes(results):
+    found = results("ops/fused", "updates/floats", worker="tests.conformance.sound:Projecting")
+    assert having("fail", found) == {}
+    assert "ops/fused_short_steps[attention-bfloat16]" in having("pass", found)

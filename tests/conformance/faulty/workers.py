@@ -12,6 +12,7 @@ from core.plugin.sampler import edit_logits
 from core.reference import KERNELS, TorchWorker, unpack
 from core.weights.quantized import dequantize
 from tests.conformance.sound import Overlapping
+from tests.executor.projections import bind, projecting
 
 
 def with_kernel(name, kernel):
@@ -370,3 +371,19 @@ FlushesFp8 = misreading(without_subnormals)
 ReversesScales = misreading(lambda numbers: numbers._replace(scales=numbers.scales[:, ::-1]))
 OffersWrongPackedLinear = with_kernel("quantized_linear", linear_without_zeros)
 OffersWrongPackedExperts = with_kernel("quantized_experts", experts_with_the_first_scales)
+
+
+def projects_with_its_own_eps(op, weights):
+    """Only small rows show this, and a trial at load has none."""
+    if op.norm is None:
+        return bind(op, weights)
+    norm = replace(op.norm, eps=1e-5)
+    return bind(replace(op, norm=norm), {**weights, norm: weights[op.norm]})
+
+
+def projects_with_the_norm_of_q(op, weights):
+    return bind(replace(op, head_norms=op.head_norms[:1] * 2), weights)
+
+
+ProjectsWithItsOwnEps = projecting(projects_with_its_own_eps)
+ProjectsWithOneHeadNorm = projecting(projects_with_the_norm_of_q)

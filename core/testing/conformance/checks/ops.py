@@ -6,7 +6,7 @@ import numpy as np
 
 from core.graph import functions as f
 from core.graph.ops import ActivationKind
-from core.plugin import DType, Embed, Experts, Node, Rope, Route, RoutedExperts
+from core.plugin import Attention, DType, Embed, Experts, Node, Rope, Route, RoutedExperts
 from core.testing.conformance.bench import Bench
 from core.testing.conformance.cases import UNCACHED
 from core.testing.conformance.check import CheckGroup
@@ -267,3 +267,32 @@ def fused_qkv_with_head_norms(device: Device, dtype: DType) -> None:
     graphs, size = Graphs(), device.head_size(24)
     output = graphs.self_attention(graphs.input(53), size, rotary(size, size // 2), normed=True)
     _verify(device, output, "Q and K projections, with per-head norms and rope,", dtype)
+
+
+@group.check(block=("attention", "mlp"), dtype=DTYPES)
+def fused_short_steps(device: Device, block: str, dtype: DType) -> None:
+    """Half a layer as a model has it, in steps so short that a backend may fuse it whole."""
+    graphs, size = Graphs(), device.head_size(24)
+    x = graphs.extremes(53) + graphs.extremes(53)
+    normed = graphs.rms_norm(x, 1e-3)
+    if block == "mlp":
+        inner = graphs.linear(normed, 75, True) * f.activate(
+            graphs.linear(normed, 75, True), "silu"
+        )
+    else:
+        q, k, v = (graphs.linear(normed, n * size, bias=True) for n in (4, 2, 2))
+        gains = (graphs.weight(size, mean=offset, spread=0.3) for offset in (1, 0))
+        q, k = (
+            f.rope(
+                f.rms_norm(each, gain, 0.1, offset=offset, per_head=True), rotary(size, size // 4)
+            )
+            for offset, (each, gain) in enumerate(zip((q, k), gains, strict=True))
+        )
+        inner = f.attention(q, k, v, Attention(4, 2, size, size**-0.5))
+    output = f.pick(x) + graphs.linear(f.pick(inner), 53)
+    with Bench(device, output, f"a sum, rms_norm, {block} and a residual add", dtype) as bench:
+        first, second = bench.sequence(22, [1, 2, 3]), bench.sequence(4, range(4))  # Every scale.
+        for count in 3, 16:
+            count = min(count, first.left, bench.settings.max_num_batched_tokens)
+            bench.step({first: count}, range(0, count, 2))
+        bench.finish(first, second, decoded=2)
