@@ -12,11 +12,15 @@ from typing import Any
 from core.reference import KERNELS
 from core_gpu_kernels.kernels.activations import activation
 from core_gpu_kernels.kernels.axial_rope import axial_rope
+from core_gpu_kernels.kernels.convolution import causal_conv
 from core_gpu_kernels.kernels.experts import experts
 from core_gpu_kernels.kernels.functions import ACTIVATIONS
+from core_gpu_kernels.kernels.lora import lora
 from core_gpu_kernels.kernels.norms import add_norm, norm
 from core_gpu_kernels.kernels.products import linear
 from core_gpu_kernels.kernels.rope import rope
+from core_gpu_kernels.kernels.scan import gated_delta, ssm_scan
+from core_gpu_kernels.kernels.states import with_states
 from core_gpu_kernels.tuning import Tuning
 
 NORMS = ("rms_norm", "offset_rms_norm", "layer_norm")
@@ -34,6 +38,10 @@ def offered(tuning: Tuning, batch_invariant: bool) -> dict[str, Callable[..., An
         "merged_linear": KERNELS["linear"],
         "quantized_linear": partial(linear, tuning, batch_invariant),
         **dict.fromkeys(MIXTURES, partial(experts, tuning, batch_invariant)),
+        "causal_conv": with_states(causal_conv, tuning),
+        "gated_delta": with_states(gated_delta, tuning, batch_invariant),
+        "ssm_scan": with_states(ssm_scan, tuning, batch_invariant),
+        "lora": partial(lora, tuning),
     }
     if batch_invariant:
         kernels |= dict.fromkeys(("linear", "merged_linear"), kernels["quantized_linear"])
