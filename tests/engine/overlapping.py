@@ -1,5 +1,6 @@
 """A worker that poses as a device whose steps overlap."""
 
+import json
 import string
 from dataclasses import replace
 
@@ -89,6 +90,8 @@ def spelling_model(family, folder, **config):
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(special)
     tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
 
 

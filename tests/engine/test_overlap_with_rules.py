@@ -2,21 +2,25 @@
 
 import functools
 import itertools
+import random
 import string
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from core import LLM, SamplingParams
 from core.config import NO_SPECULATION
 from core.engine.request import Sequence
+from core.engine.spec_decode.ngram import WAIT_COST
 from core.engine.structured_output import Matcher
-from core.plugin import NO_TOKEN
+from core.plugin import NO_TOKEN, StepResult
 from core.testing.simulated import SimulatedDevice, overlapping_worker
 from tests.api.cases import assert_idle, complete, greedy
 from tests.engine import overlapping
 from tests.engine.overlapping import DISTINCT
 from tests.engine.test_same_answer import draft_boldly, random_params, run_mixture
+from tests.engine.test_spec_decode import text
 from tests.executor.parts import default_parts
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
@@ -183,6 +187,38 @@ def test_drafts_follow_a_token_that_is_still_being_sampled(ahead, monkeypatch):
     assert complete(llm, [7, 8, 9, 7, 7, 7], **after).token_ids == [7] * 5
     assert steps == [[7, 8, 9, 7, 7, 7], [-1, 7, 7], [7]]
     assert events == ["begin", *AHEAD, "collect", *AHEAD]
+
+
+def steps_for(folder, monkeypatch, whole, overlap):
+    """How many steps it takes to write `whole`, and how many of those overlapped the one before."""
+
+    def recite(self, plan):
+        tokens = np.array(whole, np.int32)[plan.draws["position"]]
+        steps.append(plan)
+        return lambda: StepResult(tokens)
+
+    steps = []
+    with monkeypatch.context() as patch:
+        patch.setattr("core.engine.spec_decode.costs.DraftCosts.price", lambda *_: 0.02)
+        patch.setattr("core.engine.engine.Engine._may_overlap", lambda _: overlap)
+        llm = LLM(folder, device="cpu")
+        patch.setattr(type(llm._engine.runner.worker), "step", recite)
+        reply = complete(llm, whole[:1], max_tokens=len(whole) - 1, ignore_eos=True)
+    assert reply.token_ids == whole[1:]
+    return len(steps), sum(plan.batch.tokens[0] < 0 for plan in steps)
+
+
+@pytest.mark.parametrize(
+    ("kept", "overlapping_share"), [(0, 0.99), (0.5, 0.95), (0.7, 0.8), (0.9, 0), (0.98, 0)]
+)
+def test_look_up_waits_for_tokens_only_where_that_saves_steps(
+    tiny_folder, monkeypatch, kept, overlapping_share
+):
+    whole = [token % 333 for token in text(random.Random(1), kept)[:1000]]
+    serial, _ = steps_for(tiny_folder, monkeypatch, whole, overlap=False)
+    steps, early = steps_for(tiny_folder, monkeypatch, whole, overlap=True)
+    assert early >= overlapping_share * steps
+    assert steps + WAIT_COST * (steps - early) <= 1.03 * serial * (1 + WAIT_COST)
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])

@@ -32,6 +32,9 @@ class DraftModel:
         self._begin_draft, self._block_size, self._overlaps = begin, block_size, overlaps
         self._drafted: DraftTokens = {}
 
+    def expects_drafts(self) -> bool:
+        return True
+
     def rests(self, chunks: list[Chunk]) -> bool:
         return False
 

@@ -20,6 +20,10 @@ PATIENCE = 5
 """For every so many looks in a row that draft nothing, one more step is skipped between looks."""
 LONGEST_REST = 4
 """The most steps between two looks."""
+WAIT_COST = 0.1
+"""A guess at the share of a step for which a device idles, if the next waits for its tokens."""
+ONSET_MEMORY = 16
+"""About how many looks the gain from waiting rests on."""
 
 
 class NgramProposer:
@@ -34,6 +38,12 @@ class NgramProposer:
     def __init__(self, shortest: int, longest: int, overhead: float) -> None:
         self._matcher, self._costs = Matcher(shortest, longest), DraftCosts(overhead)
         self._idle_looks = self._rest = 0
+        self._wait_gain = 0.0
+        """The steps saved of late, for each look that follows one in vain, by knowing the token."""
+
+    def expects_drafts(self) -> bool:
+        """Behind a placeholder, a new match is seen a step late. In an edit, that is often."""
+        return self._wait_gain > WAIT_COST and self._rest <= 0
 
     def rests(self, chunks: list[Chunk]) -> bool:
         for _, count in chunks:
@@ -53,7 +63,11 @@ class NgramProposer:
             for chance in self._matcher.chances(sequence, most, LOWEST_CHANCE)
         ]
         offers.sort(key=itemgetter(0), reverse=True)
-        if count := self._best_count(offers, len(chunks)):
+        count, speed = self._best_count(offers, len(chunks))
+        if self._idle_looks:
+            gain = min(speed - 1, offers[0][0]) if count else 0
+            self._wait_gain += (gain - self._wait_gain) / ONSET_MEMORY
+        if count:
             self._idle_looks = 0
             return Counter(sequence for _, sequence in offers[:count])
         self._idle_looks += 1
@@ -66,8 +80,10 @@ class NgramProposer:
     def ended(self, sequences: int, drafts: int, seconds: float) -> None:
         self._costs.observe(sequences, drafts, seconds)
 
-    def _best_count(self, offers: list[tuple[float, Sequence]], sequences: int) -> int:
-        """How many of the likeliest tokens give the most progress for the step's time."""
+    def _best_count(
+        self, offers: list[tuple[float, Sequence]], sequences: int
+    ) -> tuple[int, float]:
+        """How many of the likeliest tokens give the best speed, and that over a plain step's."""
         drafting = set()
         best, best_speed, accepted = 0, 1.0, 0.0
         for count, (chance, sequence) in enumerate(offers, 1):
@@ -80,4 +96,4 @@ class NgramProposer:
             cost = price * (ACCEPTED_MARGIN * accepted + REJECTED_MARGIN * (count - accepted))
             if (speed := (sequences + worth * accepted) / (sequences + cost)) > best_speed:
                 best, best_speed = count, speed
-        return best
+        return best, best_speed

@@ -15,13 +15,16 @@ Lookahead = dict[Sequence, int]
 
 
 class Proposer(Protocol):
-    """Its methods are called in this order, in every step.
+    """From `rests` on, its methods are called in this order, in every step.
 
     Where steps overlap, the next may be proposed before one has `ended`.
     """
 
     reads_tokens: bool
     """If false, it can draft for a sequence whose last token is a placeholder."""
+
+    def expects_drafts(self) -> bool:
+        """Whether the next step's drafts are worth more than beginning it with placeholders."""
 
     def rests(self, chunks: list[Chunk]) -> bool:
         """Whether the step is to be a plain one. If so, the other methods are not called."""
@@ -47,8 +50,8 @@ class Speculator:
         self._borrowers: Lookahead = {}
 
     def waits_for(self, owners: Iterable[Sequence | None]) -> bool:
-        """Whether the next step would lose its drafts, if it began before these had sampled."""
-        return self.proposer.reads_tokens and any(
+        """Whether the next step had better begin only once these sequences have sampled."""
+        return self.proposer.expects_drafts() and any(
             each and not each.finish_reason and _may_speculate(each) for each in owners
         )
 
