@@ -106,7 +106,7 @@ class KvCacheManager:
         return len(ids) * size >= length and table.capacity >= computing
 
     def shrink(self, table: BlockTable, length: int) -> None:
-        """Free the blocks past the first `length` tokens, which were for tokens now void."""
+        """Free the blocks past the first `length` tokens, which draft tokens had borrowed."""
         blocks = -(-length // self.block_size)
         while len(table.ids) > blocks:
             self._full.release(table.ids.pop())
@@ -132,9 +132,8 @@ class KvCacheManager:
         """Whether `count` among so many running sequences can keep what their last step read."""
         return self._state is None or self._state.can_keep(count, sequences)
 
-    def settle(self, table: BlockTable, computed: int, length: int) -> int:
+    def settle(self, table: BlockTable, computed: int) -> int:
         """Follow a sequence that may have gone back. Returns where its next step must start."""
-        self.shrink(table, length)
         if self._state and table.state:
             return self._state.settle(table.state, computed)
         return computed

@@ -199,7 +199,9 @@ class Overlap:
         """A step's time runs from the end of the last, so drafts pay for the gap that they make."""
         result, began = step.collect(), self._since
         self._since = time.perf_counter()
-        if self._speculator and step.lookahead is not None and step.chunks:
+        # A step whose sequences have all ended may have lain until the next request came.
+        live = any(not sequence.finish_reason for sequence, _ in step.chunks)
+        if self._speculator and step.lookahead is not None and live:
             drafted = sum(step.lookahead.values())
             self._speculator.proposer.ended(len(step.chunks), drafted, self._since - began)
         return result

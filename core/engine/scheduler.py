@@ -115,7 +115,7 @@ class Scheduler:
         Until the next call, each `undoable` sequence can go back into its last chunk, which began
         at the given position. There are no chunks if the cache has no room for that.
         """
-        if (self.cache.groups or self._undoable or undoable) and not self._begin(undoable or {}):
+        if self.cache.groups and not self._begin(undoable or {}):
             return []
         if not (self._admit_urgent(may_preempt) and self._allocate_or_preempt(may_preempt)):
             return []
@@ -151,14 +151,14 @@ class Scheduler:
         """Free what only earlier steps needed. False if there is no room to keep what may be."""
         cache = self.cache
         for each in self._undoable:
-            each.cached = cache.settle(each.blocks, each.cached, len(each.tokens))
+            each.cached = cache.settle(each.blocks, each.cached)
         self._undoable = {}
         if undoable:
             sequences = min(len(self.running) + self.queued, self.settings.max_num_seqs)
             if not cache.can_undo(len(undoable), sequences):
                 return False
             self._undoable = undoable
-        for each in self.running if cache.groups else ():
+        for each in self.running:
             each.cached = cache.begin_step(each.blocks, each.cached, undoable.get(each))
         return True
 

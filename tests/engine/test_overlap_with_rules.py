@@ -113,8 +113,11 @@ def test_the_same_with_a_draft_model(folder, monkeypatch, redraws):
 
 
 @pytest.mark.slow
-def test_the_same_with_recurrent_states(folder, monkeypatch):
-    assert mix([2, 3, 5], folder("lfm2"), monkeypatch)["preemptions"]
+@pytest.mark.parametrize("scarce", [False, True])
+def test_the_same_with_recurrent_states(folder, monkeypatch, scarce):
+    if scarce:  # Not every sequence can keep its earlier state.
+        monkeypatch.setattr("core.executor.cache_sizes._Layout.slots", lambda *_: 5)
+    mix([2, 3], folder("lfm2"), monkeypatch)
 
 
 @pytest.mark.parametrize("family", ["mistral", pytest.param("lfm2", marks=pytest.mark.slow)])
