@@ -272,7 +272,7 @@ class Engine:
                 self._finish(sequence, reason)
                 if request.error:
                     self._abort(request)
-            if request.streamed:
+            if request.streamed and sequence.has_output:  # A refused token gives none.
                 request.pending[request] = None
 
     def _fail_without_token(self, sequence: Sequence) -> None:

@@ -75,6 +75,7 @@ class Answer:
     endings: dict = field(default_factory=dict)
 
     def add(self, piece):
+        assert piece.outputs
         self.cached = piece.num_cached_tokens
         self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
         for output in piece.outputs:
