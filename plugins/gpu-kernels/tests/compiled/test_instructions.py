@@ -112,8 +112,9 @@ def test_nvidias_own_functions(generator):
     x[::9] *= 1e9
     out = torch.empty(5, 256)
     _functions[1,](x, out)
+    x = x.double()
     expected = torch.stack([x.sin(), x.erf(), x.abs().log(), (-x.abs()).exp(), x.tanh()])
-    torch.testing.assert_close(out, expected, rtol=5e-7, atol=1e-37)
+    torch.testing.assert_close(out, expected.float(), rtol=5e-7, atol=1e-37)
 
 
 @triton.jit

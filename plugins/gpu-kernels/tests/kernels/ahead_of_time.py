@@ -70,6 +70,9 @@ def compile_for(name, families):
         pass
     for group, binary in binaries.values():
         facts = {"target": name, "group": group, "kernel": binary.name}
+        facts["half_dot"] = (
+            re.search(r"tt\.dot .* : tensor<\w+f16>", binary.asm["ttir"]) is not None
+        )
         print(json.dumps(facts | {"shared": binary.metadata.shared} | resources(binary)))
 
 
