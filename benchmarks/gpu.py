@@ -1,7 +1,8 @@
 """Conformance, then speed beside transformers and vLLM, on Llama shapes with random weights.
 
-It downloads nothing. Exits 1 if conformance fails, or an engine does. The target, which this
-does not enforce, is 75 percent of an H100's memory bandwidth when decoding one request at 8B.
+It downloads nothing. Exits 1 if conformance or an engine fails, or if core rejects a kernel or
+captures a graph after warm-up. The targets, which this does not enforce, are for one request on an
+H100: 85 percent of the measured memory bandwidth at 8B, and 70 at 1B.
 """
 
 from __future__ import annotations
@@ -16,12 +17,14 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.floors import graph_of, step_work
 from core.cli.workloads import WORKLOADS, Workload
 
 TORCH_DEVICES = {"cuda": "cuda", "rocm": "cuda", "xpu": "xpu"}
 ENGINES = ["core", "transformers", "vllm"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-BYTES_PER_VALUE = 2
+TARGETS = {"8b": 0.85, "1b": 0.70}
+"""The share of the measured bandwidth at which one request should decode."""
 
 
 class Llama(NamedTuple):
@@ -37,16 +40,13 @@ class Llama(NamedTuple):
         return self._asdict() | {
             "model_type": "llama",
             "architectures": ["LlamaForCausalLM"],
-            "max_position_embeddings": 8192,
+            "max_position_embeddings": 131072,
+            "torch_dtype": "bfloat16",
         }
 
-    def bytes_read(self, context: int) -> int:
-        """Bytes read by a decode step: all matrices but the input embedding, and the KV cache."""
-        width = self.hidden_size
-        kv_width = width // self.num_attention_heads * self.num_key_value_heads
-        layer = width * (2 * width + 2 * kv_width + 3 * self.intermediate_size)
-        values = self.num_hidden_layers * (layer + 2 * kv_width * context)
-        return BYTES_PER_VALUE * (values + self.vocab_size * width)
+    def write(self, folder: Path) -> Path:
+        (folder / "config.json").write_text(json.dumps(self.config()))
+        return folder
 
 
 SHAPES = {
@@ -60,9 +60,8 @@ TINY_WORKLOADS = {"decode": Workload(1, 4, 6), "batch": Workload(2, 4, 2)}
 def run_engine(python: str, job: dict[str, Any]) -> dict[str, Any] | None:
     """In a process of its own, so that each has all of the device. None if it fails."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(job["config"]))
         script, results = Path(__file__).with_name("gpu_timings.py"), Path(folder, "results.json")
-        job = job | {"model": folder, "results": str(results)}
+        job = job | {"results": str(results)}
         command = [python, str(script), json.dumps(job)]
         if subprocess.run(command, env=os.environ | OFFLINE, stdout=sys.stderr).returncode:
             return None
@@ -70,16 +69,20 @@ def run_engine(python: str, job: dict[str, Any]) -> dict[str, Any] | None:
     return found
 
 
-def compare(shape: str, engines: dict[str, str], arguments: argparse.Namespace) -> bool:
+def compare(
+    shape: str, folder: Path, engines: dict[str, str], arguments: argparse.Namespace
+) -> bool:
     llama, workloads = SHAPES[shape], TINY_WORKLOADS if shape == "tiny" else WORKLOADS
     _, prompt, output = workloads["decode"]
     job = {
-        "config": llama.config(),
+        "model": str(llama.write(folder)),
+        "vocab_size": llama.vocab_size,
         "plugin": arguments.device,
         "dtype": arguments.dtype,
         "rounds": arguments.rounds,
         "workloads": workloads | {"first token": Workload(1, prompt, 1)},
     }
+    work = step_work(graph_of(folder, dummy=True), [(prompt + output // 2, 1)])
     bandwidth, source, all_ran = 1e9 * (arguments.bandwidth or 0), "given", True
     for engine, python in engines.items():
         device = (engine != "core" and arguments.peers_on) or TORCH_DEVICES[arguments.device]
@@ -95,13 +98,15 @@ def compare(shape: str, engines: dict[str, str], arguments: argparse.Namespace) 
             rate = requests * tokens / seconds[name]
             print(f"{shape:4} {engine:12} {name:8} {rate:10.1f} {kind} tokens/s on {device}")
         if needs_bandwidth:
-            bandwidth, source = found["bandwidth"]
+            bandwidth, source = found["bandwidth"], "measured by a copy"
         if bandwidth:
             step = (seconds["decode"] - seconds["first token"]) / (output - 1)
-            share = llama.bytes_read(prompt + output // 2) / step / bandwidth
+            share = work.bytes / step / bandwidth
+            has_target = engine == "core" and shape in TARGETS
+            target = f"; the target is {TARGETS[shape]:.0%}" if has_target else ""
             print(
                 f"{shape:4} {engine:12} {step * 1e3:.3f} ms per token for one request, {share:.0%} "
-                f"of a memory bandwidth of {bandwidth / 1e9:.0f} GB/s ({source})",
+                f"of a memory bandwidth of {bandwidth / 1e9:.0f} GB/s ({source}){target}",
                 flush=True,
             )
     return all_ran
@@ -121,7 +126,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1b", "8b"])
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--rounds", type=int, default=3, help="the median of these is reported")
-    parser.add_argument("--bandwidth", type=float, metavar="GB/S", help="from the data sheet")
+    parser.add_argument("--bandwidth", type=float, metavar="GB/S", help="in place of a timed copy")
     parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
     parser.add_argument("--peers-on", metavar="DEVICE", help="another device for transformers")
     arguments = parser.parse_args(argv)
@@ -137,7 +142,8 @@ def main(argv: list[str] | None = None) -> int:
     elif "vllm" in engines and not has_vllm():
         del engines["vllm"]
         print("Leaving out vLLM, which is not installed; see --vllm")
-    ran = [compare(shape, engines, arguments) for shape in arguments.shapes]
+    with tempfile.TemporaryDirectory() as folder:
+        ran = [compare(shape, Path(folder), engines, arguments) for shape in arguments.shapes]
     return int(not all(ran))
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
+import logging.handlers
 import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ Generate = Callable[[list[list[int]], int], int]
 WARM_UPS = 2
 """A compiled transformers model records its graphs only on the second call."""
 COPIES, COPIED_BYTES = 8, 1 << 30
+FALLBACKS = "Using the reference for", "had to be compiled after warm-up"
 
 
 def engine(job: dict[str, Any]) -> Generate:
@@ -74,36 +77,53 @@ def transformers(job: dict[str, Any]) -> Generate:
     return generate
 
 
-def bandwidth(device: str) -> tuple[float, str]:
-    """In bytes a second, and how it was found."""
-    api = getattr(torch, device)
-    found = api.get_device_properties(0)
-    if torch.version.cuda and hasattr(found, "memory_clock_rate"):  # In kHz, at double rate.
-        return 2e3 * found.memory_clock_rate * found.memory_bus_width / 8, "rated"
-    with api.device(0):
-        source, target = torch.zeros((2, COPIED_BYTES), dtype=torch.uint8, device=device)
-        times = []
-        for _ in range(3):
-            api.synchronize()
-            began = time.perf_counter()
-            for _ in range(COPIES):
-                target.copy_(source)
-            api.synchronize()
-            times.append(time.perf_counter() - began)
-    rate = 2 * COPIES * COPIED_BYTES / min(times)
-    return rate, "measured by a copy, so below the rated one; see --bandwidth"
+@contextlib.contextmanager
+def without_fallbacks() -> Iterator[None]:
+    """Raises afterwards if core has put the reference in a kernel's place, or captured too late."""
+    log, seen = logging.getLogger("core"), logging.handlers.BufferingHandler(sys.maxsize)
+    log.addHandler(seen)
+    try:
+        yield
+    finally:
+        log.removeHandler(seen)
+        messages = [record.getMessage() for record in seen.buffer]
+        print(*messages, sep="\n", end="\n" * bool(messages), file=sys.stderr)
+    if faults := [each for each in messages if any(text in each for text in FALLBACKS)]:
+        raise RuntimeError("; ".join(faults))
+
+
+def seconds_on(device: str, work: Callable[[], object], repeats: int) -> float:
+    """For one call of `work`, at best. Call this with the GPU current."""
+    api, times = getattr(torch, device), []
+    for _ in range(3):
+        api.synchronize()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        api.synchronize()
+        times.append(time.perf_counter() - began)
+    return min(times) / repeats
+
+
+def bandwidth(device: str, size: int = COPIED_BYTES) -> float:
+    """The bytes that a copy reads and writes in a second."""
+    with getattr(torch, device).device(0):
+        source, target = torch.zeros((2, size), dtype=torch.uint8, device=device)
+        return 2 * size / seconds_on(device, lambda: target.copy_(source), COPIES)
 
 
 def main(job: dict[str, Any]) -> None:
-    generate = transformers(job) if job["engine"] == "transformers" else engine(job)
-    rng, ids, seconds = random.Random(0), range(job["config"]["vocab_size"]), {}
+    with without_fallbacks():
+        generate = transformers(job) if job["engine"] == "transformers" else engine(job)
+    rng, ids, seconds = random.Random(0), range(job["vocab_size"]), {}
     for name, (requests, prompt, output) in job["workloads"].items():
         times = []
         for _ in range(WARM_UPS + job["rounds"]):
             prompts = [rng.choices(ids, k=prompt) for _ in range(requests)]
-            began = time.perf_counter()
-            made = generate(prompts, output)
-            times.append(time.perf_counter() - began)
+            with without_fallbacks():
+                began = time.perf_counter()
+                made = generate(prompts, output)
+                times.append(time.perf_counter() - began)
             if made != requests * output:
                 raise RuntimeError(f"{name} gave {made} tokens instead of {requests * output}")
         seconds[name] = statistics.median(times[WARM_UPS:])
