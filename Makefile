@@ -36,7 +36,7 @@ test-xla:
 	.venv-xla/bin/python -m pytest plugins/neuron/tests/xla
 
 test-kit: gpu-kit
-	.venv-kit/bin/python -m pytest plugins/gpu-kernels/tests/kit
+	.venv/bin/python -m pytest -m slow plugins/gpu-kernels/tests/kit_rehearsal.py
 
 gpu-kit: .venv/.dev
 	rm -rf gpu-kit

@@ -72,9 +72,16 @@ def qwen3_small() -> Layout:
     return _layout("qwen3", _qwen3_keys(16, 8, 3072), ends, [layer] * 28)
 
 
+def qwen3(
+    width: int, inner: int, heads: int, kv_heads: int, layers: int, vocabulary: int
+) -> Layout:
+    layer = _qwen3_layer(width, heads, kv_heads) | _mlp(width, inner)
+    keys = _qwen3_keys(heads, kv_heads, inner)
+    return _layout("qwen3", keys, _untied(vocabulary, width), [layer] * layers)
+
+
 def qwen3_8b() -> Layout:
-    layer = _qwen3_layer(4096, 32, 8) | _mlp(4096, 12288)
-    return _layout("qwen3", _qwen3_keys(32, 8, 12288), _untied(16_896, 4096), [layer] * 4)
+    return qwen3(4096, 12288, 32, 8, 4, 16_896)
 
 
 def qwen3_moe() -> Layout:

@@ -21,10 +21,11 @@ from core import LLM, LoRARequest, SamplingParams
 from core.config import NO_SPECULATION, EngineConfig
 from core.graph.lora import HEAD, linear_modules
 from core.loader.model_info import load_model_info
+from core.plugin import Graph
 
 
-def random_adapters(model: str, count: int, rank: int, folder: Path) -> list[LoRARequest]:
-    modules = linear_modules(load_model_info(EngineConfig(model=model)).graph)
+def random_adapters(graph: Graph, count: int, rank: int, folder: Path) -> list[LoRARequest]:
+    modules = linear_modules(graph)
     rng, requests = np.random.default_rng(0), []
     for number in range(1, count + 1):
         tensors = {}
@@ -67,7 +68,8 @@ def main() -> None:
         return seconds(lambda: llm.generate(prompts, params, lora_request=adapters, use_tqdm=False))
 
     with tempfile.TemporaryDirectory() as folder:
-        adapters = random_adapters(given.model, given.adapters, given.rank, Path(folder))
+        graph = load_model_info(EngineConfig(model=given.model)).graph
+        adapters = random_adapters(graph, given.adapters, given.rank, Path(folder))
         spread = [adapters[i % len(adapters)] for i in range(given.requests)]
         for label, each in (f"{len(adapters)} adapters", spread), ("no adapter", None):
             ratio = speed_ratio(

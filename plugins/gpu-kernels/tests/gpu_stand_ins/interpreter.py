@@ -33,7 +33,7 @@ INTERPRETER = Tuning(
 
 semantic = interpreter.interpreter_semantic
 _promote_operands, _operands = semantic.binary_op_type_checking_impl, {}
-_cast = InterpreterBuilder.cast_impl
+_cast, _atomic = InterpreterBuilder.cast_impl, InterpreterBuilder.create_atomic_rmw
 _patch_lang, _patched_for = interpreter._patch_lang, set()
 _init_block_type, _block_types = tl.block_type.__init__, {}
 _init_tensor, _tensors = tl.tensor.__init__, {}
@@ -61,6 +61,12 @@ def dot(builder, a, b, sums, *_):
     """Hardware treats every row of a tile alike. The interpreter's BLAS does not on all hosts."""
     a, b = (np.ascontiguousarray(_widened(x).data, sums.data.dtype) for x in (a, b))
     return TensorHandle(np.einsum("...ij,...jk->...ik", a, b) + sums.data, sums.dtype.scalar)
+
+
+def atomic(builder, operation, *arguments):
+    """Triton 3.6 reads the arrays as contiguous, even those that are broadcast."""
+    dense = (TensorHandle(np.ascontiguousarray(x.data), x.dtype) for x in arguments[:3])
+    return _atomic(builder, operation, *dense, *arguments[3:])
 
 
 def high_product(a, b):
@@ -145,6 +151,7 @@ semantic.broadcast_impl_value, semantic.binary_op_type_checking_impl = broadcast
 TensorHandle.__post_init__ = lambda _: None
 interpreter._get_np_dtype = numpy_dtype
 InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
+InterpreterBuilder.create_atomic_rmw = atomic
 interpreter.np_umulhi_u64 = high_product
 interpreter._patch_lang = patch_lang
 # Tensors are on the host already, and the copying would keep them alive in a cycle.

@@ -17,7 +17,7 @@ from core.testing.simulated import SimulatedDevice
 from core_gpu_kernels import detection, tuning
 from gpu_stand_ins.collectives import collectives
 from gpu_stand_ins.launches import launcher
-from gpu_stand_ins.runtime import Graph, Runtime, held_to
+from gpu_stand_ins.runtime import Graph, Profile, Runtime, held_to
 
 
 class Vendor(NamedTuple):
@@ -70,7 +70,8 @@ def machine(name, memory=16 << 30):
         api: {each: held_to(getattr(api, each), getattr(runtime, each)) for each in functions}
         | {vendor.graph: Graph},
         torch.distributed: collectives(device, vendor.backend, vendor.backend == "nccl"),
-        InterpretedFunction: {"run": launcher(device)},
+        torch.profiler: {"profile": held_to(torch.profiler.profile, Profile)},
+        InterpretedFunction: {"run": profiled(launcher(device))},
         detection: {"torch_build": lambda: vendor.build, "glob": files},
         # The kernels' own tests run each vendor's tiles, which are far too slow here.
         tuning: {vendor.tuning: lambda *facts: settings(*facts) and INTERPRETER},
@@ -81,6 +82,14 @@ def machine(name, memory=16 << 30):
         current.append(name)
         stack.callback(current.pop)
         yield device
+
+
+def profiled(launch):
+    def run(kernel, *args, **kwargs):
+        with Profile.kernel(kernel.fn.__name__):
+            return launch(kernel, *args, **kwargs)
+
+    return run
 
 
 def write_entry_point(name, folder):

@@ -3,9 +3,43 @@
 import contextlib
 import inspect
 import threading
+import time
+
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
 
 CONTEXT_BYTES = 300 << 20
 """What a driver takes for itself."""
+
+
+class Profile:
+    """`torch.profiler.profile`. Its kernels are Triton's launches, and whole replays."""
+
+    current = None
+
+    def __init__(self, activities):
+        (activity,) = activities
+        self._device_type, self._events = getattr(DeviceType, activity.name), []
+
+    def __enter__(self):
+        Profile.current = self
+        return self
+
+    def __exit__(self, *_):
+        Profile.current = None
+
+    def events(self):
+        return self._events
+
+    @classmethod
+    @contextlib.contextmanager
+    def kernel(cls, name):
+        began = time.perf_counter()
+        yield
+        if self := cls.current:
+            span = {"start_us": began * 1e6, "end_us": time.perf_counter() * 1e6}
+            event = FunctionEvent(0, name, thread=0, device_type=self._device_type, **span)
+            self._events.append(event)
 
 
 class Graph:
@@ -13,7 +47,8 @@ class Graph:
 
     def replay(self):
         Graph.replays += 1
-        self.recorded()
+        with Profile.kernel("a graph"):
+            self.recorded()
 
 
 class Runtime:
