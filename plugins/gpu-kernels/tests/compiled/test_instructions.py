@@ -97,6 +97,18 @@ def test_integers():
         assert found.tolist() == [function(*each) % 2**32 for each in triples], text
 
 
+def test_zeros_have_an_order_and_there_is_one_nan():
+    nan, inf = torch.nan, torch.inf
+    x = torch.zeros(128, 3)
+    x[:4, :2] = torch.tensor([[0.0, -0.0], [-0.0, 0.0], [inf, inf], [-nan, 1]])
+    out = torch.empty(3, 4096, dtype=torch.int32)
+    texts = tuple(f"{name}.f32 $0, $1, $2;" for name in ("max", "min", "sub"))
+    _assembled[1,](x.view(torch.int32), out, texts)
+    expected = torch.tensor([[0.0, 0.0, inf, 1], [-0.0, -0.0, inf, 1]])
+    assert torch.equal(out[:2, :4], expected.view(torch.int32))
+    assert out[2, 2:4].tolist() == [0x7FFF_FFFF] * 2
+
+
 @triton.jit
 def _functions(x, out):
     places = tl.arange(0, 256)

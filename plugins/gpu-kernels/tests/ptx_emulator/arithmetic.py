@@ -3,7 +3,7 @@
 import numpy as np
 
 from ptx_emulator.decoding import defines, elements
-from ptx_emulator.formats import DTYPES, FLOATS, flush, narrow, widen
+from ptx_emulator.formats import DTYPES, FLOATS, canonical, flush, narrow, widen
 
 ROUNDINGS = "rn", "rz", "rm", "rp"
 TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
@@ -38,6 +38,7 @@ OF_FLOATS = {
     "fma": lambda a, b, c: a * b + c,
     "copysign": lambda sign, x: np.copysign(x, sign),
 }
+OF_SIGNS = "neg", "abs", "copysign"
 ORDERED = {
     "eq": np.equal,
     "lt": np.less,
@@ -83,10 +84,10 @@ def arithmetic(d):
 def _of_floats(d):
     d.require(d.name in OF_FLOATS)
     function, kind, rounding = OF_FLOATS[d.name], d.type, d.among(ROUNDINGS, "rn")
-    if "NaN" in d:
-        function = OF_INTEGERS[d.name]
+    if d.name in ("min", "max"):
+        function = _with_signed_zeros(OF_INTEGERS[d.name] if "NaN" in d else function)
     if kind == "f32" and d.name != "fma" and d.modifiers in ((), ("rn",), ("full",)):
-        return d.elementwise(function)
+        return d.elementwise(function if d.name in OF_SIGNS else lambda *x: canonical(function(*x)))
     d.require("ftz" not in d or not kind.startswith("f16"))
     wide = np.longdouble if kind == "f64" else np.float64
     flushes, saturates = "ftz" in d and kind != "f64", "sat" in d
@@ -98,6 +99,16 @@ def _of_floats(d):
         return narrow(flush(result) if flushes else result, kind, rounding)
 
     return d.elementwise(compute)
+
+
+def _with_signed_zeros(extreme):
+    """PTX puts -0 below +0, where numpy gives whichever comes first."""
+
+    def function(a, b):
+        sign = extreme(np.copysign(1, a), np.copysign(1, b))
+        return np.where(a == b, np.copysign(a, sign), extreme(a, b))
+
+    return function
 
 
 def _saturated(x):

@@ -3,6 +3,7 @@
 import numpy as np
 
 WARP = 32
+NAN = np.uint32(0x7FFF_FFFF).view(np.float32)
 UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 FLOATS = {
     "f64": np.float64,
@@ -60,17 +61,22 @@ def narrow(x, kind, rounding="rn"):
             bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
             bits = np.where(np.isnan(x), 0x7FFF, bits).astype(np.uint16)
         case "f16":
-            bits = x.astype(np.float16).view(np.uint16)
+            bits = np.where(np.isnan(x), 0x7FFF, x.astype(np.float16).view(np.uint16))
         case "e4m3" | "e5m2" as name:
             bits = _byte_float(x, BYTE_FLOATS[name][:128])
         case _:
-            nearest = x.astype(DTYPES[kind], copy=False)
+            nearest = canonical(x.astype(DTYPES[kind], copy=False))
             return nearest if rounding == "rn" else _directed(nearest, x, rounding)
     if rounding != "rn":
         near = widen(bits, kind)
         past = {"rz": abs(near) > abs(x), "rm": near > x, "rp": near < x}[rounding]
         bits = np.where(past, np.where(abs(near) > abs(x), bits - 1, bits + 1), bits)
     return bits.view(DTYPES[kind])
+
+
+def canonical(x):
+    """A GPU makes only one NaN in float32. The host's have either sign, and keep their payloads."""
+    return np.where(x == x, x, NAN) if x.dtype == np.float32 else x
 
 
 def flush(x):

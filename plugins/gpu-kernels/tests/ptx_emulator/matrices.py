@@ -10,7 +10,7 @@ import numpy as np
 
 from ptx_emulator.decoding import defines
 from ptx_emulator.errors import Fault
-from ptx_emulator.formats import DTYPES, WARP, widen
+from ptx_emulator.formats import DTYPES, WARP, canonical, widen
 
 WARPGROUP = 4 * WARP
 MMA_SHAPES = "m16n8k4 m16n8k8 m16n8k16 m16n8k32"
@@ -49,7 +49,7 @@ def warp_product(d):
 
     def step(threads):
         products = _left(a(threads), left) @ _right(b(threads), right)
-        write(threads, (_fragments(products) + c(threads)).astype(DTYPES[result]))
+        write(threads, canonical((_fragments(products) + c(threads)).astype(DTYPES[result])))
 
     return step
 
@@ -91,7 +91,7 @@ def warpgroup_product(d):
         products = read_a(threads, leaders) @ read_b(threads, leaders).swapaxes(1, 2)
         before = np.where(keeps(threads)[:, None], read(threads), 0)
         after = threads.spread(_fragments(products), chosen) + before
-        write(threads, after.astype(DTYPES[result]))
+        write(threads, canonical(after.astype(DTYPES[result])))
 
     return step
 
