@@ -56,6 +56,7 @@ from core.reference.kernel_checks import KernelChecker, checked_kernels
 from core.reference.kernels import KERNELS
 from core.reference.ops import Kernel
 from core.reference.program import Forward, Program, Values
+from core.reference.projections import ShortKernel
 from core.reference.quantized_kernels import checked_quantized_kernels, report_slabs
 from core.reference.short_steps import ShortSteps, short_steps
 from core.reference.unpacking import UNPACK
@@ -65,6 +66,8 @@ from core.weights.quantized import ENCODING_KINDS
 
 if TYPE_CHECKING:
     from core.reference.transformers.model import FallbackModel
+
+Offered = Mapping[str, Kernel | ShortKernel]
 
 
 @functools.cache
@@ -97,7 +100,7 @@ class TorchWorker:
         capabilities: Capabilities | None = None,
         *,
         memory: Callable[[], Memory] = host_memory,
-        kernels: Mapping[str, Kernel] | Callable[[Settings], Mapping[str, Kernel]] | None = None,
+        kernels: Offered | Callable[[Settings], Offered] | None = None,
         capture: Callable[[Forward, tuple[Tensor, ...]], Forward] | None = None,
         scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
@@ -110,7 +113,7 @@ class TorchWorker:
         self.scope = scope
         """The device's context, for code outside the worker that puts tensors on the device."""
         self._choose_kernels = kernels if callable(kernels) else None
-        self._offered = {} if callable(kernels) else dict(kernels or {})
+        self._offered: dict[str, Any] = {} if callable(kernels) else dict(kernels or {})
         given = capabilities or Capabilities()
         ops = given.ops | {Input.name, Output.name} | (self._offered.keys() & KERNELS.keys() - OPS)
         if hasattr(parts.attention, ATTEND_AHEAD):

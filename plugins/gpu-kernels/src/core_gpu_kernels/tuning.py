@@ -57,6 +57,8 @@ class Tuning:
     """The matmul tile of a weight that gets many tokens."""
     depth: int = 64
     """The inputs that a matmul takes at a time: the K side of its tile."""
+    chains: bool = False
+    """Whether a kernel may start before the last one ends. See `kernels.chaining`."""
     decode_buckets: tuple[int, ...] = (
         *(1, 2, 4, 8, 16, 24, 32, 48), *range(64, 256, 32), *range(256, 512, 64),
         *range(512, 1025, 128),
@@ -92,6 +94,7 @@ def nvidia(capability: tuple[int, int], processors: int) -> Tuning:
         prefill=Tile(128, 32, warps=8, stages=5),
         product=Tile(64, 64, warps=4, stages=4),
         bulk=Tile(128, 64, warps=8, stages=3),
+        chains=capability[0] >= 9,
     )
     if capability[0] in (9, 10):
         return replace(tuning, prefill=Tile(128, 64, 8, 5), bulk=Tile(128, 128, 8, 3))

@@ -39,6 +39,7 @@ from core_gpu_kernels.gpu import Gpu
 from core_gpu_kernels.graphs import Graphs, captures
 from core_gpu_kernels.kernels import offered
 from core_gpu_kernels.kernels.attention import LARGEST_HEAD
+from core_gpu_kernels.kernels.projections import projections
 from core_gpu_kernels.kernels.sampling import unpack
 from core_gpu_kernels.sampler import Sampler
 from core_gpu_kernels.shapes import ladder, padded, smallest
@@ -106,6 +107,7 @@ class GpuWorker(TorchWorker):
             kernels=lambda settings: (
                 offered(gpu.tuning, settings.batch_invariant)
                 | AttentionKernels.of(gpu.tuning, settings).offered()
+                | projections(gpu.tuning, isinstance(parts.attention, PagedAttention))
             ),
             capture=self._capture_piece,
             scope=gpu.scope,
