@@ -5,7 +5,7 @@ search for it holds a range of weights' bits. The chunks' peaks and masses give 
 Two passes each keep a sixteenth of it, and a third gathers the weights that are left in it; none
 reads a chunk whose peak is under the range. The row's own program goes on among those few.
 
-Sums across chunks are in whole units, so their order, which varies with the batch, changes nothing.
+Sums are in whole units, so their order, which varies with the batch, changes nothing.
 """
 
 from typing import Any
@@ -35,8 +35,11 @@ from core_gpu_kernels.kernels.draws import (
 )
 from core_gpu_kernels.kernels.edits import edited, source_of
 
-WAYS = tl.constexpr(16)
+WAYS, LAST_WAYS = tl.constexpr(16), tl.constexpr(4)
+"""Into how many steps a range is cut: by a pass, and by the row's own program."""
 ROUNDS = tl.constexpr(2)
+CANDIDATES = tl.constexpr(1024)
+"""How many the row's own program takes at a time. Twice as many could overflow an int32."""
 UNITS = tl.constexpr(2.0**40)
 """Fixed-point units in a weight of 1, or in a token. An int64 holds eight million of those."""
 PEAK, LOW, NEED, GATHERED, TALLIES = map(tl.constexpr, range(5))
@@ -94,18 +97,28 @@ def open_search(search, draw, wanted, peak, least, tops, masses):
 
 
 @triton.jit
-def _step(low, high):
-    return (high - low) // WAYS + 1
+def _steps(low, high, COUNT: tl.constexpr):
+    """Their length, and their indices."""
+    return (high - low) // COUNT + 1, tl.arange(0, COUNT)[None, None, :]
 
 
 @triton.jit
-def _add_tallies(tallies, amount, bits, low, high):
-    """To [rows, chunks, WAYS], add how much is at or over each step of the range."""
-    step, ways = _step(low, high), tl.arange(0, WAYS)[None, None, :]
-    for way in range(WAYS):
-        over = tl.sum(tl.where(bits >= low + way * step, amount, 0), 2, keep_dims=True)
-        tallies += tl.where(ways == way, over.to(tl.int64), 0)
-    return tallies
+def _tallies(weight, by_count, low, high, COUNT: tl.constexpr):
+    """Int64 [rows, 1, COUNT]: how much is at or over each step of the range.
+
+    A chunk is summed in two halves of 20 bits, since a warp adds up int32 in one instruction.
+    """
+    amount = tl.where(by_count, 1.0, weight) * 2.0**20
+    upper = amount.to(tl.int32)
+    lower = ((amount - upper.to(tl.float32)) * 2.0**20).to(tl.int32)
+    step, ways = _steps(low, high, COUNT)
+    tallies = tl.full((weight.shape[0], weight.shape[1], COUNT), 0, tl.int64)
+    for way in range(COUNT):
+        over = bits_of(weight) >= low + way * step
+        total = tl.sum(tl.where(over, upper, 0), 2, keep_dims=True).to(tl.int64) << 20
+        total += tl.sum(tl.where(over, lower, 0), 2, keep_dims=True)
+        tallies = tl.where(ways == way, total, tallies)
+    return tl.sum(tallies, 1, keep_dims=True)
 
 
 @triton.jit
@@ -113,7 +126,7 @@ def _narrow(tallies, low, high, need, share):
     """The highest step of the range that keeps enough, or else the lowest. Also the need, which
     is at least `share` of all that was tallied, and how much lies over that step.
     """
-    step, ways = _step(low, high), tl.arange(0, WAYS)[None, None, :]
+    step, ways = _steps(low, high, tallies.shape[2])
     need = tl.maximum(need, _portion(row_max(tallies), share))
     way = row_max(tl.where(tallies >= need, ways, 0))
     low += way * step
@@ -156,18 +169,16 @@ def _tally(
         peak = tl.load(search + PEAK, wanted, 0).to(tl.int32).to(tl.float32, bitcast=True)
         k, p = _filters(draw, wanted)
         low, high, _, _ = _range(search, wanted, k, p, done)
-        tallies = tl.full((SOME, GROUP, WAYS), 0, tl.int64)
+        tallies = tl.full((SOME, 1, WAYS), 0, tl.int64)
         for first in range(tl.program_id(1) * GROUP, chunks, tl.num_programs(1) * GROUP):
             chunk = first + tl.arange(0, GROUP)[None, :, None]
             live = _reaches(own, chunk, wanted, peak, temperature, low, VOCABULARY)
             if some(live):
-                x = edited(source, tokens_of(chunk), live, VOCABULARY)
+                x = edited(source, chunk, live, VOCABULARY)
                 weight = weigh(x, peak, temperature)
-                amount = tl.where(k > 0, 1.0, weight) * UNITS
-                tallies = _add_tallies(tallies, amount, bits_of(weight), low, high)
-        sums = tl.sum(tallies, 1, keep_dims=True)
+                tallies += _tallies(weight, k > 0, low, high, WAYS)
         places = search + TALLIES + done * WAYS + tl.arange(0, WAYS)[None, None, :]
-        tl.atomic_add(places, sums, wanted & (sums > 0), sem="relaxed")
+        tl.atomic_add(places, tallies, wanted & (tallies > 0), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["masks", "masks_stride", "draws", "rows"])
@@ -193,7 +204,7 @@ def _gather(
             chunk = first + tl.arange(0, GROUP)[None, :, None]
             live = _reaches(own, chunk, wanted, peak, temperature, low, VOCABULARY)
             if some(live):
-                x = edited(source, tokens_of(chunk), live, VOCABULARY)
+                x = edited(source, chunk, live, VOCABULARY)
                 weight = weigh(x, peak, temperature)
                 taken = (bits_of(weight) >= low) & (bits_of(weight) <= high)
                 place = tl.cumsum(taken.to(tl.int32), 2)
@@ -206,19 +217,19 @@ def _gather(
 
 
 @triton.jit
-def _select(candidates, count, low, high, need, share, by_count, GROUP: tl.constexpr):
+def _select(candidates, count, low, high, need, share, by_count):
     """Narrow the range to one value, by the candidates alone."""
     while some(low < high):
-        tallies = tl.full((low.shape[0], GROUP, WAYS), 0, tl.int64)
+        tallies = tl.full((low.shape[0], 1, LAST_WAYS), 0, tl.int64)
         least, most = high, low
-        for first in range(0, tl.max(tl.where(low < high, count, 0)), GROUP * CHUNK):
-            place = first + tokens_of(tl.arange(0, GROUP)[None, :, None])
+        for first in range(0, tl.max(tl.where(low < high, count, 0)), CANDIDATES):
+            place = first + tl.arange(0, CANDIDATES)[None, None, :]
             weight = tl.load(candidates + place, (low < high) & (place < count), 0.0)
-            bits, amount = bits_of(weight), (tl.where(by_count, 1.0, weight) * UNITS).to(tl.int64)
-            tallies = _add_tallies(tallies, amount, bits, low, high)
+            bits = bits_of(weight)
+            tallies += _tallies(weight, by_count, low, high, LAST_WAYS)
             least = tl.minimum(least, row_min(tl.where(bits >= low, bits, high)))
             most = tl.maximum(most, row_max(tl.where(bits <= high, bits, low)))
-        low, high, need, _ = _narrow(tl.sum(tallies, 1, keep_dims=True), low, high, need, share)
+        low, high, need, _ = _narrow(tallies, low, high, need, share)
         # Leave out the ends that hold no weight, so that one weight or a tie ends the search.
         low = tl.minimum(tl.maximum(low, least), high)
         high = tl.maximum(tl.minimum(high, most), low)
@@ -226,7 +237,7 @@ def _select(candidates, count, low, high, need, share, by_count, GROUP: tl.const
 
 
 @triton.jit
-def find_cut(search, candidates, draw, random, GROUP: tl.constexpr):
+def find_cut(search, candidates, draw, random):
     """The bits of the smallest weight that min-p, top-k and top-p keep."""
     cut, wanted = bits_of(number(draw + MIN_P, random)), has_cut(draw, random)
     if some(wanted):
@@ -235,7 +246,7 @@ def find_cut(search, candidates, draw, random, GROUP: tl.constexpr):
         count, both = tl.load(search + GATHERED, wanted, 0).to(tl.int32), (k > 0) & (p < 1)
         need, share, by_count = tl.where(both, need, need - over), tl.zeros_like(p), k > 0
         for _ in range(2):
-            low = _select(candidates, count, low, high, need, share, by_count, GROUP)
+            low = _select(candidates, count, low, high, need, share, by_count)
             high, need, share = tl.where(both, ONE, low), tl.zeros_like(need), p
             by_count = tl.zeros_like(by_count)
         cut = tl.where(wanted, low, cut)

@@ -60,6 +60,8 @@ def by_row(tuning: Tuning, rows: int, vocabulary: int) -> Launch:
     columns = padded(tiles(vocabulary, DRAW_CHUNK))
     group = min(columns, AT_ONCE)
     grid, constants = _launch(tuning, rows, vocabulary, group)
+    if columns * 2 > group * DRAW_CHUNK:  # No thread holds the bounds of more than four chunks.
+        constants |= tuning.options(2 * constants["SOME"] * columns)
     return Launch(grid, constants | {"DEPTH": columns // group})
 
 

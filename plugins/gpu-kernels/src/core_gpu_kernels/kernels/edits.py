@@ -12,6 +12,7 @@ from torch import Tensor
 from core_gpu_kernels.kernels.draws import (
     BIAS_START,
     BIAS_STOP,
+    CHUNK,
     FREQUENCY,
     HISTORY_START,
     HISTORY_STOP,
@@ -26,6 +27,7 @@ from core_gpu_kernels.kernels.draws import (
     own_rows,
     read,
     some,
+    tokens_of,
 )
 from core_gpu_kernels.tuning import Tuning, tiles
 
@@ -66,24 +68,31 @@ def source_of(
 
 
 @triton.jit
-def _bit(bitmap, token, wanted, otherwise):
-    return ((tl.load(bitmap + (token >> 5), wanted, otherwise) >> (token & 31)) & 1) == 1
+def _bits(bitmap, chunk, wanted, otherwise, VOCABULARY: tl.constexpr):
+    """For each token of these chunks. A thread's eight tokens take one load."""
+    byte = chunk * (CHUNK // 8) + tl.arange(0, CHUNK // 8)[None, None, :]
+    places = bitmap.to(tl.pointer_type(tl.uint8)) + byte
+    eight = tl.load(places, wanted & (byte * 8 < VOCABULARY), otherwise).to(tl.int32)
+    bits = eight[:, :, :, None] >> tl.arange(0, 8)[None, None, None, :]
+    return (tl.reshape(bits, eight.shape[0], eight.shape[1], CHUNK) & 1) == 1
+
+
+@triton.jit
+def edited(source, chunk, wanted, VOCABULARY: tl.constexpr):
+    """Like `read`, for whole chunks, after the mask, biases and penalties."""
+    logits, mask, has_mask, patches, patched, has_patches = source
+    token = tokens_of(chunk)
+    allowed = _bits(mask, chunk, wanted & has_mask, 255, VOCABULARY)
+    replaced = _bits(patched, chunk, wanted & has_patches, 0, VOCABULARY)
+    x = tl.where(allowed, read(logits, token, wanted, VOCABULARY), -INFINITY)
+    return tl.where(replaced, number(patches + token, replaced), x)
 
 
 @triton.jit
 def _masked(source, token, wanted, VOCABULARY: tl.constexpr):
     logits, mask, has_mask = source[0], source[1], source[2]
-    allowed = _bit(mask, token, wanted & has_mask & (token < VOCABULARY), -1)
+    allowed = (tl.load(mask + (token >> 5), wanted & has_mask, -1) >> (token & 31) & 1) == 1
     return tl.where(allowed, read(logits, token, wanted, VOCABULARY), -INFINITY)
-
-
-@triton.jit
-def edited(source, token, wanted, VOCABULARY: tl.constexpr):
-    """Like `read`, after the mask, biases and penalties."""
-    patches, patched, has_patches = source[3], source[4], source[5]
-    replaced = _bit(patched, token, wanted & has_patches & (token < VOCABULARY), 0)
-    x = _masked(source, token, wanted, VOCABULARY)
-    return tl.where(replaced, number(patches + token, replaced), x)
 
 
 @triton.jit
@@ -185,6 +194,6 @@ def patch(
     count = tuning.rows(rows, SPREAD.value)
     _patch[(tiles(rows, count),)](
         history, biases, previous, logits, logits.stride(0), patches, patched, masks,
-        masks.stride(0), draws, rows, vocabulary, count, **tuning.options(2 * count * SPREAD.value),
+        masks.stride(0), draws, rows, vocabulary, count, **tuning.options(count * SPREAD.value),
     )  # fmt: skip
     return patches, patched

@@ -47,7 +47,7 @@ MARGIN = tl.constexpr(1e-3)
 
 
 @triton.jit
-def _sum_up(out, x, inside, random, cut, temperature):
+def _store_summary(out, x, inside, random, cut, temperature):
     """Each chunk's largest logit and, if needed, its mass beside that and its least finite one."""
     peak = tl.max(x, 2, keep_dims=True)
     tl.store(out[0], peak, inside)
@@ -59,7 +59,7 @@ def _sum_up(out, x, inside, random, cut, temperature):
 
 
 @triton.jit(do_not_specialize=["masks", "masks_stride", "draws", "rows"])
-def _scan(
+def _summarise(
     peaks, masses, troughs, logits, stride, patches, patched, masks, masks_stride, draws, rows,
     VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
@@ -76,11 +76,11 @@ def _scan(
             place, inside = row * chunks + chunk, real & (chunk < chunks)
             out = peaks + place, masses + place, troughs + place
             if some(has_edits(source)):
-                x = edited(source, tokens_of(chunk), real, VOCABULARY)
-                _sum_up(out, x, inside, random, cut, temperature)
+                x = edited(source, chunk, real, VOCABULARY)
+                _store_summary(out, x, inside, random, cut, temperature)
             else:
                 x = read(logits + row * stride, tokens_of(chunk), real, VOCABULARY)
-                _sum_up(out, x, inside, random, cut, temperature)
+                _store_summary(out, x, inside, random, cut, temperature)
 
 
 @triton.jit(do_not_specialize=["noise", "draws", "rows"])
@@ -116,7 +116,8 @@ def _log_kept(weight, cut):
     return tl.where(kept, tl.log(tl.where(kept, weight, 1.0)), -INFINITY)
 
 
-@triton.jit(do_not_specialize=["noise", "masks", "masks_stride", "draws", "rows"])
+# Wide loads of candidates would make each thread hold many copies of the search's state.
+@triton.jit(do_not_specialize=["candidates", "noise", "masks", "masks_stride", "draws", "rows"])
 def _draw(
     out, searches, candidates, noise, peaks, masses,
     logits, stride, patches, patched, masks, masks_stride, draws, rows,
@@ -125,6 +126,8 @@ def _draw(
     """Choose a chunk, then a token in it: by the largest logit, or by Gumbel-max."""
     chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
     row, draw, real = own_rows(draws, rows, SOME)
+    random, temperature = at_random(draw, real)
+    cut = find_cut(searches + row * SEARCH, candidates + row * VOCABULARY, draw, random)
     source = source_of(
         logits, stride, patches, patched, masks, masks_stride, row, draw, real, VOCABULARY
     )
@@ -133,13 +136,10 @@ def _draw(
     peak = row_max(tops)
     finite = tl.abs(peak) < INFINITY
     chosen = row_min(tl.where(tops == peak, chunk, chunks))
-    random, temperature = at_random(draw, finite)
+    random &= finite
     noise += row * (chunks + CHUNK)
-    cut = tl.full(row.shape, 0, tl.int32)
 
     if some(random):
-        search, found = searches + row * SEARCH, candidates + row * VOCABULARY
-        cut = find_cut(search, found, draw, random, GROUP)
         # A chunk's mass before the cut bounds its score. Read those whose bound beats the best.
         inside = random & (chunk < chunks)
         bound = _log_kept(weigh(tops, peak, temperature), cut) + MARGIN
@@ -149,7 +149,7 @@ def _draw(
         while some(row_max(bound) > best):
             top = tl.max(bound, 2, keep_dims=True)
             rival = tl.min(tl.where(bound == top, chunk, chunks), 2, keep_dims=True)
-            x = edited(source, tokens_of(rival), top > best, VOCABULARY)
+            x = edited(source, rival, top > best, VOCABULARY)
             weight = weigh(x, peak, temperature)
             mass = tl.sum(tl.where(bits_of(weight) >= cut, weight, 0.0), 2, keep_dims=True)
             scores = _log_kept(mass, 0) + tl.load(noise + rival, top > best, 0.0)
@@ -158,8 +158,8 @@ def _draw(
             chosen = tl.minimum(chosen, row_min(tl.where(random & (scores == most), rival, chunks)))
             bound, best = tl.where(chunk == rival, -INFINITY, bound), most
 
-    given, token = tl.load(draw + TOKEN, real, 0), tokens_of(chosen)
-    x = edited(source, token, finite & (given == NONE), VOCABULARY)
+    given = tl.load(draw + TOKEN, real, 0)
+    x = edited(source, chosen, finite & (given == NONE), VOCABULARY)
     if some(random):
         own = tl.load(noise + chunks + tokens_of(0), random, 0.0)
         x = tl.where(random, _log_kept(weigh(x, peak, temperature), cut) + own, x)
@@ -190,7 +190,7 @@ def sample(
 
     shape = rows, tiles(vocabulary, DRAW_CHUNK)
     peaks, masses, troughs = (draws.new_empty(shape, dtype=torch.float32) for _ in range(3))
-    _scan[passes.grid](peaks, masses, troughs, *source, **passes.constants)
+    _summarise[passes.grid](peaks, masses, troughs, *source, **passes.constants)
 
     philox, searches = noise is None, draws.new_empty((rows, SEARCH.value), dtype=torch.int64)
     if noise is None:

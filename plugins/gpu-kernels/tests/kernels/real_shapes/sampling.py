@@ -12,6 +12,6 @@ def launches(tuning):
         yield f"sampling from {vocabulary} logits"
         logits, masks = empty(3, vocabulary, dtype=dtype), ints(1, vocabulary // 32)
         tokens = sample(tuning, logits, draws, ints(9), ints(9, 2), masks, previous=ints(3))
-        score(tuning, logits, draws, tokens, 5)
+    score(tuning, logits, draws, tokens, 5)
     gumbel(tuning, draws, 850)
     resolve(ints(9), ints(3))
