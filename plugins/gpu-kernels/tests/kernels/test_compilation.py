@@ -52,7 +52,9 @@ def test_every_kernel_fits(target, python):
     assert [binary for binary in binaries if binary["spills"]] == []
     assert [binary for binary in binaries if binary["shared"] > SHARED_KIB[target] * 1024] == []
     products = [binary for binary in binaries if binary["half_dot"]]
-    assert {"_attend", "_linear", "_grouped"} <= {binary["kernel"] for binary in products}
+    assert {"_attend", "_linear", "_experts_up", "_experts_down"} <= {
+        binary["kernel"] for binary in products
+    }
     assert [binary for binary in products if not binary["matrix_units"]] == []
 
 

@@ -12,10 +12,15 @@ from core.plugin import (
     LayerNorm,
     Linear,
     RmsNorm,
+    Route,
     RoutedExperts,
+    ScaleByPosition,
+    ScaleColumns,
+    Sigmoid,
     Weight,
 )
-from core.reference import KERNELS
+from core.reference import KERNELS, pack
+from core.testing import ENCODINGS, random_quantized
 from core_gpu_kernels.kernels import offered
 
 pytestmark = pytest.mark.slow
@@ -89,6 +94,44 @@ def test_matmuls(tuning, dtype, random, close):
             close(linear(op, x, weight, bias), expected)
 
 
+@tunings
+@dtypes
+def test_scales(tuning, dtype, random, close):
+    x, positions = random(19, 300, dtype=dtype) * 5, 3 * torch.arange(19, dtype=torch.int32)
+    for op, *rest in (
+        (Sigmoid(),),
+        (ScaleColumns(ANY), random(300)),
+        (ScaleByPosition(4, 0.3, offset=1), positions),
+    ):
+        close(offered(tuning, False)[op.name](op, x, *rest), KERNELS[op.name](op, x, *rest))
+
+
+@tunings
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("count", "op"),
+    [
+        (1, Route("sigmoid", 1, False)),
+        (60, Route("softmax", 4, False)),
+        (32, Route("softmax", 4, True, 2.5, ANY, groups=4, chosen_groups=4)),
+        (160, Route("softmax", 6, False, 16, groups=8, chosen_groups=3)),
+        (256, Route("sigmoid", 8, True, 2.5, ANY, groups=8, chosen_groups=4, group_top=2)),
+        (15, Route("sigmoid", 6, True, 1, ANY, groups=5, chosen_groups=2, group_top=2)),
+    ],
+    ids=lambda each: getattr(each, "scoring", each),
+)
+def test_route(tuning, count, op, random, close):
+    logits = random(9, count, dtype=torch.bfloat16).round_()  # Ties go to the first.
+    logits[1], logits[2], logits[3] = torch.nan, 0, logits[3] * 200
+    bias = op.bias and (random(count) - 1).round() / 4
+    actual, expected = (
+        kernels["route"](op, logits, bias) for kernels in (offered(tuning, False), KERNELS)
+    )
+    assert torch.equal(actual != 0, expected != 0)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    close(actual.nan_to_num(), expected.nan_to_num())
+
+
 def mixture(random, count, chosen, normalise=True, kind="silu", dtype=torch.float32):
     op = Experts(*[(ANY,) * count] * 3, chosen, normalise, kind)
     shapes = (70, 24), (70, 24), (24, 70)
@@ -102,6 +145,8 @@ def mixture(random, count, chosen, normalise=True, kind="silu", dtype=torch.floa
         (0, 4, 2, True, "silu", torch.float32),
         (1, 60, 4, False, "silu", torch.float32),
         (5, 1, 1, True, "relu", torch.float32),
+        (16, 5, 2, True, "gelu", torch.bfloat16),
+        (3, 300, 3, True, "silu", torch.float16),
         (19, 5, 2, True, "gelu_tanh", torch.float16),
         (130, 2, 2, False, "silu", torch.bfloat16),
     ],
@@ -120,14 +165,15 @@ def test_experts(tuning, rows, count, chosen, normalise, kind, dtype, random, cl
     [(ClampedSwiGlu(1.7, 0.8), True, False), ("relu2", False, False), ("silu", True, True)],
     ids=str,
 )
-def test_routed_experts(tuning, activation, gated, weighs_input, random, close):
+@pytest.mark.parametrize("rows", [1, 6, 19])
+def test_routed_experts(tuning, rows, activation, gated, weighs_input, random, close):
     _, weights = mixture(random, count=5, chosen=3)
     stacks = [*weights, *(random(5, n, dense=True) for n in (70, 70, 24))]
     if not gated:
         stacks[0] = stacks[3] = None
     names = [None if stack is None else (ANY,) * 5 for stack in stacks]
     op = RoutedExperts(*names[:3], 3, activation, *names[3:], weighs_input)
-    x, routing = random(19, 24), random(19, 5)
+    x, routing = random(rows, 24), random(rows, 5)
     routing *= routing.abs() >= routing.abs().sort().values[:, 2:3]
     routing[0], routing[:, 4] = 0, 0  # Rows may choose fewer, and what none chose is never read.
     expected = KERNELS[op.name](op, x, routing, *stacks)
@@ -135,10 +181,37 @@ def test_routed_experts(tuning, activation, gated, weighs_input, random, close):
     close(offered(tuning, False)[op.name](op, x, routing, *stacks), expected)
 
 
+@pytest.mark.parametrize("tuning", ["hopper"], indirect=True)
+def test_an_expert_with_more_tiles_than_a_band(tuning, random, close):
+    """As when the padding of a step all takes one way."""
+    op, weights = mixture(random, count=20, chosen=1, dtype=torch.float16)
+    x, scores = random(170, 24, dtype=torch.float16), random(170, 20)
+    scores[:, 2:18], scores[10:, 7] = -9, 9
+    actual = offered(tuning, False)["experts"](op, x, scores, *weights)
+    close(actual, KERNELS["experts"](op, x, scores, *weights))
+
+
+@pytest.mark.parametrize("name", ["int4", "int4 with zeros", "mxfp4", "nvfp4", "fp8 by block"])
+def test_packed_routed_experts(tuning, name, random, close):
+    stacks = [
+        [random_quantized(f"{part}{i}", ENCODINGS[name], *shape, 0.1) for i in range(3)]
+        for part, shape in {"gate": (128, 256), "up": (128, 256), "down": (256, 128)}.items()
+    ]
+    floats = [torch.from_numpy(np.stack([w.read() for w in each])).bfloat16() for each in stacks]
+    packed = [pack(each, stack=True) for each in stacks]
+    op = RoutedExperts(*[(ANY,) * 3] * 3, 2, "silu")
+    for rows in 2, 40:
+        x, logits = random(rows, 256, dtype=torch.bfloat16), random(rows, 3, dtype=torch.bfloat16)
+        routing = KERNELS["route"](Route("softmax", 2, True), logits, None)
+        actual = offered(tuning, False)["quantized_routed_experts"](op, x, routing, *packed)
+        close(actual, KERNELS[op.name](op, x, routing, *floats, None, None, None))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_nan_in_an_expert_or_a_row_does_not_reach_other_rows(tuning, random, close):
+@pytest.mark.parametrize("rows", [9, 19])
+def test_nan_in_an_expert_or_a_row_does_not_reach_other_rows(tuning, rows, random, close):
     op, weights = mixture(random, count=5, chosen=2)
-    x, scores = random(9, 24), random(9, 5)
+    x, scores = random(rows, 24), random(rows, 5)
     scores[:, 3] = -50
     expected = KERNELS["experts"](op, x, scores, *weights)
     for weight in weights:

@@ -19,6 +19,8 @@ from core_gpu_kernels.kernels.lora import lora
 from core_gpu_kernels.kernels.norms import add_norm, norm
 from core_gpu_kernels.kernels.products import linear
 from core_gpu_kernels.kernels.rope import rope
+from core_gpu_kernels.kernels.routing import route
+from core_gpu_kernels.kernels.scales import scale
 from core_gpu_kernels.kernels.scan import gated_delta, ssm_scan
 from core_gpu_kernels.kernels.states import with_states
 from core_gpu_kernels.tuning import Tuning
@@ -42,6 +44,8 @@ def offered(tuning: Tuning, batch_invariant: bool) -> dict[str, Callable[..., An
         "gated_delta": with_states(gated_delta, tuning, batch_invariant),
         "ssm_scan": with_states(ssm_scan, tuning, batch_invariant),
         "lora": partial(lora, tuning),
+        "route": partial(route, tuning),
+        **dict.fromkeys(("sigmoid", "scale_columns", "scale_by_position"), partial(scale, tuning)),
     }
     if batch_invariant:
         kernels |= dict.fromkeys(("linear", "merged_linear"), kernels["quantized_linear"])
