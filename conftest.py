@@ -2,6 +2,8 @@ import gc
 import os
 import re
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,11 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # So does one of numpy's.
 # A shell makes its background jobs ignore Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+gc.set_threshold(1_000_000)  # Until the tests are imported.
+STARTUP = str(Path(__file__).parent / "tests/startup")
+sys.path.append(STARTUP)  # A rank gets its parent's path.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+
 LONGEST = (
     "gpu-kernels/tests/test_conformance",
     "test_ray",
@@ -21,8 +28,20 @@ LONGEST = (
 )
 
 
-THREADED = ("plugins/", "tests/api/test_forks", "tests/api/test_host", "tests/parallel/")
-"""With the slow tests, these keep the CPU plugin's default threads."""
+THREADED = (
+    *("plugins/cpu/", "tests/api/test_forks", "tests/api/test_host", "tests/manual/test_commands"),
+    *("tests/parallel/", "tests/test_install"),
+)
+"""These keep the CPU plugin's default threads."""
+
+
+COLLECTED = (
+    "tests/api/",
+    "tests/server/test_soak",
+    "tests/server/test_stress",
+    "tests/test_install",
+)
+"""These watch how processes grow and end, so those that they start collect garbage as usual."""
 
 
 COSTLY = (
@@ -66,14 +85,17 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks all of torch and transformers.
+    gc.set_threshold(50_000)  # Each test ends with a collection anyway.
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Between a tiny model's steps the CPU plugin's other threads spin, on another test's core."""
+    """Between a model's steps the CPU plugin's other threads spin, on another test's core."""
     with pytest.MonkeyPatch.context() as patch:
-        if not item.nodeid.startswith(THREADED) and not item.get_closest_marker("slow"):
+        if not item.nodeid.startswith(THREADED):
             patch.setenv("CORE_CPU_THREADS", os.environ.get("CORE_CPU_THREADS", "1"))
+        if item.nodeid.startswith(COLLECTED):
+            patch.setenv("TEST_USUAL_COLLECTOR", "1")
         return (yield)
 
 
