@@ -11,6 +11,7 @@ require_torch(__name__)
 from core.plugin import sample
 from core.reference.attention import TorchAttention
 from core.reference.communicator import TorchCommunicator
+from core.reference.compiling import compile_static
 from core.reference.kernel_trials import check_attention
 from core.reference.kernels import KERNELS
 from core.reference.packed import Packed, pack
@@ -29,6 +30,7 @@ __all__ = [
     "TorchCommunicator",
     "TorchWorker",
     "check_attention",
+    "compile_static",
     "pack",
     "sample",
     "unpack",

@@ -29,7 +29,7 @@ class Compact:
     """
 
     def __init__(self, parts: Sequence[Packed | Tensor], dtype: torch.dtype, device: str) -> None:
-        self.parts, self.dtype, self._device = list(parts), dtype, device
+        self.parts, self.dtype, self.device = list(parts), dtype, device
         self._lengths = [part.shape[0] for part in parts]
         self.shape = (sum(self._lengths), *parts[0].shape[1:])
         slab, each = HOST_SLAB if device == "cpu" else DEVICE_SLAB, math.prod(self.shape[1:])
@@ -50,13 +50,13 @@ class Compact:
 
     def clone(self) -> Compact:
         parts = [p.clone() if isinstance(p, Tensor) else p.map(torch.clone) for p in self.parts]
-        return Compact(parts, self.dtype, self._device)
+        return Compact(parts, self.dtype, self.device)
 
     def narrow(self, axis: int, start: int, length: int) -> Compact:
         """A view, which expands nothing."""
         assert axis == 0
         views = [_view(part, own) for part, own in self._spans(start, start + length)]
-        return Compact(views, self.dtype, self._device)
+        return Compact(views, self.dtype, self.device)
 
     def __getitem__(self, span: slice) -> Tensor:
         pieces = [self._expand(part, own) for part, own in self._spans(span.start, span.stop)]

@@ -19,7 +19,7 @@ SHARED_COLUMNS = 256
 """In GGUF's formats with factors, so many columns share a scale and a minimum."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # Not frozen, or older versions of dynamo could not make one.
 class Packed:
     """A quantised [rows, columns] matrix on the device. A stack has a first axis more.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from torch import Tensor
@@ -30,10 +30,11 @@ from core.reference.caches import Sections, backend_op, split_sections
 from core.reference.device_weights import Constants
 from core.reference.fusion import MERGED_LINEAR, ROPE_ATTEND, KernelCall
 from core.reference.ops import Kernel
-from core.reference.projections import PROJECTIONS
+from core.reference.projections import PROJECTIONS, Projection
 
 Values = tuple[Tensor, ...]
 Forward = Callable[..., Values]
+Cut = Callable[[list[KernelCall]], Iterable[list[KernelCall]]]
 
 COLLECTIVES = (AllReduce, AllGather)
 ATTEND_WRITTEN = "attend_written"
@@ -62,9 +63,11 @@ class Segment:
         self._communicator = parts.communicator
         self._kernels: list[Any] = [kernels[call] for call in calls]
         self._attention: Any = parts.attention  # Two of its methods are optional.
-        self._markers, self._dtype = sections.markers, constants.dtype
+        self.calls, self.markers, self._dtype = calls, sections.markers, constants.dtype
         ropes = list(dict.fromkeys(call.rope for call in calls if call.rope))
-        self._tables = [constants.tables[op] for op in ropes]
+        self.tables = [constants.tables[op] for op in ropes]
+        self.caches = [caches.get(call.outputs[0], ()) for call in calls]
+        self.weights = [constants.of(call.op) for call in calls]
         # Only lists and integers are looked up while running, which tracers can follow.
         index = {node: i for i, node in enumerate([*self.inputs, *made])}
         self._given, self._results = len(self.inputs), [index[node] for node in self.outputs]
@@ -81,10 +84,8 @@ class Segment:
                 call.op,
                 [index[source] for source in call.inputs],
                 [(index[node], node.width) for node in call.outputs],
-                caches.get(call.outputs[0], ()),
                 sections.index(call.outputs[0].op),
                 call.outputs[0].op.reads_positions,
-                constants.of(call.op),
                 ropes.index(call.rope) if call.rope else -1,
                 [index[x] for x in set(call.inputs) if last_reader[x] is call and x not in later],
             )
@@ -93,13 +94,44 @@ class Segment:
 
     def __call__(self, tokens: Tensor, positions: Tensor, rows: Tensor, *rest: Tensor) -> Values:
         """Return the values of `outputs`, and write the caches."""
-        arrays = rest[: len(rest) - self._given]
-        values = {i: rest[len(arrays) + i] for i in range(self._given)}
-        metas = split_sections(arrays, self._markers)
-        angles = [[table.index_select(0, positions) for table in pair] for pair in self._tables]
+        count = len(rest) - self._given
+        metas = split_sections(rest[:count], self.markers)
+        held = self.tables, self.caches, self.weights
+        return self.compute(tokens, positions, rows, metas, rest[count:], held)
+
+    @property
+    def wiring(self) -> Hashable:
+        """How the values flow between the calls, whichever nodes they belong to."""
+        steps = [(name, (*ins,), (*outs,), *rest) for name, _, ins, outs, *rest, _ in self._steps]
+        return *steps, tuple(self._results), self._logits
+
+    @property
+    def reads(self) -> tuple[list[bool], set[int]]:
+        """Whether it reads the step's tokens, positions and rows; and which of its sections."""
+        ops = [call.op for call in self.calls]
+        embeds = {op.by == "token" for op in ops if isinstance(op, Embed)}
+        by_position = any(call.rope or call.outputs[0].op.reads_positions for call in self.calls)
+        picks = any(isinstance(op, (Pick, PickGroups, Projection)) for op in ops)
+        sections = {section for _, _, _, _, section, *_ in self._steps if section >= 0}
+        return [True in embeds, False in embeds or by_position, picks], sections
+
+    def compute(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        rows: Tensor,
+        metas: Sequence[Values],
+        given: Sequence[Tensor],
+        held: Sequence[Sequence[Any]],
+    ) -> Values:
+        """Run with `held` in the place of `tables`, `caches` and `weights`."""
+        tables, caches, all_weights = held
+        values = {i: given[i] for i in range(self._given)}
+        angles = [[table.index_select(0, positions) for table in pair] for pair in tables]
         for place, step in enumerate(self._steps):
-            name, op, sources, targets, cache, section, by_position, weights, rope, last_uses = step
+            name, op, sources, targets, section, by_position, rope, last_uses = step
             inputs, meta = [values[source] for source in sources], metas[section]
+            cache, weights = caches[place], all_weights[place]
             if name == ROPE_ATTEND:
                 value = self._attention.rope_attend(op, *inputs, cache, meta, *angles[rope])
             elif name == ATTEND_WRITTEN:
@@ -158,8 +190,12 @@ class Program:
         caches: Mapping[Node, tuple[Tensor, ...]],
         sections: Sections,
         captures_caches: bool,
+        cut: Cut = lambda calls: [calls],
     ) -> None:
-        """`kernels` has every call, in order, with None for attention and the collectives."""
+        """`kernels` has every call, in order, with None for attention and the collectives.
+
+        `cut` divides each run of calls that could be captured as one.
+        """
         self._graph, self._communicator, self._dtype = graph, parts.communicator, constants.dtype
         inline = getattr(parts.communicator, "capturable", False)
         uncapturable = (Send, Receive) if inline else (Send, Receive, *COLLECTIVES)
@@ -171,14 +207,18 @@ class Program:
             is_portable = node in caches and not backend_op(node.op, parts.attention)
             return "eager" if is_portable and not captures_caches else "captured"
 
-        runs = itertools.groupby(kernels, way)
+        runs = [
+            (kind, calls)
+            for kind, run in itertools.groupby(kernels, way)
+            for calls in (cut(list(run)) if kind == "captured" else [list(run)])
+        ]
         self._work: list[Segment | Node] = []
         self._eager: set[Segment] = set()
         self._labels = {node: label for label, node in graph.outputs.items()}
         self.outputs: dict[str, Tensor] = {}
         """The named outputs of the latest run."""
         later = {graph.output, *self._labels}
-        for kind, calls in reversed([(kind, list(calls)) for kind, calls in runs]):
+        for kind, calls in reversed(runs):
             if kind == "exchange":
                 self._work[:0] = [call.outputs[0] for call in calls]
             else:

@@ -54,8 +54,9 @@ from core.reference.device_weights import Constants, tensors_of
 from core.reference.fusion import MERGED_LINEAR, KernelCall, calls_of
 from core.reference.kernel_checks import KernelChecker, checked_kernels
 from core.reference.kernels import KERNELS
+from core.reference.layers import Layers, cut
 from core.reference.ops import Kernel
-from core.reference.program import Forward, Program, Values
+from core.reference.program import Forward, Program, Segment, Values
 from core.reference.projections import ShortKernel
 from core.reference.quantized_kernels import checked_quantized_kernels, report_slabs
 from core.reference.short_steps import ShortSteps, short_steps
@@ -91,6 +92,14 @@ class TorchWorker:
         capture: With static shapes, called per shape as `capture(forward, inputs)`. Returns a
             function like `forward`: a compiled one, or one that replays a device graph. Unless the
             communicator is `capturable`, each segment between collectives is captured separately.
+        by_layer: Capture a layer once, and reuse it for every layer like it. `capture` then gets
+            pieces of a step: each attention or recurrence, and each stretch between them. It is
+            called once for each kind of piece and each set of its inputs' shapes. A piece's
+            weights, tables and cache are among its `inputs`, and the caches are those that are in
+            `cache_tensors`. So the function that `capture` returns must read the tensors of each
+            call, write those caches in place, and return tensors that no later call overwrites.
+            That suits a compiler, and not a device graph with fixed addresses. A kernel gets the op
+            of the first such layer, whose weights have the right shapes but not the right values.
         scope: Makes a context that all work on the device runs inside.
     """
 
@@ -102,6 +111,7 @@ class TorchWorker:
         memory: Callable[[], Memory] = host_memory,
         kernels: Offered | Callable[[Settings], Offered] | None = None,
         capture: Callable[[Forward, tuple[Tensor, ...]], Forward] | None = None,
+        by_layer: bool = False,
         scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
         if parts.attention is None:
@@ -110,6 +120,8 @@ class TorchWorker:
                 "attention=None out of the plugin's Backend, or name a backend there"
             )
         self._parts, self._memory, self._capture = parts, memory, capture
+        self._by_layer = by_layer and capture is not None
+        self._layers: Layers | None = None
         self.scope = scope
         """The device's context, for code outside the worker that puts tensors on the device."""
         self._choose_kernels = kernels if callable(kernels) else None
@@ -137,7 +149,7 @@ class TorchWorker:
         self._kernels: dict[str, Kernel] = {}
         self._call_kernels: dict[KernelCall, Kernel | None] = {}
         self._packed_ops: set[Any] = set()
-        self._captured: dict[tuple[Forward, Shape], Forward] = {}
+        self._captured: dict[tuple[Forward, Shape | None], Forward] = {}
         self._absent: dict[tuple[int, ...], Tensor] = {}
         """By place and shape, the zeros of the named inputs that padded steps have lacked."""
         self.rejected_kernels: dict[str, str] = {}
@@ -204,7 +216,7 @@ class TorchWorker:
     def start(self, blocks: int) -> None:
         """Allocate the KV cache. A second call replaces it, so a subclass can profile at load."""
         assert self._constants is not None, "Call load() before start()"
-        self._program = self._short_program = None
+        self._program = self._short_program = self._layers = None
         self.cache_tensors, self._outputs = [], {}
         self._captured.clear()
         attention, owners = self._parts.attention, self._cache_owners()
@@ -229,6 +241,8 @@ class TorchWorker:
             sections=self._sections,
             captures_caches=self._captures_caches,
         )
+        if self._by_layer and not self._settings.enforce_eager:
+            self._layers, program = Layers(), functools.partial(program, cut=cut)
         self._program = program(self._call_kernels)
         self._short_program = program(self._short.kernels) if self._short else None
 
@@ -337,7 +351,7 @@ class TorchWorker:
 
     def close(self) -> None:
         self._program = self._short_program = self._short = self._constants = self._fallback = None
-        self._call_kernels, self._packed_ops, self._absent = {}, set(), {}
+        self._call_kernels, self._packed_ops, self._absent, self._layers = {}, set(), {}, None
         self.cache_tensors, self._outputs = [], {}
         self._captured.clear()
         if self._parts.communicator is not None:  # Core cannot close parts that were made by hand.
@@ -383,6 +397,8 @@ class TorchWorker:
     def _call(self, shape: Shape | None, forward: Forward, inputs: Values) -> Values:
         if shape is None or self._capture is None or self._settings.enforce_eager:
             return forward(*inputs)
+        if self._layers and isinstance(forward, Segment):
+            (forward, inputs), shape = self._layers.shared(forward, shape, inputs), None
         if (forward, shape) not in self._captured:
             self._captured[forward, shape] = self._capture(forward, inputs)
         return self._captured[forward, shape](*inputs)
