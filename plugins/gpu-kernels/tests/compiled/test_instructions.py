@@ -65,6 +65,8 @@ INTEGERS = {
     "{ .reg .b32 x; add.cc.u32 x, $1, $2; addc.u32 $0, $3, 0; }": (
         lambda a, b, c: c + (a % 2**32 + b % 2**32 >> 32)
     ),
+    "min.relu.s32 $0, $1, $2;": lambda a, b, c: max(min(a, b), 0),
+    "add.s16x2 $0, $1, $2;": lambda a, b, c: (a >> 16) + (b >> 16) << 16 | (a + b) % 2**16,
     "div.s32 $0, $1, -7;": lambda a, b, c: int(a / -7),
     "rem.s32 $0, $1, 7;": lambda a, b, c: a - int(a / 7) * 7,
     "shr.s32 $0, $1, $2;": lambda a, b, c: a >> min(b % 2**32, 32),

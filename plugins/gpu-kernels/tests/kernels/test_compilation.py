@@ -59,7 +59,7 @@ def test_every_kernel_fits(target, python):
 
 
 def test_every_kernel_is_right_as_sm_90_code(python):
-    options = "--compiled", "-m", "compiled", "-rp", "--tb=short", "-p", "no:cacheprovider"
+    options = "--compiled", "-m", "compiled", "-rpf", "--tb=short", "-p", "no:cacheprovider"
     report = python("-m", "pytest", *options, HERE, HERE.with_name("compiled"))
     ran = re.search("ran as compiled code: (.*)", report)[1].split()
     assert launched_kernels() - set(ran) == set(), "mark a case of each as `compiled`"

@@ -61,7 +61,7 @@ COMPARISONS = (
 
 @defines(
     " ".join({*OF_INTEGERS, *OF_FLOATS, "mad", "addc", "subc", "madc"}),
-    "rn rz rm rp ftz sat approx full NaN lo hi wide cc",
+    "rn rz rm rp ftz sat approx full NaN lo hi wide cc relu",
 )
 def arithmetic(d):
     if d.type in FLOATS:
@@ -69,9 +69,12 @@ def arithmetic(d):
     d.require("sat" not in d)
     if "cc" in d or d.name in ("addc", "subc", "madc"):
         return _with_carry(d)
-    if d.type.endswith("x2"):
-        function, half = OF_INTEGERS[d.name], DTYPES[d.type[:-2]]
-        return d.elementwise(lambda a, b: function(a.view(half), b.view(half)).view(np.uint32))
+    if d.type.endswith("x2") or "relu" in d:
+        function, lane = OF_INTEGERS[d.name], DTYPES[d.type.removesuffix("x2")]
+        least = 0 if "relu" in d else np.iinfo(lane).min
+        return d.elementwise(
+            lambda a, b: np.maximum(function(a.view(lane), b.view(lane)), least).view(a.dtype)
+        )
     if d.name not in ("mul", "mad"):
         return d.elementwise(OF_INTEGERS[d.name])
     result = f"{d.type[0]}{2 * int(d.type[1:])}" if "wide" in d else d.type
@@ -82,7 +85,7 @@ def arithmetic(d):
 
 
 def _of_floats(d):
-    d.require(d.name in OF_FLOATS)
+    d.require(d.name in OF_FLOATS and "relu" not in d)
     function, kind, rounding = OF_FLOATS[d.name], d.type, d.among(ROUNDINGS, "rn")
     if d.name in ("min", "max"):
         function = _with_signed_zeros(OF_INTEGERS[d.name] if "NaN" in d else function)
