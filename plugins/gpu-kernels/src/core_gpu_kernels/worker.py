@@ -69,6 +69,7 @@ class Computed(NamedTuple):
 
     logits: Tensor
     named: Callable[[], Mapping[str, NDArray[np.float32]] | None] | None
+    captures: int
 
 
 class GpuWorker(TorchWorker):
@@ -255,11 +256,11 @@ class GpuWorker(TorchWorker):
                 logits = self._forward(tensors[: len(own)], shape)
                 self._draw(logits, tensors[len(own) :])
             named = self.named_outputs(plan, staging.download) if self._rank.samples else None
-            self._computed = Computed(logits, named)
+            self._computed = Computed(logits, named, graphs.captures - captured if graphs else 0)
             collect = self._download(plan, self._computed, tensors[len(own) :])
         finally:
             done = staging.fence()
-        return functools.partial(collect, done, graphs.captures - captured if graphs else 0)
+        return functools.partial(collect, done)
 
     def _forward(self, inputs: Tensors, shape: Shape | None) -> Tensor:
         if self._sampler:
@@ -280,17 +281,18 @@ class GpuWorker(TorchWorker):
 
     def _download(
         self, plan: StepPlan, computed: Computed, draws: Tensors
-    ) -> Callable[..., StepResult]:
+    ) -> Callable[[Any], StepResult]:
         """Queue the copies at once, since the next step overwrites what this one gave."""
         assert self._staging is not None
         download, count, named = self._staging.download, len(plan.draws), computed.named
+        compilations = computed.captures  # The function below must not keep the logits alive.
         fields = logits = None
         if self._sampler and count and self._rank.samples:
             fields = download(self._sampler.fields(plan, computed.logits, draws)).numpy()
         if plan.return_logits and self._rank.samples:
             logits = download(computed.logits[:count]).numpy()
 
-        def collect(done: Any, compilations: int = 0) -> StepResult:
+        def collect(done: Any) -> StepResult:
             done.synchronize()
             result = StepResult(NO_TOKENS) if fields is None else unpack(fields)
             result.logits = None if logits is None else logits.copy()

@@ -157,7 +157,7 @@ class AttentionKernels:
             raise NotImplementedError(f"no tile holds {size} columns, but only {LARGEST_HEAD}")
         planner, scores = self.planner(op), scoring(op.scale, _sight(op), **terms)
         schedules, heads = (planner.short, planner.long), (op.heads, planner.kv_heads)
-        return attend(schedules, heads, scores, q, Cache(*source), Work(*meta), q_rope)
+        return attend(self.tuning, schedules, heads, scores, q, Cache(*source), Work(*meta), q_rope)
 
 
 def _sight(op: Any) -> Sight:

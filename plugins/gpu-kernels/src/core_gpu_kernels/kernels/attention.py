@@ -17,10 +17,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from core_gpu_kernels.kernels.chaining import chained, follow
 from core_gpu_kernels.kernels.fp8_cache import load_codes
 from core_gpu_kernels.kernels.functions import tanh
 from core_gpu_kernels.kernels.paging import Cache
-from core_gpu_kernels.tuning import SMALLEST_DOT, Tile, padded
+from core_gpu_kernels.tuning import SMALLEST_DOT, Tile, Tuning, padded
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NOTHING = tl.constexpr(-1e30)
@@ -116,10 +117,11 @@ def _attend(
     out, q, q_rope, keys, values, scoring, sequences, table, work, arrivals, totals, weights,
     count, tokens, programs,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, SEGMENT: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, MERGE_STAGES: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, MERGE_STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """With `q_rope`, the keys are the values too, and `values` holds the rest of each key."""
     LATENT: tl.constexpr = q_rope.SIZE > 0
+    follow(CHAINED)
     # Neighbours read the same blocks, each for its own head.
     program, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     # Hoisted out of this loop, the merge's addresses would hold registers all through the keys.
@@ -331,6 +333,7 @@ def scoring(
 
 
 def attend(
+    tuning: Tuning,
     schedules: tuple[Schedule, Schedule],
     heads: tuple[int, int],
     scores: Scoring,
@@ -359,7 +362,7 @@ def attend(
             *given, scores, work.sequences, work.table if block else None, items, work.arrivals,
             totals, weights, work.sequences.shape[1], tokens, programs,
             kv_heads, count // kv_heads, block, segment,
-            tile.rows, tile.columns, merge_stages, **tile.options,
+            tile.rows, tile.columns, merge_stages, **tile.options, **chained(tuning),
         )  # fmt: skip
         tokens = 0  # The first launch has zeroed the padding.
     return out
