@@ -1,8 +1,7 @@
 """Finds what repeats in a graph, so that a compiler sees each kind of layer once.
 
-A graph has no notion of a layer. `cut` sets the ops with a cache apart from the stretches between
-them, and `Layers` gives one function to all the pieces that differ only in their tensors. Only
-attention depends on the context's length, so the rest is compiled once for each number of tokens.
+A graph has no notion of a layer. `cut` ends a piece after each attention or recurrence, and
+`Layers` gives one function to all the pieces that differ only in their tensors.
 """
 
 from __future__ import annotations
@@ -27,12 +26,20 @@ SHORTEST_LAYER, FEWEST_LAYERS = 4, 3
 """For layers with no cache. Shorter or fewer repeats are parts of one, such as its q, k and v."""
 
 
-def cut(calls: list[KernelCall]) -> Iterator[list[KernelCall]]:
+def cut(calls: list[KernelCall], apart: bool) -> Iterator[list[KernelCall]]:
     """The calls in pieces, in an order in which they can run.
 
     A call with a cache waits until its result is needed. So a recurrence and its convolutions make
     one piece, although their projections lie between them.
+
+    With `apart`, those calls are not joined to the stretch before them. That then does not depend
+    on the context, and is compiled once for each number of tokens. But the calls double.
     """
+
+    def pieces() -> list[list[KernelCall]]:
+        *most, last = _at_repeats(stretch) or [[]]
+        return [*most, *filter(None, [last, cached] if apart else [last + cached])]
+
     stretch: list[KernelCall] = []
     cached: list[KernelCall] = []
     awaited: set[Node] = set()
@@ -43,11 +50,9 @@ def cut(calls: list[KernelCall]) -> Iterator[list[KernelCall]]:
         elif awaited.isdisjoint(call.inputs):
             stretch.append(call)
         else:
-            yield from (*_at_repeats(stretch), cached)
+            yield from pieces()
             stretch, cached, awaited = [call], [], set()
-    yield from _at_repeats(stretch)
-    if cached:
-        yield cached
+    yield from pieces()
 
 
 def _at_repeats(calls: list[KernelCall]) -> list[list[KernelCall]]:

@@ -93,8 +93,8 @@ class TorchWorker:
             function like `forward`: a compiled one, or one that replays a device graph. Unless the
             communicator is `capturable`, each segment between collectives is captured separately.
         by_layer: Capture a layer once, and reuse it for every layer like it. `capture` then gets
-            pieces of a step: each attention or recurrence, and each stretch between them. It is
-            called once for each kind of piece and each set of its inputs' shapes. A piece's
+            pieces of a step, cut after each attention or recurrence, and in prefill also before it.
+            It is called once for each kind of piece and each set of its inputs' shapes. A piece's
             weights, tables and cache are among its `inputs`, and the caches are those that are in
             `cache_tensors`. So the function that `capture` returns must read the tensors of each
             call, write those caches in place, and return tensors that no later call overwrites.
@@ -122,6 +122,7 @@ class TorchWorker:
         self._parts, self._memory, self._capture = parts, memory, capture
         self._by_layer = by_layer and capture is not None
         self._layers: Layers | None = None
+        self._decode_program: Program | None = None
         self.scope = scope
         """The device's context, for code outside the worker that puts tensors on the device."""
         self._choose_kernels = kernels if callable(kernels) else None
@@ -216,7 +217,7 @@ class TorchWorker:
     def start(self, blocks: int) -> None:
         """Allocate the KV cache. A second call replaces it, so a subclass can profile at load."""
         assert self._constants is not None, "Call load() before start()"
-        self._program = self._short_program = self._layers = None
+        self._program = self._short_program = self._decode_program = self._layers = None
         self.cache_tensors, self._outputs = [], {}
         self._captured.clear()
         attention, owners = self._parts.attention, self._cache_owners()
@@ -242,8 +243,13 @@ class TorchWorker:
             captures_caches=self._captures_caches,
         )
         if self._by_layer and not self._settings.enforce_eager:
-            self._layers, program = Layers(), functools.partial(program, cut=cut)
-        self._program = program(self._call_kernels)
+            # Decoding is short enough to wait for the host, so it makes one call a layer.
+            self._layers = Layers()
+            program = functools.partial(program, cut=functools.partial(cut, apart=False))
+            self._decode_program = program(self._call_kernels)
+            self._program = program(self._call_kernels, cut=functools.partial(cut, apart=True))
+        else:
+            self._program = program(self._call_kernels)
         self._short_program = program(self._short.kernels) if self._short else None
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
@@ -306,6 +312,8 @@ class TorchWorker:
         program, (tokens, _, rows) = self._program, inputs[:3]
         if self._short and self._short_program and self._short.serves(len(tokens), len(rows)):
             program = self._short_program
+        elif self._decode_program and shape and shape.tokens == shape.sequences:
+            program = self._decode_program
         output = program.run(inputs, functools.partial(self._call, shape))
         self._outputs = program.outputs if isinstance(program, Program) else {}
         return output
@@ -351,7 +359,8 @@ class TorchWorker:
 
     def close(self) -> None:
         self._program = self._short_program = self._short = self._constants = self._fallback = None
-        self._call_kernels, self._packed_ops, self._absent, self._layers = {}, set(), {}, None
+        self._decode_program = self._layers = None
+        self._call_kernels, self._packed_ops, self._absent = {}, set(), {}
         self.cache_tensors, self._outputs = [], {}
         self._captured.clear()
         if self._parts.communicator is not None:  # Core cannot close parts that were made by hand.

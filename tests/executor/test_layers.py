@@ -21,6 +21,8 @@ from tests.executor.parts import default_parts
 TWO_SHAPES = Buckets(
     prefill_tokens=(32,), prefill_context=(64,), decode_sequences=(2,), decode_context=(64,)
 )
+PIECES = 4 + 3
+"""In both shapes: the first layer, a middle one and the head. In prefill, attention too."""
 STEPS = [Chunk(range(3, 22), [1, 2]), Chunk([40], [1, 2], 19), Chunk([7], [1, 2], 20)]
 
 
@@ -118,15 +120,15 @@ def test_the_nodes_traced_do_not_grow_with_the_layers(kind, kernels):
 
 def test_a_recurrence_is_one_piece_with_its_convolutions():
     pieces = traced(stack(lambda x, w, i: recurrent(x, w), 4))
-    assert len(pieces) == 2 * 4  # The first stretch, the recurrence, a middle one and the last.
+    assert len(pieces) == PIECES
 
 
-def test_only_attention_is_traced_for_each_context_and_only_the_head_for_each_count_of_rows():
+def test_shapes_share_the_pieces_that_do_not_read_what_they_differ_in():
     output = stack(LAYERS["dense"], 3)
-    assert len(traced(output)) == 2 * 4
-    contexts = replace(TWO_SHAPES, prefill_context=(32, 64), decode_context=(16, 32, 64))
-    assert len(traced(output, buckets=contexts)) == 2 * 4 + 3
-    assert len(traced(output, max_scored_rows=32)) == 2 * 4 + 1
+    assert len(traced(output)) == PIECES
+    assert len(traced(output, buckets=replace(TWO_SHAPES, prefill_context=(32, 64)))) == PIECES + 1
+    assert len(traced(output, buckets=replace(TWO_SHAPES, decode_context=(32, 64)))) == PIECES + 2
+    assert len(traced(output, max_scored_rows=32)) == PIECES + 1
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ UNLIKE = {
 
 @pytest.mark.parametrize("difference", UNLIKE)
 def test_layers_that_only_look_alike_share_no_trace(difference):
-    assert len(traced(stack(UNLIKE[difference], 4))) > 2 * 4
+    assert len(traced(stack(UNLIKE[difference], 4))) > PIECES
 
 
 def test_a_weight_that_one_layer_uses_twice_is_not_taken_for_anothers_two():
@@ -167,7 +169,19 @@ def test_a_weight_that_one_layer_uses_twice_is_not_taken_for_anothers_two():
         first = w(WIDTH, WIDTH)
         return attended(f.linear(f.linear(x, first), first if i == 1 else w(WIDTH, WIDTH)), w)
 
-    assert len(traced(stack(layer, 4))) == 2 * 5
+    assert len(traced(stack(layer, 4))) == PIECES + 2
+
+
+def test_decoding_makes_one_call_a_layer():
+    calls = []
+
+    def capture(forward, inputs):
+        return lambda *tensors: calls.append(forward) or forward(*tensors)
+
+    with Harness(layered(capture), stack(LAYERS["hybrid"], 6), **LIMITS) as harness:
+        calls.clear()
+        harness.values([Chunk([5], [1])])
+    assert len(calls) == 6 + 1
 
 
 def test_new_weights_of_one_layer_are_seen_with_nothing_traced_again():
@@ -216,4 +230,4 @@ def test_dynamo_compiles_each_piece_once():
 
     worker = layered(lambda forward, inputs: compile_static(forward, backend))
     quantized_ops.check_against_floats(worker, quantized_layers(["int4 with zeros"] * 4))
-    assert len(graphs) == 2 * 4
+    assert len(graphs) == PIECES
