@@ -147,16 +147,25 @@ def _range(search, wanted, k, p, rounds):
 
 
 @triton.jit
-def _reaches(peaks, chunk, wanted, peak, temperature, low, VOCABULARY: tl.constexpr):
-    tops = tl.load(peaks + chunk, wanted & (chunk * CHUNK < VOCABULARY), -INFINITY)
-    return bits_of(weigh(tops, peak, temperature)) >= low
+def _gather(candidates, count, weight, low, high):
+    """Add the weights in the range to a list, in any order."""
+    taken = (bits_of(weight) >= low) & (bits_of(weight) <= high)
+    place = tl.cumsum(taken.to(tl.int32), 2)
+    # The last of a chunk's places holds its count, and reserves room for all of them.
+    last = (tokens_of(0) == CHUNK - 1) & (place > 0)
+    count = tl.broadcast_to(count, place.shape)
+    start = tl.atomic_add(count, place.to(tl.int64), last, sem="relaxed")
+    place += tl.sum(tl.where(last, start.to(tl.int32), 0), 2, keep_dims=True) - 1
+    tl.store(candidates + place, weight, taken)
 
 
 @triton.jit(do_not_specialize=["done", "masks", "masks_stride", "draws", "rows"])
-def _tally(
-    searches, peaks, done, logits, stride, patches, patched, masks, masks_stride, draws, rows,
+def _sift(
+    searches, peaks, done, candidates,
+    logits, stride, patches, patched, masks, masks_stride, draws, rows,
     VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
+    """The pass after so many: it tallies the range, or with `candidates` gathers it."""
     chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
     row, draw, real = own_rows(draws, rows, SOME)
     random, temperature = at_random(draw, real)
@@ -165,55 +174,25 @@ def _tally(
         source = source_of(
             logits, stride, patches, patched, masks, masks_stride, row, draw, wanted, VOCABULARY
         )
-        search, own = searches + row * SEARCH, peaks + row * chunks
+        search = searches + row * SEARCH
         peak = tl.load(search + PEAK, wanted, 0).to(tl.int32).to(tl.float32, bitcast=True)
         k, p = _filters(draw, wanted)
         low, high, _, _ = _range(search, wanted, k, p, done)
         tallies = tl.full((SOME, 1, WAYS), 0, tl.int64)
         for first in range(tl.program_id(1) * GROUP, chunks, tl.num_programs(1) * GROUP):
             chunk = first + tl.arange(0, GROUP)[None, :, None]
-            live = _reaches(own, chunk, wanted, peak, temperature, low, VOCABULARY)
+            tops = tl.load(peaks + row * chunks + chunk, wanted & (chunk < chunks), -INFINITY)
+            live = bits_of(weigh(tops, peak, temperature)) >= low
             if some(live):
-                x = edited(source, chunk, live, VOCABULARY)
-                weight = weigh(x, peak, temperature)
-                tallies += _tallies(weight, k > 0, low, high, WAYS)
-        places = search + TALLIES + done * WAYS + tl.arange(0, WAYS)[None, None, :]
-        tl.atomic_add(places, tallies, wanted & (tallies > 0), sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["masks", "masks_stride", "draws", "rows"])
-def _gather(
-    searches, peaks, candidates, logits, stride, patches, patched, masks, masks_stride, draws, rows,
-    VOCABULARY: tl.constexpr, SOME: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
-    """List the weights in the range, in any order. If top-p follows top-k, those over it too."""
-    chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
-    row, draw, real = own_rows(draws, rows, SOME)
-    random, temperature = at_random(draw, real)
-    wanted = has_cut(draw, random)
-    if some(wanted):
-        source = source_of(
-            logits, stride, patches, patched, masks, masks_stride, row, draw, wanted, VOCABULARY
-        )
-        search, own = searches + row * SEARCH, peaks + row * chunks
-        peak = tl.load(search + PEAK, wanted, 0).to(tl.int32).to(tl.float32, bitcast=True)
-        k, p = _filters(draw, wanted)
-        low, high, _, _ = _range(search, wanted, k, p, ROUNDS)
-        high = tl.where((k > 0) & (p < 1), ONE, high)
-        for first in range(tl.program_id(1) * GROUP, chunks, tl.num_programs(1) * GROUP):
-            chunk = first + tl.arange(0, GROUP)[None, :, None]
-            live = _reaches(own, chunk, wanted, peak, temperature, low, VOCABULARY)
-            if some(live):
-                x = edited(source, chunk, live, VOCABULARY)
-                weight = weigh(x, peak, temperature)
-                taken = (bits_of(weight) >= low) & (bits_of(weight) <= high)
-                place = tl.cumsum(taken.to(tl.int32), 2)
-                # The last of a chunk's places holds its count, and reserves room for all of them.
-                last = (tokens_of(0) == CHUNK - 1) & (place > 0)
-                counter = tl.broadcast_to(search + GATHERED, place.shape)
-                start = tl.atomic_add(counter, place.to(tl.int64), last, sem="relaxed")
-                place += tl.sum(tl.where(last, start.to(tl.int32), 0), 2, keep_dims=True) - 1
-                tl.store(candidates + row * VOCABULARY + place, weight, taken)
+                weight = weigh(edited(source, chunk, live, VOCABULARY), peak, temperature)
+                if candidates is None:
+                    tallies += _tallies(weight, k > 0, low, high, WAYS)
+                else:  # A top-p that follows top-k needs all that is kept.
+                    most = tl.where((k > 0) & (p < 1), ONE, high)
+                    _gather(candidates + row * VOCABULARY, search + GATHERED, weight, low, most)
+        if candidates is None:
+            places = search + TALLIES + done * WAYS + tl.arange(0, WAYS)[None, None, :]
+            tl.atomic_add(places, tallies, wanted & (tallies > 0), sem="relaxed")
 
 
 @triton.jit
@@ -257,6 +236,5 @@ def close_in(
     launch: Launch, searches: Tensor, candidates: Tensor, peaks: Tensor, source: tuple[Any, ...]
 ) -> None:
     """The passes between `open_search` and `find_cut`."""
-    for done in range(ROUNDS.value):
-        _tally[launch.grid](searches, peaks, done, *source, **launch.constants)
-    _gather[launch.grid](searches, peaks, candidates, *source, **launch.constants)
+    for done, out in enumerate([None] * ROUNDS.value + [candidates]):
+        _sift[launch.grid](searches, peaks, done, out, *source, **launch.constants)
