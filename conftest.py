@@ -30,7 +30,7 @@ LONGEST = (
 
 THREADED = (
     *("plugins/cpu/", "tests/api/test_forks", "tests/api/test_host", "tests/manual/test_commands"),
-    *("tests/parallel/", "tests/test_install"),
+    *("tests/parallel/", "tests/server/test_soak", "tests/test_install"),
 )
 """These keep the CPU plugin's default threads."""
 
