@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from core.graph.functions import activate, attention, linear, rms_norm, rope
 from core.graph.ops import AllReduce
@@ -13,7 +12,7 @@ from core.plugin import Attention, Buckets, Capabilities, Graph, Node, Rope, Wei
 from core.reference import KERNELS, TorchAttention, TorchWorker
 from core.reference.fusion import FUSED, calls_of
 from core.testing import Chunk, Harness, table
-from tests.executor.parts import default_parts
+from tests.executor.parts import compiling_whole, default_parts
 
 STEP = [Chunk([3, 1, 4, 1, 5], [1])]
 ROPE, OP = Rope(4, (1.0, 0.3)), Attention(4, 2, 4, 0.5)
@@ -79,16 +78,7 @@ def test_a_layer_takes_few_calls_and_gives_the_same_values():
 
 
 def test_a_fused_step_compiles_whole():
-    graphs = []
-
-    def capture(forward, inputs):
-        def compiler(graph, inputs):
-            graphs.append(graph)
-            return graph
-
-        return torch.compile(forward, backend=compiler, fullgraph=True, dynamic=False)
-
-    torch._dynamo.reset()
+    capture, graphs = compiling_whole()
     buckets = Buckets(decode_sequences=(1,), prefill_tokens=(16,), prefill_context=(32,))
     worker, harness = load(FUSED, FusedRope(), Capabilities(buckets=buckets), capture)
     assert is_unchanged(harness) and graphs and not worker.rejected_kernels

@@ -12,7 +12,7 @@ from core.plugin import Attention, Buckets, Capabilities, Graph, Rope, Weight
 from core.reference import KERNELS, TorchAttention, TorchWorker, unpack
 from core.reference.fusion import FUSED
 from core.testing import ENCODINGS, Chunk, Harness, random_quantized, table
-from tests.executor.parts import default_parts
+from tests.executor.parts import compiling_whole, default_parts
 from tests.executor.projections import ROWS, SplitAttention, bind, offering
 
 ROPE, OP = Rope(4, (1.0,)), Attention(4, 2, 4, 0.5)
@@ -213,16 +213,7 @@ def test_a_kernel_that_is_the_reference_is_not_tried(tmp_path):
 
 
 def test_a_short_step_compiles_whole():
-    graphs = []
-
-    def capture(forward, inputs):
-        def compiler(graph, inputs):
-            graphs.append(graph)
-            return graph
-
-        return torch.compile(forward, backend=compiler, fullgraph=True, dynamic=False)
-
-    torch._dynamo.reset()
+    capture, graphs = compiling_whole()
     buckets = Buckets(decode_sequences=(1,), decode_context=(32,), decode_only=True)
     worker, harness = load(llama, offering(), Capabilities(buckets=buckets), capture)
     step = [Chunk([5], [1])]

@@ -87,8 +87,13 @@ def test_a_norm_after_a_product_takes_one_launch_more(installed, tmp_path):
     assert layers(names)[0] == [*LAYER[:2], "mm", "_norm", "_project", "mm", "_norm"]
 
 
-@pytest.mark.parametrize(("sequences", "invariant"), [(17, False), (1, True)])
-def test_other_steps_keep_their_own_kernels(installed, tmp_path, sequences, invariant):
+@pytest.mark.parametrize(
+    ("sequences", "invariant", "fuse"), [(17, False, "1"), (1, True, ""), (1, False, "0")]
+)
+def test_other_steps_keep_their_own_kernels(
+    installed, tmp_path, monkeypatch, sequences, invariant, fuse
+):
+    monkeypatch.setenv("CORE_GPU_FUSE", fuse)
     tiny_model("llama", tmp_path, num_hidden_layers=1)
     with installed("cuda"):
         names, _ = decode(tmp_path, "cuda", sequences, batch_invariant=invariant)

@@ -110,6 +110,12 @@ def test_a_row_of_nan_stays_alone(tuning, random, close):
     close(found[::2], case.product[::2])
 
 
+def test_a_bad_variable_is_refused(tuning, monkeypatch):
+    monkeypatch.setenv("CORE_GPU_FUSE", "no")
+    with pytest.raises(ValueError, match="CORE_GPU_FUSE is 'no'; set it to 1"):
+        projections(tuning)
+
+
 def test_plain_products_of_floats_are_left_to_the_library(tuning):
     for norm, outputs in (None, 64), (NORMS["rms"], 128256):
         op, weight = (

@@ -4,6 +4,7 @@ A value is rounded to the model's dtype wherever the separate ops would store it
 meet, a gate and its factor or a rotary pair, are made neighbours in a tile.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,12 +22,17 @@ from core_gpu_kernels.tuning import FEW_ROWS, Tuning, padded, tiles
 
 Weights = Mapping[Any, list[Any]]
 
+VARIABLE = "CORE_GPU_FUSE"
 LARGE = 1 << 26
 """From so many values on, as in an LM head, a norm's launch is nothing beside the product."""
 
 
 def projections(tuning: Tuning, paged: bool = True) -> dict[str, Any]:
     """More `kernels` of a `TorchWorker`. Only if its attention is `paged` do we know the cache."""
+    if (setting := os.environ.get(VARIABLE, "")) not in ("", "0", "1"):
+        raise ValueError(f"{VARIABLE} is {setting!r}; set it to 1 to fuse short steps, or 0 not to")
+    if setting == "0":
+        return {}
     binds = {"projection": _bind} | ({"qkv_projection": _bind_qkv} if paged else {})
     return {name: ShortKernel(partial(bind, tuning), FEW_ROWS) for name, bind in binds.items()}
 
@@ -63,6 +69,7 @@ def _project(
 
 
 def _bind(tuning: Tuning, op: Projection, weights: Weights) -> Callable[..., Any]:
+    """Shapes decide, not a timing, whose noise would give each start and each rank other bits."""
     weight = weights[op.linears][0]
     saves_launches = (
         op.adds or op.activation or (op.norm and weight.shape[0] * weight.shape[1] < LARGE)

@@ -68,7 +68,10 @@ def fit_short(
     # Expanding weights takes registers and time, so two smaller programs share a processor.
     tile, sharing = tuning.product_for(FEW_ROWS), 2 if isinstance(weight, Packed) else 1
     terms = 1 if source.addend is None else 2
-    columns = max(min(tile.columns // max(sharing, terms), padded(outputs)), SMALLEST_DOT)
+    # With two stages there are no asynchronous copies, and the next tile waits in registers.
+    is_tight = sharing > 1 or terms > 1 or tile.stages == 2
+    widest = tile.columns // 2 if is_tight else tile.columns
+    columns = max(min(widest, padded(outputs)), SMALLEST_DOT)
     while columns > SMALLEST_DOT and tiles(outputs, columns) < FULL * sharing * tuning.processors:
         columns //= 2
     tile, matrix = fit(tile, tuning.depth // sharing, source.x, weight)
