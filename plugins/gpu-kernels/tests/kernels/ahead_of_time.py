@@ -6,7 +6,9 @@ It needs a process in which Triton does not interpret. The launchers get tensors
 the shapes of real models, and Triton specialises on them as it would on a device.
 """
 
+import contextlib
 import importlib
+import io
 import json
 import pkgutil
 import re
@@ -18,6 +20,7 @@ from types import SimpleNamespace
 import real_shapes
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 
 from core_gpu_kernels.tuning import amd, nvidia
 
@@ -30,20 +33,31 @@ def launches(tuning, families):
 def resources(binary):
     if "amdgcn" in binary.asm:
         text = binary.asm["amdgcn"]
-        registers, spilled, scratch = (
+        registers, spills, scratch = (
             int(re.search(rf"\.{name}:\s+(\d+)", text)[1])
             for name in ("vgpr_count", "vgpr_spill_count", "private_segment_fixed_size")
         )
         matrix = "v_mfma" in text or "v_wmma" in text
-        return {"registers": registers, "spills": spilled + scratch, "matrix_units": matrix}
+        return {"registers": registers, "spills": spills + scratch, "matrix_units": matrix}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
+    if stack and "__local_depot" in binary.asm["ptx"]:
+        stack = spilled(binary)
     matrix = re.search(r"\b(wg)?mma\.", binary.asm["ptx"]) is not None
     return {"registers": registers, "spills": stack, "matrix_units": matrix}
+
+
+def spilled(binary):
+    """By ptxas's own count. The stack may also hold an array, as for the sine of a huge angle."""
+    options, knobs = binary.metadata, triton.knobs.nvidia
+    with knobs.scope(), contextlib.redirect_stdout(io.StringIO()) as log:
+        knobs.dump_ptxas_log = True
+        make_backend(options.target).make_cubin(binary.asm["ptx"], {}, options, options.target.arch)
+    return int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1])
 
 
 def compile_for(name, families):
