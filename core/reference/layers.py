@@ -11,10 +11,11 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from core.graph.ops import as_tuple, weight_fields
-from core.plugin import Node, Op, Shape
+from core.plugin import Graph, Node, Op, Scale, ScaleColumns, Shape, Weight
 from core.reference.caches import split_sections
 from core.reference.compact import Compact
 from core.reference.device_weights import Held
@@ -24,6 +25,20 @@ from core.reference.program import Forward, Segment, Values
 
 SHORTEST_LAYER, FEWEST_LAYERS = 4, 3
 """For layers with no cache. Shorter or fewer repeats are parts of one, such as its q, k and v."""
+MOST_FACTORS = 3
+"""A model whose layers are alike has no more: those of its embedding, residuals and logits."""
+
+
+def with_factors_as_weights(graph: Graph) -> Graph:
+    """If each layer is scaled by a number of its own, make those weights, so that layers repeat."""
+    if len({node.op for node in graph.nodes if isinstance(node.op, Scale)}) <= MOST_FACTORS:
+        return graph
+    moved: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if isinstance(op := node.op, Scale):
+            op = ScaleColumns(Weight.from_array("factor", np.full(node.width, op.factor)))
+        moved[node] = dataclasses.replace(node, op=op, inputs=tuple(moved[x] for x in node.inputs))
+    return Graph(*(tuple(moved[node] for node in nodes) for nodes in (graph.body, graph.head)))
 
 
 def cut(calls: list[KernelCall], apart: bool) -> Iterator[list[KernelCall]]:
@@ -47,7 +62,7 @@ def cut(calls: list[KernelCall], apart: bool) -> Iterator[list[KernelCall]]:
         if call.outputs[0].op.cache:
             cached.append(call)
             awaited.update(call.outputs)
-        elif awaited.isdisjoint(call.inputs):
+        elif not cached or (awaited.isdisjoint(call.inputs) and not call.outputs[0].picked):
             stretch.append(call)
         else:
             yield from pieces()

@@ -28,6 +28,7 @@ from core.plugin import (
     Node,
     Output,
     Parts,
+    ScaleColumns,
     Settings,
     Shape,
     StepPlan,
@@ -54,7 +55,7 @@ from core.reference.device_weights import Constants, tensors_of
 from core.reference.fusion import MERGED_LINEAR, KernelCall, calls_of
 from core.reference.kernel_checks import KernelChecker, checked_kernels
 from core.reference.kernels import KERNELS
-from core.reference.layers import Layers, cut
+from core.reference.layers import Layers, cut, with_factors_as_weights
 from core.reference.ops import Kernel
 from core.reference.program import Forward, Program, Segment, Values
 from core.reference.projections import ShortKernel
@@ -181,6 +182,8 @@ class TorchWorker:
                     graph.output, settings, self._capabilities, self.scope
                 )
             graph = self._fallback.outline
+        elif self._by_layer and ScaleColumns.name not in self._capabilities.declined_ops:
+            graph = with_factors_as_weights(graph)
         self._graph, self._settings = graph, settings
         dtype, device = getattr(torch, settings.dtype), self._capabilities.device
         attention = self._parts.attention

@@ -1,5 +1,6 @@
 """A torch worker that captures `by_layer`."""
 
+import contextlib
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,13 +9,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
+from core import LLM
 from core.graph import functions as f
 from core.graph import ops
-from core.plugin import OPS, Buckets, Capabilities, Node, Weight
+from core.graph.rewrites import pick_early
+from core.plugin import OPS, Buckets, Capabilities, Graph, Node, Weight
 from core.reference import TorchWorker, compile_static
 from core.reference.fusion import FUSED
 from core.testing import Chunk, Harness, table
-from tests.executor import every_op, quantized_ops
+from core.testing.models import tiny_config
+from tests.executor import every_op, families, quantized_ops
 from tests.executor.every_op import LIMITS, TOKENS, WIDTH, weights
 from tests.executor.parts import default_parts
 
@@ -107,6 +111,7 @@ LAYERS = {
     "dense": lambda x, w, i: mlp(attended(x, w), w),
     "windows": lambda x, w, i: mlp(attended(x, w, window=None if i % 2 else 9), w),
     "hybrid": lambda x, w, i: mlp(attended(x, w) if i % 2 else recurrent(x, w), w),
+    "a factor each": lambda x, w, i: f.scale(mlp(attended(x, w), w), 1 - i / 20),
     "no cache": lambda x, w, i: mlp(x, w),
 }
 
@@ -116,6 +121,54 @@ LAYERS = {
 def test_the_nodes_traced_do_not_grow_with_the_layers(kind, kernels):
     few, many = (traced(stack(LAYERS[kind], count), kernels=kernels) for count in (6, 10))
     assert few == many and few
+
+
+def alternating(*kinds):
+    return lambda layers: {"layer_types": [*kinds] * (layers // 2)}
+
+
+WINDOWS = alternating("sliding_attention", "full_attention")
+FAMILIES = {
+    "llama": lambda layers: {},
+    "gemma3_text": lambda layers: {},
+    "gemma4_text": lambda layers: WINDOWS(layers) | {"num_kv_shared_layers": layers // 2},
+    "deepseek_v3": lambda layers: {},
+    "qwen3_next": lambda layers: {},
+    "granitemoehybrid": alternating("mamba", "attention"),
+    "nemotron_h": lambda layers: {"hybrid_override_pattern": "M-*E" * (layers // 4)},
+}
+"""What else changes in each one's config with the number of layers."""
+
+
+def opened(worker, monkeypatch):
+    monkeypatch.setattr("core.engine.launch.open_worker", lambda *_: ("layered", worker))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options"), [*((name, {}) for name in FAMILIES), ("llama", {"enable_lora": True})]
+)
+def test_a_familys_nodes_do_not_grow_with_its_layers(family, options, tmp_path, monkeypatch):
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    def nodes(layers):
+        config = tiny_config(family) | {"num_hidden_layers": layers} | FAMILIES[family](layers)
+        config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
+        AutoConfig.for_model(family, **config).save_pretrained(folder := tmp_path / str(layers))
+        opened(layered(tracer := Tracer()), monkeypatch)
+        given = {"load_format": "dummy", "num_gpu_blocks_override": 16, **families.LIMITS}
+        with contextlib.closing(LLM(folder, skip_tokenizer_init=True, **given, **options)):
+            return tracer.nodes
+
+    assert (few := nodes(12)) == nodes(24) and few
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", families.selected("gemma4_text", "qwen3_next"))
+def test_a_family_matches_transformers(family, tmp_path, monkeypatch):
+    opened(layered(Tracer()), monkeypatch)
+    families.check_family(family, tmp_path, "auto")
 
 
 def test_a_recurrence_is_one_piece_with_its_convolutions():
@@ -170,6 +223,11 @@ def test_a_weight_that_one_layer_uses_twice_is_not_taken_for_anothers_two():
         return attended(f.linear(f.linear(x, first), first if i == 1 else w(WIDTH, WIDTH)), w)
 
     assert len(traced(stack(layer, 4))) == PIECES + 2
+
+
+def test_the_heads_picks_stay_out_of_the_last_layer():
+    early = pick_early(Graph.ending_at(stack(LAYERS["dense"], 4)))
+    assert len(traced(early.output)) == PIECES
 
 
 def test_decoding_makes_one_call_a_layer():
