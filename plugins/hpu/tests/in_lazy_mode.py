@@ -45,9 +45,9 @@ def started(folder, **options):
     return contextlib.closing(LLM(folder, device="hpu", skip_tokenizer_init=True, **options))
 
 
-def new_worker():
+def new_worker(**rank):
     parts = {"attention": attention.HpuAttention(), "generator": HostNoise()}
-    return worker.HpuWorker(Parts(rank=Rank(), communicator=None, **parts))
+    return worker.HpuWorker(Parts(rank=Rank(**rank), communicator=None, **parts))
 
 
 def test_a_worker_takes_its_card_only_when_it_needs_it_and_explains_a_busy_one(monkeypatch):
@@ -138,6 +138,15 @@ def test_every_reference_runs_in_the_steps_graph_and_named_outputs_come_back(mon
     assert every_op.WINDOW in every_op.check_every_op(new_worker(), device="hpu").windows
     assert len(graphs) == 3  # Decoding, a chunk and a scored chunk.
     every_op.check_after_an_overflow(new_worker(), device="hpu")
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_only_a_pipeline_keeps_the_tensor_cache(stages, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(torch.hpu, "wrap_in_hpu_graph", lambda _, **given: asked.update(given))
+    with contextlib.closing(new_worker(size=stages, stages=stages)) as stage:
+        stage._capture(lambda: (), ())
+    assert asked == {"disable_tensor_cache": stages == 1}
 
 
 def decode(backend, op, arrays, batch, device):

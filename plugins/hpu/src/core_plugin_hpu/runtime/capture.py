@@ -1,8 +1,12 @@
-"""Captures a step of one shape: as an HPU graph in lazy mode, or with `torch.compile`."""
+"""Captures work of one shape: a layer with `torch.compile`, or a step as an HPU graph.
+
+A graph's replay costs the host the same however many layers it has, and lazy mode compiles equal
+layers once by itself. Its outputs are also the same tensors at every replay, which layers could not
+share. So lazy mode keeps whole steps.
+"""
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable
 from typing import cast
 
@@ -10,29 +14,36 @@ import torch
 from habana_frameworks.torch import hpu
 from torch import Tensor
 
+from core.plugin import AllGather, AllReduce, Attention, Graph, Receive, Send
+from core.reference import compile_static
 from core_plugin_hpu.runtime import bridge
 
 Forward = Callable[..., tuple[Tensor, ...]]
 Capture = Callable[[Forward, tuple[Tensor, ...]], Forward]
 
 
-def capture(forward: Forward, inputs: tuple[Tensor, ...]) -> Forward:
-    """Both modes trace on the first call, so neither needs `inputs`."""
-    return _graphed(forward) if bridge.LAZY else _compiled(forward)
+def capture(forward: Forward, inputs: tuple[Tensor, ...], *, pipelined: bool = False) -> Forward:
+    """Both modes trace on the first call, so neither needs `inputs`.
+
+    With the tensor cache, an HPU graph holds on to its activations. Intel's pipelines need it.
+    """
+    if not bridge.LAZY:
+        return compile_static(forward, "hpu_backend")
+    return cast(Forward, hpu.wrap_in_hpu_graph(_Step(forward), disable_tensor_cache=not pipelined))
 
 
 def leave_eager(forward: Forward, inputs: tuple[Tensor, ...]) -> Forward:
     return forward
 
 
-def _compiled(forward: Forward) -> Forward:
-    def step(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return forward(*tensors)
+def cached_width(stage: Graph) -> int:
+    """The values for each token that the tensor cache holds in a graph of this pipeline stage.
 
-    # Dynamo caches compilations by code object, tries them in turn, and allows only a few. With
-    # its own code object, each shape has one entry and never reaches the recompile limit.
-    own = types.FunctionType(step.__code__.replace(), globals(), closure=step.__closure__)
-    return cast(Forward, torch.compile(own, backend="hpu_backend", fullgraph=True, dynamic=False))
+    They are those that outlive a `flush`: what the op after it reads and gives, and the residual.
+    """
+    residual = max(node.width for node in stage.nodes if isinstance(node.op, Send | Receive))
+    flushed = (n for n in stage.body if isinstance(n.op, Attention | AllReduce | AllGather))
+    return sum(residual + node.width + sum(x.width for x in node.inputs) for node in flushed)
 
 
 class _Step(torch.nn.Module):
@@ -42,8 +53,3 @@ class _Step(torch.nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return self._forward(*tensors)
-
-
-def _graphed(forward: Forward) -> Forward:
-    """With the tensor cache, every graph would hold on to all of its activations."""
-    return cast(Forward, hpu.wrap_in_hpu_graph(_Step(forward), disable_tensor_cache=True))

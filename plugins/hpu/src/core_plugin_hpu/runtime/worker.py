@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from core.plugin import Footprint, Graph, Parts, Settings, StepPlan, StepResult
 from core.reference import TorchWorker
 from core_plugin_hpu.capabilities import capabilities
 from core_plugin_hpu.runtime import bridge, sampler
-from core_plugin_hpu.runtime.capture import capture, leave_eager
+from core_plugin_hpu.runtime.capture import cached_width, capture, leave_eager
 from core_plugin_hpu.runtime.kernels import KERNELS
 
 
@@ -22,7 +23,8 @@ class HpuWorker(TorchWorker):
             capabilities(bridge.describe()),
             memory=bridge.memory,
             kernels=KERNELS,
-            capture=capture,
+            capture=functools.partial(capture, pipelined=parts.rank.stages > 1),
+            by_layer=not bridge.LAZY,
             scope=bridge.scope,
         )
         self._rank, self._generator = parts.rank, parts.generator
@@ -49,6 +51,9 @@ class HpuWorker(TorchWorker):
             for node in graph.outputs.values():
                 counts = (shape.rows if node.picked else shape.tokens for shape in settings.shapes)
                 extra += sum(counts) * node.width * itemsize
+            if self._rank.stages > 1:
+                tokens = sum(shape.tokens for shape in settings.shapes)
+                extra += tokens * cached_width(graph) * itemsize
         return replace(footprint, fixed=footprint.fixed + extra)
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:

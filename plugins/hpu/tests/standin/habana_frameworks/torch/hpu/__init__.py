@@ -5,6 +5,14 @@ if is_lazy():
     from .graphs import wrap_in_hpu_graph  # noqa: F401
 
 
+class Stream:
+    """Dynamo looks this class and the next up, when traced code makes any object."""
+
+
+class Event:
+    pass
+
+
 def init():
     card.acquire()
 
