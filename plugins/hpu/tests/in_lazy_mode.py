@@ -4,22 +4,27 @@ import contextlib
 import gc
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from habana_frameworks.torch import card
 
-from core import LLM, SamplingParams
+from core import LLM, SamplingParams, models
+from core.models import linear, rope
 from core.plugin import (
     NO_TOKEN,
     Attention,
     BackendError,
     Batch,
+    Graph,
     Parts,
     PhiloxGenerator,
     Rank,
+    Rope,
     Shape,
+    Weight,
 )
 from core.reference import TorchAttention, sample
 from core.testing import Chunk, Harness, table
@@ -149,33 +154,99 @@ def test_only_a_pipeline_keeps_the_tensor_cache(stages, monkeypatch):
     assert asked == {"disable_tensor_cache": stages == 1}
 
 
-def decode(backend, op, arrays, batch, device):
-    q, k, v, *cache = (torch.from_numpy(x.copy()).to(device) for x in arrays)
-    if device == "hpu":
-        cache = [x.flatten(0, 1) for x in cache]
+def attend(backend, op, qkv, batch, cache):
+    device = cache[0].device
+    q, k, v = (x.to(device) for x in qkv)
     meta = tuple(torch.from_numpy(x.copy()).to(device) for x in backend.prepare(batch))
-    return backend.attend(op, q, k, v, tuple(cache), meta).cpu().numpy()
+    return backend.attend(op, q, k, v, cache, meta).cpu().float().numpy()
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("where", ["query", "keys", "values"])
+def padded_batch(counts, cached, table, shape):
+    arrays = [0] * shape.tokens, np.cumsum([0, *counts]), cached, table
+    return Batch(*(np.array(x, np.int32) for x in arrays), 4, shape)
+
+
+def new_cache(backend, op, device, dtype="float32"):
+    layout = backend.cache(op, 8, SimpleNamespace(block_size=4, dtype=dtype, kv_cache_dtype="auto"))
+    return tuple(
+        torch.zeros(shape, dtype=getattr(torch, dtype), device=device) for shape, _ in layout
+    )
+
+
+def random_inputs(tokens, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(tokens)
+    return [torch.randn(tokens, n, generator=generator).to(dtype) for n in (32, 16, 16)]
+
+
+OP = Attention(4, 2, 8, 0.3)
+TABLES, CACHED = [[1, 2, 3], [4, 5, 0], [6, 0, 0], [0, 0, 0]], [9, 5, 2, 0]
+DECODES = padded_batch([1, 1, 1, 0], CACHED, TABLES, Shape(4, 4, 3, 4, total_blocks=9))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("where", range(3), ids=["query", "key", "value"])
 @pytest.mark.parametrize("victim", [0, 1])
-def test_an_overflow_in_one_sequence_spoils_that_one_and_no_other(value, where, victim):
-    rng, op = np.random.default_rng(0), Attention(4, 2, 8, 0.3)
-    sizes = [(4, 32), (4, 16), (4, 16), (8, 4, 2, 8), (8, 4, 2, 8)]
-    q, _, _, keys, values = arrays = [rng.normal(size=size).astype(np.float32) for size in sizes]
-    columns = [0] * 4, [0, 1, 2, 3, 3], [9, 5, 2, 0], [[1, 2, 3], [4, 5, 0], [6, 0, 0], [0, 0, 0]]
-    batch = Batch(*(np.array(x, np.int32) for x in columns), 4, Shape(4, 4, 3, 4, total_blocks=9))
-    expected = decode(TorchAttention(), op, arrays, batch, "cpu")[:3]
+def test_an_overflow_spoils_the_tokens_that_see_it_and_no_other(value, where, victim):
+    def run(backend, device, spoiled):
+        cache, results = new_cache(backend, OP, device), []
+        for sequence, (blocks, count) in enumerate(zip(TABLES[:3], CACHED, strict=False)):
+            qkv = random_inputs(12)
+            if spoiled:  # What an earlier request left in these blocks, and in the spare one.
+                stale = padded_batch([12], [0], [blocks], Shape(1, 12, 3, 1))
+                attend(backend, OP, [x * value for x in qkv], stale, cache)
+                qkv[where][1, 3] = value if sequence == victim else qkv[where][1, 3]
+            prompt = padded_batch([count], [0], [blocks], Shape(1, 12, 3, 1))
+            results.append(attend(backend, OP, qkv, prompt, cache)[:count])
+        return np.concatenate([*results, attend(backend, OP, random_inputs(4), DECODES, cache)[:3]])
 
-    block = batch.block_table[victim, 0]
-    {"query": q[victim], "keys": keys[block], "values": values[block]}[where].fill(value)
-    keys[0] = values[0] = np.nan
+    expected, first = run(TorchAttention(), "cpu", spoiled=False), 9 * victim + 1
+    expected[first] = np.nan
+    if where:
+        expected[first : first + CACHED[victim] - 1] = expected[16 + victim] = np.nan
     with bridge.scope():
-        actual = decode(attention.HpuAttention(), op, arrays, batch, "hpu")
-    others = np.arange(3) != victim
-    np.testing.assert_allclose(actual[:3][others], expected[others], atol=1e-5)
-    assert np.isnan(actual[victim]).all() and np.isfinite(actual[3]).all()
+        np.testing.assert_allclose(run(attention.HpuAttention(), "hpu", True), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_decoding_only_gathers_and_multiplies_the_cache_unless_keys_have_a_bias(biased):
+    x, backend, made = table(np.zeros((1, 8))), attention.HpuAttention(), []
+    q, k, v = (
+        linear(x, Weight.zeros(name, (n, 8)), Weight.zeros("bias", (n,)) if bias else None)
+        for name, n, bias in [("q", 32, True), ("k", 16, biased), ("v", 16, True)]
+    )
+    backend.select(Graph.ending_at(models.attention(q, rope(k, Rope(8, (1.0,) * 4)), v, OP)))
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.shape[:1] == (9,) and result.numel() == 9 * 64:
+                made.append(function.__name__)
+            return result
+
+    cache = new_cache(backend, OP, "cpu", "bfloat16")
+    with Noting():
+        attend(backend, OP, random_inputs(4, torch.bfloat16), DECODES, cache)
+    passes = [name for name in made if name != "transpose"]
+    assert passes == ["index_select"] * 2 + ["float"] * biased
+
+
+@pytest.mark.parametrize(
+    ("cached", "tokens", "causal"), [(0, 12, True), (5, 8, True), (7, 4, False)]
+)
+def test_a_chunk_among_few_keys_takes_the_causal_kernel(cached, tokens, causal, monkeypatch):
+    def run(backend, device):
+        cache, count = new_cache(backend, OP, device), min(tokens, 12 - cached) - 1
+        before = padded_batch([cached], [0], TABLES[:1], Shape(1, 12, 3, 1))
+        attend(backend, OP, random_inputs(12), before, cache)
+        chunk = padded_batch([count], [cached], TABLES[:1], Shape(1, tokens, 3, 1))
+        return attend(backend, OP, random_inputs(tokens), chunk, cache)[:count]
+
+    apply, calls = attention.FusedSDPA.apply, []
+    monkeypatch.setattr(attention.FusedSDPA, "apply", lambda *a: calls.append(a) or apply(*a))
+    with bridge.scope():
+        found = run(attention.HpuAttention(), "hpu")
+    np.testing.assert_allclose(found, run(TorchAttention(), "cpu"), atol=1e-5)
+    assert (calls[-1][3] is None, calls[-1][5]) == (causal, causal)
 
 
 @pytest.mark.parametrize("width", [5, 256, 1000])

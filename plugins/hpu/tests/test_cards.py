@@ -50,7 +50,12 @@ def test_a_bad_list_of_modules_is_refused(listed, software, monkeypatch):
 
 @pytest.mark.parametrize(
     ("listed", "allotted", "expected"),
-    [("", (), ["2", "3"]), ("4, 2", (), ["4", "2"]), ("", ("3", "4"), ["3", "4"])],
+    [
+        ("", (), ["2", "3"]),
+        ("4, 2", (), ["4", "2"]),
+        ("", ("3", "4"), ["3", "4"]),
+        ("", ("2", "0"), ["4", "2"]),
+    ],
 )
 def test_each_rank_gets_a_module_of_its_own(listed, allotted, expected, monkeypatch):
     monkeypatch.setenv(cards.VISIBLE, listed)

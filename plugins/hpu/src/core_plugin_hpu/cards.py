@@ -49,7 +49,7 @@ def environment(rank: Rank) -> dict[str, str]:
     """The variables that the bridge reads on import. A single rank uses `confine` instead."""
     if rank.local_size == 1 and not rank.devices:
         return {}
-    modules = rank.devices or _visible()
+    modules = _allotted(rank.devices) if rank.devices else _visible()
     if rank.local_index >= len(modules):
         raise ValueError(
             f"{rank.local_size} ranks need a Gaudi card each, but this host offers "
@@ -68,6 +68,14 @@ def confine() -> None:
     """Unless it is given one module, the bridge asks for any free card, listed or not."""
     if os.environ.get(VISIBLE):
         os.environ.setdefault(MODULE, _visible()[0])
+
+
+def _allotted(devices: tuple[str, ...]) -> list[str]:
+    """Unless it was started with a list of modules, Ray numbers a host's cards from 0."""
+    present = _present()
+    if set(devices) <= set(present) or not set(devices) <= set(map(str, range(len(present)))):
+        return list(devices)
+    return [present[int(device)] for device in devices]
 
 
 def _visible() -> list[str]:

@@ -12,6 +12,7 @@ from core.plugin import Footprint, Graph, Parts, Settings, StepPlan, StepResult
 from core.reference import TorchWorker
 from core_plugin_hpu.capabilities import capabilities
 from core_plugin_hpu.runtime import bridge, sampler
+from core_plugin_hpu.runtime.attention import HpuAttention
 from core_plugin_hpu.runtime.capture import cached_width, capture, leave_eager
 from core_plugin_hpu.runtime.kernels import KERNELS
 
@@ -27,11 +28,13 @@ class HpuWorker(TorchWorker):
             by_layer=not bridge.LAZY,
             scope=bridge.scope,
         )
-        self._rank, self._generator = parts.rank, parts.generator
+        self._rank, self._generator, self._attention = parts.rank, parts.generator, parts.attention
         self._sampler: sampler.Sampler | None = None
         self._counted = 0
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
+        if isinstance(self._attention, HpuAttention):
+            self._attention.select(graph)
         free = self.memory().free
         footprint = super().load(graph, settings)
         taken = free - self.memory().free
