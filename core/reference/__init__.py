@@ -15,7 +15,7 @@ from core.reference.compiling import compile_static
 from core.reference.kernel_trials import check_attention
 from core.reference.kernels import KERNELS
 from core.reference.packed import Packed, pack
-from core.reference.preparers import CachedKernel
+from core.reference.preparers import CachedKernel, reference_meta
 from core.reference.projections import Projection, ShortKernel
 from core.reference.unpacking import unpack
 from core.reference.worker import TorchWorker
@@ -32,6 +32,7 @@ __all__ = [
     "check_attention",
     "compile_static",
     "pack",
+    "reference_meta",
     "sample",
     "unpack",
 ]

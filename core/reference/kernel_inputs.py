@@ -24,13 +24,10 @@ from core.plugin import (
 )
 from core.reference.caches import reference_cache
 from core.reference.device_weights import Constants
-from core.reference.encoder import prepare_sequences
 from core.reference.fusion import KernelCall
 from core.reference.kernel_trials import MAX_CONTEXT, as_slice, random_values
 from core.reference.kv_storage import spoiled
-from core.reference.paged import prepare_pages
-from core.reference.preparers import Prepare
-from core.reference.recurrent import prepare_states
+from core.reference.preparers import Prepare, reference_meta
 
 CLOSE = 1e-6
 """Routing scores that differ by less than this share may swap places by float32's rounding."""
@@ -92,13 +89,8 @@ class TrialInputs:
 
     def meta(self, batch: Batch, prepare: Prepare | None) -> tuple[Tensor, ...]:
         """`prepare` is the kernel's own, if it has one."""
-        if prepare:
-            return tuple(map(self._upload, prepare(batch)))
-        if isinstance(self._cache, ops.Paged):
-            return tuple(map(self._upload, prepare_pages(batch, self._cache.window)))
-        if isinstance(self._cache, ops.WholeSequence):
-            return tuple(map(self._upload, prepare_sequences(batch)))
-        return tuple(map(self._upload, prepare_states(batch)))
+        arrays = prepare(batch) if prepare else reference_meta(self._call.outputs[0].op, batch)
+        return tuple(map(self._upload, arrays))
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(np.array(array, order="C")).to(self._device)

@@ -9,8 +9,11 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
-from core.plugin import Batch, Op
+from core.plugin import Batch, Op, Paged, State
+from core.reference.encoder import prepare_sequences
 from core.reference.ops import Kernel
+from core.reference.paged import prepare_pages
+from core.reference.recurrent import prepare_states
 
 Prepare = Callable[[Batch], tuple[NDArray[Any], ...]]
 
@@ -34,3 +37,10 @@ def own_prepare(runner: object, op: Op) -> Prepare | None:
     """What makes the `meta` of `op`, if `runner`, its kernel or attention backend, has a say."""
     preparer = getattr(runner, "preparer", None)
     return preparer(op) if preparer else None
+
+
+def reference_meta(op: Op, batch: Batch) -> tuple[NDArray[Any], ...]:
+    """The rectangles that the reference of an op with a cache takes as `meta`."""
+    if isinstance(op.cache, Paged):
+        return prepare_pages(batch, op.cache.window)
+    return prepare_states(batch) if isinstance(op.cache, State) else prepare_sequences(batch)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from attention_steps import attend_on_both, items, meta
 
-from core.graph.ops import weight_fields
 from core.plugin import (
     SPARE_BLOCK,
     Attention,
@@ -25,9 +24,7 @@ from core.plugin import (
     SinkAttention,
     Weight,
 )
-from core.reference import KERNELS
-from core.reference.encoder import prepare_sequences
-from core.reference.paged import prepare_pages
+from core.reference import KERNELS, reference_meta
 from core_gpu_kernels.attention import AttentionKernels, PagedAttention
 from core_gpu_kernels.kernels.rope import rope
 from core_gpu_kernels.tuning import intel
@@ -248,7 +245,8 @@ COMPILED = ("sinks", "latents", "an encoder with a bias")
 def test_the_other_ops_of_attention(case, fp8, tuning, random, close):
     op = OTHERS[case](lambda *shape: Weight.holding(str(shape), random(*shape, dense=True).numpy()))
     kernel = AttentionKernels(tuning, "float16", fp8).offered()[op.name]
-    weights = [w and torch.tensor(w.read_float32()) for w in weight_fields(op).values()]
+    fields = [w for name, w in vars(op).items() if isinstance(w, Weight) or name == "bias"]
+    weights = [w and torch.tensor(w.read_float32()) for w in fields]
     weights = [w.half() if w is not None and w.dim() == 2 else w for w in weights]
     if isinstance(op, LatentAttention):
         widths = [op.heads * op.key_size, op.heads * op.rope_size, op.latent_size, op.rope_size]
@@ -268,8 +266,7 @@ def test_the_other_ops_of_attention(case, fp8, tuning, random, close):
             runs = [np.stack([x % 50, np.minimum(49 - x % 50, x[::-1])], 1) for x in own]
             given.append(torch.tensor(np.concatenate(runs)).float())
         ours = tuple(map(torch.tensor, kernel.preparer(op)(batch)))
-        theirs = prepare_pages(batch, op.cache.window) if paged else prepare_sequences(batch)
-        theirs = tuple(map(torch.tensor, theirs))
+        theirs = tuple(map(torch.tensor, reference_meta(op, batch)))
         expected = KERNELS[op.name](op, *given, *weights, expected_cache, theirs)
         close(kernel(op, *given, *weights, cache, ours), expected)
         assert not ours[3].any(), "The next layer needs the counters as they were"

@@ -17,8 +17,7 @@ from core.plugin import (
     SsmScan,
     Weight,
 )
-from core.reference import KERNELS
-from core.reference.recurrent import prepare_states
+from core.reference import KERNELS, reference_meta
 from core_gpu_kernels.kernels import offered
 from core_gpu_kernels.kernels.states import CHUNK, SHORT, prepare
 
@@ -62,7 +61,9 @@ def arguments(op, tokens, random, dtype):
 
 
 def run(kernel, op, inputs, weights, store, batch):
-    arrays = kernel.preparer(op)(batch) if hasattr(kernel, "preparer") else prepare_states(batch)
+    arrays = (
+        kernel.preparer(op)(batch) if hasattr(kernel, "preparer") else reference_meta(op, batch)
+    )
     meta = tuple(torch.from_numpy(np.array(array)) for array in arrays)
     return kernel(op, *inputs, *weights, (store,), meta)
 

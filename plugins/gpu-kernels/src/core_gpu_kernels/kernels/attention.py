@@ -99,14 +99,15 @@ class Scoring(NamedTuple):
     """A kernel's argument for what turns a product into a score, and which scores count."""
 
     scale: Any
-    BEFORE: Any
-    AFTER: Any
-    CHUNK: Any
-    CAP: Any
     reach: Rows
     """Each token's own `after`, or its `before` and `after`."""
     bias: Rows
     sinks: Any
+    # Last, since Triton 3.6 loses the constants of a tuple that follows the last one.
+    BEFORE: Any
+    AFTER: Any
+    CHUNK: Any
+    CAP: Any
 
 
 SEQUENCE, ROW, LOW, HIGH, PART, PARTS, SLOT, ITEM = map(tl.constexpr, range(len(Item._fields) + 1))
@@ -328,8 +329,8 @@ def scoring(
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Scoring:
-    before, after, chunk, limit = map(tl.constexpr, (*sight, cap or 0))
-    return Scoring(float(scale), before, after, chunk, limit, rows_of(reach), rows_of(bias), sinks)
+    constants = map(tl.constexpr, (*sight, cap or 0))
+    return Scoring(float(scale), rows_of(reach), rows_of(bias), sinks, *constants)
 
 
 def attend(
