@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
+
 from torch import Tensor
 
 from core.testing.simulated.internals import OutOfMemoryError, StorageWeakRef
@@ -15,12 +18,17 @@ class DeviceMemory:
         self.peak = 0
         """The most that `used` has been. Set it to `used` to start afresh."""
         self._sizes: dict[StorageWeakRef, int] = {}
+        self._orphans = deque[StorageWeakRef]()
+        """Storages whose first tensor is gone. No other can have been freed."""
         self._upper_bound = 0
 
     @property
     def used(self) -> int:
-        self._sizes = {ref: size for ref, size in self._sizes.items() if not ref.expired()}
-        self._upper_bound = sum(self._sizes.values())
+        for _ in range(len(self._orphans)):
+            if (ref := self._orphans.popleft()).expired():
+                self._upper_bound -= self._sizes.pop(ref)
+            else:
+                self._orphans.append(ref)
         return self._upper_bound
 
     def take(self, host: Tensor) -> None:
@@ -34,3 +42,4 @@ class DeviceMemory:
             self.peak = max(self.peak, self._upper_bound + size)
         self._sizes[ref] = size
         self._upper_bound += size
+        weakref.finalize(host, self._orphans.append, ref)
