@@ -81,9 +81,10 @@ def test_every_reference_compiles(hpu):
     from habana_frameworks.torch import card
 
     every_op.check_every_op(hpu, device="hpu")
-    # Two tensors for each of five paged caches, of which two layers share one; and three states.
+    # Two tensors for each of five paged caches, of which two layers share one; the marks of the two
+    # that are the plugin's own; and three states.
     writes = [graph.code.count("torch.ops.aten.copy_.") for graph in card.compiled]
-    assert sum(writes) == 2 * (2 * 5 + 3)
+    assert sum(writes) == 2 * (2 * 5 + 2 + 3)
 
 
 def test_packed_weights_compile_as_arguments(hpu, warnings):

@@ -10,6 +10,8 @@ from .utils.internal import is_lazy
 
 def _check(graph, inputs):
     for node in graph.graph.nodes:
+        has_nan = any(isinstance(each, float) and each != each for each in node.args)
+        card.require(not has_nan, f"A NaN constant takes {node} out of the compiled graph")
         if isinstance(value := node.meta.get("val"), torch.Tensor):
             card.require(all(type(size) is int for size in value.shape), "A shape is symbolic")
             card.require(value.dtype not in card.LACKING, f"{node} gives {value.dtype}")
