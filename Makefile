@@ -37,6 +37,10 @@ test-xla:
 
 test-kit: gpu-kit
 	.venv/bin/python -m pytest -m slow plugins/gpu-kernels/tests/kit_rehearsal.py
+	.venv-kit/bin/python -m pip install --quiet --no-index --no-deps --upgrade \
+	  --target .venv-kit/brought gpu-kit/*.whl
+	PYTHONPATH=$(CURDIR)/.venv-kit/brought .venv-kit/bin/python -m pytest -m slow -k sm_90 \
+	  plugins/gpu-kernels/tests/kernels/test_compilation.py
 
 gpu-kit: .venv/.dev
 	rm -rf gpu-kit

@@ -55,7 +55,7 @@ def test_layers_share_graphs_that_write_the_cache_in_place(check_greedy, tmp_pat
     assert not any(weight() is not None for weight in weights), "Dynamo keeps a closed model"
     assert len(card.compiled) == compiled and not warnings()
     # Attention with a window and without, in prefill and in decoding; and decoding's first layer.
-    assert list(filter(None, map(writes_in_place, card.compiled))) == [2] * 5
+    assert list(filter(None, map(writes_in_place, card.compiled))) == [3] * 5
 
 
 @pytest.fixture

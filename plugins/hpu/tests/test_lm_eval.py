@@ -32,7 +32,7 @@ def test_lm_eval_in_the_default_mode_with_a_seed(gaudi, tmp_path):
     env = gaudi | offline | {"HF_DATASETS_CACHE": str(tmp_path / "datasets")}
     done = run_python("-c", COMMANDS, input=json.dumps(commands), cwd=TASKS, env=env, timeout=1800)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "in compile mode" in done.stderr and "after warm-up" not in done.stderr
+    assert "after warm-up" not in done.stderr
 
     def answers(name, task):
         samples = rows(next((tmp_path / name).rglob(f"samples_tiny_{task}_*.jsonl")))

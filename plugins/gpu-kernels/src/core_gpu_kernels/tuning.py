@@ -57,6 +57,8 @@ class Tuning:
     """The matmul tile of a weight that gets many tokens."""
     depth: int = 64
     """The inputs that a matmul takes at a time: the K side of its tile."""
+    registers: int | None = None
+    """A thread's most, where the compiler would otherwise spill a few to fit another program."""
     chains: bool = False
     """Whether a kernel may start before the last one ends. See `kernels.chaining`."""
     decode_buckets: tuple[int, ...] = (
@@ -94,6 +96,7 @@ def nvidia(capability: tuple[int, int], processors: int) -> Tuning:
         prefill=Tile(128, 32, warps=8, stages=5),
         product=Tile(64, 64, warps=4, stages=4),
         bulk=Tile(128, 64, warps=8, stages=3),
+        registers=255,
         chains=capability[0] >= 9,
     )
     if capability[0] in (9, 10):

@@ -352,6 +352,7 @@ def attend(
         rows_of(source.values, kv_heads, source.value_scales),
     )
     tokens, width = q.shape[0], given[1].COLUMNS.value
+    options = chained(tuning) | ({"maxnreg": tuning.registers} if tuning.registers else {})
     for schedule, items in zip(schedules, (work.short, work.long), strict=True):
         if not items.numel():
             continue
@@ -363,7 +364,7 @@ def attend(
             *given, scores, work.sequences, work.table if block else None, items, work.arrivals,
             totals, weights, work.sequences.shape[1], tokens, programs,
             kv_heads, count // kv_heads, block, segment,
-            tile.rows, tile.columns, merge_stages, **tile.options, **chained(tuning),
+            tile.rows, tile.columns, merge_stages, **tile.options, **options,
         )  # fmt: skip
         tokens = 0  # The first launch has zeroed the padding.
     return out

@@ -7,7 +7,6 @@ stored as zeros and marked, and whatever sees a marked token gives NaN.
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -25,8 +24,6 @@ LARGEST = 1e12
 """Anything larger counts as an overflow. The score of two such vectors stays far from `MASKED`."""
 MAX_PAIRS = 1 << 22
 """The most (query, key) pairs scored at once, where the fused kernel cannot be used."""
-
-warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
 
 
 class HpuAttention(TorchAttention):
