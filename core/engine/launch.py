@@ -94,6 +94,7 @@ def _start(
                 draft=draft,
                 tower=tower,
                 new_worker=again,
+                logits_only=model.pooling is not None,
             )
         model.files.check_unchanged()
         return _engine(runner, model, slots, config, interactive)

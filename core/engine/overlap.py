@@ -9,7 +9,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from core.engine.intake import Intake
-from core.engine.plan_builder import DraftTokens, add_late_rules, fill_history, plan_step
+from core.engine.plan_builder import (
+    DraftTokens,
+    add_late_rules,
+    fill_history,
+    fill_placeholders,
+    plan_step,
+)
 from core.engine.request import Sequence
 from core.engine.scheduler import Chunk, Scheduler
 from core.engine.spec_decode.speculator import Lookahead, Speculator
@@ -24,7 +30,8 @@ class InflightStep:
     plan: StepPlan
     owners: list[Sequence | None]
     """The sequence of each sampled row, or None if the row is void."""
-    collect: Callable[[], StepResult]
+    collect: Callable[[], StepResult] | None
+    """None if the step has to be split. It then runs only when its result is wanted."""
     late: dict[Sequence, int]
     """The sequences whose masks and biases the plan still lacks, and where their chunks start."""
     lookahead: Lookahead | None
@@ -43,6 +50,9 @@ class Overlap:
 
     The lengths after a step with drafts depend on its result. So the next step waits for that, but
     still begins before the tokens are recorded.
+
+    Placeholders reach back over one call of the worker. So a step that the runner has to split
+    waits for the tokens of the last, and the next waits for its own.
     """
 
     def __init__(
@@ -90,10 +100,13 @@ class Overlap:
         self._advance(step)
         # A sequence's last row samples its token; earlier rows give prompt logprobs.
         placeholders = dict(zip(step.owners, itertools.count(-1, -1), strict=False))
-        after = self._next = self._begin_after(step, placeholders, known=False)
+        after = self._begin_after(step, placeholders, known=False) if step.collect else None
+        self._next = after
         self.retract()
         result = self._collect(step)
-        if after and (after.late or after.plan.return_logits):  # The host may apply penalties.
+        if after and not after.collect:
+            after.plan = fill_placeholders(after.plan, result.tokens)
+        elif after and (after.late or after.plan.return_logits):  # The host may apply penalties.
             after.plan = fill_history(after.plan, result.tokens)
         return result
 
@@ -103,7 +116,7 @@ class Overlap:
             # The NaN of a draft token, even a rejected one, may have spread to those before it.
             again = self._launch(step.chunks, step.lookahead, {})
             step.plan, step.owners, step.drafts = again.plan, again.owners, {}
-            result = again.collect()
+            result = self._result(again)
         tokens = result.tokens.tolist()
         step.owners = speculator.verify(step.drafts, step.owners, tokens)
         self._advance(step)
@@ -174,7 +187,9 @@ class Overlap:
         plan, owners = plan_step(chunks, size, drafts if lookahead else None, late)
         plan.inputs = self._intake.inputs(chunks, plan.batch)
         starts = {s: s.cached for s, _ in chunks if s in late} if late else {}
-        collect = self._runner.begin(_with_cheapest_draws(plan) if starts else plan)
+        collect = None
+        if not self._runner.splits(plan):
+            collect = self._runner.begin(_with_cheapest_draws(plan) if starts else plan)
         return InflightStep(chunks, plan, [*owners], collect, starts, lookahead, drafts)
 
     def _complete(self, step: InflightStep) -> None:
@@ -191,13 +206,17 @@ class Overlap:
             step.drafts = {s: tokens for s, tokens in step.drafts.items() if s not in void}
         if step.late and any(step.owners):
             step.plan = add_late_rules(step.plan, step.owners, step.late, step.drafts)
-            step.collect = self._runner.redraw(step.plan)
+            if step.collect:
+                step.collect = self._runner.redraw(step.plan)
         if step.unproposed and self._speculator:
             self._speculator.proposer.propose(step.chunks, {})
 
+    def _result(self, step: InflightStep) -> StepResult:
+        return step.collect() if step.collect else self._runner.run(step.plan)
+
     def _collect(self, step: InflightStep) -> StepResult:
         """A step's time runs from the end of the last, so drafts pay for the gap that they make."""
-        result, began = step.collect(), self._since
+        result, began = self._result(step), self._since
         self._since = time.perf_counter()
         # A step whose sequences have all ended may have lain until the next request came.
         live = any(not sequence.finish_reason for sequence, _ in step.chunks)

@@ -62,9 +62,19 @@ def plan_step(
 
 def fill_history(plan: StepPlan, sampled: Ints) -> StepPlan:
     """Replace the placeholders in its history, now that the step before it has `sampled`."""
-    history, waiting = plan.history.copy(), np.flatnonzero(plan.history < 0)
-    history[waiting] = sampled[-1 - history[waiting]].clip(0)
-    return replace(plan, history=history)
+    return replace(plan, history=_filled(plan.history, sampled))
+
+
+def fill_placeholders(plan: StepPlan, sampled: Ints) -> StepPlan:
+    """Like `fill_history`, and in its tokens too."""
+    batch = replace(plan.batch, tokens=_filled(plan.batch.tokens, sampled))
+    return fill_history(replace(plan, batch=batch), sampled)
+
+
+def _filled(tokens: Ints, sampled: Ints) -> Ints:
+    filled, waiting = tokens.copy(), np.flatnonzero(tokens < 0)
+    filled[waiting] = sampled[-1 - tokens[waiting]].clip(0)
+    return filled
 
 
 def add_late_rules(

@@ -54,7 +54,7 @@ def warm_up(worker: Worker, settings: Settings, most_tokens: float = math.inf) -
     if shapes := [shape for shape in settings.shapes if shape.tokens <= most_tokens]:
         from tqdm.auto import tqdm  # Slow to import.
 
-        plan = dummy_plan(settings.block_size)
+        plan = replace(dummy_plan(settings.block_size), return_logits=settings.logits_only)
         for shape in tqdm(shapes[::-1], "Warming up", unit="shape", delay=2):
             worker.step(buckets.pad(plan, shape))()
 

@@ -27,7 +27,7 @@ from core.executor.quantization import report_expanded
 from core.executor.tower import MOST_WARMED_ROWS, Tower, encode, tower_config, tower_settings
 from core.executor.workers import DRAFT, MODEL, TOWER, Workers
 from core.graph.nodes import Graph
-from core.plugin import Capabilities, Footprint, GroupSizes, LookaheadAttention, Worker
+from core.plugin import Capabilities, Footprint, GroupSizes, LookaheadAttention, Settings, Worker
 from core.plugin.step import Floats, Ints, Shape, StepPlan, StepResult
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ class ModelRunner:
         groups: Fixes the pools beside the full layers', which memory otherwise decides.
         new_worker: Makes another worker like `worker`: for a draft model or a tower, and to load
             again. By default it is the one that `config` asks for.
+        logits_only: The promise of `Settings.logits_only`.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class ModelRunner:
         draft: Draft | None = None,
         tower: Tower | None = None,
         new_worker: Callable[[], Worker] | None = None,
+        logits_only: bool = False,
     ) -> None:
         self.compilations = 0
         """How many graphs have been compiled since warm-up."""
@@ -69,7 +71,7 @@ class ModelRunner:
             config = config.model_copy(update={"num_gpu_blocks_override": None})
         self._config = config
         try:
-            shards = self._prepare(graph, context, draft, tower)
+            shards = self._prepare(graph, context, draft, tower, logits_only)
             pools = self._check_memory(shards)
             each = self._load({name: model.graph for name, model in self._models.items()})
             self.footprint = total_footprint(each)
@@ -106,12 +108,15 @@ class ModelRunner:
 
     @property
     def overlaps(self) -> bool:
-        """False if a step may be split: the next could refer only to the last part's tokens."""
-        return self.capabilities.overlaps and not any(s.total_blocks for s in self.settings.shapes)
+        return self.capabilities.overlaps
 
     @property
     def draft_overlaps(self) -> bool:
         return self._models[DRAFT].capabilities.overlaps
+
+    def splits(self, plan: StepPlan) -> bool:
+        """Whether the step reads more blocks than any bucket holds, so that only `run` takes it."""
+        return len(buckets.bounds(plan.batch, self.settings.shapes)) > 2
 
     def run(self, plan: StepPlan) -> StepResult:
         shapes = self.settings.shapes
@@ -203,16 +208,24 @@ class ModelRunner:
         return self._distributed.shard_graph(graph) if self._distributed else [graph]
 
     def _prepare(
-        self, graph: Graph, context: int, draft: Draft | None, tower: Tower | None
+        self,
+        graph: Graph,
+        context: int,
+        draft: Draft | None,
+        tower: Tower | None,
+        logits_only: bool,
     ) -> list[Graph]:
         """Settle what each worker will load, and return the model's shards."""
         config = self._config
         # Unless the worker may change the graph, refuse a bad split before any rank starts.
         shards = [] if any(node.op.decompose for node in graph.nodes) else self._shard(graph)
         offered = self.worker.capabilities()
-        main = HostedModel(
-            graph, offered, config, lambda g: resolve_settings(config, g, context, offered)
-        )
+
+        def resolve(lowered: Graph) -> Settings:
+            settings = resolve_settings(config, lowered, context, offered)
+            return replace(settings, logits_only=logits_only)
+
+        main = HostedModel(graph, offered, config, resolve)
         self.settings, self._models = main.settings, {MODEL: main}
         if draft:
             own = config.model_copy(update={"quantization": draft.quantization})

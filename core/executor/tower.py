@@ -81,6 +81,7 @@ def tower_settings(
         max_scored_rows=max_rows // group,
         enforce_eager=eager,
         shapes=tuple(Shape(1, n, -(-n // block_size), n // group) for n in sizes),
+        logits_only=True,
     )
 
 

@@ -127,6 +127,10 @@ class Settings:
     batch_invariant: bool = False
     shapes: tuple[Shape, ...] = ()
     """Every shape that a step is padded to, smallest first; empty without `Buckets`."""
+    logits_only: bool = False
+    """Whether steps run only for their logits and named outputs, as a pooling model's do. Their
+    draws are then greedy, with no rules, logprobs or placeholders, and nothing else need be warmed.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

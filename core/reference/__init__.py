@@ -17,6 +17,7 @@ from core.reference.kernels import KERNELS
 from core.reference.packed import Packed, pack
 from core.reference.preparers import CachedKernel, reference_meta
 from core.reference.projections import Projection, ShortKernel
+from core.reference.sampling.worker import SamplingWorker
 from core.reference.unpacking import unpack
 from core.reference.worker import TorchWorker
 
@@ -25,6 +26,7 @@ __all__ = [
     "CachedKernel",
     "Packed",
     "Projection",
+    "SamplingWorker",
     "ShortKernel",
     "TorchAttention",
     "TorchCommunicator",

@@ -61,6 +61,7 @@ class Harness:
         context: int = 128,
         blocks: int = 64,
         windows: Mapping[int, int] | None = None,
+        logits_only: bool = False,
         **options: Any,
     ) -> None:
         config = EngineConfig(model="graph", num_gpu_blocks_override=blocks, **options)
@@ -69,7 +70,7 @@ class Harness:
             windows={window: count + 1 for window, count in (windows or {}).items()},
             state_slots=blocks + 1 if graph.state_bytes else 0,
         )
-        self._runner = ModelRunner(worker, graph, config, context, groups)
+        self._runner = ModelRunner(worker, graph, config, context, groups, logits_only=logits_only)
         self.settings = self._runner.settings
         self.redraws = self._runner.redraws
         self.footprint = self._runner.footprint

@@ -26,7 +26,7 @@ class Bench(Harness):
 
     `about` names the case in failures, and `room` is how many whole contexts the KV cache holds,
     unless its `blocks` are given. Without `all_shapes`, a worker with static shapes is given only a
-    few of its buckets.
+    few of its buckets. Without `draws`, it is told that steps run only for their logits.
     """
 
     suspect: str | None = None
@@ -46,6 +46,7 @@ class Bench(Harness):
         blocks: int | None = None,
         block_size: int | None = None,
         all_shapes: bool = False,
+        draws: bool = False,
         **options: Any,
     ) -> None:
         dtype = dtype or device.dtype
@@ -64,6 +65,7 @@ class Bench(Harness):
         limits = device.limits(context, sequences, tokens)
         context = limits.pop("max_model_len")
         options |= {"device": device.name, "dtype": dtype, "block_size": size, **limits}
+        options["logits_only"] = not draws
         blocks = blocks or room * -(-context // size)
         self.worker, self._mixed = device.worker(), device.mixes_batches
         limited = (context, limits["max_num_seqs"], limits["max_num_batched_tokens"])

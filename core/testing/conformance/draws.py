@@ -109,7 +109,7 @@ class Sampler(Bench):
     ) -> None:
         self.logits, self.suspect = np.atleast_2d(logits).astype(np.float32), suspect
         limits: dict[str, Any] = {"sequences": sequences, "tokens": sequences, "room": sequences}
-        super().__init__(device, table(self.logits), "sampling", context=16, **limits)
+        super().__init__(device, table(self.logits), "sampling", context=16, draws=True, **limits)
 
     def batches(
         self, draws: Sequence[Draw]

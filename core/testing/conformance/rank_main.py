@@ -20,7 +20,8 @@ def _run(backend: Backend, rank: Rank, trial: Trial) -> Outputs:
     """Run a step without logits, then prefills, then decodes. Early stages may run ahead."""
     worker = create_worker(backend, rank)
     outputs: Outputs = {}
-    with Harness(worker, trial.graphs[rank.index].output, **trial.options) as harness:
+    output = trial.graphs[rank.index].output
+    with Harness(worker, output, logits_only=True, **trial.options) as harness:
         width = -(-harness.settings.max_model_len // harness.settings.block_size)
         blocks = [range(1 + i * width, 1 + (i + 1) * width) for i in range(len(trial.sequences))]
 

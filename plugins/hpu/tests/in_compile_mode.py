@@ -60,7 +60,7 @@ def test_layers_share_graphs_that_write_the_cache_in_place(check_greedy, tmp_pat
 
 @pytest.fixture
 def hpu(monkeypatch):
-    """A worker with two shapes."""
+    """A worker with two shapes. Its sampler is compiled above, and not here."""
     from habana_frameworks.torch import card
 
     from core.plugin import Parts, Rank
@@ -71,7 +71,7 @@ def hpu(monkeypatch):
     buckets = replace(offered.buckets, prefill_tokens=(32,), decode_sequences=(2,))
     two_shapes = replace(offered, buckets=buckets, max_scored_rows=1)
     monkeypatch.setattr(worker, "capabilities", lambda description: two_shapes)
-    monkeypatch.setattr(worker.sampler, "Sampler", lambda *_: None)  # It is compiled above.
+    monkeypatch.setattr(worker.HpuWorker, "capture_stage", lambda _, stage, inputs: stage)
     monkeypatch.setattr(card, "compiled", [])
     parts = {"attention": attention.HpuAttention(), "generator": HostNoise()}
     return worker.HpuWorker(Parts(rank=Rank(), communicator=None, **parts))

@@ -14,24 +14,22 @@ from habana_frameworks.torch import card
 from core import LLM, SamplingParams, models
 from core.models import linear, rope
 from core.plugin import (
-    NO_TOKEN,
     Attention,
     BackendError,
     Batch,
     Graph,
     Parts,
-    PhiloxGenerator,
     Rank,
     Rope,
     Shape,
     Weight,
 )
-from core.reference import TorchAttention, sample
-from core.testing import Chunk, Harness, table
+from core.reference import TorchAttention
+from core.testing import table
 from core_plugin_hpu import capabilities
 from core_plugin_hpu.generator import HostNoise
 from core_plugin_hpu.runtime import attention, bridge, worker
-from tests.executor import every_op
+from tests.executor import drawing, every_op
 from tests.executor.families import check_family, selected
 from tests.pooling.cases import check_backend
 
@@ -118,7 +116,7 @@ def test_the_cache_takes_the_memory_that_is_left_and_steps_keep_within_it(
     check_greedy, tmp_path, monkeypatch
 ):
     gc.collect()
-    memory, room = card.device.memory, 4 << 20
+    memory, room = card.device.memory, 13 << 20
     before = memory.peak = memory.used
     monkeypatch.setattr(card, "MEMORY", before + room)
     # Eager, since a simulated graph keeps its activations, and a real one does not.
@@ -249,26 +247,9 @@ def test_a_chunk_among_few_keys_takes_the_causal_kernel(cached, tokens, causal, 
     assert (calls[-1][3] is None, calls[-1][5]) == (causal, causal)
 
 
-@pytest.mark.parametrize("width", [5, 256, 1000])
-def test_the_card_draws_the_tokens_of_the_reference(width):
-    rng = np.random.default_rng(width)
-    logits = rng.normal(0, 3, (16, width)).astype(np.float32)
-    logits[:4] = logits[:4].round()  # Ties, at the top and at every threshold.
-    logits[4:8, ::2] = [[np.nan], [-np.inf], [-1e30], [np.inf]]
-    logits[8], logits[9] = np.nan, -np.inf
-    with Harness(new_worker(), table(logits), device="hpu", context=16, block_size=8) as harness:
-        for _ in range(10):
-            plan = harness.plan([Chunk(range(16), [1, 2])])
-            draws = plan.draws
-            draws["seed"] = rng.integers(2**64, size=16, dtype=np.uint64)
-            draws["position"] = rng.integers(1, 10**5, 16)
-            draws["temperature"] = rng.choice([0, 1e-5, 0.6, 1, 50], 16)
-            draws["min_p"] = rng.choice([0, 0, 0.1, 1], 16)
-            draws["top_k"] = rng.choice([0, 0, 1, 3, width - 1], 16)
-            draws["top_p"] = rng.choice([1, 1, 1e-9, 0.43, 0.93], 16)
-            tokens = harness.run(plan).tokens
-            assert tokens.tolist() == sample(logits, plan, PhiloxGenerator()).tokens.tolist()
-            assert (tokens[7:10] == NO_TOKEN).all()
+def test_the_card_draws_the_tokens_of_the_reference(monkeypatch):
+    monkeypatch.setattr(capabilities, "BUCKETS", replace(capabilities.BUCKETS, decode_context=()))
+    drawing.check_draws(new_worker(), device="hpu", block_size=8)
 
 
 def test_pooling_models_match_transformers(tmp_path, monkeypatch):

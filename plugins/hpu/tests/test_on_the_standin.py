@@ -34,7 +34,7 @@ def test_the_plugin_conforms(gaudi, host, costly, tmp_path):
     run(gaudi | LAZY | roomy, "core", "conformance", "hpu", *options)
     report = json.loads(path.read_text())
     [checks] = [value for value in report.values() if isinstance(value, list)]
-    undeclared = ("[float16]", "-float16]", "mixed_batches", "invarian", "overlap", "four_ranks")
+    undeclared = ("[float16]", "-float16]", "mixed_batches", "invarian", "four_ranks")
     undeclared += ("quantization", "float16_cache", "int8_cache", "fp8_cache")
     undeclared += ("quantized_cache", "quantized_inputs", "many_texts", *costly)
     declared = [c for c in checks if not any(word in c["name"] for word in undeclared)]

@@ -80,8 +80,8 @@ def default_limits(device: Device) -> None:
     output = Graphs().attention(2, 1, device.head_size())
     about = "a step as large as the declared defaults"
     length = -(-tokens // sequences) + 1
-    limits = {"context": length, "sequences": sequences, "tokens": tokens, "room": sequences}
-    with Bench(device, output, about, None, all_shapes=True, **limits) as bench:
+    limits: dict[str, Any] = {"context": length, "sequences": sequences, "tokens": tokens}
+    with Bench(device, output, about, None, room=sequences, all_shapes=True, **limits) as bench:
         running = [bench.sequence(length) for _ in range(bench.settings.max_num_seqs)]
         if device.mixes_batches:  # Only last rows get logits, to stay within max_scored_rows.
             shares = np.array_split(np.arange(bench.settings.max_num_batched_tokens), len(running))

@@ -127,7 +127,7 @@ def step_without_rows(device: Device) -> None:
 def plan_is_unchanged(device: Device) -> None:
     draw = Draw(temperature=0.7, top_k=5, logprobs=2, repetition_penalty=1.5, output=[9, 3, 9])
     draw.biases, draw.allowed = {8: 1.0, 2: -1.0}, range(30)
-    with _bench(device, "a model") as bench:
+    with Bench(device, Graphs().layers(device.head_size()), "a model", draws=True) as bench:
         chunk = bench.sequence(5).chunk(bench.settings.max_num_batched_tokens)
         plan = bench.plan([chunk], rows=[len(chunk.tokens) - 1])
         plan = with_draws(plan, [draw], bench.graph.output.width)

@@ -38,7 +38,7 @@ def _counting() -> Node:
 def _bench(device: Device, model: Callable[[], Node] = _counting, **limits: Any) -> Bench:
     if not device.capabilities.overlaps:
         raise Skip("overlaps is not declared")
-    return Bench(device, model(), "overlapping steps", context=16, **limits)
+    return Bench(device, model(), "overlapping steps", context=16, draws=True, **limits)
 
 
 def _redrawing(device: Device) -> Bench:

@@ -1,10 +1,11 @@
-"""One NeuronCore's worker: a compiled graph for each shape, and sampling on the host."""
+"""One NeuronCore's worker: a compiled graph for each shape, and for each stage of sampling."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from weakref import WeakKeyDictionary
+
+from torch import Tensor
 
 from core.plugin import (
     Footprint,
@@ -17,7 +18,7 @@ from core.plugin import (
     Weight,
     host_memory,
 )
-from core.reference import TorchWorker
+from core.reference import SamplingWorker
 from core_plugin_neuron import compiler, host
 from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.communicator import NeuronCommunicator
@@ -43,7 +44,7 @@ def core_memory() -> Memory:
     return Memory(total=size, free=free, cache_limit=int(CACHE_SHARE * size))
 
 
-class NeuronWorker(TorchWorker):
+class NeuronWorker(SamplingWorker):
     def __init__(self, parts: Parts) -> None:
         xla, communicator = Xla(), parts.communicator
 
@@ -77,17 +78,24 @@ class NeuronWorker(TorchWorker):
         )
 
     def step(self, plan: StepPlan) -> Callable[[], StepResult]:
-        before = self._xla.compilations()
-        with compiler.explained(plan.batch):
-            wait = super().step(plan)
-            if not self._replays:
-                self._xla.launch()
+        return _explained(super().step, plan)
 
-        def collect() -> StepResult:
-            with compiler.explained(plan.batch):
-                return replace(wait(), compilations=self._xla.compilations() - before)
+    def redraw(self, plan: StepPlan) -> Callable[[], StepResult]:
+        return _explained(super().redraw, plan)
 
-        return collect
+    def capture_stage(self, stage: Forward, inputs: Values) -> Forward:
+        return Replay(self._xla, [], stage, inputs) if self._replays else stage
+
+    def launch(self) -> None:
+        if not self._replays:
+            self._xla.launch()
+
+    def download(self, value: Tensor) -> Tensor:
+        """No graph overwrites another's outputs, and a copy waits only for its own."""
+        return value
+
+    def compilations(self) -> int:
+        return self._xla.compilations()
 
     def update_weights(self, changes: Mapping[Weight, Weight]) -> None:
         with compiler.explained():
@@ -97,3 +105,16 @@ class NeuronWorker(TorchWorker):
     def close(self) -> None:
         _held.pop(self, None)
         super().close()
+
+
+def _explained(
+    begin: Callable[[StepPlan], Callable[[], StepResult]], plan: StepPlan
+) -> Callable[[], StepResult]:
+    with compiler.explained(plan.batch):
+        wait = begin(plan)
+
+    def collect() -> StepResult:
+        with compiler.explained(plan.batch):
+            return wait()
+
+    return collect

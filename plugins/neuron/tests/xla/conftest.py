@@ -62,16 +62,25 @@ def two_shapes(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def graphs(xla, rejected, metrics, monkeypatch):
-    """The HLO of each graph that a test compiles. Whatever the test, all of them are scanned."""
-    native, found = xla.module._XLAC, []
-    compile_graph = native._xla_warm_up_cache
+    """The HLO of each graph of a model that a test compiles. Whatever the test, all of them are
+    scanned, and so are the sampler's.
+    """
+    native, found, stages = xla.module._XLAC, [], []
+    compile_graph, capture_stage = native._xla_warm_up_cache, worker.NeuronWorker.capture_stage
+
+    def set_aside(*arguments):
+        known, captured = len(found), capture_stage(*arguments)
+        stages.extend(found[known:])
+        del found[known:]
+        return captured
 
     def record(results, devices):
         found.append(native._get_xla_tensors_hlo(results))
         compile_graph(results, devices)
 
     monkeypatch.setattr(native, "_xla_warm_up_cache", record)
+    monkeypatch.setattr(worker.NeuronWorker, "capture_stage", set_aside)
     metrics.clear_counters()
     yield found
-    assert not {name for hlo in found for name in rejected(hlo)}
+    assert not {name for hlo in found + stages for name in rejected(hlo)}
     assert not metrics.executed_fallback_ops(), "These ops left the device for the host"

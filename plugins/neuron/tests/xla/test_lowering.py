@@ -50,8 +50,11 @@ LLAMA_3_1_8B = {
 
 
 @pytest.fixture
-def lowered(xla, monkeypatch):
-    """Each shape's HLO. Nothing is compiled or run, and large tensors have a shape but no data."""
+def lowered(xla, rejected, monkeypatch):
+    """Each shape's HLO. Nothing is compiled or run, and large tensors have a shape but no data.
+
+    The sampler's stages are scanned as they come.
+    """
     found, move = [], torch.Tensor.to
 
     def to(tensor, *arguments, **options):
@@ -66,11 +69,20 @@ def lowered(xla, monkeypatch):
         found.append(native._get_xla_tensors_hlo([logits, *caches]))
         for new, old in zip(caches, before, strict=True):
             native._replace_xla_tensor(new, old)
-        return lambda *_: (torch.zeros(logits.shape[0], 256),)
+        return lambda *_: (logits,)
+
+    def capture_stage(_, stage, inputs):
+        outputs = stage(*(create_placeholder_tensor(x.shape, x.dtype) for x in inputs))
+        assert not rejected(xla.module._XLAC._get_xla_tensors_hlo(list(outputs)))
+        return lambda *_: outputs
 
     monkeypatch.setattr(Weight, "strips", lambda weight: iter(()))
     monkeypatch.setattr(torch.Tensor, "to", to)
     monkeypatch.setattr(worker, "Replay", capture)
+    monkeypatch.setattr(worker.NeuronWorker, "capture_stage", capture_stage)
+    monkeypatch.setattr(
+        worker.NeuronWorker, "download", lambda _, x: torch.zeros(1).expand(x.shape)
+    )
     monkeypatch.setattr(type(xla), "launch", lambda xla: None)
     return found
 

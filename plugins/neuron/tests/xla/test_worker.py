@@ -19,7 +19,7 @@ from core_plugin_neuron import host, worker
 from core_plugin_neuron.attention import NeuronAttention
 from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.runtime import Xla
-from tests.executor import every_op, hosting, quantized_ops
+from tests.executor import drawing, every_op, hosting, quantized_ops
 
 SMALL = {"max_num_seqs": 1, "max_model_len": 256, "max_num_batched_tokens": 128, "dtype": "float32"}
 TINY = {"device": "neuron", "skip_tokenizer_init": True, "num_gpu_blocks_override": 8, **SMALL}
@@ -71,7 +71,7 @@ def test_a_step_is_one_graph_that_waits_for_nothing_and_writes_the_cache_in_plac
             assert metrics.metric_data("TransferFromDeviceTime") is None
             assert collect().compilations == 0
             assert metrics.metric_data("TransferFromDeviceTime")[0] == 1
-            assert metrics.metric_data("ExecuteTime")[0] == 1
+            assert metrics.metric_data("ExecuteTime")[0] == 1 + 2  # And a greedy draw's stages.
             assert addresses() == before
         assert len(caches) == traces + 3 * eager
 
@@ -97,6 +97,13 @@ def test_named_outputs_may_repeat_a_value_or_an_input(two_shapes):
     every_op.check_every_op(
         worker.NeuronWorker(parts()), named_output(named_output(extra + extra, "a"), "b")
     )
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["replayed", "traced"])
+def test_the_device_draws_the_tokens_of_the_reference(eager, monkeypatch):
+    monkeypatch.setenv("CORE_NEURON_BATCH_BUCKETS", "16")
+    monkeypatch.setenv("NEURON_CONTEXT_LENGTH_BUCKETS", "16")
+    drawing.check_draws(worker.NeuronWorker(parts()), enforce_eager=eager)
 
 
 def test_freed_blocks_do_not_spread_an_overflow(two_shapes):
@@ -202,9 +209,12 @@ def compiler(xla, tmp_path, monkeypatch):
 
 
 def test_a_failing_compiler_gives_one_error_and_the_failure_is_not_replayed(
-    compiler, model, tmp_path
+    compiler, model, tmp_path, monkeypatch
 ):
-    with pytest.raises(BackendError) as raised:
+    with pytest.raises(BackendError, match="a small graph that comes before the model's"):
+        LLM(model, **TINY)
+    with pytest.raises(BackendError) as raised, monkeypatch.context() as patch:
+        patch.setattr(worker.NeuronWorker, "capture_stage", lambda _, stage, inputs: stage)
         LLM(model, **TINY)
     first, log, flags, advice = str(raised.value).splitlines()
     assert first == (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from habana_frameworks.torch import core as htcore
@@ -44,6 +44,14 @@ def flush() -> None:
     """In lazy mode, launch the queued ops as one graph. Does not wait for them."""
     if LAZY:
         htcore.mark_step()
+
+
+def fence() -> Callable[[], object]:
+    """Returns a function that waits for the work and the copies queued so far, and no later."""
+    event = hpu.Event()
+    event.record()
+    wait: Callable[[], object] = event.synchronize
+    return wait
 
 
 @contextlib.contextmanager

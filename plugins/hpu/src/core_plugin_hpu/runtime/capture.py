@@ -19,7 +19,6 @@ from core.reference import compile_static
 from core_plugin_hpu.runtime import bridge
 
 Forward = Callable[..., tuple[Tensor, ...]]
-Capture = Callable[[Forward, tuple[Tensor, ...]], Forward]
 
 
 def capture(forward: Forward, inputs: tuple[Tensor, ...], *, pipelined: bool = False) -> Forward:
@@ -30,10 +29,6 @@ def capture(forward: Forward, inputs: tuple[Tensor, ...], *, pipelined: bool = F
     if not bridge.LAZY:
         return compile_static(forward, "hpu_backend")
     return cast(Forward, hpu.wrap_in_hpu_graph(_Step(forward), disable_tensor_cache=not pipelined))
-
-
-def leave_eager(forward: Forward, inputs: tuple[Tensor, ...]) -> Forward:
-    return forward
 
 
 def cached_width(stage: Graph) -> int:

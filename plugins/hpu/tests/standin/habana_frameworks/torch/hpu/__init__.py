@@ -10,7 +10,15 @@ class Stream:
 
 
 class Event:
-    pass
+    def __init__(self, enable_timing=False):
+        init()
+        self._event = card.device.event()
+
+    def record(self, stream=None):
+        self._event.record()
+
+    def synchronize(self):
+        self._event.synchronize()
 
 
 def init():
