@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,12 +57,11 @@ class Tracer(TorchDispatchMode):
         return result
 
 
-def layered(capture, buckets=TWO_SHAPES, kernels=None, **options):
+def layered(capture, buckets=TWO_SHAPES, kernels=None, communicator=None, **options):
     given = {"captures_caches": True, "live_weights": True, "max_scored_rows": 1} | options
     capabilities = Capabilities(ops=OPS, mixed_batches=False, buckets=buckets, **given)
-    return TorchWorker(
-        default_parts(), capabilities, kernels=kernels, capture=capture, by_layer=True
-    )
+    parts = replace(default_parts(), communicator=communicator)
+    return TorchWorker(parts, capabilities, kernels=kernels, capture=capture, by_layer=True)
 
 
 def last_rows(harness):
@@ -240,6 +240,27 @@ def test_decoding_makes_one_call_a_layer():
         calls.clear()
         harness.values([Chunk([5], [1])])
     assert len(calls) == 6 + 1
+
+
+@pytest.mark.parametrize("inline", [True, False])
+def test_layers_repeat_around_collectives(inline):
+    """The other rank's share is the same as this one's."""
+
+    def values(worker, total, count):
+        output = stack(lambda x, w, i: total(mlp(total(attended(x, w)), w)), count)
+        with Harness(worker, output, **LIMITS) as harness:
+            return last_rows(harness)
+
+    def reduced(x):
+        return Node(ops.AllReduce(), (x,), x.width, x.picked)
+
+    twin = SimpleNamespace(capturable=inline, all_reduce=lambda x: x + x, close=lambda: None)
+    tracers = {3: Tracer(), 6: Tracer()}
+    for count, tracer in tracers.items():
+        found = values(layered(tracer, communicator=twin), reduced, count)
+        expected = values(TorchWorker(default_parts()), lambda x: x + x, count)
+        np.testing.assert_allclose(found, expected, atol=1e-4, equal_nan=False)
+    assert tracers[3].nodes == tracers[6].nodes
 
 
 def test_new_weights_of_one_layer_are_seen_with_nothing_traced_again():
