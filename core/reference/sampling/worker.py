@@ -72,7 +72,9 @@ class SamplingWorker(TorchWorker):
             logits = self.forward((tokens, *rest), plan.batch.shape)
             del tokens, rest  # A lazy device would make outputs of any that it has yet to compute.
             self.launch()  # The device works while the host makes the noise.
-            self._computed = Computed(logits, self.named_outputs(plan, self.download), compiled)
+            samples = self._parts.rank.samples
+            named = self.named_outputs(plan, self.download) if samples else lambda: None
+            self._computed = Computed(logits, named, compiled)
             return self._draw(plan)
 
     def redraw(self, plan: StepPlan) -> Collect:
