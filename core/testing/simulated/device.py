@@ -68,6 +68,15 @@ class SimulatedDevice:
         with DeviceNameMode(self._machine), FactoryMode(self._machine):
             yield
 
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[list[str]]:
+        """Gives a list that gains the name of each of torch's ops, but views and allocations."""
+        names = self._machine.watched = []
+        try:
+            yield names
+        finally:
+            self._machine.watched = None
+
     def synchronize(self) -> None:
         self._machine.sync("synchronize")
 

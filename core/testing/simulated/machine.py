@@ -45,6 +45,7 @@ class Machine:
         self.syncs = 0
         self.compiled: set[Hashable] = set()
         self.recording: DeviceGraph | None = None
+        self.watched: list[str] | None = None
         self._tensor = type("DeviceTensor", (DeviceTensor,), {"machine": self, f"is_{name}": True})
 
     def sync(self, cause: object, mark: int | None = None) -> None:
@@ -80,6 +81,8 @@ class Machine:
 
         crosses = None in machines
         self._check(op, args, kwargs, crosses)
+        if self.watched is not None and not op.is_view and "empty" not in op.__name__:
+            self.watched.append(op.overloadpacket.__name__)
         if waits := rules.waits(op, args, kwargs, on_device):
             self.sync(op)
         if target is not None:

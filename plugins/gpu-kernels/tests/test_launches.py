@@ -9,7 +9,6 @@ import pytest
 
 from core import LLM, SamplingParams
 from core.testing import tiny_model
-from core.testing.simulated.machine import Machine
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated]
 
@@ -21,33 +20,25 @@ ODD |= {"num_key_value_heads": 1, "tie_word_embeddings": True}
 
 
 @contextlib.contextmanager
-def launches():
+def launches(device):
     """The names of Triton's kernels, and of torch's ops but for views and allocations."""
     from triton.runtime.interpreter import InterpretedFunction
 
-    names, dispatch, run = [], Machine.dispatch, InterpretedFunction.run
-
-    def dispatching(machine, op, *arguments):
-        if not op.is_view and "empty" not in (name := op.overloadpacket.__name__):
-            names.append(name)
-        return dispatch(machine, op, *arguments)
+    run = InterpretedFunction.run
 
     def running(kernel, *arguments, **options):
         names.append(kernel.__name__)
         return run(kernel, *arguments, **options)
 
-    with (
-        mock.patch.object(Machine, "dispatch", dispatching),
-        mock.patch.object(InterpretedFunction, "run", running),
-    ):
+    with device.watch() as names, mock.patch.object(InterpretedFunction, "run", running):
         yield names
 
 
-def decode(folder, device, sequences, **options):
+def decode(folder, gpu, sequences, device="cuda", **options):
     """The launches of a prefill and a decode, and each request's logprob."""
     options |= {"max_model_len": 16, "max_num_seqs": 17, "max_num_batched_tokens": 34}
     llm = LLM(folder, device=device, enforce_eager=True, skip_tokenizer_init=True, **options)
-    with contextlib.closing(llm), launches() as names:
+    with contextlib.closing(llm), launches(gpu) as names:
         outputs = llm.generate([[5, 6 + i] for i in range(sequences)], PARAMS, use_tqdm=False)
     return names, [each.outputs[0].cumulative_logprob for each in outputs]
 
@@ -71,19 +62,19 @@ def layers(names):
 )
 def test_a_layer_decodes_in_five_launches(installed, tmp_path, family, config, options, sequences):
     tiny_model(family, tmp_path, num_hidden_layers=LAYERS, **config)
-    with installed("cuda"):
-        names, logprobs = decode(tmp_path, "cuda", sequences, **options)
+    with installed("cuda") as gpu:
+        names, logprobs = decode(tmp_path, gpu, sequences, **options)
         first, last = layers(names)
         assert first == LAYER and last[:6] == [*LAYER, "_project"] and "_norm" not in last
         if options == {"dtype": "float32"}:
-            expected = decode(tmp_path, "cpu", sequences, **options)[1]
+            expected = decode(tmp_path, gpu, sequences, "cpu", **options)[1]
             np.testing.assert_allclose(logprobs, expected, atol=1e-3)
 
 
 def test_a_norm_after_a_product_takes_one_launch_more(installed, tmp_path):
     tiny_model("gemma3_text", tmp_path, num_hidden_layers=LAYERS)
-    with installed("cuda"):
-        names, _ = decode(tmp_path, "cuda", 1, dtype="bfloat16")
+    with installed("cuda") as gpu:
+        names, _ = decode(tmp_path, gpu, 1, dtype="bfloat16")
     assert layers(names)[0] == [*LAYER[:2], "mm", "_norm", "_project", "mm", "_norm"]
 
 
@@ -95,6 +86,6 @@ def test_other_steps_keep_their_own_kernels(
 ):
     monkeypatch.setenv("CORE_GPU_FUSE", fuse)
     tiny_model("llama", tmp_path, num_hidden_layers=1)
-    with installed("cuda"):
-        names, _ = decode(tmp_path, "cuda", sequences, batch_invariant=invariant)
+    with installed("cuda") as gpu:
+        names, _ = decode(tmp_path, gpu, sequences, batch_invariant=invariant)
     assert "_activation" in names and not {*names} & {"_project", "_project_qkv"}

@@ -11,7 +11,8 @@ import pytest
 import torch
 from habana_frameworks.torch import card
 
-from core import LLM, SamplingParams, models
+from core import LLM, SamplingParams
+from core.models import attention as attention_node
 from core.models import linear, rope
 from core.plugin import (
     Attention,
@@ -212,7 +213,7 @@ def test_decoding_only_gathers_and_multiplies_the_cache_unless_keys_have_a_bias(
         linear(x, Weight.zeros(name, (n, 8)), Weight.zeros("bias", (n,)) if bias else None)
         for name, n, bias in [("q", 32, True), ("k", 16, biased), ("v", 16, True)]
     )
-    backend.select(Graph.ending_at(models.attention(q, rope(k, Rope(8, (1.0,) * 4)), v, OP)))
+    backend.select(Graph.ending_at(attention_node(q, rope(k, Rope(8, (1.0,) * 4)), v, OP)))
 
     class Noting(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -6,7 +6,6 @@ import torch
 
 from core.plugin import Activation, Attention, LayerNorm, Linear, RmsNorm, Rope, Weight
 from core.reference import KERNELS, Projection, pack
-from core.reference.kv_storage import decode
 from core.testing import ENCODINGS, random_quantized
 from core_gpu_kernels.kernels.projections import projections
 
@@ -164,7 +163,8 @@ def test_q_k_and_v(tuning, size, pairs, normed, fp8, dtype, encoding, random, cl
         scales = torch.ones(2, *shape[:3])
         close(case.run(cache=(*cache, *scales) if fp8 else (*cache,), meta=(slots,)), q)
         assert (cache.flatten(1, 2)[:, unwritten] == 7).all()
-        stored = (decode(cache, scales) if fp8 else cache).reshape(2, 16, -1)[:, slots[real].long()]
+        values = cache.view(torch.float8_e4m3fn).float() * scales[..., None] if fp8 else cache
+        stored = values.reshape(2, 16, -1)[:, slots[real].long()]
         for found, expected in zip(stored, (k[real], v[real]), strict=True):
             if fp8:  # Three bits follow the first, so a code is within a sixteenth.
                 atol = 0.02 * float(expected.abs().max())
