@@ -71,6 +71,16 @@ def test_a_layer_decodes_in_five_launches(installed, tmp_path, family, config, o
             np.testing.assert_allclose(logprobs, expected, atol=1e-3)
 
 
+def test_no_kernel_is_left_for_a_request_to_compile(installed, tmp_path):
+    tiny_model("llama", tmp_path, num_hidden_layers=1)
+    options = {"max_model_len": 16, "max_num_seqs": 2, "skip_tokenizer_init": True}
+    with installed("cuda"), launches() as names:
+        with contextlib.closing(LLM(tmp_path, device="cuda", **options)) as llm:
+            count = len(names)
+            llm.generate([[5, 6]], PARAMS, use_tqdm=False)
+        assert "_score" in names[count:] and {*names[count:]} <= {*names[:count]}
+
+
 def test_a_norm_after_a_product_takes_one_launch_more(installed, tmp_path):
     tiny_model("gemma3_text", tmp_path, num_hidden_layers=LAYERS)
     with installed("cuda") as gpu:

@@ -50,10 +50,14 @@ def graph_bytes(gpu: Gpu, shapes: tuple[Shape, ...], capture: Callable[[Shape], 
     return grown.reserved + int(outputs) + min(grown.outside, MAX_PER_GRAPH) * len(shapes)
 
 
-def largest_step(settings: Settings) -> StepPlan:
+def largest_step(settings: Settings, logprobs: bool = False) -> StepPlan:
+    """No graph holds the kernels for `logprobs`, so the first step to want them compiles them."""
     tokens, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
     starts = np.unique(np.arange(sequences + 1) * tokens // sequences)
-    return dummy_step(settings, starts, max_logit_rows(settings))
+    plan = dummy_step(settings, starts, max_logit_rows(settings))
+    if logprobs:
+        plan.draws["logprobs"][0] = 0
+    return plan
 
 
 def dummy_step(settings: Settings, starts: NDArray[Any], rows: int) -> StepPlan:

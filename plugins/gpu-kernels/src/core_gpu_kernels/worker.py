@@ -134,8 +134,8 @@ class GpuWorker(TorchWorker):
             self._start(blocks=1)
             # What a reference needs depends on more than the tokens, so core's estimate counts.
             least = 0 if self._ragged and not self.rejected_kernels else estimate.fixed
-            largest = functools.partial(self._begin, profiling.largest_step(settings), None)
-            fixed = profiling.peak_bytes(gpu, before, least, largest)
+            largest = profiling.largest_step(settings, logprobs=not graph.is_encoder)
+            fixed = profiling.peak_bytes(gpu, before, least, lambda: self._begin(largest, None))
             self._computed = None  # Or the graphs would seem to take less, by its logits.
             if self._shapes:
                 fixed += profiling.graph_bytes(gpu, self._shapes, self._warm_up)
