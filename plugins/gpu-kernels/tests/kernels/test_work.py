@@ -20,7 +20,8 @@ SETTINGS = Settings(
     max_scored_rows=256,
 )
 LLAMA = Attention(32, 8, 128, 0.1)
-HEADS = [LLAMA, *(Attention(*heads, 0.1) for heads in [(32, 32, 96), (28, 4, 128), (8, 1, 256)])]
+SIZES = (32, 32, 96), (28, 4, 128), (14, 2, 64), (8, 1, 256)
+HEADS = [LLAMA, *(Attention(*sizes, 0.1) for sizes in SIZES)]
 HEADS += [LatentAttention(n, 64, 0.1, *[Weight.zeros("up", (n * 128, 512))] * 2) for n in (16, 128)]
 
 

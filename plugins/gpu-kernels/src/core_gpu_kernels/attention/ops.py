@@ -37,7 +37,7 @@ from core_gpu_kernels.tuning import SMALLEST_DOT, Tile, Tuning, tiles
 
 Tensors = tuple[Tensor, ...]
 
-MOST_PROGRAMS = 512
+MOST_PROGRAMS = 480
 """For one KV head. Any more would leave a long context's parts too small, and too many to merge."""
 SEGMENT_SLOTS = 1024
 """For batch-invariant results, the most segments of a step that are spread over programs."""
