@@ -62,14 +62,9 @@ class ProjectionTrial:
     """A step of as many rows as the kernel takes, and then one of a single token."""
 
     def __init__(
-        self,
-        kernel: ShortKernel,
-        nodes: Container[Node],
-        sliced: Container[Node],
-        checker: KernelChecker,
-        attention: Any,
+        self, kernel: ShortKernel, sliced: Container[Node], checker: KernelChecker, attention: Any
     ) -> None:
-        self._kernel, self._nodes, self._sliced = kernel, nodes, sliced
+        self._kernel, self._sliced = kernel, sliced
         self._checker, self._settings = checker, checker.settings
         self._backends = TorchAttention(), attention
         self._device, self._rng = checker.capabilities.device, np.random.default_rng(0)
@@ -104,22 +99,13 @@ class ProjectionTrial:
             places = self._upload(self._rng.integers(settings.max_model_len, size=count))
             angles = [x.index_select(0, places) for x in self._checker.constants.tables[op.rope]]
 
-        @functools.cache
-        def value(node: Node) -> Tensor:
-            if node not in self._nodes:
-                return values[node]
-            extra = [rows] if isinstance(node.op, Pick) else angles * isinstance(node.op, Rope)
-            reference = self._checker.in_slabs(KERNELS[node.op.name], unfused(node))
-            weights = self._checker.constants.of(node.op)
-            return reference(node.op, *map(value, node.inputs), *extra, *weights)
-
+        value = functools.partial(self._value, values, rows, angles)
         results = call.outputs[: len(call.outputs) - op.sums]
         metas = [self._meta(each, op, batch) for each in self._backends]
         if op.attention:
             q, k, v = map(value, results[0].inputs)
         expected = q if op.attention else torch.cat([value(node) for node in results], 1)
         wanted = (expected, value(call.outputs[-1])) if op.sums else expected
-        value.cache_clear()  # It is in a cycle with itself.
         given = copies_of(inputs)
         named = operands(op, given, rows, angles, caches[1], metas[1])
         if fault := find_fault(lambda: run(given[0], **named), wanted, settings, case):
@@ -141,6 +127,17 @@ class ProjectionTrial:
             f"in the cache, {case}",
             FP8_TOLERANCE if settings.kv_cache_dtype == "fp8" else 0,
         )
+
+    def _value(
+        self, known: dict[Node, Tensor], rows: Tensor, angles: list[Tensor], node: Node
+    ) -> Tensor:
+        """What the references give. `known` begins with the call's inputs."""
+        if node not in known:
+            inputs = [self._value(known, rows, angles, each) for each in node.inputs]
+            extra = [rows] if isinstance(node.op, Pick) else angles * isinstance(node.op, Rope)
+            reference = self._checker.in_slabs(KERNELS[node.op.name], unfused(node))
+            known[node] = reference(node.op, *inputs, *extra, *self._checker.constants.of(node.op))
+        return known[node]
 
     def _batches(self, op: Projection) -> Iterator[Batch]:
         """One sequence, on shuffled blocks. For attention, its second step has padding."""

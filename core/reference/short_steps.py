@@ -79,7 +79,7 @@ def short_steps(
         except NotImplementedError:
             continue
         if (case := case_of(call, sliced, weights[call.op.linears])) not in reasons:
-            trial = ProjectionTrial(kernel, nodes, sliced, checker, attention)
+            trial = ProjectionTrial(kernel, sliced, checker, attention)
             code = fingerprint(kernel.bind), kernel.rows, type(attention).__qualname__
             reasons[case] = reason = checker.verdict(code, {case: call}, trial.first_fault)
             if reason and not reason.startswith(DECLINED):

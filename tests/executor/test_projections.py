@@ -1,5 +1,7 @@
 """In short steps, a product and the ops around it are one call, once it has passed a trial."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -210,6 +212,17 @@ def test_a_kernel_that_only_short_steps_call_is_tried_too():
 def test_a_kernel_that_is_the_reference_is_not_tried(tmp_path):
     load(llama, {**KERNELS, **FUSED})
     assert not list(tmp_path.glob("kernels/*"))
+
+
+def test_a_trial_does_not_keep_the_weights_until_garbage_is_collected():
+    gc.disable()
+    try:
+        worker, harness = load(llama, offering())
+        with harness:
+            weights = [*map(weakref.ref, worker.weight_tensors)]
+        assert weights and all(each() is None for each in weights)
+    finally:
+        gc.enable()
 
 
 def test_a_short_step_compiles_whole():
