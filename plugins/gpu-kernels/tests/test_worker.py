@@ -231,18 +231,24 @@ def test_running_out_of_memory_names_the_setting(installed, opened, monkeypatch)
         assert len(tokens(llm)[0]) == 6
 
 
-def worker(generator=None):
+def worker(**given):
     parts = importlib.import_module("core_plugin_cuda.parts")
-    generator = generator or parts.CudaGenerator()
-    attention = parts.CudaAttention()
-    return parts.CudaWorker(
-        Parts(rank=Rank(), attention=attention, generator=generator, communicator=None)
-    )
+    usual = {"attention": parts.CudaAttention(), "generator": parts.CudaGenerator()}
+    return parts.CudaWorker(Parts(**{"rank": Rank(), "communicator": None} | usual | given))
 
 
 def harness(worker):
     """The likeliest token after t is t."""
     return Harness(worker, table(np.eye(40)), context=16, max_num_seqs=2, dtype="float32")
+
+
+@pytest.mark.parametrize("peer_has_kernels", [True, False])
+def test_a_rank_pads_and_captures_only_if_its_peer_can(device, replays, peer_has_kernels):
+    """The peer's share of a sum is this rank's, or ones: which say that it lacks a kernel."""
+    peer = mock.Mock(capturable=True, all_reduce=lambda x: x + (x if peer_has_kernels else 1))
+    with harness(worker(rank=Rank(size=2), communicator=peer)) as running:
+        assert running.run(running.plan([Chunk([3], [1])])).tokens.tolist() == [3]
+    assert bool(replays()) == peer_has_kernels
 
 
 def test_a_cache_that_no_longer_fits_names_the_setting(device):
@@ -271,7 +277,7 @@ def test_another_generator_is_obeyed(device):
             noise[range(len(seeds)), 1 + positions] = 99
             return noise
 
-    with harness(worker(Favouring())) as running:
+    with harness(worker(generator=Favouring())) as running:
         plan = running.plan([Chunk([3], [1])])
         for position in 11, 12:
             plan.draws["temperature"], plan.draws["position"] = 1, position

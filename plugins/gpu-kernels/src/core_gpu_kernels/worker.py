@@ -75,7 +75,7 @@ class Computed(NamedTuple):
 class GpuWorker(TorchWorker):
     def __init__(self, parts: Parts, gpu: Gpu) -> None:
         self.gpu, self._attention, self._generator = gpu, parts.attention, parts.generator
-        self._rank, self._settle = parts.rank, getattr(parts.communicator, "settle", None)
+        self._rank, self._communicator = parts.rank, parts.communicator
         self._may_capture = captures(gpu)
         self._graphs: Graphs | None = None
         self._staging: Staging | None = None
@@ -129,7 +129,7 @@ class GpuWorker(TorchWorker):
             if isinstance(self._attention, PagedAttention):
                 self._attention.select(graph, settings, gpu.device)
             estimate = super().load(graph, settings)
-            self._ragged = self._has_ragged_kernels(graph)
+            self._ragged = self._in_whole_stage(self._has_ragged_kernels(graph))
             self._shapes = self._choose_shapes(graph)
             self._start(blocks=1)
             # What a reference needs depends on more than the tokens, so core's estimate counts.
@@ -197,6 +197,14 @@ class GpuWorker(TorchWorker):
             for node in graph.caches
         )
 
+    def _in_whole_stage(self, holds: bool) -> bool:
+        """A kernel may fail its trial on one rank's weights, and all must make the same steps."""
+        if self._communicator is None or len(self._rank.group) == 1:
+            return holds
+        dtype = getattr(torch, self._limits.dtype)
+        fails = torch.full((1, 1), not holds, dtype=dtype, device=self.gpu.device)
+        return not self._communicator.all_reduce(fails).item()
+
     def _choose_shapes(self, graph: Graph) -> tuple[Shape, ...]:
         """The stages of a pipeline must pad alike, whichever of them can capture."""
         is_tower = any(isinstance(node.op, PickGroups) for node in graph.nodes)
@@ -221,7 +229,7 @@ class GpuWorker(TorchWorker):
         steps.append(self._arrays(profiling.largest_step(settings), None))
         self._staging = Staging(gpu, max(staged_bytes((*own, *draws)) for own, draws in steps))
         if self._shapes and self._ragged:
-            self._graphs = Graphs(gpu, self._settle)
+            self._graphs = Graphs(gpu, getattr(self._communicator, "settle", None))
         if self._graphs and self.capturable:
             rows = {shape.rows for shape in self._shapes}
             logits = torch.empty((max(rows), vocabulary), dtype=torch.float32, device=gpu.device)
