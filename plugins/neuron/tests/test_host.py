@@ -1,6 +1,5 @@
 """Finding the device and placing ranks, on a stand-in for the driver's files."""
 
-import importlib
 import queue
 import subprocess
 import sys
@@ -9,28 +8,23 @@ from types import SimpleNamespace
 import pytest
 
 from core.plugin import Rank
-from core_plugin_neuron import core_backend, host
+from core_plugin_neuron import core_backend, groups, host
+from core_plugin_neuron.base import core_memory
 from core_plugin_neuron.communicator import agree_on_root
-from core_plugin_neuron.worker import core_memory
+
+NATIVE = {"modules": ["neuronxcc"], "native": True}
 
 
 @pytest.fixture(autouse=True)
-def instance(tmp_path, monkeypatch):
+def instance(make_instance, tmp_path, monkeypatch):
     for name in "PJRT_DEVICE", host.VISIBLE, host.PAIRING:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(host, "DEVICES", tmp_path)
     monkeypatch.setattr(host, "SYSFS", tmp_path / "sys")
     monkeypatch.syspath_prepend(tmp_path / "packages")
 
-    def make(chip="Inferentia2", count=6, modules=host.SDK):
-        for index in range(count):
-            (tmp_path / f"neuron{index}").touch()
-            folder = tmp_path / f"sys/neuron{index}/info/architecture"
-            folder.mkdir(parents=True)
-            (folder / "device_name").write_text(chip + "\n")
-        for module in modules:
-            (tmp_path / "packages" / module).mkdir(parents=True)
-        importlib.invalidate_caches()
+    def make(chip="Inferentia2", count=6, modules=host.SDK, native=False):
+        make_instance(chip, count, modules, native)
 
     return make
 
@@ -38,7 +32,7 @@ def instance(tmp_path, monkeypatch):
 def test_the_probe_imports_no_framework():
     code = (
         "import sys, core_plugin_neuron as plugin; plugin.core_backend().probe();"
-        "assert not {'torch', 'torch_xla'} & set(sys.modules)"
+        "assert not {'torch', 'torch_xla', 'torch_neuronx'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)
 
@@ -47,7 +41,15 @@ def test_the_probe_imports_no_framework():
     ("machine", "variables", "reason"),
     [
         ({"count": 0}, {}, "aws-neuronx-dkms"),
-        ({"modules": ["torch_xla"]}, {}, "no libneuronxla or neuronx-cc; install"),
+        ({"modules": ["torch_xla"]}, {}, "no libneuronxla or neuronx-cc; for Inferentia2, "),
+        ({"modules": []}, {}, "install torch-neuronx==2.9.* (Neuron SDK 2.31)"),
+        (
+            {"chip": "Trainium1", **NATIVE},
+            {},
+            "or later; for Trainium1, install torch-neuronx==2.9",
+        ),
+        ({"chip": "Trainium3", "modules": []}, {}, "Trainium3, install torch-neuronx==2.14.*"),
+        ({"chip": "Trainium2", "modules": [], "native": True}, {}, "with no neuronx-cc; for"),
         ({"chip": "Inferentia"}, {}, "the chip is Inferentia, but it runs on Inferentia2, "),
         ({}, {"PJRT_DEVICE": "TPU"}, "PJRT_DEVICE is 'TPU'; unset it"),
         ({"modules": []}, {"PJRT_DEVICE": "CPU"}, "needs torch-xla"),
@@ -122,3 +124,42 @@ def test_ranks_agree_on_where_their_runtimes_meet():
     address, _, port = root.partition(":")
     assert address == "127.0.0.1"
     assert 1024 <= int(port) < 65536
+
+
+@pytest.mark.parametrize(
+    ("software", "variables", "worker"),
+    [
+        (NATIVE, {"PJRT_DEVICE": "TPU"}, "NativeWorker"),
+        ({"native": True}, {}, "NativeWorker"),  # Beside a torch-xla that was left behind.
+        ({}, {}, "NeuronWorker"),
+        ({"native": True}, {"PJRT_DEVICE": "CPU"}, "NeuronWorker"),
+    ],
+)
+def test_what_is_installed_chooses_the_path(software, variables, worker, instance, monkeypatch):
+    instance("Trainium2", **software)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert core_backend().probe() is None
+    assert core_backend().worker.endswith(worker)
+
+
+@pytest.mark.parametrize(
+    ("chip", "size", "core", "warning"),
+    [
+        ("Inferentia2", 8, 0, ""),
+        ("Inferentia2", 12, 0, "is 12, but AWS lists only 1, 2, 4, 8, 24 for Inferentia2"),
+        ("Trainium1", 4, 0, "is 4, but AWS lists only 1, 2, 8, 16, 32 for Trainium1"),
+        ("Trainium2", 4, 4, ""),
+        ("Trainium2", 4, 2, "starts at core 2, which is no multiple of 4"),
+        ("Trainium3", 6, 0, ""),
+    ],
+)
+def test_a_doubtful_group_is_warned_of_once(
+    chip, size, core, warning, instance, monkeypatch, caplog
+):
+    instance(chip)
+    monkeypatch.setenv("NEURON_RT_EXEC_TIMEOUT", "77")
+    for index in range(size):
+        monkeypatch.setenv(host.VISIBLE, str(core + index))
+        groups.prepare(Rank(index=index, size=size))
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)

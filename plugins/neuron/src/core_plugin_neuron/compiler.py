@@ -47,7 +47,11 @@ def configure() -> None:
     added = [flag for flag, spellings in defaults.items() if given.isdisjoint(spellings)]
     os.environ[FLAGS] = " ".join([flags, *added]).strip()
     os.environ.setdefault("NEURON_COMPILE_CACHE_URL", str(cache_folder() / "neuron"))
-    # The compiler is run by name, and an environment that was never activated is not on the path.
+    put_on_path()
+
+
+def put_on_path() -> None:
+    """The compiler is run by name, and an environment that was not activated is not on the path."""
     path, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
     if scripts not in path:
         os.environ["PATH"] = os.pathsep.join([*path, scripts])

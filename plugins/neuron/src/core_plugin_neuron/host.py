@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -15,7 +16,11 @@ SYSFS = Path("/sys/devices/virtual/neuron_device")
 VISIBLE = "NEURON_RT_VISIBLE_CORES"
 PAIRING = "NEURON_LOGICAL_NC_CONFIG"
 SDK = {"torch_xla": "torch-xla", "libneuronxla": "libneuronxla", "neuronxcc": "neuronx-cc"}
-"""The SDK's package names, by the module that each provides."""
+"""The packages of the XLA path, by the module that each provides."""
+CACHE_SHARE = 0.27
+"""AWS allows 30% of a budget of 90%: with more, the compiler finds some graphs too large."""
+XLA_RELEASE = "torch-neuronx==2.9.* (Neuron SDK 2.31)"
+NATIVE_RELEASE = "torch-neuronx==2.14.* (Neuron SDK 2.33 or later)"
 
 
 class Chip(NamedTuple):
@@ -23,6 +28,10 @@ class Chip(NamedTuple):
     cores: int
     memory: int
     """In bytes, over all its cores."""
+    groups: tuple[int, ...]
+    """The sizes of a tensor-parallel group that AWS lists, if it has a list."""
+    native: bool = False
+    """Whether the native path supports it."""
     pairs: bool = False
     """Whether two cores make a logical one, unless `PAIRING` is 1."""
 
@@ -32,16 +41,25 @@ class Chip(NamedTuple):
 
 
 CHIPS = (
-    Chip("Inferentia2", 2, 32 << 30),
-    Chip("Trainium1", 2, 32 << 30),
-    Chip("Trainium2", 8, 96 << 30, pairs=True),
-    Chip("Trainium3", 8, 144 << 30, pairs=True),
+    Chip("Inferentia2", 2, 32 << 30, (1, 2, 4, 8, 24)),
+    Chip("Trainium1", 2, 32 << 30, (1, 2, 8, 16, 32)),
+    Chip("Trainium2", 8, 96 << 30, (1, 2, 4, 8, 16, 32, 64), native=True, pairs=True),
+    Chip("Trainium3", 8, 144 << 30, (), native=True, pairs=True),
 )
 
 
 def dry_run() -> bool:
     """Whether XLA's CPU device stands in for the NeuronCores."""
     return os.environ.get("PJRT_DEVICE") == "CPU"
+
+
+def native() -> bool:
+    """Whether torch-neuronx is the native product, which took the name of the one built on XLA."""
+    try:
+        points = importlib.metadata.distribution("torch-neuronx").entry_points
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return not dry_run() and "neuron" in points.select(group="torch_dynamo_backends").names
 
 
 def probe() -> str | None:
@@ -53,17 +71,27 @@ def probe() -> str | None:
             f"there is no {DEVICES}/neuron* device. It needs an Inf2 or Trn instance with the "
             "driver aws-neuronx-dkms; give a container --device=/dev/neuron0"
         )
-    if missing := [name for module, name in SDK.items() if not importlib.util.find_spec(module)]:
-        return (
-            f"the Neuron SDK is incomplete, with no {' or '.join(missing)}; install torch-neuronx "
-            "and neuronx-cc from AWS's package index, or use the environment of a Neuron image"
-        )
-    if (wanted := os.environ.get("PJRT_DEVICE", "NEURON")) != "NEURON":
-        return f"PJRT_DEVICE is {wanted!r}; unset it, or set it to NEURON"
     try:
         visible_cores()
+        return _fault_of_software(chip())
     except (OSError, ValueError) as error:
         return str(error)
+
+
+def _fault_of_software(chip: Chip) -> str | None:
+    remedy = (
+        f"for {chip.name}, install {NATIVE_RELEASE if chip.native else XLA_RELEASE} and its "
+        "neuronx-cc from AWS's package index, or use that environment of a Neuron image"
+    )
+    if native() and not chip.native:
+        return f"this torch-neuronx is the native one, which needs Trainium2 or later; {remedy}"
+    modules = ["neuronxcc"] if native() else SDK
+    if missing := [SDK[module] for module in modules if not importlib.util.find_spec(module)]:
+        if chip.native and not native():  # The XLA path runs there too, but AWS has retired it.
+            return f"there is no native torch-neuronx; {remedy}"
+        return f"the Neuron SDK is incomplete, with no {' or '.join(missing)}; {remedy}"
+    if not native() and (wanted := os.environ.get("PJRT_DEVICE", "NEURON")) != "NEURON":
+        return f"PJRT_DEVICE is {wanted!r}; unset it, or set it to NEURON"
     return None
 
 
@@ -97,18 +125,25 @@ def core_count() -> int | None:
     return None if dry_run() else len(visible_cores())
 
 
+def place_of(rank: Rank) -> tuple[int, int]:
+    """Its index among its model's ranks on this host, and their number."""
+    hosts = rank.hosts or ("",) * rank.size
+    return hosts[: rank.index].count(hosts[rank.index]), hosts.count(hosts[rank.index])
+
+
 def rank_environment(rank: Rank) -> dict[str, str]:
-    """One process a core, as torch-xla's own launcher arranges it."""
+    """One process a core. On XLA, the rest is as torch-xla's own launcher arranges it."""
     if dry_run() or not _devices():  # The probe, which comes next, says what is missing.
         return {}
-    hosts = rank.hosts or ("",) * rank.size
-    neighbours = [index for index, host in enumerate(hosts) if host == hosts[rank.index]]
-    return {
-        VISIBLE: str((rank.devices or visible_cores())[rank.local_index]),
+    core = {VISIBLE: str((rank.devices or visible_cores())[rank.local_index])}
+    if native():
+        return core
+    index, count = place_of(rank)
+    return core | {
         "NEURON_PJRT_PROCESS_INDEX": str(rank.index),
         "NEURON_PJRT_PROCESSES_NUM_DEVICES": ",".join("1" * rank.size),
-        "PJRT_LOCAL_PROCESS_RANK": str(neighbours.index(rank.index)),
-        "PJRT_LOCAL_PROCESS_COUNT": str(len(neighbours)),
+        "PJRT_LOCAL_PROCESS_RANK": str(index),
+        "PJRT_LOCAL_PROCESS_COUNT": str(count),
     }
 
 

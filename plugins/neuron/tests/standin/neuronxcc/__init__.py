@@ -1,0 +1,1 @@
+"""The probe looks for the compiler by this name."""
