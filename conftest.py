@@ -66,7 +66,8 @@ def costly(request):
 
 def is_spared(item):
     """Of the other large checks, a stand-in gets only those in its device's usual dtype."""
-    in_another_dtype = re.search(r"\[(scale|layers)/.*\b(float32|float16)\]\]$", item.name)
+    large = "scale/|layers/|capabilities/batch_invariant_kernels"
+    in_another_dtype = re.search(rf"\[({large}).*\b(float32|float16)\]\]$", item.name)
     is_costly = in_another_dtype or any(text in item.name for text in COSTLY)
     return is_costly and item.get_closest_marker("stand_in")
 

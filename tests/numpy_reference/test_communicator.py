@@ -51,7 +51,8 @@ def test_collectives_keep_to_their_stage_and_to_the_order_of_ranks(rendezvous, r
 
     for index, (total, columns, passed) in enumerate(on_ranks(work, rendezvous, 6, stages=2)):
         group = values[index // 3 * 3 :][:3]
-        np.testing.assert_array_equal(total, functools.reduce(np.add, group), strict=True)
+        expected = functools.reduce(np.add, group)
+        assert total.dtype == expected.dtype and np.array_equal(total, expected)
         np.testing.assert_array_equal(columns, np.hstack(group), strict=True)
         np.testing.assert_array_equal(passed, values[index - 3] if index >= 3 else None)
 
