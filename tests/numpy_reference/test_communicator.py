@@ -53,7 +53,7 @@ def test_collectives_keep_to_their_stage_and_to_the_order_of_ranks(rendezvous, r
         group = values[index // 3 * 3 :][:3]
         expected = functools.reduce(np.add, group)
         assert total.dtype == expected.dtype and np.array_equal(total, expected)
-        np.testing.assert_array_equal(columns, np.hstack(group), strict=True)
+        assert columns.dtype == expected.dtype and np.array_equal(columns, np.hstack(group))
         np.testing.assert_array_equal(passed, values[index - 3] if index >= 3 else None)
 
 
