@@ -12,8 +12,10 @@ from core.plugin import sample
 from core.reference.attention import TorchAttention
 from core.reference.communicator import TorchCommunicator
 from core.reference.compiling import compile_static
+from core.reference.flat_attention import attend_flat, flat_blocks, flat_working_bytes
 from core.reference.kernel_trials import check_attention
 from core.reference.kernels import KERNELS
+from core.reference.layers import Pieces
 from core.reference.packed import Packed, pack
 from core.reference.preparers import CachedKernel, reference_meta
 from core.reference.projections import Projection, ShortKernel
@@ -25,14 +27,18 @@ __all__ = [
     "KERNELS",
     "CachedKernel",
     "Packed",
+    "Pieces",
     "Projection",
     "SamplingWorker",
     "ShortKernel",
     "TorchAttention",
     "TorchCommunicator",
     "TorchWorker",
+    "attend_flat",
     "check_attention",
     "compile_static",
+    "flat_blocks",
+    "flat_working_bytes",
     "pack",
     "reference_meta",
     "sample",

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from core.graph.ops import as_tuple, weight_fields
 from core.plugin import Graph, Node, Op, Scale, ScaleColumns, Shape, Weight
+from core.reference.attention import in_runs
 from core.reference.caches import split_sections
 from core.reference.compact import Compact
 from core.reference.device_weights import Held
@@ -39,6 +40,20 @@ def with_factors_as_weights(graph: Graph) -> Graph:
             op = ScaleColumns(Weight.from_array("factor", np.full(node.width, op.factor)))
         moved[node] = dataclasses.replace(node, op=op, inputs=tuple(moved[x] for x in node.inputs))
     return Graph(*(tuple(moved[node] for node in nodes) for nodes in (graph.body, graph.head)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """How a step is cut for `capture`."""
+
+    layers: int = 1
+    """How many are joined into one piece, for a device on which each call is costly."""
+    apart: bool = False
+    """Whether the calls that have a cache are cut off from the others, before any are joined."""
+
+    def __call__(self, calls: list[KernelCall]) -> Iterator[list[KernelCall]]:
+        for joined in in_runs(list(cut(calls, self.apart)), self.layers):
+            yield [call for piece in joined for call in piece]
 
 
 def cut(calls: list[KernelCall], apart: bool) -> Iterator[list[KernelCall]]:

@@ -55,7 +55,7 @@ from core.reference.device_weights import Constants, tensors_of
 from core.reference.fusion import MERGED_LINEAR, KernelCall, calls_of
 from core.reference.kernel_checks import KernelChecker, checked_kernels
 from core.reference.kernels import KERNELS
-from core.reference.layers import Layers, cut, with_factors_as_weights
+from core.reference.layers import Layers, Pieces, with_factors_as_weights
 from core.reference.ops import Kernel
 from core.reference.program import Forward, Program, Segment, Values
 from core.reference.projections import ShortKernel
@@ -101,6 +101,7 @@ class TorchWorker:
             call, write those caches in place, and return tensors that no later call overwrites.
             That suits a compiler, and not a device graph with fixed addresses. A kernel gets the op
             of the first such layer, whose weights have the right shapes but not the right values.
+            Pass `Pieces` to cut every step in another way.
         scope: Makes a context that all work on the device runs inside.
     """
 
@@ -112,7 +113,7 @@ class TorchWorker:
         memory: Callable[[], Memory] = host_memory,
         kernels: Offered | Callable[[Settings], Offered] | None = None,
         capture: Callable[[Forward, tuple[Tensor, ...]], Forward] | None = None,
-        by_layer: bool = False,
+        by_layer: bool | Pieces = False,
         scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
         if parts.attention is None:
@@ -121,7 +122,7 @@ class TorchWorker:
                 "attention=None out of the plugin's Backend, or name a backend there"
             )
         self._parts, self._memory, self._capture = parts, memory, capture
-        self._by_layer = by_layer and capture is not None
+        self._by_layer = capture is not None and by_layer
         self._layers: Layers | None = None
         self._decode_program: Program | None = None
         self.scope = scope
@@ -247,10 +248,11 @@ class TorchWorker:
         )
         if self._by_layer and not self._settings.enforce_eager:
             # Decoding is short enough to wait for the host, so it makes one call a layer.
+            chosen = self._by_layer if isinstance(self._by_layer, Pieces) else None
             self._layers = Layers()
-            program = functools.partial(program, cut=functools.partial(cut, apart=False))
+            program = functools.partial(program, cut=chosen or Pieces())
             self._decode_program = program(self._call_kernels)
-            self._program = program(self._call_kernels, cut=functools.partial(cut, apart=True))
+            self._program = program(self._call_kernels, cut=chosen or Pieces(apart=True))
         else:
             self._program = program(self._call_kernels)
         self._short_program = program(self._short.kernels) if self._short else None

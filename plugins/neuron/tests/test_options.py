@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from core.plugin import BackendError, Batch, cache_folder
+from core.plugin import BackendError, Batch, Memory, cache_folder
 from core_plugin_neuron import compiler
 from core_plugin_neuron.capabilities import BATCH, DECODE, PREFILL, capabilities
 
@@ -108,3 +108,30 @@ def test_other_errors_are_not_blamed_on_the_compiler():
     with pytest.raises(RuntimeError) as raised, compiler.explained(prefill()):
         raise error
     assert raised.value is error
+
+
+def test_contexts_are_summed_unless_the_variable_gives_each_sequences():
+    assert capabilities().buckets.summed_context
+    os.environ[DECODE] = "256,2048"
+    assert not capabilities().buckets.summed_context
+
+
+@pytest.mark.parametrize(("given", "used"), [("-g", "-g --optlevel=1"), ("-O3", "-O3")])
+def test_a_level_is_chosen_for_each_graph_unless_the_user_has_one(given, used):
+    os.environ[compiler.FLAGS] = given
+    with compiler.optimised_for(prefill()):
+        assert os.environ[compiler.FLAGS] == used
+    assert os.environ[compiler.FLAGS] == given
+
+
+@pytest.mark.parametrize(
+    ("cores", "gib", "ranks", "jobs"),
+    [(4, 6, 2, 1), (32, 100, 2, 6), (6, 700, 2, 3), (192, 700, 1, 8)],
+)
+def test_the_compilers_fit_the_hosts_cores_and_memory(cores, gib, ranks, jobs, monkeypatch):
+    monkeypatch.setattr(compiler, "host_cores", lambda: cores)
+    monkeypatch.setattr(compiler, "host_memory", lambda: Memory(total=gib << 30, free=gib << 30))
+    assert compiler.jobs(ranks) == jobs
+    os.environ[compiler.JOBS] = "0"
+    with pytest.raises(ValueError, match="CORE_NEURON_COMPILE_JOBS is '0'"):
+        compiler.jobs(ranks)

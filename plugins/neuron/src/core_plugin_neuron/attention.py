@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from core.plugin import Attention, Batch, CacheTensor, Settings
-from core.reference import TorchAttention
+from core.reference import TorchAttention, attend_flat, flat_blocks, flat_working_bytes
 
 MASKED = -1e30  # Finite, since Trn1 can turn an infinity into NaN.
 
@@ -18,8 +19,8 @@ class NeuronAttention(TorchAttention):
     """K and V are each [blocks, block_size, kv_heads * head_size], and are written once a step,
     in place, so that the compiler can give a graph's output the memory of its input.
 
-    `meta` is each token's block and offset, the positions as [sequences, tokens of each], and
-    the block table.
+    `meta` is each token's block and offset. The arrays of `flat_blocks` follow, if contexts are
+    summed; and otherwise the block table, and the positions as [sequences, tokens of each].
     """
 
     def cache(self, op: Attention, blocks: int, settings: Settings) -> tuple[CacheTensor, ...]:
@@ -27,8 +28,19 @@ class NeuronAttention(TorchAttention):
         return (CacheTensor(shape, settings.dtype),) * 2
 
     def prepare(self, batch: Batch) -> tuple[NDArray[Any], ...]:
-        positions = batch.positions().reshape(len(batch.block_table), -1)
-        return *divmod(batch.slots(), batch.block_size), positions, batch.block_table
+        written = divmod(batch.slots(), batch.block_size)
+        if batch.shape and batch.shape.total_blocks:
+            return *written, *flat_blocks(batch)
+        return *written, batch.block_table, batch.positions().reshape(len(batch.block_table), -1)
+
+    def working_bytes(self, op: Attention, settings: Settings) -> int:
+        sizes = [
+            flat_working_bytes(op, shape.sequences, shape.total_blocks, settings.block_size)
+            for shape in settings.shapes
+        ]
+        if rectangles := tuple(shape for shape in settings.shapes if not shape.total_blocks):
+            sizes.append(super().working_bytes(op, replace(settings, shapes=rectangles)))
+        return max(sizes, default=0)
 
     def attend(
         self,
@@ -48,14 +60,17 @@ class NeuronAttention(TorchAttention):
         self, op: Attention, q: Tensor, cache: tuple[Tensor, ...], meta: tuple[Tensor, ...]
     ) -> Tensor:
         """For layers that share a cache, since XLA would copy all of it for a second write."""
-        positions, table = meta[2:]
-        sequences, count = positions.shape
+        table, *rest = meta[2:]
         keys, values = [  # By index_select, since `torch.gather` lowers to uint32.
             store.index_select(0, table.reshape(-1)).reshape(
-                sequences, -1, op.kv_heads, op.head_size
+                table.shape[0], -1, op.kv_heads, op.head_size
             )
             for store in cache
         ]
+        if table.dim() == 1:
+            return attend_flat(op, q, keys, values, *rest)
+        [positions] = rest
+        sequences, count = positions.shape
         places = torch.arange(keys.shape[1], dtype=positions.dtype, device=q.device)
         # Slots that are not yet written may hold NaN, which a weight of zero would not cancel.
         live = places <= positions.amax(1, keepdim=True)

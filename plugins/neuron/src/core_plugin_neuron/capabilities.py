@@ -13,6 +13,10 @@ BATCH = "CORE_NEURON_BATCH_BUCKETS"
 
 CHUNKS = (128, 192, 256, 512, 1024, 2048)
 CONTEXTS = (256, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072)
+# Decoding is bound by reading the weights, so padding costs little time below these sizes.
+SEQUENCES = (1, *(2**power for power in range(3, 13)))
+TOTALS = tuple(2**power for power in range(11, 19))
+"""The sums of a step's contexts. The last bounds attention's scratch memory."""
 DEFAULT_CHUNK = 512
 DEFAULT_CONTEXT = 8192
 
@@ -43,8 +47,9 @@ def capabilities(description: str = "AWS Neuron") -> Capabilities:
             prefill_tokens=chunks,
             # Up to the longest decode context, since a preempted sequence is prefilled again.
             prefill_context=prefill + tuple(n for n in contexts if n > reach),
-            decode_sequences=_sizes(BATCH),
-            decode_context=contexts,
+            decode_sequences=_sizes(BATCH) or SEQUENCES,
+            decode_context=decode or TOTALS,
+            summed_context=not decode,  # The variable gives the context of each sequence.
         ),
     )
 

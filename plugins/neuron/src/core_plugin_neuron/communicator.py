@@ -11,7 +11,7 @@ from torch import Tensor
 
 from core.plugin import Communicator, Rank
 from core.reference import TorchCommunicator
-from core_plugin_neuron import host
+from core_plugin_neuron import groups, host
 from core_plugin_neuron.runtime import Xla
 
 ROOT = "NEURON_RT_ROOT_COMM_ID"
@@ -22,6 +22,7 @@ def create_communicator(rank: Rank) -> Communicator[Tensor]:
     if host.dry_run():  # XLA's CPU device has no collectives between processes.
         return gloo
     try:
+        groups.prepare(rank)
         os.environ[ROOT] = agree_on_root(rank, gloo)
         return NeuronCommunicator(rank, gloo, Xla())
     except BaseException:
@@ -74,7 +75,7 @@ class NeuronCommunicator:
         return self._link.receive(like, rank)
 
     def barrier(self) -> None:
-        """Wait on the host for the stage's other ranks, since a collective gives up after 30 s."""
+        """Wait on the host for the stage's other ranks, since a collective would give up."""
         self._link.all_reduce(torch.zeros(1))
 
     def close(self) -> None:

@@ -10,10 +10,11 @@ import re
 import subprocess
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from core.plugin import BackendError, Batch, cache_folder
+from core.plugin import BackendError, Batch, cache_folder, host_cores, host_memory
 from core_plugin_neuron.capabilities import DECODE, PREFILL
 from core_plugin_neuron.host import PAIRING
 
@@ -21,12 +22,17 @@ FLAGS = "NEURON_CC_FLAGS"
 DEFAULT_FLAGS = {
     "--model-type=transformer": ("--model-type",),
     "--auto-cast=none": ("--auto-cast",),
-    "--optlevel=1": ("--optlevel", "-O", "-O1", "-O2", "-O3"),
     "--enable-saturate-infinity": ("--enable-saturate-infinity",),
     # Otherwise the cache replays a failure for ever, even one that Ctrl-C caused.
     "--retry_failed_compilation": ("--retry_failed_compilation",),
 }
 """Each default flag, with the spellings by which a user overrides it."""
+LEVELS = ("--optlevel", "-O", "-O1", "-O2", "-O3")
+
+JOBS = "CORE_NEURON_COMPILE_JOBS"
+MOST_JOBS = 8  # As in AWS's vLLM plugin.
+JOB_BYTES = 8 << 30
+"""The host memory that is set aside for each run of the compiler."""
 
 WRAPPER = "NEURON_CC_WRAPPER"
 """The logger of the library that runs the compiler. It has the details that the exception lacks."""
@@ -41,7 +47,7 @@ CACHE_SIZE = "kv_cache_memory_bytes"
 def configure() -> None:
     """Set the compiler's flags, cache and path, keeping whatever the user has set."""
     flags = os.environ.get(FLAGS, "")
-    given, defaults = set(re.split(r"[\s=]+", flags)), dict(DEFAULT_FLAGS)
+    given, defaults = _options(flags), dict(DEFAULT_FLAGS)
     if pairing := os.environ.get(PAIRING):  # The compiler and the runtime must agree.
         defaults[f"--logical-nc-config={pairing}"] = ("--logical-nc-config", "--lnc", "-lnc")
     added = [flag for flag, spellings in defaults.items() if given.isdisjoint(spellings)]
@@ -57,6 +63,36 @@ def put_on_path() -> None:
         os.environ["PATH"] = os.pathsep.join([*path, scripts])
 
 
+def _options(flags: str) -> set[str]:
+    return set(re.split(r"[\s=]+", flags))
+
+
+@contextlib.contextmanager
+def optimised_for(batch: Batch) -> Iterator[None]:
+    """Unless the user has chosen a level: 1 compiles sooner, but its calls slow decoding down.
+
+    The variable is read for each graph.
+    """
+    flags = os.environ.get(FLAGS, "")
+    if _options(flags).isdisjoint(LEVELS):
+        level = 2 if len(batch.tokens) == len(batch.cached) else 1
+        os.environ[FLAGS] = f"{flags} --optlevel={level}"
+    try:
+        yield
+    finally:
+        os.environ[FLAGS] = flags
+
+
+def jobs(ranks: int) -> int:
+    """How many compilers each of a host's `ranks` may run at once."""
+    if given := os.environ.get(JOBS):
+        if not re.fullmatch(r"[1-9][0-9]*", given):
+            raise ValueError(f"{JOBS} is {given!r}; it must be a positive integer, or be unset")
+        return int(given)
+    room = min(host_cores(), host_memory().free // JOB_BYTES)
+    return max(min(room // ranks, MOST_JOBS), 1)
+
+
 def version() -> str:
     try:
         return f"neuronx-cc {importlib.metadata.version('neuronx-cc')}"
@@ -68,9 +104,11 @@ class _Errors(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.ERROR)
         self.messages: list[str] = []
+        self._thread = threading.get_ident()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
+        if record.thread == self._thread:  # Other threads compile other graphs.
+            self.messages.append(record.getMessage())
 
 
 @contextlib.contextmanager
@@ -80,6 +118,8 @@ def explained(batch: Batch | None = None) -> Iterator[None]:
     logger.addHandler(errors)
     try:
         yield
+    except BackendError:  # It is explained already.
+        raise
     except (RuntimeError, subprocess.CalledProcessError) as error:
         if not errors.messages and not FAILED.search(str(error)):
             raise
@@ -98,6 +138,8 @@ def _report(batch: Batch | None, output: str) -> str:
     else:
         (sequences, blocks), tokens = batch.block_table.shape, len(batch.tokens)
         decode = tokens == sequences
+        if batch.shape and batch.shape.total_blocks:
+            blocks = batch.shape.total_blocks
         size = f"{sequences} sequence{'s' * (sequences > 1)}" if decode else f"{tokens} tokens"
         graph = f"the {'decode' if decode else 'prefill'} bucket of {size}"
         graph += f" and a context of {blocks * batch.block_size}"
@@ -119,7 +161,7 @@ def _remedy(code: str, decode: bool) -> str:
     if code in TOO_LONG:
         return f"the graph has too many instructions, so lower {smaller} or pipeline_parallel_size"
     return (
-        f"other lengths in {variable}, a lower {limit}, --optlevel=2 in {FLAGS}, or a newer "
+        f"other lengths in {variable}, a lower {limit}, another --optlevel in {FLAGS}, or a newer "
         "neuronx-cc. If the compiler was killed, give the host more memory"
     )
 

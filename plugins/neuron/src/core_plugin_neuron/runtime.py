@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 from typing import Any
+
+import torch
 
 from core_plugin_neuron import compiler, host
 
@@ -16,6 +19,15 @@ DEFAULTS = {
     "NEURON_RT_STOCHASTIC_ROUNDING_EN": "0",
 }
 DOWNCASTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+
+
+@functools.cache  # The kernel lasts as long as its library.
+def _supply_alias() -> Any:
+    """torch-xla 2.1 has no kernel for an index that takes a whole tensor, such as `x[..., :n]`."""
+    library: Any = torch.library.Library("aten", "IMPL")
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::alias", "XLA"):
+        library.impl("alias", lambda x: x.view(x.shape), "XLA")
+    return library
 
 
 class Xla:
@@ -35,6 +47,7 @@ class Xla:
         self.model: Any = importlib.import_module("torch_xla.core.xla_model")
         self.runtime: Any = importlib.import_module("torch_xla.runtime")
         self._metrics = importlib.import_module("torch_xla.debug.metrics")
+        _supply_alias()
 
     @property
     def version(self) -> str:

@@ -1,90 +1,78 @@
-"""One NeuronCore's worker: a compiled graph for each shape, and for each stage of sampling."""
+"""One NeuronCore's worker: compiled graphs for each shape, and for each stage of sampling."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from weakref import WeakKeyDictionary
+from collections.abc import Mapping
+from dataclasses import replace
 
+import numpy as np
 from torch import Tensor
 
 from core.plugin import (
+    SPARE_BLOCK,
+    Batch,
     Footprint,
     Graph,
-    Memory,
     Parts,
     Settings,
+    Shape,
     StepPlan,
-    StepResult,
     Weight,
-    host_memory,
 )
-from core.reference import SamplingWorker
-from core_plugin_neuron import compiler, host
+from core_plugin_neuron import compiler
+from core_plugin_neuron.base import Collect, CoreWorker
 from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.communicator import NeuronCommunicator
-from core_plugin_neuron.replay import Forward, Replay, Values, can_replay
+from core_plugin_neuron.graphs import Graphs
+from core_plugin_neuron.replay import Forward, Values
 from core_plugin_neuron.runtime import Xla
 
-CACHE_SHARE = 0.27
-"""AWS allows 30% of a budget of 90%: with more, the compiler finds some graphs too large."""
-
-_held: WeakKeyDictionary[NeuronWorker, int] = WeakKeyDictionary()
-"""The bytes that each worker of this process has taken. They all share one core."""
+SHAPES_AT_ONCE = 8
+"""The same on every rank, since they trace in step. It also bounds the time of one call."""
 
 
-def core_memory() -> Memory:
-    """No other process can use the core. The figures must not vary from start to start, since the
-    size of the KV cache is compiled into every graph.
-    """
-    if host.dry_run():
-        return host_memory()
-    chip = host.chip()
-    size = chip.memory // chip.logical_cores
-    free = max(size - sum(_held.values()), 0)
-    return Memory(total=size, free=free, cache_limit=int(CACHE_SHARE * size))
-
-
-class NeuronWorker(SamplingWorker):
+class NeuronWorker(CoreWorker):
     def __init__(self, parts: Parts) -> None:
-        xla, communicator = Xla(), parts.communicator
-
-        def capture(forward: Forward, example: Values) -> Forward:
-            replay = Replay(xla, self.cache_tensors, forward, example, self.weight_tensors)
-            if isinstance(communicator, NeuronCommunicator):  # Others may compile for longer.
-                communicator.barrier()
-            return replay
-
-        self._xla, self._replays = xla, can_replay(xla)
-        description = xla.description + ("" if self._replays else ", tracing every step")
+        self._xla = xla = Xla()
+        self._graphs = Graphs(xla, compiler.jobs(parts.rank.local_size), self._meet)
+        self._replays = self._graphs.replays
+        self._cold: list[Shape] = []
+        """The shapes that are yet to be compiled, in the order of core's warm-up."""
         super().__init__(
             parts,
-            capabilities(description),
-            memory=core_memory,
-            capture=capture if self._replays else None,
+            capabilities(xla.description + self._graphs.description),
+            capture=self._captured_piece if self._replays else None,
+            by_layer=self._graphs.pieces,
         )
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
         self._replays &= not settings.enforce_eager
-        with compiler.explained():
-            self._cost = super().load(graph, settings)
-        return self._cost
+        if self._parts.rank.index == 0 and graph.caches and not settings.enforce_eager:
+            self._graphs.warn_of_tracing()
+        return super().load(graph, settings)
 
     def start(self, blocks: int) -> None:
         with compiler.explained():
-            super().start(blocks)
+            with self._graphs.together():  # The sampler's stages.
+                super().start(blocks)
             self._xla.launch()  # Or the zeros would be part of the first graph, and not its input.
-        _held[self] = self._cost.fixed + sum(
-            x.numel() * x.element_size() for x in self.cache_tensors
-        )
+        self._cold = list(reversed(self._settings.shapes))
 
-    def step(self, plan: StepPlan) -> Callable[[], StepResult]:
-        return _explained(super().step, plan)
-
-    def redraw(self, plan: StepPlan) -> Callable[[], StepResult]:
-        return _explained(super().redraw, plan)
+    def step(self, plan: StepPlan) -> Collect:
+        if (shape := plan.batch.shape) not in self._cold:
+            return super().step(plan)
+        # Smaller shapes of the same kind come next, so they are compiled beside this one.
+        later = self._cold[self._cold.index(shape) :] if self._replays else [shape]
+        shapes = [each for each in later if _decodes(each) == _decodes(shape)][:SHAPES_AT_ONCE]
+        with compiler.optimised_for(plan.batch):
+            if self._replays:
+                self._compile(plan, shapes)
+            collect = super().step(plan)
+        self._cold = [each for each in self._cold if each not in shapes]
+        return collect
 
     def capture_stage(self, stage: Forward, inputs: Values) -> Forward:
-        return Replay(self._xla, [], stage, inputs) if self._replays else stage
+        return self._graphs.capture(stage, inputs) if self._replays else stage
 
     def launch(self) -> None:
         if not self._replays:
@@ -102,19 +90,32 @@ class NeuronWorker(SamplingWorker):
             super().update_weights(changes)
             self._xla.launch()  # Or the copies would be part of the next step's graph.
 
-    def close(self) -> None:
-        _held.pop(self, None)
-        super().close()
+    def _captured_piece(self, forward: Forward, example: Values) -> Forward:
+        return self._graphs.capture(forward, example, self.cache_tensors)
+
+    def _compile(self, plan: StepPlan, shapes: list[Shape]) -> None:
+        with self._on_device(), self._graphs.together():
+            for shape in shapes:
+                blank = _blank(plan, shape)
+                with self._graphs.of(blank.batch):
+                    self.forward(self.upload(blank), shape)
+
+    def _meet(self) -> None:
+        """Other ranks may compile for longer than a collective waits."""
+        if isinstance(communicator := self._parts.communicator, NeuronCommunicator):
+            communicator.barrier()
 
 
-def _explained(
-    begin: Callable[[StepPlan], Callable[[], StepResult]], plan: StepPlan
-) -> Callable[[], StepResult]:
-    with compiler.explained(plan.batch):
-        wait = begin(plan)
+def _decodes(shape: Shape) -> bool:
+    return shape.tokens == shape.sequences
 
-    def collect() -> StepResult:
-        with compiler.explained(plan.batch):
-            return wait()
 
-    return collect
+def _blank(plan: StepPlan, shape: Shape) -> StepPlan:
+    """A step of one token, which touches only the spare block."""
+    tokens, cached, rows = (
+        np.zeros(n, np.int32) for n in (shape.tokens, shape.sequences, shape.rows)
+    )
+    starts = np.arange(shape.sequences + 1, dtype=np.int32).clip(max=1)
+    table = np.full((shape.sequences, shape.blocks), SPARE_BLOCK, np.int32)
+    batch = Batch(tokens, starts, cached, table, plan.batch.block_size, shape)
+    return replace(plan, batch=batch, rows=rows, inputs=None)

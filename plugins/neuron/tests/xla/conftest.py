@@ -1,8 +1,12 @@
-"""These tests run on XLA's CPU device, in the environment that `.ci/xla-stack` makes."""
+"""These tests run on XLA's CPU device, in the environment that `.ci/xla-stack` makes.
+
+test_users.py and test_conformance.py also run in that of `.ci/xla-old-stack`.
+"""
 
 import os
 import re
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 
@@ -11,10 +15,9 @@ from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.runtime import Xla
 
 # Thousands of tiny graphs are compiled and hardly run, so XLA's CPU backend need not optimise.
-QUICK = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
-)
+QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if not version("torch-xla").startswith("2.1."):
+    QUICK += " --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", XLA_FLAGS=QUICK)
 # That backend maps each kernel that it keeps, and Linux allows a process 65,530 mappings.
 os.environ["XLA_COMPILATION_CACHE_SIZE"] = "256"
@@ -66,21 +69,36 @@ def graphs(xla, rejected, metrics, monkeypatch):
     scanned, and so are the sampler's.
     """
     native, found, stages = xla.module._XLAC, [], []
-    compile_graph, capture_stage = native._xla_warm_up_cache, worker.NeuronWorker.capture_stage
 
-    def set_aside(*arguments):
-        known, captured = len(found), capture_stage(*arguments)
-        stages.extend(found[known:])
-        del found[known:]
-        return captured
+    def set_aside(owner, name):
+        method = getattr(owner, name)
 
-    def record(results, devices):
+        def wrapped(*arguments):
+            known, result = len(found), method(*arguments)
+            stages.extend(found[known:])
+            del found[known:]
+            return result
+
+        monkeypatch.setattr(owner, name, wrapped)
+
+    def record(results, devices, compile_graph=native._xla_warm_up_cache):
         found.append(native._get_xla_tensors_hlo(results))
         compile_graph(results, devices)
 
+    def scan(results, devices, sync=native._xla_sync_multi, **options):
+        """An old version compiles attention as it launches it."""
+        if options.get("wait") is False and (key := native._get_graph_hash(results)) not in scanned:
+            scanned.add(key)
+            stages.append(native._get_xla_tensors_hlo(results))
+        sync(results, devices, **options)
+
+    scanned = set()
     monkeypatch.setattr(native, "_xla_warm_up_cache", record)
-    monkeypatch.setattr(worker.NeuronWorker, "capture_stage", set_aside)
+    monkeypatch.setattr(native, "_xla_sync_multi", scan)
+    set_aside(worker.NeuronWorker, "start")
+    set_aside(worker.NeuronWorker, "capture_stage")
     metrics.clear_counters()
     yield found
     assert not {name for hlo in found + stages for name in rejected(hlo)}
-    assert not metrics.executed_fallback_ops(), "These ops left the device for the host"
+    on_host = [name for name in metrics.counter_names() if name.startswith("aten::")]
+    assert not on_host, "These ops left the device for the host"

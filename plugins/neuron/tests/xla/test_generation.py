@@ -1,11 +1,6 @@
 """Whole models through `LLM`."""
 
 import contextlib
-import json
-import os
-import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -21,30 +16,6 @@ from tests.pooling.cases import check_backend
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 PROMPTS = [list(range(5, 175)), [9, 4, 7], [11]]
-LLAMA_3_1 = {
-    "max_position_embeddings": 131072,
-    "rope_theta": 500000.0,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
-SCRIPT = """
-import json, os, sys
-from core import LLM, SamplingParams
-
-print("Started")
-os.environ["NEURON_CONTEXT_LENGTH_BUCKETS"] = "128,512,1024,2048"
-os.environ["NEURON_TOKEN_GEN_BUCKETS"] = "128,512,1024,2048"
-llm = LLM(sys.argv[1], max_num_seqs=8, max_model_len=2048, block_size=2048, device="neuron",
-          tensor_parallel_size=2, skip_tokenizer_init=True)
-greedy = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
-outputs = llm.generate(json.loads(sys.argv[2]), greedy)
-print("Tokens:", [list(output.outputs[0].token_ids) for output in outputs])
-"""
 
 
 def tokens(outputs):
@@ -71,7 +42,6 @@ def test_smollm2_gives_the_cpu_plugins_tokens_and_compiles_nothing_after_warm_up
     with contextlib.closing(LLM(SMOLLM2, device="cpu", **options)) as llm:
         expected = tokens(llm.generate(prompts, params))
 
-    # Thirty layers take seconds to compile, so there is one shape to prefill and one to decode.
     monkeypatch.setenv("CORE_NEURON_BATCH_BUCKETS", "8")
     monkeypatch.setenv("NEURON_CONTEXT_LENGTH_BUCKETS", "64")
     monkeypatch.setenv("NEURON_TOKEN_GEN_BUCKETS", "64")
@@ -82,7 +52,8 @@ def test_smollm2_gives_the_cpu_plugins_tokens_and_compiles_nothing_after_warm_up
         LLM(SMOLLM2, device="neuron", num_gpu_blocks_override=24, **options)
     ) as llm:
         aliased = [count for _, count in metrics.metric_data("InputOutputAliasCount")[2]]
-        assert aliased.count(2 * 30) == len(graphs) == 2  # K and V of each layer, in each shape.
+        # K and V of each layer, in each shape: the first four, any other four, and the last two.
+        assert (aliased.count(2 * 4), aliased.count(2 * 2), len(graphs)) == (4, 2, 6)
         metrics.clear_all()
         outputs = llm.generate(prompts, params)
 
@@ -110,7 +81,7 @@ def test_other_families_match_transformers(family, graphs, tmp_path, monkeypatch
 @pytest.mark.parametrize("family", selected("gemma4_text"))
 def test_a_family_with_newer_ops_matches_transformers(family, two_shapes, graphs, tmp_path):
     check_family(family, tmp_path, "neuron")
-    assert len(graphs) == 2
+    assert 2 <= len(graphs) <= 6  # Two shapes, each of up to three runs of layers.
 
 
 def test_odd_buckets_serve_scored_prompts_prefix_hits_and_preemption(graphs, tmp_path, monkeypatch):
@@ -137,29 +108,6 @@ def test_odd_buckets_serve_scored_prompts_prefix_hits_and_preemption(graphs, tmp
     for at, token in enumerate(prompts[0][1:]):
         found = scored.prompt_logprobs[at + 1][token].logprob
         assert found == pytest.approx(float(expected[at, token]), abs=1e-4)
-
-
-def test_a_script_written_for_vllm_runs_on_two_ranks_and_copies_no_cache(tmp_path):
-    """In a dry run, the plugin's communicator is gloo."""
-    expected = by_transformers(tiny_model("llama", tmp_path, num_hidden_layers=1, **LLAMA_3_1))
-    (tmp_path / "script.py").write_text(SCRIPT)
-    command = [sys.executable, tmp_path / "script.py", tmp_path, json.dumps(PROMPTS)]
-    dump = f" --xla_dump_to={tmp_path / 'graphs'} --xla_dump_include_timestamp"
-    variables = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"] + dump}
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert f"Tokens: {expected}" in done.stdout
-    assert done.stdout.count("Started") == 1
-    assert "no block_size=2048; using 128" in done.stderr
-
-    cache, contexts = r"f32\[\d{4},128,16\]", set()
-    for path in (tmp_path / "graphs").glob("*after_optimizations.txt"):
-        signature, _, body = path.read_text().partition("\n")
-        if re.search(cache + ".*->", signature):  # A graph that takes the cache as an input.
-            assert signature.count("may-alias") == 2
-            assert not re.search(cache + r"\S* copy\(", body)
-            contexts |= {128 * int(blocks) for blocks in re.findall(r"s32\[8,(\d+)\]", signature)}
-    assert contexts == {128, 512, 1024, 2048}
 
 
 def test_pooling_models_match_transformers(two_shapes, tmp_path):

@@ -21,7 +21,7 @@ from core.plugin import (
     Weight,
 )
 from core.testing import Chunk, Harness, table
-from core_plugin_neuron import worker
+from core_plugin_neuron import base, worker
 from core_plugin_neuron.attention import NeuronAttention
 from core_plugin_neuron.communicator import NeuronCommunicator
 
@@ -62,7 +62,8 @@ def lowered(xla, rejected, monkeypatch):
             return create_placeholder_tensor(tensor.shape, tensor.dtype)
         return move(tensor, *arguments, **options)
 
-    def capture(xla, caches, forward, inputs, weights):
+    def capture(neuron, forward, inputs):
+        caches = neuron.cache_tensors
         before = [cache.clone() for cache in caches]
         (logits,) = forward(*inputs)
         native = xla.module._XLAC
@@ -78,7 +79,7 @@ def lowered(xla, rejected, monkeypatch):
 
     monkeypatch.setattr(Weight, "strips", lambda weight: iter(()))
     monkeypatch.setattr(torch.Tensor, "to", to)
-    monkeypatch.setattr(worker, "Replay", capture)
+    monkeypatch.setattr(worker.NeuronWorker, "_captured_piece", capture)
     monkeypatch.setattr(worker.NeuronWorker, "capture_stage", capture_stage)
     monkeypatch.setattr(
         worker.NeuronWorker, "download", lambda _, x: torch.zeros(1).expand(x.shape)
@@ -96,7 +97,7 @@ def test_llama_8b_lowers_to_nothing_that_the_compiler_rejects(
     monkeypatch.setenv("NEURON_TOKEN_GEN_BUCKETS", buckets)
     options = {"max_num_seqs": 8, "max_model_len": 2048, "block_size": 2048} if buckets else {}
     memory = Memory(total=16 << 30, free=16 << 30)
-    monkeypatch.setattr(worker, "host_memory", lambda: memory)
+    monkeypatch.setattr(base, "host_memory", lambda: memory)
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_1_8B | {"num_hidden_layers": 2}))
     LLM(tmp_path, device="neuron", load_format="dummy", skip_tokenizer_init=True, **options).close()
 
@@ -105,13 +106,17 @@ def test_llama_8b_lowers_to_nothing_that_the_compiler_rejects(
             assert shape in hlo
         assert not rejected(hlo)
     scores = r"pred\[(\d+),8,4,(\d+),(\d+)\]"  # The mask of each sequence, token and key.
-    shapes = {tuple(map(int, re.search(scores, hlo).groups())) for hlo in lowered}
+    shapes = {tuple(map(int, each)) for hlo in lowered for each in re.findall(scores, hlo)}
     if buckets:
         lengths = [128, 512, 1024, 2048]
         prefill = {(1, chunk, keys) for chunk in lengths for keys in lengths if chunk <= keys}
-        assert shapes == prefill | {(n, 1, keys) for n in (1, 2, 4, 8) for keys in lengths}
+        assert shapes == prefill | {(n, 1, keys) for n in (1, 8) for keys in lengths}
     else:
-        assert shapes > {(32, 1, 8192), (1, 512, 8192), (1, 1, 256), (1, 128, 256)}
+        assert shapes > {(1, 512, 8192), (1, 128, 256)}
+        # Decoding reads one list of blocks, however they are spread over the sequences.
+        assert all(tokens > 1 for _, tokens, _ in shapes)
+        blocks = {int(n) for hlo in lowered for n in re.findall(r"pred\[(\d+),8,4,32\]", hlo)}
+        assert blocks == {64 << power for power in range(8)}
 
 
 @pytest.mark.parametrize(
@@ -157,7 +162,10 @@ def test_collectives_are_part_of_the_steps_one_graph(communicator, link, graphs)
         for tokens in [3, 1, 4], [2]:
             assert (harness.values([Chunk(tokens, [1])]) == 2 * values[tokens, :7]).all()
         # The ranks meet on the host after each compilation, and at no other time.
-        assert len(graphs) == link.all_reduce.call_count == len(harness.settings.shapes)
+        assert len(graphs) == len(harness.settings.shapes)
+        meetings = link.all_reduce.call_count
+        harness.values([Chunk([2], [1])])
+        assert link.all_reduce.call_count == meetings >= 2  # For prefill, and for decoding.
     for hlo in graphs:
         assert (hlo.count(" all-reduce("), hlo.count(" all-gather(")) == (2, 1)
 

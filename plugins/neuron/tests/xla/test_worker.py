@@ -3,6 +3,8 @@ import logging
 import os
 import shlex
 import subprocess
+import threading
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from core.models import causal_conv, named_input, named_output
 from core.plugin import Attention, BackendError, Node, Parts, PhiloxGenerator, Rank, Weight
 from core.reference import TorchWorker
 from core.testing import Chunk, Harness, table, tiny_model
-from core_plugin_neuron import host, worker
+from core_plugin_neuron import base, host, replay, worker
 from core_plugin_neuron.attention import NeuronAttention
 from core_plugin_neuron.capabilities import capabilities
 from core_plugin_neuron.runtime import Xla
@@ -76,15 +78,16 @@ def test_a_step_is_one_graph_that_waits_for_nothing_and_writes_the_cache_in_plac
         assert len(caches) == traces + 3 * eager
 
 
-def test_every_reference_is_part_of_the_steps_graph_and_writes_in_place(
+def test_every_reference_is_part_of_the_steps_graphs_and_writes_in_place(
     two_shapes, graphs, metrics
 ):
     metrics.clear_all()
     assert every_op.WINDOW in every_op.check_every_op(worker.NeuronWorker(parts())).windows
     aliased = [count for _, count in metrics.metric_data("InputOutputAliasCount")[2]]
     # Two tensors for each of five paged caches, of which two layers share one; and three states.
-    assert aliased.count(2 * 5 + 3) == len(graphs) == 2
-    assert [hlo.count(" scatter(") for hlo in graphs] == [2 * 5 + 3] * 2
+    writes = [hlo.count(" scatter(") for hlo in graphs]
+    assert sum(writes) == 2 * (2 * 5 + 3)  # In each of two shapes.
+    assert not Counter(writes) - Counter(aliased)
 
 
 def test_packed_weights_are_expanded_within_the_step(two_shapes, graphs, caplog):
@@ -118,19 +121,24 @@ def test_a_second_engine_has_only_what_the_first_left(two_shapes, monkeypatch):
         monkeypatch.setattr(host, "chip", lambda: host.CHIPS[0])
         states = 10 * 2 * 8 * 4  # Slots, inputs, columns and bytes.
         taken = harness.footprint.fixed + 3 * harness.footprint.per_block + states
-        assert worker.core_memory().free == (16 << 30) - taken
-    assert worker.core_memory().free == 16 << 30
+        assert base.core_memory().free == (16 << 30) - taken
+    assert base.core_memory().free == 16 << 30
 
 
 def test_a_compilation_after_warm_up_is_counted():
     neuron = worker.NeuronWorker(parts())
     with Harness(neuron, attention(), **SMALL) as harness:
         plan = harness.plan([Chunk([5], [1], 0)])
-        plan.batch.shape = harness.settings.shapes[0]._replace(blocks=1)
+        plan.batch.shape = harness.settings.shapes[0]._replace(blocks=1, total_blocks=1)
         assert [neuron.step(plan)().compilations for _ in range(2)] == [1, 0]
 
 
-def test_another_version_of_torch_xla_traces_every_step_and_says_so(xla, model, monkeypatch):
+@pytest.mark.parametrize(
+    ("call", "traced"), [("_run_cached_graph", "the model"), ("_set_buffer_donation", "attention")]
+)
+def test_a_torch_xla_that_lacks_a_call_traces_more_and_says_so(
+    call, traced, xla, model, monkeypatch, caplog
+):
     greedy = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
 
     def generate():
@@ -138,10 +146,11 @@ def test_another_version_of_torch_xla_traces_every_step_and_says_so(xla, model, 
             return llm.generate([[4, 8, 15]], greedy)[0].outputs[0].token_ids
 
     expected = generate()
-    monkeypatch.setattr(xla.module, "__version__", "2.8.1")
-    monkeypatch.delattr(xla.module._XLAC, "_run_cached_graph")
-    assert "tracing every step" in worker.NeuronWorker(parts()).capabilities().description
+    assert "traces" not in caplog.text
+    monkeypatch.delattr(xla.module._XLAC, call)
+    assert "every step" in worker.NeuronWorker(parts()).capabilities().description
     assert generate() == expected
+    assert f"every step traces {traced} again" in caplog.text
 
 
 def test_the_step_passes_torch_compile_as_one_graph():
@@ -242,3 +251,28 @@ def test_no_step_compiles_after_an_update_or_for_an_input_that_comes_and_goes(ea
         found = hosting.logits(runner, **inputs)
         hosting.assert_as_equations(found, hosting.changed(graph, changes), **inputs)
     assert runner.compilations == 0
+
+
+def test_graphs_are_compiled_side_by_side_each_at_its_level(xla, monkeypatch):
+    native, levels, three = xla.module._XLAC, [], threading.Barrier(3, timeout=60)
+    compile_graph = native._xla_warm_up_cache
+
+    def compile_beside_others(results, devices):
+        levels.append(os.environ["NEURON_CC_FLAGS"].split()[-1])
+        if levels[-1] == "--optlevel=2":
+            three.wait()
+        compile_graph(results, devices)
+
+    def start_then_watch(blocks):
+        worker.NeuronWorker.start(neuron, blocks)
+        monkeypatch.setattr(native, "_xla_warm_up_cache", compile_beside_others)
+        monkeypatch.setattr(neuron, "capture_stage", lambda stage, inputs: stage)
+
+    monkeypatch.setenv("CORE_NEURON_COMPILE_JOBS", "3")
+    monkeypatch.setenv("CORE_NEURON_BATCH_BUCKETS", "1,2,3")
+    monkeypatch.setattr(replay, "_compiled", set())
+    neuron = worker.NeuronWorker(parts())
+    monkeypatch.setattr(neuron, "start", start_then_watch)
+    with Harness(neuron, attention(), max_num_seqs=3, max_model_len=64, dtype="float32") as harness:
+        prefills = len(harness.settings.shapes) - 3
+    assert levels == ["--optlevel=1"] * prefills + ["--optlevel=2"] * 3

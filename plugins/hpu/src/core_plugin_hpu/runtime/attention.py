@@ -15,8 +15,8 @@ from habana_frameworks.torch.hpex.kernels import FusedSDPA
 from numpy.typing import NDArray
 from torch import Tensor
 
-from core.plugin import SPARE_BLOCK, Attention, Batch, CacheTensor, Graph, Linear, Settings
-from core.reference import TorchAttention
+from core.plugin import Attention, Batch, CacheTensor, Graph, Linear, Settings
+from core.reference import TorchAttention, flat_blocks
 from core_plugin_hpu.runtime import bridge
 
 MASKED = -1e30  # Finite, so that a block in which nothing is visible gives no NaN.
@@ -55,21 +55,8 @@ class HpuAttention(TorchAttention):
         offsets = np.arange(batch.block_size, dtype=np.int32)
         if not batch.shape.total_blocks:
             return slots, batch.block_table[0], offsets, batch.positions()
-
-        total = batch.shape.total_blocks
-        counts = (batch.cached // batch.block_size + 1) * np.diff(batch.starts)
-        owners = np.repeat(np.arange(len(counts)), counts)
-        places = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-
-        def padded(values: NDArray[Any], fill: int) -> NDArray[np.int32]:
-            array = np.full(total, fill, np.int32)
-            array[: len(values)] = values
-            return array
-
-        # A padding block joins the first sequence, and lies wholly in its future.
-        blocks = padded(batch.block_table[owners, places], SPARE_BLOCK)
-        reach = padded(batch.cached[owners] - places * batch.block_size, -1)
-        return slots, blocks, offsets, padded(owners, 0), reach
+        blocks, owners, reach = flat_blocks(batch)
+        return slots, blocks, offsets, owners, reach
 
     def attend(
         self,
