@@ -75,6 +75,7 @@ def test_llama_on_two_ranks(tmp_path, monkeypatch, warnings):
     """First, as a process keeps its core. Each piece is one graph, or `fullgraph` raises."""
     monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "2-3")
     monkeypatch.setenv("LOCAL_RANK", "5")  # As if inherited.
+    monkeypatch.delenv(DECODE)  # So decoding reads a flat list of blocks, as by default.
     for name in BATCH, PREFILL:  # So the sampler is compiled for one number of rows.
         monkeypatch.setenv(name, "16")
     model = tiny_model("llama", tmp_path, num_hidden_layers=3)

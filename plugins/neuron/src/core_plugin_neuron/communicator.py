@@ -14,8 +14,6 @@ from core.reference import TorchCommunicator
 from core_plugin_neuron import groups, host
 from core_plugin_neuron.runtime import Xla
 
-ROOT = "NEURON_RT_ROOT_COMM_ID"
-
 
 def create_communicator(rank: Rank) -> Communicator[Tensor]:
     gloo = TorchCommunicator(rank)
@@ -23,7 +21,7 @@ def create_communicator(rank: Rank) -> Communicator[Tensor]:
         return gloo
     try:
         groups.prepare(rank)
-        os.environ[ROOT] = agree_on_root(rank, gloo)
+        os.environ[groups.ROOT] = agree_on_root(rank, gloo)
         return NeuronCommunicator(rank, gloo, Xla())
     except BaseException:
         gloo.close()
@@ -32,7 +30,7 @@ def create_communicator(rank: Rank) -> Communicator[Tensor]:
 
 def agree_on_root(rank: Rank, link: Communicator[Tensor]) -> str:
     """A free address for the runtimes' rendezvous. Engines would collide on the default port."""
-    address = rank.hosts[0] if rank.hosts else "127.0.0.1"
+    address = groups.address(rank)
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     if rank.index == 0:
         with socket.create_server((address, 0), family=family) as listener:

@@ -18,7 +18,7 @@ class Runtime:
     """The calls of torch-neuronx that the plugin makes. Making this does not yet take a core."""
 
     def __init__(self) -> None:
-        # Its own flags are those that the XLA path adds, and neuronx-cc refuses that one's others.
+        # No compiler flags: it sets the model type and turns casts off by itself.
         defaults = {
             "NEURON_RT_NUM_CORES": "1",  # Otherwise a lone rank would claim every core of the host.
             "TORCH_NEURONX_DISABLE_FALLBACK_EXECUTION": "1",  # Or a failed graph runs op by op.
