@@ -19,7 +19,7 @@ from core_plugin_neuron.capabilities import DECODE, PREFILL
 from core_plugin_neuron.host import PAIRING
 
 FLAGS = "NEURON_CC_FLAGS"
-DEFAULT_FLAGS = {
+DEFAULT_FLAGS: dict[str, tuple[str, ...]] = {
     "--model-type=transformer": ("--model-type",),
     "--auto-cast=none": ("--auto-cast",),
     "--enable-saturate-infinity": ("--enable-saturate-infinity",),
