@@ -56,7 +56,9 @@ def check_greedy(model, made):
             assert len(tokens) == GREEDY.max_tokens and tokens == logits.argmax(-1).tolist()
 
 
-def test_tinyllama_runs_in_place_and_compiles_nothing_after_warm_up(metrics, tmp_path, monkeypatch):
+def test_tinyllama_runs_in_place_and_compiles_nothing_after_warm_up(
+    xla, metrics, tmp_path, monkeypatch
+):
     monkeypatch.setenv("NEURON_CONTEXT_LENGTH_BUCKETS", "256")
     model = tiny_model("llama", tmp_path, **TINYLLAMA)
     options = {
@@ -71,11 +73,12 @@ def test_tinyllama_runs_in_place_and_compiles_nothing_after_warm_up(metrics, tmp
     ) as llm:
         aliased = {count for _, count in metrics.metric_data("InputOutputAliasCount")[2]}
         assert aliased & {2, 2 * plugin_graphs.LAYERS}  # K and V of each layer in a graph.
+        assert metrics.counter_value("xla::silu")
         metrics.clear_all()
         outputs = llm.generate(PROMPTS, GREEDY)
         llm.generate(PROMPTS, SamplingParams(temperature=0.8, top_p=0.95, max_tokens=4))
-        assert metrics.metric_data("CompileTime") is None
-        assert metrics.counter_value("xla::mm") is None  # No projection was traced again.
+        assert not xla.compilations()
+        assert not metrics.counter_value("xla::silu")  # No MLP was traced again.
     check_greedy(model, [list(output.outputs[0].token_ids) for output in outputs])
 
 
