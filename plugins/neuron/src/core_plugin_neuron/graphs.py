@@ -53,7 +53,7 @@ class Graphs:
                 "again. That takes the host about %d ms for each layer; torch-xla 2.7 to 2.9 "
                 "spare it",
                 self._xla.version,
-                *((" in place", "attention", 2) if self.replays else ("", "the model", 4)),
+                *((" in place", "attention", 1) if self.replays else ("", "the model", 4)),
             )
 
     def capture(self, forward: Forward, example: Values, caches: Sequence[Tensor] = ()) -> Forward:
