@@ -18,7 +18,7 @@ export CXX
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test slow test-old test-xla test-kit sanitize sanitize-address sanitize-thread lint dev
-.PHONY: gpu-kit
+.PHONY: test-xla-old gpu-kit
 
 run: .venv/.cpu
 	.venv/bin/core generate $(MODEL) "The capital of France is" --temperature 0 --max-tokens 32
@@ -34,6 +34,12 @@ test-old:
 
 test-xla:
 	.venv-xla/bin/python -m pytest plugins/neuron/tests/xla
+
+# Without a replay in place, all of conformance takes this stack too long.
+test-xla-old:
+	.venv-xla-old/bin/python -m pytest plugins/neuron/tests/xla/test_users.py \
+	  plugins/neuron/tests/xla/test_conformance.py \
+	  -k "test_users or against_transformers[llama-bf or windows/ or same_as_reference[777"
 
 test-kit: gpu-kit
 	.venv/bin/python -m pytest -m slow plugins/gpu-kernels/tests/kit_rehearsal.py
