@@ -111,14 +111,21 @@ def sample(tuning: Any, logits: Tensor, draws: Tensor, *rest: Any) -> Tensor:
     return draws.new_full((len(draws),), TOKEN)
 
 
+def score(tuning: Any, logits: Tensor, draws: Tensor, tokens: Tensor, count: int) -> Tensor:
+    """Only loading asks for logprobs."""
+    return tokens[None]
+
+
 def measure(model: str, output_tokens: int) -> dict[Case, float]:
     """The median time from one step to the next."""
     worker, rng, medians = TimedWorker(), random.Random(0), {}
     with (
         mock.patch("core.engine.launch.open_worker", lambda *_: ("idle", worker)),
-        mock.patch("core.reference.kernel_checks.KernelChecker.rejection_reason", nothing),
+        mock.patch("core.reference.kernel_checks.KernelChecker.verdict", nothing),
         mock.patch("core.reference.kernel_checks.check_attention", nothing),
-        mock.patch.multiple("core_gpu_kernels.sampler", sample=sample, resolve=nothing),
+        mock.patch.multiple(
+            "core_gpu_kernels.sampler", sample=sample, score=score, resolve=nothing
+        ),
     ):
         overrides = {"num_hidden_layers": 1}
         llm = LLM(model, load_format="dummy", hf_overrides=overrides, max_num_batched_tokens=CHUNK)

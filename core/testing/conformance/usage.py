@@ -48,10 +48,15 @@ class Meter:
         return int(max(most, self._process.memory_info().rss) - self._host.rss)
 
     def kept(self) -> int:
-        """What is in use now, on the host or the device. Zeros that were never written count."""
+        """What is in use now, on the host or the device.
+
+        Where the cache is on the host, zeros that were never written count. Elsewhere they do not,
+        since the holes that staging weights leaves in the heap would look the same.
+        """
         return_to_system()
         now = self._process.memory_info()
-        sizes = [getattr(now, n, 0) - getattr(self._host, n, 0) for n in ("rss", "data")]
-        if not _is_the_hosts(self._memory):
-            sizes.append(self._memory.free - self._ask().free)
-        return max(sizes)
+        if _is_the_hosts(self._memory):
+            other = getattr(now, "data", 0) - getattr(self._host, "data", 0)
+        else:
+            other = self._memory.free - self._ask().free
+        return int(max(now.rss - self._host.rss, other))

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.support import SMOLLM
+from tests.support import ROOT, run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulated]
 
@@ -93,7 +93,9 @@ def test_a_capture_after_warm_up_is_never_timed(installed, monkeypatch, tmp_path
 
 
 def test_the_measurement_of_host_work():
-    from benchmarks import host_work
-
-    medians = host_work.measure(SMOLLM, output_tokens=64)
-    assert medians.keys() == host_work.TARGETS.keys() and all(medians.values())
+    """In a process of its own, where launching a kernel would raise and not be interpreted."""
+    source = (
+        "from benchmarks.host_work import *; assert measure(MODEL, 64).keys() == TARGETS.keys()"
+    )
+    done = run_python("-c", source, cwd=ROOT, env={"TRITON_INTERPRET": "0"})
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -74,7 +74,7 @@ def test_a_layer_decodes_in_five_launches(installed, tmp_path, family, config, o
 def test_no_kernel_is_left_for_a_request_to_compile(installed, tmp_path):
     tiny_model("llama", tmp_path, num_hidden_layers=1)
     options = {"max_model_len": 16, "max_num_seqs": 2, "skip_tokenizer_init": True}
-    with installed("cuda"), launches() as names:
+    with installed("cuda") as gpu, launches(gpu) as names:
         with contextlib.closing(LLM(tmp_path, device="cuda", **options)) as llm:
             count = len(names)
             llm.generate([[5, 6]], PARAMS, use_tqdm=False)
