@@ -16,7 +16,7 @@ TRACED = "two_ranks or every_reference or stand_in"
 ALSO_COSTLY = ("-float32]", "scale/context[float32]", "sampling/many_draws", "four_ranks")
 UNDECLARED = (
     *("[float16]", "-float16]", "mixed_batches", "invarian", "quantization", "float16_cache"),
-    *("int8_cache", "fp8_cache", "quantized_cache", "quantized_inputs"),
+    *("int8_cache", "fp8_cache", "quantized_cache", "quantized_inputs", "many_texts"),
 )
 
 
