@@ -1,4 +1,5 @@
 import gc
+import logging.handlers
 import os
 import re
 import signal
@@ -62,6 +63,16 @@ def pytest_addoption(parser):
 def costly(request):
     """What a stand-in that runs `core conformance` is spared."""
     return () if request.config.getoption("--every-check") else COSTLY
+
+
+@pytest.fixture
+def warnings():
+    """Gives what core has warned of. `caplog` would also switch on dynamo's slow debug log."""
+    log, handler = logging.getLogger("core"), logging.handlers.BufferingHandler(1000)
+    handler.setLevel(logging.WARNING)
+    log.addHandler(handler)
+    yield lambda: [record.getMessage() for record in handler.buffer]
+    log.removeHandler(handler)
 
 
 def is_spared(item):

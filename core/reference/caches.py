@@ -6,7 +6,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Container, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,13 +29,9 @@ from core.plugin import (
     SinkAttention,
     State,
     StepPlan,
-    WholeSequence,
 )
-from core.reference.encoder import prepare_sequences
 from core.reference.kv_storage import in_fp8
-from core.reference.paged import prepare_pages
-from core.reference.preparers import Prepare, own_prepare
-from core.reference.recurrent import prepare_states
+from core.reference.preparers import Prepare, own_prepare, reference_prepare
 
 log = logging.getLogger(__name__)
 
@@ -110,10 +106,11 @@ def block_bytes(
 class Section(NamedTuple):
     """Some of a step's arrays, which all the ops of one kind share."""
 
-    kind: Literal["backend", "pages", "states", "sequences", "input", "own"]
-    window: int | None = None
-    label: str = ""
     prepare: Prepare | None = None
+    """None for the attention backend's own `prepare`, and for an input."""
+    window: int | None = None
+    label: str | None = None
+    """The named input, if it is one."""
 
 
 class Sections:
@@ -136,7 +133,7 @@ class Sections:
         wanted = (self._section_of(node.op) for node in graph.body)
         self._all = list(dict.fromkeys(filter(None, wanted)))
         if not self._all and not hasattr(backend, "preparer"):
-            self._all = [Section("backend")]
+            self._all = [Section()]
 
     def index(self, op: Op) -> int:
         """Which section `op` reads, or -1 for none."""
@@ -155,30 +152,19 @@ class Sections:
 
     def _section_of(self, op: Op) -> Section | None:
         if isinstance(op, Input):
-            return Section("input", label=op.label)
+            return Section(label=op.label)
         if not (cache := op.cache):
             return None
         window = cache.window if isinstance(cache, Paged) else None
         table = window if (window or 0) in self._pooled else None
-        is_backends = backend_op(op, self._backend)
-        if prepare := own_prepare(self._backend if is_backends else self._kernels.get(op.name), op):
-            return Section("own", table, prepare=prepare)
-        if isinstance(cache, Paged):
-            return Section("backend", table) if is_backends else Section("pages", window)
-        return Section("sequences" if isinstance(cache, WholeSequence) else "states")
+        if backend_op(op, self._backend):
+            return Section(own_prepare(self._backend, op), table)
+        return Section(own_prepare(self._kernels.get(op.name), op) or reference_prepare(op), table)
 
     def _prepare(self, section: Section, plan: StepPlan) -> tuple[NDArray[Any], ...]:
         batch = plan.batch.for_window(section.window)
-        if section.prepare:
-            return section.prepare(batch)
-        if section.kind == "backend":
-            return self._backend.prepare(batch)
-        if section.kind == "pages":
-            return prepare_pages(batch, section.window)
-        if section.kind == "states":
-            return prepare_states(batch)
-        if section.kind == "sequences":
-            return prepare_sequences(batch)
+        if section.label is None:
+            return (section.prepare or self._backend.prepare)(batch)
         shape = len(batch.tokens), self._widths[section.label]
         if (given := (plan.inputs or {}).get(section.label)) is None:
             return (np.ndarray(shape, np.float32, _ZERO, strides=(0, 0)),)

@@ -39,8 +39,21 @@ def own_prepare(runner: object, op: Op) -> Prepare | None:
     return preparer(op) if preparer else None
 
 
+def reference_prepare(op: Op) -> Prepare:
+    """What makes the `meta` of the reference of an op with a cache."""
+    if isinstance(op.cache, Paged):
+        return _Pages(op.cache.window)
+    return prepare_states if isinstance(op.cache, State) else prepare_sequences
+
+
 def reference_meta(op: Op, batch: Batch) -> tuple[NDArray[Any], ...]:
     """The rectangles that the reference of an op with a cache takes as `meta`."""
-    if isinstance(op.cache, Paged):
-        return prepare_pages(batch, op.cache.window)
-    return prepare_states(batch) if isinstance(op.cache, State) else prepare_sequences(batch)
+    return reference_prepare(op)(batch)
+
+
+@dataclass(frozen=True)
+class _Pages:
+    window: int | None
+
+    def __call__(self, batch: Batch) -> tuple[NDArray[Any], ...]:
+        return prepare_pages(batch, self.window)

@@ -1,4 +1,3 @@
-import logging.handlers
 import os
 from pathlib import Path
 
@@ -60,13 +59,3 @@ def check_greedy(model):
         return outputs
 
     return check
-
-
-@pytest.fixture
-def warnings():
-    """Gives what core has warned of. `caplog` would also switch on dynamo's slow debug log."""
-    log, handler = logging.getLogger("core"), logging.handlers.BufferingHandler(1000)
-    handler.setLevel(logging.WARNING)
-    log.addHandler(handler)
-    yield lambda: [record.getMessage() for record in handler.buffer]
-    log.removeHandler(handler)

@@ -1,7 +1,6 @@
 """Whole models on the native stand-in. `test_native.py` runs this, with and without dynamo."""
 
 import contextlib
-import logging.handlers
 import os
 import sys
 from dataclasses import replace
@@ -47,16 +46,6 @@ def chip():
     from torch_neuronx import chip
 
     return chip
-
-
-@pytest.fixture
-def warnings():
-    """`caplog` would also switch on dynamo's slow debug log."""
-    log, handler = logging.getLogger("core"), logging.handlers.BufferingHandler(1000)
-    handler.setLevel(logging.WARNING)
-    log.addHandler(handler)
-    yield lambda: [record.getMessage() for record in handler.buffer]
-    log.removeHandler(handler)
 
 
 def new_worker():

@@ -79,18 +79,19 @@ def probe() -> str | None:
 
 
 def _fault_of_software(chip: Chip) -> str | None:
+    is_native = native()
     remedy = (
         f"for {chip.name}, install {NATIVE_RELEASE if chip.native else XLA_RELEASE} and its "
         "neuronx-cc from AWS's package index, or use that environment of a Neuron image"
     )
-    if native() and not chip.native:
+    if is_native and not chip.native:
         return f"this torch-neuronx is the native one, which needs Trainium2 or later; {remedy}"
-    modules = ["neuronxcc"] if native() else SDK
+    modules = ["neuronxcc"] if is_native else SDK
     if missing := [SDK[module] for module in modules if not importlib.util.find_spec(module)]:
-        if chip.native and not native():  # The XLA path runs there too, but AWS has retired it.
+        if chip.native and not is_native:  # The XLA path runs there too, but AWS has retired it.
             return f"there is no native torch-neuronx; {remedy}"
         return f"the Neuron SDK is incomplete, with no {' or '.join(missing)}; {remedy}"
-    if not native() and (wanted := os.environ.get("PJRT_DEVICE", "NEURON")) != "NEURON":
+    if not is_native and (wanted := os.environ.get("PJRT_DEVICE", "NEURON")) != "NEURON":
         return f"PJRT_DEVICE is {wanted!r}; unset it, or set it to NEURON"
     return None
 

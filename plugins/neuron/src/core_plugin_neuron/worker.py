@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from core.plugin import (
@@ -34,6 +35,7 @@ SHAPES_AT_ONCE = 8
 class NeuronWorker(CoreWorker):
     def __init__(self, parts: Parts) -> None:
         self._xla = xla = Xla()
+        self._rank, self._communicator = parts.rank, parts.communicator
         self._graphs = Graphs(xla, compiler.jobs(parts.rank.local_size), self._meet)
         self._replays = self._graphs.replays
         self._cold: list[Shape] = []
@@ -46,8 +48,9 @@ class NeuronWorker(CoreWorker):
         )
 
     def load(self, graph: Graph, settings: Settings) -> Footprint:
+        self._shapes = settings.shapes
         self._replays &= not settings.enforce_eager
-        if self._parts.rank.index == 0 and graph.caches and not settings.enforce_eager:
+        if self._rank.index == 0 and graph.caches and not settings.enforce_eager:
             self._graphs.warn_of_tracing()
         return super().load(graph, settings)
 
@@ -56,7 +59,7 @@ class NeuronWorker(CoreWorker):
             with self._graphs.together():  # The sampler's stages.
                 super().start(blocks)
             self._xla.launch()  # Or the zeros would be part of the first graph, and not its input.
-        self._cold = list(reversed(self._settings.shapes))
+        self._cold = list(reversed(self._shapes))
 
     def step(self, plan: StepPlan) -> Collect:
         if (shape := plan.batch.shape) not in self._cold:
@@ -94,7 +97,7 @@ class NeuronWorker(CoreWorker):
         return self._graphs.capture(forward, example, self.cache_tensors)
 
     def _compile(self, plan: StepPlan, shapes: list[Shape]) -> None:
-        with self._on_device(), self._graphs.together():
+        with torch.no_grad(), self.scope(), self._graphs.together():
             for shape in shapes:
                 blank = _blank(plan, shape)
                 with self._graphs.of(blank.batch):
@@ -102,8 +105,8 @@ class NeuronWorker(CoreWorker):
 
     def _meet(self) -> None:
         """Other ranks may compile for longer than a collective waits."""
-        if isinstance(communicator := self._parts.communicator, NeuronCommunicator):
-            communicator.barrier()
+        if isinstance(self._communicator, NeuronCommunicator):
+            self._communicator.barrier()
 
 
 def _decodes(shape: Shape) -> bool:
